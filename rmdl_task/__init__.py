@@ -1,0 +1,7 @@
+"""Faraday deconvolution and complexity classification of radio polarisation spectra."""
+
+from .errors import InputError
+from .task import analyse, run
+from .version import VERSION as __version__
+
+__all__ = ["InputError", "__version__", "analyse", "run"]

@@ -1,0 +1,1 @@
+"""Faraday complexity: the inception network, its inputs and its training."""

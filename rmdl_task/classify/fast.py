@@ -1,0 +1,78 @@
+"""The `fast` classifier: judge what the best thin component leaves behind."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from ..faraday.brightest import WINDOW_CELLS, Brightest, Instrument, misfit_sigma
+from ..faraday.population import FREQUENCY_RATIOS, TRAINED_CHANNELS, Population
+from ..learning.device import predict
+from ..learning.layers import with_context
+
+KIND = "fast CNN"
+CLASSES = {1: "thin", 2: "several thin", 3: "thick"}
+ARCHITECTURE = {
+    "inputs": 20,
+    "cells": WINDOW_CELLS // 2,
+    "classes": len(CLASSES),
+    "filters": 16,
+    "bottleneck": 32,
+    "kernels": [3, 5, 7],
+    "summary": 32,
+    "dense": 96,
+}
+POPULATION = Population(count_odds=(0.64, 0.28, 0.08), thick_chance=0.22, slight_width=0, snr_range=(4.5, 2000))
+# The prior for which the probabilities are calibrated. Training sees more complex sources than this, to learn faster.
+COMPLEX_PRIOR = 0.3
+_SNR_CEILING = 1000.0  # no calibration is good enough to show more
+
+
+def network_inputs(instrument: Instrument, brightest: Brightest) -> tuple[Tensor, Tensor]:
+    """(spectrum, cell, feature) and (spectrum, feature), all of order 1 and free of units."""
+    noise = torch.maximum(brightest.noise_excess, brightest.snr / _SNR_CEILING)
+    dirty, residual, rmsf = (window[:, ::2] for window in brightest.windows(instrument))
+    residual = residual / noise[:, None, None]
+    size = residual.square().sum(2, keepdim=True).sqrt().clamp_min(1e-6)
+    # Compressing the modulus alone keeps the phase.
+    compressed = (size / 3).asinh()
+    cells = torch.cat([residual * (compressed / size), compressed, dirty / brightest.snr[:, None, None], rmsf], 2)
+
+    log_trials = math.log(1 + 2 * instrument.limit)
+    misfit = misfit_sigma(brightest.thin.chi2 / noise.square(), 2 * brightest.spectra.channels - 4)
+    context = [
+        (brightest.snr / noise / 50).log() / 2,
+        ((brightest.leftover.snr / noise).square() / 6 - log_trials / 3).asinh() / 2,
+        torch.full_like(noise, min(log_trials, 6) / 2 - 1.5),
+        (misfit / 2).asinh(),
+        noise.log().clamp_max(0.7),
+        (size.square().sum((1, 2)) / 40).log1p() / 2,
+        *brightest.context(instrument),
+    ]
+    return cells, torch.stack(context, 1)
+
+
+def probabilities(logits: Tensor) -> Tensor:
+    """(spectrum, class), moved from the training mixture to the stated prior."""
+    thin_share = POPULATION.count_odds[0] * (1 - POPULATION.thick_chance)
+    shift = math.log((1 - COMPLEX_PRIOR) / COMPLEX_PRIOR * (1 - thin_share) / thin_share)
+    return (logits + logits.new_tensor([shift, 0, 0])).softmax(1)
+
+
+def classify(network: nn.Module, instrument: Instrument, brightest: Brightest) -> tuple[Tensor, Tensor]:
+    """The probability of being complex, and the class: thin, unless that probability is over one half."""
+    thin, several, thick = probabilities(predict(network, with_context(*network_inputs(instrument, brightest)))).T
+    p_complex = 1 - thin
+    return p_complex, torch.where(p_complex > 0.5, 2.0 + (thick > several), 1.0)
+
+
+def outside_training(instrument: Instrument, brightest: Brightest) -> Tensor:
+    band, spectra = instrument.band, brightest.spectra
+    short, long = band.lambda_sq_edges_m2
+    odd_band = not FREQUENCY_RATIOS[0] <= (long.max() / short.min()) ** 0.5 <= FREQUENCY_RATIOS[1]
+    share = spectra.weight.square() / spectra.weight.square().sum(0)
+    offset = instrument.response.offset
+    spread = ((share * offset.square()).sum(0) - (share * offset).sum(0).square()).clamp_min(0).sqrt()
+    narrowed = spread < 0.25 * band.lambda_sq_spread_m2 * band.resolution_radm2
+    smeared = (brightest.thin.parameters[0].abs() - 1) * band.resolution_radm2 > max(2 * band.half_sensitivity_radm2, 6 * band.resolution_radm2)
+    return narrowed | smeared | (spectra.channels < TRAINED_CHANNELS[0]) | (brightest.snr < POPULATION.snr_range[0]) | odd_band

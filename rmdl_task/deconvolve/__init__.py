@@ -1,0 +1,1 @@
+"""Deconvolution: the U-Net, the search for components, and their measurement."""

@@ -1,0 +1,104 @@
+"""The channels of an observation, and what follows from them alone."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+SPEED_OF_LIGHT_M_S = 299_792_458.0
+FWHM_PER_SIGMA = 2.354820045
+FALSE_ALARM_RATE = 1e-4
+MIN_CHANNELS = 4
+MAX_CHANNELS = 16_384
+
+
+@dataclass(frozen=True, eq=False)
+class Band:
+    """Channels in ascending frequency, with the relative weight (inverse variance) typical of each."""
+
+    freq_hz: np.ndarray
+    width_hz: np.ndarray
+    weight: np.ndarray
+
+    @classmethod
+    def of(cls, freq_hz: ArrayLike, width_hz: ArrayLike | None = None, noise: ArrayLike = 1.0) -> "Band":
+        freq = np.asarray(freq_hz, float)
+        width = infer_widths_hz(freq) if width_hz is None else np.broadcast_to(np.asarray(width_hz, float), freq.shape)
+        weight = np.broadcast_to(np.asarray(noise, float), freq.shape) ** -2.0
+        return cls(freq, np.array(width), weight / weight.sum())
+
+    def __len__(self) -> int:
+        return len(self.freq_hz)
+
+    @cached_property
+    def lambda_sq_m2(self) -> np.ndarray:
+        return (SPEED_OF_LIGHT_M_S / self.freq_hz) ** 2
+
+    @cached_property
+    def lambda_sq_edges_m2(self) -> tuple[np.ndarray, np.ndarray]:
+        short, long = ((SPEED_OF_LIGHT_M_S / (self.freq_hz + side * self.width_hz / 2)) ** 2 for side in (1, -1))
+        return short, long
+
+    @cached_property
+    def lambda0_sq_m2(self) -> float:
+        return float(self.weight @ self.lambda_sq_m2)
+
+    @property
+    def reference_hz(self) -> float:
+        return SPEED_OF_LIGHT_M_S / self.lambda0_sq_m2**0.5
+
+    @cached_property
+    def lambda_sq_spread_m2(self) -> float:
+        return float(self.weight @ (self.lambda_sq_m2 - self.lambda0_sq_m2) ** 2) ** 0.5
+
+    @property
+    def resolution_radm2(self) -> float:
+        """Near the RMSF's FWHM for a filled band, but it follows gaps and weights."""
+        return 1.1 / self.lambda_sq_spread_m2
+
+    @property
+    def half_sensitivity_radm2(self) -> float:
+        """The depth at which a typical channel loses half the signal, or neighbouring channels start to alias."""
+        short, long = self.lambda_sq_edges_m2
+        return 3**0.5 / max(float(np.median(long - short)), float(np.median(-np.diff(self.lambda_sq_m2))))
+
+    @property
+    def default_phi_max_radm2(self) -> float:
+        return float(np.clip(self.half_sensitivity_radm2, 5 * self.resolution_radm2, 500 * self.resolution_radm2))
+
+    def false_alarm_snr(self, phi_max_radm2: float, rate: float = FALSE_ALARM_RATE) -> float:
+        """The S/N that noise exceeds somewhere in the range in `rate` of all spectra (Rice's level crossings)."""
+        crossings = 2 * phi_max_radm2 * self.lambda_sq_spread_m2 * (2 / np.pi) ** 0.5
+        snr = 5.0
+        for _ in range(8):
+            snr = (2 * np.log((1 + crossings * snr) / rate)) ** 0.5
+        return float(snr)
+
+    def quadrature(self, phi_max_radm2: float) -> tuple[np.ndarray, np.ndarray]:
+        """Frequencies (node, channel) and weights (node) that average a signal over each channel, to about 1e-5."""
+        short, long = self.lambda_sq_edges_m2
+        half_turn_rad = phi_max_radm2 * float((long - short).max())
+        count = 2 + int(0.6 * half_turn_rad + 2 * half_turn_rad ** (1 / 3) + 10 * (self.width_hz / self.freq_hz).max())
+        nodes, weights = np.polynomial.legendre.leggauss(count)
+        return self.freq_hz + nodes[:, None] * self.width_hz / 2, weights / 2
+
+
+def infer_widths_hz(freq_hz: np.ndarray) -> np.ndarray:
+    """Channel widths from centres alone, taking the long steps to be gaps and not wide channels."""
+    order = np.argsort(freq_hz)
+    steps = np.diff(freq_hz[order])
+    multiples = steps / steps.min()
+    if np.abs(multiples / multiples.round() - 1).max() < 0.02:
+        return np.full(len(freq_hz), np.median(steps / multiples.round()))
+    nearest = np.minimum(np.r_[steps[0], steps], np.r_[steps, steps[-1]])
+    around = np.median(np.lib.stride_tricks.sliding_window_view(np.pad(nearest, 4, "reflect"), 9), axis=1)
+    widths = np.empty(len(freq_hz))
+    widths[order] = np.where(nearest > 1.5 * around, around, nearest)
+    return widths
+
+
+def depth_axis_radm2(phi_max_radm2: float, phi_step_radm2: float) -> np.ndarray:
+    """Symmetric about zero, as RM-Tools needs."""
+    half = round(phi_max_radm2 / phi_step_radm2)
+    return phi_step_radm2 * np.arange(-half, half + 1.0)

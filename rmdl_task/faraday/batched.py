@@ -1,0 +1,90 @@
+"""Small-matrix algebra over many pixels at once.
+
+The pixel axis is always last, so that every step is one long vector operation on a CPU or a GPU.
+A complex spectrum is a real tensor of shape (..., 2, channel, pixel).
+"""
+
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class PerPixel:
+    """A record whose fields are tensors, or such records, that end in the pixel axis."""
+
+    def take(self, pixels: Tensor | slice) -> Self:
+        parts = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(self, **{name: take(part, pixels) for name, part in parts.items()})
+
+    def put(self, pixels: Tensor, other: Self) -> None:
+        for field in fields(self):
+            mine, theirs = getattr(self, field.name), getattr(other, field.name)
+            if isinstance(mine, PerPixel):
+                mine.put(pixels, theirs)
+            else:
+                mine.scatter_(-1, pixels.expand_as(theirs), theirs)
+
+
+def take(values, pixels: Tensor | slice):  # type: ignore[no-untyped-def]
+    if isinstance(values, PerPixel):
+        return values.take(pixels)
+    if isinstance(pixels, slice):
+        return values[..., pixels].contiguous()
+    # On a CPU this is several times faster than index_select along the last axis.
+    return values.gather(-1, pixels.expand(*values.shape[:-1], -1))
+
+
+def where(condition: Tensor) -> Tensor:
+    return condition.nonzero()[:, 0]
+
+
+def times_i(spectrum: Tensor) -> Tensor:
+    return torch.stack([-spectrum[..., 1, :, :], spectrum[..., 0, :, :]], -3)
+
+
+def times(spectrum: Tensor, real: Tensor, imag: Tensor) -> Tensor:
+    """The complex product with real + i imag, each of which broadcasts against (..., channel, pixel)."""
+    re, im = spectrum.unbind(-3)
+    return torch.stack([(re * real).addcmul_(im, imag, value=-1), (im * real).addcmul_(re, imag)], -3)
+
+
+def power(spectrum: Tensor) -> Tensor:
+    return spectrum.square().flatten(-3, -2).sum(-2)
+
+
+def gram(columns: Tensor) -> Tensor:
+    """Real inner products (column, column, pixel) of spectra shaped (column, 2, channel, pixel)."""
+    flat = columns.flatten(1, 2)
+    products = flat.new_empty(len(flat), len(flat), flat.shape[-1])
+    for row in range(len(flat)):
+        products[row, row:] = products[row:, row] = (flat[row:] * flat[row]).sum(1)
+    return products
+
+
+def eliminate(matrix: Tensor, count: int) -> Tensor:
+    """Gauss-Jordan elimination of the first `count` unknowns of a positive definite system.
+
+    For [[A, B], [C, D]] with A of size `count`, this returns [[inv(A) B], [D - C inv(A) B]].
+    """
+    for row in range(count):
+        pivot = matrix[row, 1:] / matrix[row, 0].clamp_min(1e-20)
+        matrix = torch.addcmul(matrix[:, 1:], matrix[:, :1], pivot, value=-1)
+        matrix[row] = pivot
+    return matrix
+
+
+def solve(matrix: Tensor, vector: Tensor) -> Tensor:
+    return eliminate(torch.cat([matrix, vector[:, None]], 1), len(matrix))[:, 0]
+
+
+def inverse(matrix: Tensor) -> Tensor:
+    identity = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)[..., None].expand_as(matrix)
+    return eliminate(torch.cat([matrix, identity], 1), len(matrix))
+
+
+def diagonal(matrix: Tensor) -> Tensor:
+    """A writable view, (row, pixel)."""
+    return matrix.diagonal(dim1=0, dim2=1).T

@@ -1,0 +1,50 @@
+"""The measurement equation on a grid of depths: Eqs. 1-4 of Gustafsson et al. (2024)."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .band import SPEED_OF_LIGHT_M_S, Band
+from .spectra import Spectra
+
+_TURN_PER_SAMPLE_RAD = 0.1
+
+
+def measurement_matrix(freq_hz: np.ndarray, depths_radm2: np.ndarray) -> np.ndarray:
+    """Phi of Eq. 3, (frequency, depth)."""
+    return np.exp(2j * np.outer((SPEED_OF_LIGHT_M_S / freq_hz) ** 2, depths_radm2))
+
+
+class FaradayOperator:
+    """Acts on (spectrum, depth) and (spectrum, channel) complex tensors, with phases at lambda^2 = `lambda0_sq_m2`."""
+
+    def __init__(self, band: Band, depths_radm2: np.ndarray, device: torch.device, lambda0_sq_m2: float = 0.0) -> None:
+        self.band, self.depths_radm2 = band, depths_radm2
+        short, long = band.lambda_sq_edges_m2
+        samples = math.ceil(2 * np.abs(depths_radm2).max() * (long - short).max() / _TURN_PER_SAMPLE_RAD)
+        # Eq. 4: the mean over the narrow channels within each wide one.
+        offsets = (np.arange(samples) + 0.5) / samples - 0.5
+        averaged = sum(measurement_matrix(band.freq_hz + offset * band.width_hz, depths_radm2) for offset in offsets) / samples
+        turn = np.exp(-2j * depths_radm2 * lambda0_sq_m2)
+        self._averaged, self._centres = (
+            torch.tensor(matrix * turn, dtype=torch.complex64, device=device)
+            for matrix in (averaged, measurement_matrix(band.freq_hz, depths_radm2))
+        )
+
+    def forward(self, faraday_spectrum: Tensor) -> Tensor:
+        return faraday_spectrum @ self._averaged.T
+
+    def adjoint(self, polarisation: Tensor) -> Tensor:
+        return polarisation @ self._averaged.conj()
+
+    def dirty(self, polarisation: Tensor, weight: Tensor) -> Tensor:
+        """Plain RM synthesis, which knows nothing of channel widths."""
+        return (polarisation * weight / weight.sum(1, keepdim=True)) @ self._centres.conj()
+
+
+def unwhiten(spectra: Spectra) -> tuple[Tensor, Tensor]:
+    """Q + iU in units of the band noise, and inverse-variance weights, both (spectrum, channel)."""
+    values = (spectra.data / spectra.weight).nan_to_num(0.0, 0.0, 0.0)
+    return torch.complex(values[0], values[1]).T, spectra.weight.square().T

@@ -1,0 +1,69 @@
+"""A smooth, positive model of Stokes I: a curved power law, fitted only where there is signal."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from .batched import PerPixel, diagonal, inverse, solve
+from .response import Response
+from .spectra import TYPICAL_INDEX, TYPICAL_INDEX_SPREAD, Spectra
+
+MIN_SNR = 5.0
+INDEX_MISMATCH = 0.7  # how far the polarised index may stray from that of Stokes I, 1 sigma
+_CALIBRATION_FLOOR = 0.01
+_CURVATURE_SPREAD = 0.7
+_WORST_REDUCED_CHI2 = 25.0
+_STEPS = 5
+
+
+@dataclass(frozen=True)
+class TotalIntensity(PerPixel):
+    """I = flux * exp(index x + curvature x^2), with x = ln(nu / nu0). All are NaN where there is no signal."""
+
+    flux: Tensor
+    flux_err: Tensor
+    index: Tensor
+    index_err: Tensor
+    curvature: Tensor
+    poor: Tensor  # whether the model misses the data badly
+
+
+def fit_total_intensity(response: Response, values: Tensor, sigma: Tensor) -> TotalIntensity:
+    """Gauss-Newton on (channel, pixel) values, in linear space so that negative channels count as they should."""
+    weight = (sigma**-2.0 + values * 0).nan_to_num(0.0, 0.0, 0.0)
+    values = values.nan_to_num(0.0, 0.0, 0.0)
+    typical = (TYPICAL_INDEX * response.log_freq).exp()
+    information = (weight * typical.square()).sum(0)
+    level = (weight * typical * values).sum(0) / information
+    lit = level * information.sqrt() >= MIN_SNR
+    level = torch.where(lit, level, 1.0)
+    values = values / level
+    weight = 1 / (1 / (weight * level.square()) + (_CALIBRATION_FLOOR * typical).square())
+
+    powers = response.log_freq.T ** torch.arange(5, device=values.device)[:, None]
+    pairs = torch.tensor([[0, 1, 2], [1, 2, 3], [2, 3, 4]], device=values.device)
+    expected = values.new_tensor([[0.0], [TYPICAL_INDEX], [0.0]])
+    stiffness = values.new_tensor([[1e-6], [TYPICAL_INDEX_SPREAD**-2], [_CURVATURE_SPREAD**-2]])
+    terms = expected.repeat(1, values.shape[1])
+    for _ in range(_STEPS):
+        model = (powers[:3].T @ terms).exp()
+        curvature = (powers @ (weight * model.square()))[pairs]
+        diagonal(curvature).add_(stiffness)
+        gradient = powers[:3] @ (weight * model * (values - model)) + stiffness * (expected - terms)
+        terms = terms + solve(curvature, gradient).clamp(-2, 2)
+
+    reduced = (weight * (values - model).square()).sum(0) / (weight.sign().sum(0) - 2).clamp_min(1)
+    errors = (diagonal(inverse(curvature)) * reduced.clamp_min(1)).sqrt()
+    flux = level * terms[0].exp()
+    found = torch.where(lit, torch.stack([flux, flux * errors[0], terms[1], errors[1], terms[2]]), torch.nan)
+    return TotalIntensity(found[0], found[1], found[2], found[3], found[4], lit & (reduced > _WORST_REDUCED_CHI2))
+
+
+def tie_to_total_intensity(response: Response, spectra: Spectra, total: TotalIntensity) -> Spectra:
+    """Centre the prior on the polarised index on that of Stokes I, and give the model its curvature."""
+    usable = total.flux.isfinite() & ~total.poor
+    spread = (total.index_err.square() + INDEX_MISMATCH**2).sqrt().clamp_max(TYPICAL_INDEX_SPREAD)
+    prior = torch.where(usable, torch.stack([total.index, spread]), spectra.index_prior)
+    bend = (torch.where(usable, total.curvature, 0.0) * response.log_freq.square()).exp()
+    return replace(spectra, weight=spectra.weight * bend, index_prior=prior)

@@ -1,0 +1,1 @@
+"""What both networks share: the device, the training loop and model files."""

@@ -1,0 +1,57 @@
+"""Choosing a torch device, and fitting batches into its memory."""
+
+import logging
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import InputError
+
+log = logging.getLogger(__name__)
+Result = TypeVar("Result")
+_SMALLEST_BATCH = 64
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"device = {name}, but torch {torch.__version__} sees {torch.cuda.device_count()} CUDA devices. "
+            "Use device = auto or cpu, or install a CUDA build of torch on a machine with a GPU."
+        )
+    return device
+
+
+def batch_size(device: torch.device, bytes_each: int, host_bytes: int) -> int:
+    """How many spectra to work on at once: a share of a GPU's memory, or of the host's budget."""
+    budget = torch.cuda.get_device_properties(device).total_memory // 5 if device.type == "cuda" else host_bytes
+    return max(_SMALLEST_BATCH, budget // bytes_each)
+
+
+def in_batches(work: Callable[[slice], Result], count: int, size: int) -> Iterator[Result]:
+    """Covers `count` items in equal batches, halving them whenever the device runs out of memory."""
+    size = -(-count // -(-count // size)) if count else size
+    start = 0
+    while start < count:
+        try:
+            result = work(slice(start, min(start + size, count)))
+        except torch.OutOfMemoryError:
+            if size <= _SMALLEST_BATCH:
+                raise
+            size = -(-size // 2)
+            log.info("The device is out of memory; going on with %d spectra a batch.", size)
+        else:
+            start += size
+            yield result
+
+
+@torch.no_grad()
+def predict(network: nn.Module, inputs: Tensor) -> Tensor:
+    """Runs a trained network, in chunks whose activations stay in a CPU's cache or a GPU's memory."""
+    values = inputs[0].numel() * getattr(network, "width", 1) // inputs.shape[-1]
+    chunk = max(8, (2**25 if inputs.is_cuda else 2**18) // values)
+    return torch.cat([network(part) for part in inputs.split(chunk)])

@@ -1,0 +1,73 @@
+"""Makes the shipped weights: `python -m rmdl_task.make_weights`. Needs only numpy, torch and safetensors."""
+
+import argparse
+import logging
+import platform
+import time
+from pathlib import Path
+
+import torch
+
+from .classify import training as cnn_training
+from .deconvolve import training as unet_training
+from .learning.device import choose_device
+from .learning.loop import Schedule
+from .learning.model_file import SHIPPED, Trained, save_model
+
+TRAINERS = {"unet": unet_training.train_on_prior, "cnn": cnn_training.train_on_prior}
+PURPOSES = {
+    "unet": "Proposes the depths and widths of up to five Faraday components, as starting points for a fit.",
+    "cnn": "Gives the probabilities that a spectrum is thin, several thin components, or thick.",
+}
+
+
+def model_card(name: str, model: Trained) -> str:
+    card = model.card
+    rows = {
+        "Parameters": f"{sum(tensor.numel() for tensor in model.network.parameters()):,}",
+        "Architecture": f"`{card['architecture']}`",
+        "Command": f"`{card['command']}`",
+        "Hardware": f"{card['hardware']}, torch {torch.__version__}",
+        "Time": f"{card['minutes']:.1f} min, simulation included",
+        "Loss on bands not trained on": f"{min(card['history']['validation']):.4f}",
+        "Licence": "MIT",
+    }
+    table = "\n".join(f"| {key} | {value} |" for key, value in rows.items())
+    return (
+        f"# Model card: {card['kind']}\n\n{PURPOSES[name]} One set of weights serves every band.\n\n"
+        f"| | |\n|---|---|\n{table}\n\n"
+        "It was trained on simulations alone, from `rmdl_task/faraday/population.py`. "
+        "`docs/method.md` describes that prior and its limits; "
+        f"`docs/{'deconvolution' if name == 'unet' else 'complexity'}.md` has the measured accuracy.\n"
+    )
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("--only", choices=TRAINERS, help="train one network and not both")
+    parser.add_argument("--examples", type=int, default=16_000_000, help="simulated spectra, kept in the device's memory")
+    parser.add_argument("--bands", type=int, default=1000, help="random bands among which they are shared")
+    parser.add_argument("--epochs", type=int, default=6, help="passes over the examples")
+    parser.add_argument("--batch", type=int, default=4096, help="examples a step")
+    parser.add_argument("--seed", type=int, default=0, help="of the simulations and the training")
+    parser.add_argument("--device", default="auto", help="auto, cpu or cuda")
+    parser.add_argument("--out", type=Path, default=SHIPPED, help="folder for weights, cards and checkpoints")
+    options = parser.parse_args(arguments)
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    device = choose_device(options.device)
+    schedule = Schedule(options.epochs, options.batch, learning_rate=3e-3)
+    sizes = " ".join(f"--{key} {getattr(options, key)}" for key in ("examples", "bands", "epochs", "batch", "seed"))
+    for name in [options.only] if options.only else TRAINERS:
+        began = time.monotonic()
+        model = TRAINERS[name](options.examples, options.bands, schedule, options.seed, device, options.out / f"{name}.checkpoint")
+        model.card.update(
+            command=f"python -m rmdl_task.make_weights --only {name} {sizes}",
+            hardware=torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU",
+            minutes=(time.monotonic() - began) / 60,
+        )
+        save_model(options.out / f"{name}.safetensors", model)
+        (options.out / f"{name}.md").write_text(model_card(name, model), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()
