@@ -13,7 +13,7 @@ from ..learning.layers import with_context
 KIND = "fast CNN"
 CLASSES = {1: "thin", 2: "several thin", 3: "thick"}
 ARCHITECTURE = {
-    "inputs": 20,
+    "inputs": 22,
     "cells": WINDOW_CELLS // 2,
     "classes": len(CLASSES),
     "filters": 16,
@@ -22,9 +22,9 @@ ARCHITECTURE = {
     "summary": 32,
     "dense": 96,
 }
-POPULATION = Population(count_odds=(0.64, 0.28, 0.08), thick_chance=0.22, slight_width=0, snr_range=(4.5, 2000))
+POPULATION = Population(count_odds=(0.64, 0.28, 0.08), thick_chance=0.22, slight_width=0, snr_range=(4.5, 2000), unresolved_chance=0.25, known_index_chance=0.3)
 # The prior for which the probabilities are calibrated. Training sees more complex sources than this, to learn faster.
-COMPLEX_PRIOR = 0.3
+COMPLEX_PRIOR = 0.4
 _SNR_CEILING = 1000.0  # no calibration is good enough to show more
 
 
@@ -40,12 +40,15 @@ def network_inputs(instrument: Instrument, brightest: Brightest) -> tuple[Tensor
 
     log_trials = math.log(1 + 2 * instrument.limit)
     misfit = misfit_sigma(brightest.thin.chi2 / noise.square(), 2 * brightest.spectra.channels - 4)
+    index, (index_mean, index_spread) = brightest.thin.parameters[-1], brightest.spectra.index_prior
     context = [
         (brightest.snr / noise / 50).log() / 2,
         ((brightest.leftover.snr / noise).square() / 6 - log_trials / 3).asinh() / 2,
         torch.full_like(noise, min(log_trials, 6) / 2 - 1.5),
         (misfit / 2).asinh(),
         noise.log().clamp_max(0.7),
+        ((index - index_mean) / index_spread).asinh(),
+        (index_spread.log() / 3).clamp_max(0),
         (size.square().sum((1, 2)) / 40).log1p() / 2,
         *brightest.context(instrument),
     ]
@@ -70,9 +73,6 @@ def outside_training(instrument: Instrument, brightest: Brightest) -> Tensor:
     band, spectra = instrument.band, brightest.spectra
     short, long = band.lambda_sq_edges_m2
     odd_band = not FREQUENCY_RATIOS[0] <= (long.max() / short.min()) ** 0.5 <= FREQUENCY_RATIOS[1]
-    share = spectra.weight.square() / spectra.weight.square().sum(0)
-    offset = instrument.response.offset
-    spread = ((share * offset.square()).sum(0) - (share * offset).sum(0).square()).clamp_min(0).sqrt()
-    narrowed = spread < 0.25 * band.lambda_sq_spread_m2 * band.resolution_radm2
+    narrowed = instrument.coarsening(spectra) > 4
     smeared = (brightest.thin.parameters[0].abs() - 1) * band.resolution_radm2 > max(2 * band.half_sensitivity_radm2, 6 * band.resolution_radm2)
     return narrowed | smeared | (spectra.channels < TRAINED_CHANNELS[0]) | (brightest.snr < POPULATION.snr_range[0]) | odd_band

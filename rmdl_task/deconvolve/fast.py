@@ -18,7 +18,8 @@ from .proposals import Proposals, propose
 SPURIOUS_COMPONENT_RATE = 0.005
 RIPPLE_FLOOR = 0.012  # structure below this share of the polarised signal may be calibration error
 _WIDTH_CHI2 = 6.0
-_SLAB_CHI2 = 9.0
+_SLAB_CHI2 = 10.0
+_NEAR = 1.0  # resolutions
 _HANDOVER_CHI2 = 10.0
 _ASKING_SHARE = 0.45  # of the chi^2 that a component must gain, which the residual's peak must show to be worth a try
 _BLEND_TOLERANCE = 0.05
@@ -40,7 +41,11 @@ class _Selection:
 
     def __init__(self, instrument: Instrument, brightest: Brightest, leakage_radm2: float) -> None:
         self.instrument, self.leakage_radm2 = instrument, leakage_radm2
-        self.price = instrument.band.false_alarm_snr(instrument.phi_max_radm2, SPURIOUS_COMPONENT_RATE) ** 2
+        # Noise has fewer places to imitate a close neighbour than a component anywhere in the range.
+        self.price, self.near_price = (
+            instrument.band.false_alarm_snr(reach * instrument.band.resolution_radm2, SPURIOUS_COMPONENT_RATE) ** 2
+            for reach in (instrument.limit, _NEAR)
+        )
         self.floor = (RIPPLE_FLOOR * brightest.snr).square()
         spectra, thin = brightest.spectra, brightest.thin
 
@@ -69,10 +74,11 @@ class _Selection:
     def offer(self, pixel: Tensor, spectra: Spectra, model: Model, fit: Fit) -> None:
         """Takes the model where it lowers the cost by more than its extra components are worth."""
         excess = excess_variance(spectra, fit)
-        gain = self.cost[pixel] - fit.cost
-        margin = gain - (model.count - self.count[pixel]) * torch.maximum(self.price * excess, self.floor[pixel])
-        if isinstance(model, Slab):
-            margin = margin - torch.maximum(_SLAB_CHI2 * excess, self.floor[pixel])
+        depth = model.depth(fit.parameters)
+        price = torch.where(depth.amax(0) - depth.amin(0) < _NEAR, self.near_price, self.price)
+        price = torch.maximum(price * excess, self.floor[pixel])
+        cost = fit.cost + torch.maximum(_SLAB_CHI2 * excess, self.floor[pixel]) if isinstance(model, Slab) else fit.cost
+        margin = self.cost[pixel] - cost - (model.count - self.count[pixel]) * price
         wins = where(margin > 0)
         if not len(wins):
             return
@@ -84,7 +90,7 @@ class _Selection:
         dispersion = new.rm_dispersion + kept * (self.found.rm_dispersion[pixel] - new.rm_dispersion).nan_to_num(0)
         new = replace(new, rm_mean=new.rm_mean + shift, rm_mean_err=new.rm_mean_err.hypot(shift), rm_dispersion=dispersion)
         self.found.put(pixel, new)
-        self.cost[pixel], self.count[pixel] = fit.cost, model.count
+        self.cost[pixel], self.count[pixel] = cost[wins], model.count
 
     def try_slab(self, pixel: Tensor, spectra: Spectra, start: Tensor, plausible: Tensor) -> None:
         rows = where(plausible)

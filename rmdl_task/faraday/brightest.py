@@ -42,6 +42,12 @@ class Instrument:
         reach = max(2 * self.limit, 3 * self.band.half_sensitivity_radm2 / self.band.resolution_radm2)
         return DepthSearch(self.response, max(self.limit, min(reach, _MAX_OUTER_LIMIT)))
 
+    def coarsening(self, spectra: Spectra) -> Tensor:
+        """Each pixel's own resolution, over that of the band."""
+        share, offset = spectra.weight.square() / spectra.weight.square().sum(0), self.response.offset
+        spread = (share * (offset - (share * offset).sum(0)).square()).sum(0).sqrt()
+        return self.band.lambda_sq_spread_m2 * self.band.resolution_radm2 / spread
+
     def window(self, spectrum: Tensor) -> Tensor:
         """The Faraday spectrum near depth 0, as (pixel, cell, 2)."""
         return (spectrum.flatten(0, 1).T @ self._window).unflatten(1, (WINDOW_CELLS, 2))
@@ -75,7 +81,7 @@ class Brightest(PerPixel):
         mean, spread = self.spectra.index_prior
         return [
             ((index - mean) / 2).asinh(),
-            spread / TYPICAL_INDEX_SPREAD,
+            (spread / TYPICAL_INDEX_SPREAD).sqrt(),
             (self.spectra.channels.clamp(1, 256) / 40).log(),
             torch.full_like(depth, response.reference / 4).log(),
             torch.full_like(depth, 5 * response.smearing),

@@ -12,7 +12,7 @@ from .spectra import Spectra
 _MAX_DEPTH_STEP = 0.5
 # In a blend, each component is expected to be about as bright as the whole spectrum, or fainter.
 # Without this, two huge components that nearly cancel can imitate any slope.
-_BLEND_RIDGE = 1.0
+_BLEND_RIDGE = 0.5
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from torch import Tensor
 from .band import Band
 from .batched import take
 from .brightest import Brightest, Instrument
+from .common_index import KNOWN_SPREAD, MAX_SPREAD
 from .sources import Draw, Profile, Sources, observe
 from .spectra import TYPICAL_INDEX, Spectra
 from .stokes_i import INDEX_MISMATCH
@@ -24,6 +25,8 @@ class Population:
     thick_chance: float  # that a source has a thick component
     slight_width: float  # the largest dispersion times lambda0^2 of the other components
     snr_range: tuple[float, float]
+    unresolved_chance: float = 0.0  # that neighbours are too close for a fit to part them
+    known_index_chance: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -59,36 +62,40 @@ def random_instrument(rng: np.random.Generator, device: torch.device) -> Instrum
     return Instrument(band, log_uniform(3, widest) * band.resolution_radm2, device)
 
 
-def _depths(instrument: Instrument, centre: Tensor, present: Tensor, draw: Draw) -> Tensor:
+def _depths(instrument: Instrument, population: Population, centre: Tensor, present: Tensor, draw: Draw) -> Tensor:
     shape = present.shape
     kind = draw.choice([0.6, 0.3, 0.1], *shape)
     steps = torch.where(kind == 0, draw.uniform(0.1, 1.5, *shape), draw.uniform(1, 3.5, *shape))
     steps = torch.where(kind == 2, draw.uniform(1, max(2, instrument.limit), *shape), steps)
+    steps = torch.where(draw.chance(population.unresolved_chance, *shape), draw.uniform(0.01, 0.4, *shape), steps)
     depth = (steps * present).cumsum(0)
     depth = centre + draw.sign(shape[1]) * (depth - (depth[0] + depth[-1]) / 2)
     return depth.clamp(-instrument.limit - 0.5, instrument.limit + 0.5)
 
 
-def _index_and_prior(spectra: Spectra, draw: Draw, observed: bool) -> tuple[Tensor, Tensor]:
-    """The true polarised index, and what Stokes I would have said about it for half of the sources."""
+def _index_and_prior(spectra: Spectra, population: Population, draw: Draw, observed: bool) -> tuple[Tensor, Tensor]:
+    """The true polarised index, and what is known of it: nothing, the index of Stokes I, or that of the whole field."""
     count = len(spectra)
     mean, spread = spectra.index_prior
     if not observed:
         known = draw.chance(0.5, count)
         mean = torch.where(known, TYPICAL_INDEX + 0.7 * draw.normal(count), mean)
         spread = torch.where(known, (draw.log_uniform(0.02, 1.2, count).square() + INDEX_MISMATCH**2).sqrt(), spread)
+        common = draw.chance(population.known_index_chance, count)
+        mean = torch.where(common, draw.uniform(-1.5, 0.5, count), mean)
+        spread = torch.where(common, draw.log_uniform(0.7 * KNOWN_SPREAD, MAX_SPREAD, count), spread)
     scatter = 0.55 * spread * torch.where(draw.chance(0.1, count), 2.0, 1.0)
     return mean + scatter * draw.normal(count), torch.stack([mean, spread])
 
 
 def _ripple(band: Band, count: int, draw: Draw) -> Tensor:
-    """Calibration errors on a quarter of the sources: standing waves and channel-to-channel scatter."""
+    """Calibration errors on a sixth of the sources: standing waves and channel-to-channel scatter."""
     position = torch.tensor((band.freq_hz - band.freq_hz[0]) / np.ptp(band.freq_hz), device=draw.device).float()[:, None]
     ripple = draw.uniform(0, 0.7, count) * draw.noise(len(band), count)
     for _ in range(2):
         turns = draw.log_uniform(0.7, max(2, len(band) / 4), count) * position + draw.uniform(0, 1, count)
         ripple = ripple + draw.noise(count) * (2 * torch.pi * turns).cos()
-    size = draw.chance(0.25, count) * draw.uniform(0.001, 0.013, count)
+    size = draw.chance(1 / 6, count) * draw.uniform(0.001, 0.013, count)
     return 1 + size * ripple / ripple.abs().square().mean(0).sqrt()
 
 
@@ -119,7 +126,7 @@ def simulate(instrument: Instrument, population: Population, count: int, draw: D
         empty = like.spectra.take(rows)
         centre = take(like.thin.parameters[0], rows) + 0.3 * draw.normal(count)
         snr = (take(like.snr, rows) * (0.3 * draw.normal(count)).exp()).clamp(*population.snr_range)
-    index, index_prior = _index_and_prior(empty, draw, observed=like is not None)
+    index, index_prior = _index_and_prior(empty, population, draw, observed=like is not None)
 
     has_thick = draw.chance(population.thick_chance, count)
     thick = has_thick & ((slot == draw.integers(60, count) % components) | draw.chance(0.15, *shape))
@@ -132,14 +139,14 @@ def simulate(instrument: Instrument, population: Population, count: int, draw: D
     # Thick components are brightened to stay visible at the top of the band.
     flux = draw.uniform(0.03, 1, *shape) * draw.uniform(0.5, 1, *shape) / (-2 * (spread * (1 + shortest) / 2) ** 2).exp().clamp_min(0.1)
     profile = torch.where(thick, draw.choice([0.5, 0.25, 0.1, 0.15], *shape), int(Profile.GAUSSIAN))
-    depth, dispersion = _depths(instrument, centre, present, draw), spread / response.reference
+    depth, dispersion = _depths(instrument, population, centre, present, draw), spread / response.reference
     sources = Sources(
         flux=flux * present,
         rm_radm2=depth * band.resolution_radm2,
         angle_rad=draw.uniform(0, torch.pi, *shape),
         dispersion_radm2=dispersion * band.resolution_radm2 * draw.sign(*shape),
         index=index,
-        curvature=draw.chance(0.15, count) * (0.2 * draw.normal(count) - 0.2),
+        curvature=(draw.chance(0.15, count) & (index_prior[1] > MAX_SPREAD)) * (0.2 * draw.normal(count) - 0.2),
         profile=profile,
     )
     signal = observe(band, sources, draw.generator) * _ripple(band, count, draw) * empty.weight

@@ -1,0 +1,95 @@
+"""The commands: arguments in, exit code out. Only here do errors become messages."""
+
+import argparse
+import errno
+import logging
+import sys
+import traceback
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor
+from pathlib import Path
+
+from .errors import InputError
+from .parset.reader import read_command_line
+from .task import run_settings
+
+RESUME = "Earlier products are untouched, and the same command goes on from the finished tiles."
+
+
+def _exit_code(program: str, work: Callable[[], object]) -> int:
+    package = logging.getLogger("rmdl_task")
+    handler = logging.StreamHandler()
+    package.addHandler(handler)
+    package.setLevel(logging.INFO)
+    try:
+        work()
+    except InputError as error:
+        print(f"{program}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print(f"{program}: interrupted. {RESUME}", file=sys.stderr)
+    except BrokenExecutor:
+        print(f"{program}: a worker was killed, perhaps for want of memory; lower memory_limit or workers. {RESUME}", file=sys.stderr)
+    except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            print(f"{program}: cannot write ({error.strerror}). Make room on the disk. {RESUME}", file=sys.stderr)
+        else:
+            traceback.print_exc()
+    else:
+        return 0
+    finally:
+        package.removeHandler(handler)
+    return 1
+
+
+def main(arguments: list[str] | None = None) -> int:
+    return _exit_code("rmdl_task", lambda: run_settings(read_command_line(sys.argv[1:] if arguments is None else arguments)))
+
+
+def _tools_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("rmdl_tools", description="Helpers around rmdl_task.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("fetch-map", help="download the Galactic RM map into astropy's cache")
+    demo = commands.add_parser("demo", help="simulate a galaxy cluster, run the task on it, and compare with the truth")
+    demo.add_argument("folder", type=Path, nargs="?", default=Path("rmdl_demo"))
+    plot = commands.add_parser("plot", help="draw the spectrum of a position in a finished run")
+    inject = commands.add_parser("inject", help="add known sources to a finished run's empty pixels, and measure them")
+    for command in (plot, inject):
+        command.add_argument("out_dir", type=Path, help="the folder of the finished run")
+        command.add_argument("--prefix", default="", help="the prefix of that run")
+    plot.add_argument("position", help="a pixel, '120 45'; an ICRS position, '90.43d -39.99d'; or the name of a text spectrum")
+    plot.add_argument("--output", type=Path, default=Path("spectrum.png"), help="the figure; its ending sets the format (default spectrum.png)")
+    inject.add_argument("--count", type=int, default=6000, help="sources to add (default 6000)")
+    inject.add_argument("--output", type=Path, default=Path("rmdl_injection"), help="folder for the results (default rmdl_injection)")
+    commands.add_parser("stimela", help="print a Stimela cab for rmdl_task")
+    commands.add_parser("casa-xml", help="print the XML description of the CASA task")
+    return parser
+
+
+def _run_tool(options: argparse.Namespace) -> None:
+    if options.command == "fetch-map":
+        from .io.galactic import fetch_map
+
+        print(f"The Galactic RM map is in astropy's cache: {fetch_map()}")
+    elif options.command == "demo":
+        from .demo import run_demo
+
+        print(run_demo(options.folder))
+    elif options.command == "plot":
+        from .pipeline.finished import plot_position
+
+        plot_position(options.out_dir, options.prefix, options.position, options.output)
+        print(f"Wrote {options.output}")
+    elif options.command == "inject":
+        from .pipeline.injection import run_injection
+
+        print(run_injection(options.out_dir, options.prefix, options.count, options.output))
+    else:
+        from .parset.external import casa_xml, stimela_cab
+
+        print(stimela_cab() if options.command == "stimela" else casa_xml(), end="")
+
+
+def tools(arguments: list[str] | None = None) -> int:
+    options = _tools_parser().parse_args(arguments)
+    return _exit_code("rmdl_tools", lambda: _run_tool(options))

@@ -1,0 +1,28 @@
+"""A smooth map, held on a coarse grid and interpolated to any pixels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class CoarseGrid:
+    """`values[..., j, i]` belongs to the pixel y = j * step, x = i * step."""
+
+    values: np.ndarray
+    step: int
+
+    @staticmethod
+    def nodes(pixels: int, step: int) -> np.ndarray:
+        """Enough nodes along one axis for the last pixel to lie on or before one."""
+        return step * np.arange(-(-(pixels - 1) // step) + 1)
+
+    def at(self, ys: np.ndarray, xs: np.ndarray) -> np.ndarray:
+        """Bilinear values at all crossings of these rows and columns."""
+        values = self.values
+        for axis, pixels in ((-2, ys), (-1, xs)):
+            below, above = pixels // self.step, -(-pixels // self.step)
+            share = (pixels / self.step - below).astype(np.float32).reshape(-1, *[1] * (-1 - axis))
+            low = values.take(below, axis)
+            values = low + share * (values.take(above, axis) - low)
+        return values

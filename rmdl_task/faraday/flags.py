@@ -1,0 +1,30 @@
+"""The bits of the `flags` product."""
+
+from enum import IntFlag
+
+
+class Flag(IntFlag):
+    NO_DATA = 1
+    FEW_CHANNELS = 2
+    POOR_FIT = 4
+    BEYOND_RANGE = 8
+    AMBIGUOUS_RM = 16
+    LEAKAGE = 32
+    FAINT_STOKES_I = 64
+    POOR_STOKES_I = 128
+    CNN_UNTRAINED = 256
+    CLEAN_LIMIT = 512
+
+
+MEANINGS = {
+    Flag.NO_DATA: "blank, masked, or under 4 channels",
+    Flag.FEW_CHANNELS: "under 6 channels, or under half of them",
+    Flag.POOR_FIT: "U-Net chi^2 is over 4 sigma too high",
+    Flag.BEYOND_RANGE: "RM beyond phi_max, or a sidelobe of one",
+    Flag.AMBIGUOUS_RM: "a distant RM fits almost as well",
+    Flag.LEAKAGE: "a component lies in leakage_window",
+    Flag.FAINT_STOKES_I: "I under S/N 5: no fraction, index free",
+    Flag.POOR_STOKES_I: "I is no smooth power law, or is below P",
+    Flag.CNN_UNTRAINED: "outside the trained range of the CNN",
+    Flag.CLEAN_LIMIT: "RMCLEAN stopped at clean_max_iter",
+}

@@ -1,0 +1,1 @@
+"""Files in and out: cubes, spectra, beams, the Galactic map and the products."""

@@ -1,0 +1,114 @@
+"""The one table of products. It drives the writer, the disk estimate and the manual."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..parset.options import Settings
+
+FLUX = "flux"  # stands for the unit of the input
+DEPTH = "rad/m2"
+
+
+@dataclass(frozen=True)
+class Product:
+    name: str
+    unit: str
+    meaning: str
+    needs: tuple[str, ...] = ()  # stages, and "stokes_i", "galactic" or "cubes"
+    axis: str = ""  # of a cube: "depth", or "lag" for the RMSF's doubled one
+    dtype: str = "float32"
+
+    def planes(self, depths: int) -> tuple[int, ...]:
+        return {"": (), "depth": (depths,), "lag": (2 * depths + 1,)}[self.axis]
+
+
+def _with_error(name: str, unit: str, meaning: str, *needs: str) -> list[Product]:
+    return [Product(name, unit, meaning, needs), Product(f"{name}_err", unit, f"1-sigma error of {name}", needs)]
+
+
+def _complex_cubes(pattern: str, unit: str, meaning: str, stage: str, axis: str = "depth") -> list[Product]:
+    parts = {"real": "real part", "im": "imaginary part", "tot": "modulus"}
+    return [Product(pattern.format(part), unit, f"{meaning}, {words}", (stage, "cubes"), axis) for part, words in parts.items()]
+
+
+PRODUCTS = {
+    product.name: product
+    for product in [
+        Product("snr", "", "S/N of the best thin component anywhere in the range"),
+        Product("noise", FLUX, "Noise of Q or U over the whole band"),
+        Product("flags", "", "Warnings, a bit each", dtype="int16"),
+        Product("stokes_i_mean", FLUX, "Weighted mean of Stokes I over the band", ("stokes_i",)),
+        Product("FDF_maxPI", FLUX, "Peak of the dirty Faraday spectrum", ("synthesis",)),
+        Product("FDF_peakRM", DEPTH, "Depth of that peak", ("synthesis",)),
+        Product("phiPeakPIfit_rm2", DEPTH, "RM of the fitted peak of the cleaned spectrum", ("rmclean",)),
+        Product("dPhiPeakPIfit_rm2", DEPTH, "1-sigma error of that RM", ("rmclean",)),
+        Product("ampPeakPIfitEff", FLUX, "Polarised intensity of that peak, corrected for noise bias", ("rmclean",)),
+        Product("polAngle0Fit_deg", "deg", "Polarisation angle of that peak at zero wavelength", ("rmclean",)),
+        Product("dPolAngle0Fit_deg", "deg", "1-sigma error of that angle", ("rmclean",)),
+        Product("snrPIfit", "", "S/N of that peak", ("rmclean",)),
+        Product("CLEAN_nIter", "", "RMCLEAN iterations", ("rmclean",)),
+        *_with_error("unet_rm", DEPTH, "RM of the brightest component", "unet"),
+        *_with_error("unet_pol_int", FLUX, "Its polarised intensity at the reference frequency", "unet"),
+        *_with_error("unet_pol_angle", "deg", "Its polarisation angle at zero wavelength", "unet"),
+        *_with_error("unet_fwhm", DEPTH, "Its width in Faraday depth, 2.355 times its dispersion", "unet"),
+        Product("unet_b_angle", "deg", "Direction of its magnetic field on the sky", ("unet",)),
+        *_with_error("unet_frac_pol", "", "Its polarised intensity over the model of Stokes I", "unet", "stokes_i"),
+        *_with_error("stokes_i_model", FLUX, "The model of Stokes I at the reference frequency", "unet", "stokes_i"),
+        *_with_error("stokes_i_index", "", "Spectral index of that model", "unet", "stokes_i"),
+        *_with_error("unet_rm_mean", DEPTH, "Intensity-weighted mean RM of all components", "unet"),
+        Product("unet_rm_dispersion", DEPTH, "Standard deviation in depth of all components", ("unet",)),
+        Product("unet_n_components", "", "Number of components", ("unet",)),
+        Product("unet_chi2", "", "Reduced chi-squared of the model", ("unet",)),
+        Product("cnn_p_complex", "", "Probability that the spectrum is Faraday-complex", ("cnn",)),
+        Product("cnn_class", "", "1 thin, 2 several thin, 3 thick", ("cnn",)),
+        *_with_error("galactic_rm", DEPTH, "Galactic foreground RM", "galactic"),
+        *_with_error("unet_rm_residual", DEPTH, "unet_rm less the foreground", "unet", "galactic"),
+        *_with_error("rmclean_rm_residual", DEPTH, "phiPeakPIfit_rm2 less the foreground", "rmclean", "galactic"),
+        *_complex_cubes("FDF_{}_dirty", FLUX, "Dirty Faraday spectrum", "synthesis"),
+        *_complex_cubes("RMSF_{}", "", "Each pixel's RMSF", "synthesis", "lag"),
+        Product("RMSF_FWHM", DEPTH, "Width of each pixel's RMSF", ("synthesis", "cubes")),
+        *_complex_cubes("FDF_clean_{}", FLUX, "Cleaned Faraday spectrum", "rmclean"),
+        *_complex_cubes("FDF_CC_{}", FLUX, "Clean components", "rmclean"),
+        *_complex_cubes("unet_fdf_{}", FLUX, "U-Net model, per depth cell", "unet"),
+        Product("unet_restored_tot", FLUX, "U-Net model at the resolution of the RMSF, modulus", ("unet", "cubes"), "depth"),
+    ]
+}
+
+COMPONENT_COLUMNS = {
+    "rm": DEPTH,
+    "rm_err": DEPTH,
+    "fwhm": DEPTH,
+    "fwhm_err": DEPTH,
+    "pol_int": FLUX,
+    "pol_int_err": FLUX,
+    "pol_angle": "deg",
+    "pol_angle_err": "deg",
+}
+
+
+def planned_products(settings: Settings, has_stokes_i: bool, has_foreground: bool) -> list[Product]:
+    extras = {"stokes_i": has_stokes_i, "galactic": has_foreground, "cubes": settings.write_cubes}
+    available = {*settings.stages, *(name for name, present in extras.items() if present)}
+    return [product for product in PRODUCTS.values() if available.issuperset(product.needs)]
+
+
+def unit_of(unit: str, flux_unit: str) -> str:
+    return flux_unit if unit == FLUX else unit
+
+
+def component_units(flux_unit: str) -> dict[str, str]:
+    return {"ra": "deg", "dec": "deg"} | {name: unit_of(unit, flux_unit) for name, unit in COMPONENT_COLUMNS.items()}
+
+
+def complex_parts(pattern: str, values: np.ndarray) -> dict[str, np.ndarray]:
+    return {pattern.format("real"): values.real, pattern.format("im"): values.imag, pattern.format("tot"): np.abs(values)}
+
+
+def reference_table() -> str:
+    words = {"stokes_i": "Stokes I", "galactic": "a foreground", "cubes": "`write_cubes`"}
+    lines = ["| Product | Unit | Needs | Meaning |", "|---|---|---|---|"]
+    for product in PRODUCTS.values():
+        needs = ", ".join(words.get(need, f"`{need}`") for need in product.needs)
+        lines.append(f"| `{product.name}` | {unit_of(product.unit, 'as input')} | {needs} | {product.meaning} |")
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,137 @@
+"""Tables of numbers as people save them: frequency lists, noise lists and RM-Tools spectra."""
+
+import csv
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import InputError
+from ..faraday.band import MAX_CHANNELS, MIN_CHANNELS, Band
+
+log = logging.getLogger(__name__)
+RADIO_HZ = (1e6, 3e12)
+MAX_TEXT_BYTES = 50_000_000
+_COLUMNS = {7: ("freq", "i", "q", "u", "di", "dq", "du"), 5: ("freq", "q", "u", "dq", "du")}
+_MISSING = ("", "--", "na", "n/a", "null")
+
+
+def read_lines(path: Path) -> list[str]:
+    try:
+        if path.stat().st_size > MAX_TEXT_BYTES:
+            raise InputError(f"{path} is over 50 MB, far more than a text table needs. Is it the right file?")
+        return path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+
+
+def split_cells(line: str) -> list[str]:
+    """A line has one separator, so that a decimal comma stays in its cell and is refused."""
+    spaced = re.fullmatch(r"[^\s,;]+,\d\S*(\s+[^\s,;]+(,\d\S*)?)+", line.strip())
+    separator = None if spaced else next((mark for mark in ";\t|," if mark in line.strip()), None)
+    if separator is None or (separator == "\t" and " " in line.strip()):
+        return [cell.strip("\"'") for cell in line.split()]
+    return [cell.strip() for cell in next(csv.reader([line.strip(" ")], delimiter=separator, skipinitialspace=True))]
+
+
+def _number(cell: str) -> float | None:
+    try:
+        return np.nan if cell.lower() in _MISSING else float(re.sub("[dD]", "e", cell).replace("\u2212", "-"))
+    except ValueError:
+        return None
+
+
+def read_table(path: Path) -> tuple[np.ndarray, list[str]]:
+    """The numbers as (row, column), and the cells of the last title or comment line above them."""
+    rows: list[list[float | None]] = []
+    heading: list[str] = []
+    for number, line in enumerate(read_lines(path), 1):
+        data, _, comment = line.partition("#")
+        cells = split_cells(data.replace("\0", "\ufffd"))
+        values = [_number(cell) for cell in cells]
+        if not any(cells):
+            heading = split_cells(comment) if comment.strip(" #-=") and not rows else heading
+        elif not rows and values[0] is None and not re.match(r"[-+]?\.?\d\S*$", cells[0]):
+            heading = cells
+        elif None in values:
+            raise InputError(
+                f"{path}, line {number}: {cells[values.index(None)][:40]!r} is not a number. "
+                "Save it as UTF-8 text with decimal points, no units and no thousands separators."
+            )
+        elif rows and len(values) != len(rows[0]):
+            raise InputError(f"{path}, line {number} has {len(values)} columns, where the lines above have {len(rows[0])}. Mend that line.")
+        else:
+            rows.append(values)
+    if not rows:
+        raise InputError(f"{path} holds no rows of numbers. Give a plain UTF-8 text table.")
+    table = np.array(rows, float)
+    while table.shape[1] not in (1, *_COLUMNS) and np.isnan(table[:, -1]).all():  # separators at the ends of lines
+        table = table[:, :-1]
+    return table, [cell for cell in heading if cell]
+
+
+def read_list(path: Path, key: str) -> np.ndarray:
+    table = read_table(path)[0]
+    if min(table.shape) != 1:
+        raise InputError(f"{key} = {path} has {table.shape[1]} columns. Give one number a line, with a decimal point.")
+    return table.ravel()
+
+
+def check_frequencies(freq_hz: np.ndarray, origin: str) -> None:
+    wrong = ~((freq_hz >= RADIO_HZ[0]) & (freq_hz <= RADIO_HZ[1]))
+    if wrong.any():
+        raise InputError(f"{origin} gives a frequency of {freq_hz[wrong][0]:g}, which is not a radio frequency in Hz. Give frequencies in Hz.")
+    ordered = np.sort(freq_hz)
+    if (repeated := np.diff(ordered) <= 1e-9 * ordered[1:]).any():
+        raise InputError(f"{origin} gives the frequency {ordered[1:][repeated][0]:.10g} Hz twice. Each channel must appear once.")
+    if len(freq_hz) > MAX_CHANNELS:
+        raise InputError(f"{origin} has {len(freq_hz)} channels; the limit is {MAX_CHANNELS}. Average some together.")
+
+
+@dataclass(frozen=True)
+class TextSpectrum:
+    """The usable channels, in ascending frequency."""
+
+    name: str
+    band: Band
+    q: np.ndarray
+    u: np.ndarray
+    sigma: np.ndarray
+    i: np.ndarray | None
+    sigma_i: np.ndarray | None
+
+
+def _column_name(title: str) -> str:
+    name = re.sub(r"\(.*\)|\[.*\]|stokes|[^a-z]|jy.*", "", title.lower())
+    if name.startswith(("freq", "nu")):
+        return "freq"
+    return "d" + stokes if (stokes := re.sub("^d|^e(?=.$)|error|err|rms|sigma|noise", "", name)) != name else name
+
+
+def read_spectrum(path: Path) -> TextSpectrum:
+    table, heading = read_table(path)
+    if table.shape[1] not in _COLUMNS:
+        raise InputError(f"{path} has {table.shape[1]} columns. A spectrum has 7 (freq_Hz I Q U dI dQ dU) or 5 (freq_Hz Q U dQ dU).")
+    names = list(_COLUMNS[table.shape[1]])
+    titled = [_column_name(title) for title in heading if title[0] not in "(["]
+    if sorted(titled) == sorted(names):
+        names = titled
+    elif len(titled) == len(names) and any(title != name and title in (*_COLUMNS[7], "v") for title, name in zip(titled, names, strict=True)):
+        raise InputError(f"{path} has columns {' '.join(heading)}, but {' '.join(names)} are needed. Rename or reorder them.")
+    check_frequencies(table[:, names.index("freq")], str(path))
+    column = dict(zip(names, table[np.argsort(table[:, names.index("freq")])].T, strict=True))
+
+    sigma = (column["dq"] + column["du"]) / 2
+    good = np.isfinite(column["q"] + column["u"] + sigma) & (np.minimum(column["dq"], column["du"]) > 0)
+    good &= (column["q"] != 0) | (column["u"] != 0)
+    if good.sum() < MIN_CHANNELS:
+        raise InputError(f"{path} has {good.sum()} valid channels (finite Q and U with errors above 0); at least {MIN_CHANNELS} are needed.")
+    if not good.all():
+        log.info("%s: dropped flagged channels at %s MHz.", path.name, ", ".join(f"{hz / 1e6:.6g}" for hz in column["freq"][~good]))
+    band = Band.of(column["freq"][good], Band.of(column["freq"]).width_hz[good], sigma[good])
+    total = sigma_total = None
+    if "i" in column:
+        total, sigma_total = np.where(column["i"] != 0, column["i"], np.nan)[good], np.where(column["di"] > 0, column["di"], sigma)[good]
+    return TextSpectrum(path.stem, band, column["q"][good], column["u"][good], sigma[good], total, sigma_total)

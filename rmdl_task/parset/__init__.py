@@ -1,0 +1,1 @@
+"""The options, declared once, and everything made from them."""

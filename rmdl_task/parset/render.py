@@ -1,0 +1,63 @@
+"""Settings and options as text: the template, the resolved parset and the reference page."""
+
+from typing import Any
+
+from ..version import VERSION
+from .options import SECTIONS, Option, Settings
+
+
+def as_text(value: Any) -> str:
+    """A value as a parset holds it, such that reading it back gives the same."""
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return str(value).lower()
+    if hasattr(value, "tolist"):
+        return as_text(value.tolist())
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(as_text, value))}]" if value else ""
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def _quoted(value: Any) -> str:
+    text = as_text(value)
+    if isinstance(value, str) and ("#" in text or text != text.strip()):
+        return f"'{text}'" if '"' in text else f'"{text}"'
+    return text
+
+
+def default_text(option: Option) -> str:
+    return as_text(option.default) or option.unset
+
+
+def describe(option: Option) -> str:
+    unit, default = f" ({option.unit})" if option.unit else "", default_text(option)
+    return f"{option.meaning}{unit}." + (f" Default: {default}." if default else "")
+
+
+def template() -> str:
+    lines = ["# rmdl_task parset. An empty value means the default."]
+    for section, options in SECTIONS.items():
+        lines += ["", f"[{section}]"]
+        for option in options:
+            lines += [f"# {describe(option)}", f"{option.name} = {as_text(option.default)}".rstrip()]
+    return "\n".join(lines) + "\n"
+
+
+def parset_text(settings: Settings) -> str:
+    lines = [f"# The settings as rmdl_task {VERSION} resolved them. This file repeats the run."]
+    for section, options in SECTIONS.items():
+        lines += ["", f"[{section}]"]
+        lines += [f"{option.name} = {_quoted(getattr(settings, option.name))}".rstrip() for option in options]
+    return "\n".join(lines) + "\n"
+
+
+def reference_tables() -> str:
+    lines = []
+    for section, options in SECTIONS.items():
+        lines += [f"### {section}", "", "| Key | Default | Unit | Meaning |", "|---|---|---|---|"]
+        for option in options:
+            default = f"`{as_text(option.default)}`" if as_text(option.default) else option.unset
+            lines.append(f"| `{option.name}` | {default} | {option.unit} | {option.meaning} |")
+        lines.append("")
+    return "\n".join(lines)

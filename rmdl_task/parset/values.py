@@ -1,0 +1,132 @@
+"""Turning the text of one parset value into its type. Each parser raises ValueError with what it expects."""
+
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+_QUOTED = re.compile(r"""(?:"(.*)"|'(.*)'|\u201c(.*)\u201d|\u2018(.*)\u2019)""")
+_ITEM = re.compile(r"""\s*("[^"]*"|'[^']*'|[^,]+)""")
+_BYTES = {"k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+STAGES = ("synthesis", "rmclean", "unet", "cnn")
+MIN_MEMORY_BYTES = 100e6
+
+
+def unquote(text: str) -> str:
+    match = _QUOTED.fullmatch(text)
+    return next(group for group in match.groups() if group is not None) if match else text
+
+
+def items(text: str) -> tuple[str, ...]:
+    if text[:1] + text[-1:] in ("[]", "()"):
+        text = text[1:-1]
+    return tuple(unquote(item.strip()) for item in _ITEM.findall(text) if item.strip())
+
+
+def _words(text: str) -> list[str]:
+    return [word for item in items(text) for word in item.replace(",", " ").split()]
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in ("true", "t", "yes", "y", "on", "1", "false", "f", "no", "n", "off", "0"):
+        raise ValueError("true or false")
+    return text.lower() in ("true", "t", "yes", "y", "on", "1")
+
+
+def as_float(text: str) -> float:
+    """NaN if it is not a number. Word processors turn the minus into a dash."""
+    try:
+        return float(text.replace("\u2212", "-").replace("\u2013", "-"))
+    except ValueError:
+        return math.nan
+
+
+def number(low: float, high: float, low_allowed: bool = False) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        value = as_float(text)
+        if not (low < value <= high or (low_allowed and value == low)):
+            span = f"from {low:g} to {high:g}" if low_allowed else f"above {low:g} and at most {high:g}"
+            raise ValueError(f"a number {span}, with a decimal point and no unit")
+        return value
+
+    return parse
+
+
+def integer(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        value = as_float(text)
+        if not (low <= value <= high and value.is_integer()):
+            raise ValueError(f"a whole number from {low} to {high}")
+        return int(value)
+
+    return parse
+
+
+def choice(*allowed: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in allowed:
+            raise ValueError(" or ".join(allowed))
+        return text.lower()
+
+    return parse
+
+
+def path(text: str) -> str:
+    """Absolute, so that the resolved parset and other machines mean the same file."""
+    return str(Path(text).expanduser().absolute())
+
+
+def prefix(text: str) -> str:
+    if not re.fullmatch(r"[\w+-][\w.+-]{0,99}", text):
+        raise ValueError("up to 100 letters, digits and . _ + -, not starting with a dot; folders go in out_dir")
+    return text
+
+
+def stages(text: str) -> tuple[str, ...]:
+    asked = {word.lower() for word in _words(text)}
+    if not asked or asked - set(STAGES):
+        raise ValueError(f"one or more of {', '.join(STAGES)}")
+    return tuple(stage for stage in STAGES if stage in asked or (stage == "synthesis" and "rmclean" in asked))
+
+
+def box(text: str) -> tuple[int, ...]:
+    corners = [as_float(word) for word in _words(text)]
+    whole = len(corners) == 4 and all(corner >= 0 and corner.is_integer() for corner in corners)
+    if not whole or corners[0] > corners[2] or corners[1] > corners[3]:
+        raise ValueError("[x_min, y_min, x_max, y_max]: pixels counted from 0, both ends included")
+    return tuple(map(int, corners))
+
+
+def size_bytes(text: str) -> float:
+    match = re.fullmatch(r"([\d.]+)\s*([kmgt]i?)b?", text.lower())
+    return as_float(match[1]) * _BYTES[match[2]] if match else math.nan
+
+
+def memory(text: str) -> str:
+    if not size_bytes(text) >= MIN_MEMORY_BYTES:
+        raise ValueError("a size of at least 100MB with its unit, such as 4GB")
+    return text
+
+
+def device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text.lower()):
+        raise ValueError("auto, cpu, cuda or cuda:N")
+    return text.lower()
+
+
+def galactic_rm(text: str) -> str | float:
+    if text.lower() in ("hutschenreuter", "none"):
+        return text.lower()
+    return as_float(text) if math.isfinite(as_float(text)) else path(text)
+
+
+def spectral_index(text: str) -> str | float:
+    if text.lower() in ("auto", "free"):
+        return text.lower()
+    if not abs(as_float(text)) <= 5:
+        raise ValueError("auto, free, or a number from -5 to 5")
+    return as_float(text)
+
+
+def scheduler(text: str) -> str:
+    return text if "://" in text or re.fullmatch(r"[\w.-]+:\d+", text) else path(text)

@@ -1,0 +1,1 @@
+"""A run: plan it, analyse its tiles, and publish the products."""

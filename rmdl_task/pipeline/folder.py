@@ -1,0 +1,165 @@
+"""The output folder: one run at a time, products staged out of sight, and published only when all are there."""
+
+import errno
+import fcntl
+import json
+import logging
+import os
+import shutil
+import signal
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..errors import InputError
+from ..parset.options import Settings
+from ..version import VERSION
+from .identity import fingerprint, input_files, stamp
+
+log = logging.getLogger(__name__)
+MANIFEST, PARSET, LOG = "rmdl_run.json", "rmdl_resolved.in", "rmdl.log"
+MANIFEST_FORMAT = 1
+
+
+def check_disk_space(folder: Path, needed_bytes: int, purpose: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed_bytes > free:
+        raise InputError(
+            f"{purpose} needs {needed_bytes / 1e9:.3g} GB, but the disk of out_dir has {free / 1e9:.3g} GB free. "
+            "Choose another out_dir, or write less: write_cubes = false, a region, or a larger phi_step."
+        )
+
+
+def read_manifest(path: Path) -> dict | None:
+    if not path.exists():
+        return None
+    try:
+        manifest = json.loads(path.read_text(encoding="utf-8"))
+        if any(Path(name).name != name for name in manifest["files"]):
+            raise ValueError("it names files in other folders")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path}, the record of an earlier run, is damaged ({error}). Remove that run, or choose another out_dir.") from error
+    return dict(manifest)
+
+
+class OutputFolder:
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.path, self.prefix = settings, Path(settings.out_dir), settings.prefix
+        self.work = self.path / f".{self.prefix}rmdl_work"
+        self.stage, self.scratch = self.work / "products", self.work / "scratch"
+        self.inputs = input_files(settings)
+        try:
+            self.input_stamps = [stamp(path) for path in self.inputs]
+        except OSError as error:
+            raise InputError(f"{error.filename} cannot be read: {error.strerror}. Check its permissions.") from None
+
+    def staged(self, name: str) -> Path:
+        return self.stage / f"{self.prefix}{name}"
+
+    def published(self, name: str) -> Path:
+        return self.path / f"{self.prefix}{name}"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = (self.path / f".{self.prefix}rmdl_lock").open("a")
+        except OSError as error:
+            raise InputError(f"out_dir = {self.path} cannot be written: {error.strerror}. Choose another folder.") from None
+        with lock:
+            try:
+                # The system drops this lock when the process dies, and forked workers do not inherit it.
+                fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EACCES, errno.EAGAIN):
+                    raise InputError(f"Another run is writing to out_dir = {self.path}. Wait for it, or choose another out_dir or prefix.") from None
+                log.warning("Warning: this file system has no locks, so take care that no other run uses %s.", self.path)
+            if self.staged(MANIFEST).exists():
+                self._swap()
+            shutil.rmtree(self.scratch, ignore_errors=True)
+            self.scratch.mkdir(parents=True)
+            try:
+                yield
+            finally:
+                shutil.rmtree(self.scratch, ignore_errors=True)
+                if not self.stage.exists():
+                    shutil.rmtree(self.work, ignore_errors=True)
+
+    @property
+    def manifest(self) -> dict | None:
+        return read_manifest(self.published(MANIFEST))
+
+    def holds_this_run(self) -> bool:
+        """Whether this very run is already here, whole. Another run is refused unless it may be replaced."""
+        if not (manifest := self.manifest):
+            return False
+        same = fingerprint(self.settings, self.input_stamps) in manifest["fingerprints"]
+        same = same and all(not Path(path).exists() or stamp(Path(path)) == mark for path, mark in manifest["models"].items())
+        if not same and not self.settings.overwrite:
+            raise InputError(
+                f"out_dir = {self.path} holds a finished run with other inputs, settings or models. "
+                "Set overwrite = true to replace it, or choose another out_dir or prefix."
+            )
+        whole = all((self.path / name).is_file() and (self.path / name).stat().st_size == size for name, size in manifest["files"].items())
+        return same and whole and all(Path(path).exists() for path in manifest["models"])
+
+    def check_names(self, names: Iterable[str]) -> None:
+        """Only an earlier run's own products are ever replaced, and not those that this run reads."""
+        earlier = set((self.manifest or {}).get("files", ()))
+        replaced = {(self.path / name).resolve() for name in earlier}
+        if clash := [path for path in self.inputs if path.resolve() in replaced]:
+            raise InputError(f"The input {clash[0]} is a product of the run that would be replaced. Copy it elsewhere, or choose another out_dir.")
+        for path in map(self.published, (*names, PARSET, LOG)):
+            if os.path.lexists(path) and path.name not in earlier:
+                raise InputError(f"{path} would be replaced, but rmdl_task did not write it. Move it, or choose another out_dir or prefix.")
+
+    def begin(self, identity: str | None) -> None:
+        """Keeps what an interrupted run staged only if that had the same `identity`; with None, nothing."""
+        mark = self.work / "identity"
+        if not (mark.exists() and mark.read_text() == identity):
+            mark.unlink(missing_ok=True)
+            for folder in (self.work / "tiles", self.stage):
+                if folder.exists():
+                    shutil.rmtree(folder)
+            mark.write_text(identity or "")
+        for folder in (self.work / "tiles", self.stage):
+            folder.mkdir(exist_ok=True)
+
+    def publish(self, resolved: Settings, models: Iterable[Path]) -> None:
+        if [stamp(path) for path in self.inputs] != self.input_stamps:
+            raise RuntimeError("An input file changed during the run, so nothing was published. Run again.")
+        files = {path.name: path.stat().st_size for path in sorted(self.stage.iterdir())}
+        self.check_names(name.removeprefix(self.prefix) for name in files)
+        manifest = {
+            "format_version": MANIFEST_FORMAT,
+            "version": VERSION,
+            "fingerprints": [fingerprint(settings, self.input_stamps) for settings in (self.settings, resolved)],
+            "models": {str(path): stamp(path) for path in models},
+            "files": files,
+        }
+        draft = self.work / MANIFEST
+        draft.write_text(json.dumps(manifest, indent=1), encoding="utf-8")
+        for path in (*self.stage.iterdir(), draft):
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM, signal.SIGHUP})
+        try:
+            draft.replace(self.staged(MANIFEST))
+            self._swap()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+    def _swap(self) -> None:
+        """Renames only: all old products leave before any new one arrives. If killed, the next run goes on from here."""
+        (self.work / "identity").unlink(missing_ok=True)
+        for name in (self.manifest or {}).get("files", ()):
+            if (self.path / name).is_file():
+                (self.path / name).replace(self.work / f"old_{name}")
+        self.published(MANIFEST).unlink(missing_ok=True)
+        for path in sorted(self.stage.iterdir(), key=lambda path: path == self.staged(MANIFEST)):
+            path.replace(self.path / path.name)
+        shutil.rmtree(self.work, ignore_errors=True)
+
+    def files(self) -> dict[str, Path]:
+        """The published files, by their names without the prefix; FITS files also without `.fits`."""
+        return {name.removeprefix(self.prefix).removesuffix(".fits"): self.path / name for name in (self.manifest or {})["files"]}

@@ -1,0 +1,76 @@
+"""What goes into one tile's recipe, and what comes out."""
+
+from collections import Counter
+from dataclasses import dataclass, field, fields
+
+import numpy as np
+import torch
+
+from ..faraday.response import Response
+from ..faraday.spectra import Spectra
+from ..faraday.stokes_i import TotalIntensity, fit_total_intensity, tie_to_total_intensity
+from ..io.products import COMPONENT_COLUMNS
+
+COMPONENT_DTYPE = np.dtype(
+    [("x", "i4"), ("y", "i4"), ("ra", "f8"), ("dec", "f8"), ("rank", "i2")]
+    + [(name, "f4") for name in (*COMPONENT_COLUMNS, "index", "index_err", "curvature")]
+    + [("slab", "i2"), ("leakage", "i2")]
+)
+
+
+def on_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    return torch.from_numpy(np.require(values, np.float32, "CW")).to(device)
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """Arrays are (channel, pixel), with NaN for flags. The foreground is (2, pixel): its RM and error."""
+
+    q: np.ndarray
+    u: np.ndarray
+    sigma: np.ndarray
+    i: np.ndarray | None = None
+    sigma_i: np.ndarray | None = None
+    foreground: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return self.q.shape[1]
+
+    def take(self, rows: np.ndarray | slice) -> "Pixels":
+        parts = (getattr(self, entry.name) for entry in fields(self))
+        return Pixels(*(part if part is None else part[:, rows] if isinstance(rows, slice) else part.take(rows, 1) for part in parts))  # type: ignore[arg-type]
+
+    @classmethod
+    def join(cls, parts: list["Pixels"]) -> "Pixels":
+        columns = ([getattr(part, entry.name) for part in parts] for entry in fields(cls))
+        return cls(*(None if column[0] is None else np.concatenate(column, 1) for column in columns))  # type: ignore[arg-type]
+
+    def whitened(self, device: torch.device) -> Spectra:
+        return Spectra.whiten(*(on_device(values, device) for values in (self.q, self.u, self.sigma)))
+
+    def tied(self, spectra: Spectra, response: Response) -> tuple[Spectra, TotalIntensity | None]:
+        """These pixels' whitened spectra, given what their Stokes I says of the spectral shape."""
+        if self.i is None or self.sigma_i is None:
+            return spectra, None
+        total = fit_total_intensity(response, on_device(self.i, response.device), on_device(self.sigma_i, response.device))
+        return tie_to_total_intensity(response, spectra, total), total
+
+
+@dataclass
+class Results:
+    """Named arrays whose first axis is the pixel. Those of detected pixels are kept compact, to travel fast."""
+
+    count: int
+    everywhere: dict[str, np.ndarray] = field(default_factory=dict)
+    lit: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
+    detected: dict[str, np.ndarray] = field(default_factory=dict)
+    components: np.ndarray = field(default_factory=lambda: np.zeros(0, COMPONENT_DTYPE))
+    seconds: Counter[str] = field(default_factory=Counter)
+
+    def dense(self, name: str, *depths: int) -> np.ndarray:
+        if name in self.everywhere:
+            return self.everywhere[name]
+        values = np.full((self.count, *depths), np.nan, np.float32)
+        if name in self.detected:
+            values[self.lit] = self.detected[name]
+        return values
