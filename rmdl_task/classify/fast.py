@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ..faraday.brightest import WINDOW_CELLS, Brightest, Instrument, misfit_sigma
+from ..faraday.brightest import RIPPLE_FLOOR, WINDOW_CELLS, Brightest, Instrument, misfit_sigma
 from ..faraday.population import FREQUENCY_RATIOS, TRAINED_CHANNELS, Population
 from ..learning.device import predict
 from ..learning.layers import with_context
@@ -22,15 +22,22 @@ ARCHITECTURE = {
     "summary": 32,
     "dense": 96,
 }
-POPULATION = Population(count_odds=(0.64, 0.28, 0.08), thick_chance=0.22, slight_width=0, snr_range=(4.5, 2000), unresolved_chance=0.25, known_index_chance=0.3)
+POPULATION = Population(count_odds=(0.64, 0.28, 0.08), thick_chance=0.22, slight_width=0, snr_range=(4.5, 3000), unresolved_chance=0.25, known_index_chance=0.3)
 # The prior for which the probabilities are calibrated. Training sees more complex sources than this, to learn faster.
 COMPLEX_PRIOR = 0.4
 _SNR_CEILING = 1000.0  # no calibration is good enough to show more
 
 
+def _effective_noise(brightest: Brightest) -> Tensor:
+    """Over the stated noise. Scatter between channels can mean ripple, whose smooth part does not average down."""
+    excess, snr = brightest.noise_excess, brightest.snr
+    ripple = torch.minimum(((excess.square() - 1) * brightest.spectra.channels).sqrt(), RIPPLE_FLOOR * snr / 3)
+    return torch.stack([excess, ripple, snr / _SNR_CEILING]).amax(0)
+
+
 def network_inputs(instrument: Instrument, brightest: Brightest) -> tuple[Tensor, Tensor]:
     """(spectrum, cell, feature) and (spectrum, feature), all of order 1 and free of units."""
-    noise = torch.maximum(brightest.noise_excess, brightest.snr / _SNR_CEILING)
+    noise = _effective_noise(brightest)
     dirty, residual, rmsf = (window[:, ::2] for window in brightest.windows(instrument))
     residual = residual / noise[:, None, None]
     size = residual.square().sum(2, keepdim=True).sqrt().clamp_min(1e-6)

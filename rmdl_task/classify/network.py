@@ -44,7 +44,7 @@ class Inception(nn.Module):
         normalise: bool = False,
     ) -> None:
         super().__init__()
-        self.width = joined = filters * (len(kernels) + 2)
+        self.width, joined = bottleneck, filters * (len(kernels) + 2)
         self.layers = nn.Sequential(
             *(InceptionBlock(size, filters, bottleneck, kernels, normalise) for size in (inputs, joined, joined)),
             convolution(joined, summary, normalise=normalise),

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..faraday.batched import PerPixel, take, where
-from ..faraday.brightest import Brightest, Instrument, misfit_sigma
+from ..faraday.brightest import RIPPLE_FLOOR, Brightest, Instrument, misfit_sigma
 from ..faraday.fit import Fit, minimise
 from ..faraday.models import Gaussians, Model, Slab
 from ..faraday.population import MAX_COMPONENTS
@@ -15,13 +15,13 @@ from ..faraday.spectra import Spectra
 from .measure import Components, excess_variance, freedom, measure
 from .proposals import Proposals, propose
 
-SPURIOUS_COMPONENT_RATE = 0.005
-RIPPLE_FLOOR = 0.012  # structure below this share of the polarised signal may be calibration error
+# How often noise may add a far component, which would also drag the mean RM, and a near one.
+SPURIOUS_FAR_RATE, SPURIOUS_NEAR_RATE = 0.001, 0.005
 _WIDTH_CHI2 = 6.0
 _SLAB_CHI2 = 10.0
 _NEAR = 1.0  # resolutions
 _HANDOVER_CHI2 = 10.0
-_ASKING_SHARE = 0.45  # of the chi^2 that a component must gain, which the residual's peak must show to be worth a try
+_ASKING_SHARE = 0.42  # of the chi^2 that a component must gain, which the residual's peak must show to be worth a try
 _BLEND_TOLERANCE = 0.05
 
 
@@ -43,8 +43,8 @@ class _Selection:
         self.instrument, self.leakage_radm2 = instrument, leakage_radm2
         # Noise has fewer places to imitate a close neighbour than a component anywhere in the range.
         self.price, self.near_price = (
-            instrument.band.false_alarm_snr(reach * instrument.band.resolution_radm2, SPURIOUS_COMPONENT_RATE) ** 2
-            for reach in (instrument.limit, _NEAR)
+            instrument.band.false_alarm_snr(reach * instrument.band.resolution_radm2, rate) ** 2
+            for reach, rate in ((instrument.limit, SPURIOUS_FAR_RATE), (_NEAR, SPURIOUS_NEAR_RATE))
         )
         self.floor = (RIPPLE_FLOOR * brightest.snr).square()
         spectra, thin = brightest.spectra, brightest.thin

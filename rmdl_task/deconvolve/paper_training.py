@@ -110,6 +110,9 @@ def train_paper(operator: FaradayOperator, observed: Spectra, recipe: Recipe, se
 
     torch.manual_seed(seed)
     network = UNet(**architecture(recipe.width)).to(device)
+    # Faraday spectra are nearly empty. From a random last layer, the small learning rate is spent on reaching zero.
+    for parameter in network.head.parameters():
+        nn.init.zeros_(parameter)
     schedule = Schedule(recipe.epochs, recipe.batch, recipe.learning_rate, decay="plateau", clip_gradient=False)
     data_hash = hashlib.sha256(observed.data.cpu().numpy().tobytes() + operator.depths_radm2.tobytes()).hexdigest()
     history = train(network, loss, training, validation, schedule, seed, checkpoint, f"{recipe} {data_hash}")

@@ -16,6 +16,7 @@ from .spectra import TYPICAL_INDEX_SPREAD, Spectra
 
 WINDOW_CELLS = 40
 CELLS_PER_RESOLUTION = 5
+RIPPLE_FLOOR = 0.012  # structure below this share of the polarised signal may be calibration error
 _CHANNELS_TO_JUDGE_NOISE = 32
 _MAX_OUTER_LIMIT = 3000.0
 _AMBIGUOUS_CHI2 = 4.0

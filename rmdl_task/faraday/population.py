@@ -84,18 +84,19 @@ def _index_and_prior(spectra: Spectra, population: Population, draw: Draw, obser
         common = draw.chance(population.known_index_chance, count)
         mean = torch.where(common, draw.uniform(-1.5, 0.5, count), mean)
         spread = torch.where(common, draw.log_uniform(0.7 * KNOWN_SPREAD, MAX_SPREAD, count), spread)
-    scatter = 0.55 * spread * torch.where(draw.chance(0.1, count), 2.0, 1.0)
+    scatter = 0.55 * spread * torch.where(draw.chance(0.15, count), 2.2, 1.0)
     return mean + scatter * draw.normal(count), torch.stack([mean, spread])
 
 
-def _ripple(band: Band, count: int, draw: Draw) -> Tensor:
-    """Calibration errors on a sixth of the sources: standing waves and channel-to-channel scatter."""
+def _ripple(band: Band, snr: Tensor, draw: Draw) -> Tensor:
+    """Calibration errors, most often on the brightest sources: standing waves and channel-to-channel scatter."""
+    count = len(snr)
     position = torch.tensor((band.freq_hz - band.freq_hz[0]) / np.ptp(band.freq_hz), device=draw.device).float()[:, None]
     ripple = draw.uniform(0, 0.7, count) * draw.noise(len(band), count)
     for _ in range(2):
         turns = draw.log_uniform(0.7, max(2, len(band) / 4), count) * position + draw.uniform(0, 1, count)
         ripple = ripple + draw.noise(count) * (2 * torch.pi * turns).cos()
-    size = draw.chance(1 / 6, count) * draw.uniform(0.001, 0.013, count)
+    size = (draw.uniform(0, 1, count) < (snr / 2000).clamp(0.15, 0.7)) * draw.uniform(0.001, 0.013, count)
     return 1 + size * ripple / ripple.abs().square().mean(0).sqrt()
 
 
@@ -149,7 +150,7 @@ def simulate(instrument: Instrument, population: Population, count: int, draw: D
         curvature=(draw.chance(0.15, count) & (index_prior[1] > MAX_SPREAD)) * (0.2 * draw.normal(count) - 0.2),
         profile=profile,
     )
-    signal = observe(band, sources, draw.generator) * _ripple(band, count, draw) * empty.weight
+    signal = observe(band, sources, draw.generator) * _ripple(band, snr, draw) * empty.weight
     signal = signal * snr / signal.abs().square().sum(0).sqrt().clamp_min(1e-12)
     # The noise is never known exactly, and is sometimes understated.
     true_noise = (0.02 * draw.normal(count)).exp() * (1 + draw.chance(0.1, count) * draw.uniform(0, 0.3, count))

@@ -30,10 +30,11 @@ def model_folder(settings: Settings) -> Path:
 
 def for_band(settings: Settings, band: Band) -> Settings:
     resolution = band.resolution_radm2
-    # The paper samples 45 cells a resolution; RM-Tools samples 10.
-    cells = 45 if settings.unet_preset == "paper" and "unet" in settings.stages else 10
     phi_max = settings.phi_max or float(f"{band.default_phi_max_radm2:.3g}")
-    phi_step = settings.phi_step or float(f"{min(resolution / cells, phi_max / 4):.2g}")
+    # The paper samples 45 cells a resolution. RM-Tools' 10 can shift a bright source's cleaned peak by several sigma,
+    # so the step grows to that only where the range would make the finer one slow.
+    step = min(max(resolution / 45, phi_max / 2000), resolution / 10, phi_max / 4)
+    phi_step = settings.phi_step or float(f"{step:.2g}")
     if phi_max > MAX_SEARCH_RESOLUTIONS * resolution:
         raise InputError(f"phi_max = {phi_max:g} is over {MAX_SEARCH_RESOLUTIONS} times the resolution of {resolution:.3g} rad/m2. Lower it.")
     if 2 * phi_max / phi_step + 1 > MAX_DEPTHS:

@@ -1,0 +1,218 @@
+"""Accuracy of each deconvolver on simulated MGCLS spectra.
+
+    python benchmarks/deconvolution.py rmclean greedy fast adapted paper    # any of them; results are kept in --out
+    python benchmarks/deconvolution.py report                               # the table and the paper's Figs. 5-8
+    python benchmarks/deconvolution.py bands                                # `fast` from LOFAR to VLA S band
+
+Only `rmclean` and `report` need more than numpy, torch and safetensors.
+"""
+
+import argparse
+import json
+import logging
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import cases
+import numpy as np
+import torch
+
+from rmdl_task.deconvolve import fast, paper, paper_training, proposals, training
+from rmdl_task.deconvolve.cubes import model_spectrum
+from rmdl_task.deconvolve.network import UNet
+from rmdl_task.faraday import telescopes
+from rmdl_task.faraday.band import FWHM_PER_SIGMA, depth_axis_radm2
+from rmdl_task.faraday.brightest import Instrument, fit_brightest
+from rmdl_task.faraday.operator import FaradayOperator
+from rmdl_task.faraday.sources import Draw
+from rmdl_task.learning.device import choose_device
+from rmdl_task.learning.model_file import SHIPPED, load_model
+
+HALF_RMSF = 21.5
+EXAMPLES = 8  # spectra of each case kept for the figures
+
+
+def as_arrays(found, spectrum):
+    return {name: value.cpu().numpy() for name, value in {**vars(found), "spectrum": spectrum[:EXAMPLES]}.items()}
+
+
+def rmclean_method(case):
+    from rmdl_task.baseline.rmclean import rmclean
+    from rmdl_task.baseline.synthesis import Synthesis, Weighted
+
+    data = case.data.numpy()
+    spectra = Weighted.of(data.real, data.imag, np.ones(data.shape, np.float32))
+    cleaned = rmclean(Synthesis(case.band, case.phi_max, 1), spectra, np.ones(data.shape[1]), 3, 0.1, 1000)
+    names = {"rm": "phiPeakPIfit_rm2", "rm_err": "dPhiPeakPIfit_rm2", "pol_int": "ampPeakPIfitEff"}
+    names |= {"pol_angle": "polAngle0Fit_deg", "pol_angle_err": "dPolAngle0Fit_deg"}
+    return {name: cleaned.maps[key][None] for name, key in names.items()} | {"spectrum": cleaned.components[:EXAMPLES]}
+
+
+def fitting_method(network_for, device):
+    def method(case):
+        instrument = Instrument(case.band, case.phi_max, device)
+        brightest = fit_brightest(instrument, case.spectra(device))
+        found = fast.deconvolve(network_for(instrument, brightest), instrument, brightest)
+        depths = torch.tensor(depth_axis_radm2(case.phi_max, case.phi_max / 256), dtype=torch.float32, device=device)
+        return as_arrays(found, model_spectrum(found.take(slice(EXAMPLES)), depths, case.band.lambda0_sq_m2))
+
+    return method
+
+
+def paper_method(options, device, notes):
+    recipe = paper_training.Recipe(options.width, options.epochs, options.observed, options.observed // 4, options.learning_rate)
+    observed = cases.table_4(Draw(options.seed + 1, cases.CPU), recipe.observed, most=3)
+    operator = FaradayOperator(observed.band, depth_axis_radm2(256, 1), device)
+    began = time.monotonic()
+    model = paper_training.train_paper(operator, observed.spectra(device), recipe, options.seed, options.out / "unet.checkpoint")
+    notes.update(asdict(recipe), minutes=(time.monotonic() - began) / 60, **{key: model.card[key] for key in ("history", "test_loss")})
+
+    def method(case):
+        operator = FaradayOperator(case.band, depth_axis_radm2(max(256, case.phi_max), 1), device)
+        spectra = case.spectra(device)
+        dense = paper.dense_spectrum(model.network, operator, spectra)
+        found = paper.read_components(dense, operator, Instrument(case.band, case.phi_max, device), spectra)
+        turn = torch.tensor(np.exp(2j * operator.depths_radm2 * case.band.lambda0_sq_m2), device=device)
+        return as_arrays(found, dense[:EXAMPLES] * turn)
+
+    return method
+
+
+def percent(hits):
+    return 100 * float(np.mean(hits))
+
+
+def truth_of(case):
+    sources = case.sources
+    dispersion = sources.dispersion_radm2.abs().numpy()
+    surviving = np.exp(-2 * (dispersion * case.band.lambda0_sq_m2) ** 2)
+    values = sources.rm_radm2.numpy(), np.degrees(sources.angle_rad.numpy()), FWHM_PER_SIGMA * dispersion, sources.flux.numpy() * surviving
+    return dict(zip(("rm", "pol_angle", "fwhm", "pol_int"), values, strict=True))
+
+
+def offset(found, case, name):
+    difference = found[name][0] - truth_of(case)[name][0]
+    return (difference + 90) % 180 - 90 if name == "pol_angle" else difference
+
+
+def coverage(found, case, name, chosen=slice(None)):
+    return percent((np.abs(offset(found, case, name)) < found[f"{name}_err"][0])[chosen]) if f"{name}_err" in found else None
+
+
+def scatter_over_bound(found, case, chosen=slice(None)):
+    return float(np.median((np.nan_to_num(np.abs(offset(found, case, "rm")), nan=np.inf) / case.rm_bound().numpy())[chosen]) / 0.6745)
+
+
+def resolved(found, case):
+    true = np.sort(case.sources.rm_radm2.numpy(), 0)
+    right_count = np.isfinite(found["rm"]).sum(0) == len(true)
+    return percent(right_count & (np.abs(np.sort(found["rm"], 0)[: len(true)] - true).max(0) < 5))
+
+
+def score(found, sets):
+    single, wide, faint = sets["single"], sets["width"], sets["faint"]
+    clear, clear_wide = single.snr.numpy() > 8, wide.snr.numpy() > 8
+    rows = {
+        "RM scatter / Cramer-Rao bound": scatter_over_bound(found["single"], single, clear),
+        "% of RMs within 1 sigma": coverage(found["single"], single, "rm", clear),
+        "% of angles within 1 sigma": coverage(found["single"], single, "pol_angle", clear),
+        "% found at RMs up to 512": percent(np.abs(offset(found["high_rm"], sets["high_rm"], "rm")) < HALF_RMSF),
+        "Measured / true intensity at S/N 10": float(np.nanmedian(found["faint"]["pol_int"][0] / truth_of(faint)["pol_int"][0])),
+        "% of intensities within 1 sigma": coverage(found["faint"], faint, "pol_int"),
+    }
+    if "fwhm" not in found["single"]:
+        return rows
+    width_offset = offset(found["width"], wide, "fwhm")[clear_wide]
+    rows |= {
+        "FWHM bias, rad/m2": float(np.median(width_offset)),
+        "Median FWHM error, rad/m2": float(np.median(np.abs(width_offset))),
+        "% of FWHMs 1-50 within 1 sigma": coverage(found["width"], wide, "fwhm", clear_wide),
+        "% of FWHMs 1-10 within 1 sigma": coverage(found["single"], single, "fwhm", clear),
+        "% of single sources split": percent(np.isfinite(found["single"]["rm"][1])[clear]),
+    }
+    rows |= {f"% of {name} resolved": resolved(found[name], sets[name]) for name in ("pairs 10-22", "pairs 22-43", "triples 30-60", "unequal indices")}
+    for name in ("gaussian", "slab", "skewed", "turbulent"):
+        true = truth_of(sets[name])
+        rows[f"{name}: median error of the mean RM, rad/m2"] = float(np.median(np.abs(found[name]["rm_mean"] - true["rm"][0])))
+        rows[f"{name}: measured / true dispersion"] = float(np.median(found[name]["rm_dispersion"] * FWHM_PER_SIGMA / true["fwhm"][0]))
+    return rows
+
+
+def print_table(title, columns):
+    rows = dict.fromkeys(row for column in columns.values() for row in column)
+    print(f"| {title} | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}")
+    for row in rows:
+        print(f"| {row} | {' | '.join('' if (value := column.get(row)) is None else f'{value:.3g}' for column in columns.values())} |")
+
+
+def other_bands(method, options):
+    bands = {
+        "LOFAR HBA, 480": telescopes.LOFAR_HBA,
+        "POSSUM, 288": telescopes.POSSUM,
+        "MeerKAT L, 4096": telescopes.even_band(856e6, 1712e6, 4096),
+        "VLA L, 8": telescopes.even_band(1e9, 2e9, 8),
+        "VLA S, 16": telescopes.VLA_S,
+    }
+    columns = {}
+    for name, band in bands.items():
+        draw, reach = Draw(options.seed, cases.CPU), min(band.half_sensitivity_radm2, 20 * band.resolution_radm2)
+        count = min(options.count, 2**23 // len(band))
+        thin, thick = cases.single(draw, count, band, reach, (8, 200)), cases.single(draw, count, band, reach, (20, 200), (0, 0.8))
+        found, found_thick = method(thin), method(thick)
+        columns[name] = {
+            "RM scatter / Cramer-Rao bound": scatter_over_bound(found, thin),
+            **{f"% of {key} within 1 sigma": coverage(found, thin, key) for key in ("rm", "pol_angle", "pol_int")},
+            "% of fwhm within 1 sigma, thick sources": coverage(found_thick, thick, "fwhm"),
+            "% split": percent(np.isfinite(found["rm"][1])),
+        }
+    print_table("Band, channels", columns)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("methods", nargs="+", choices=["rmclean", "greedy", "fast", "adapted", "paper", "report", "bands"])
+    parser.add_argument("--out", type=Path, default=Path("benchmark_out"))
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--count", type=int, default=4000, help="spectra in each case")
+    parser.add_argument("--label", help="the name under which to keep the result")
+    for key in ("width", "epochs", "observed", "learning_rate"):
+        default = getattr(paper_training.Recipe, key)
+        parser.add_argument(f"--{key}", type=type(default), default=default, help=f"of `paper` (default {default})")
+    options = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    options.out.mkdir(parents=True, exist_ok=True)
+    device, sets = choose_device(options.device), cases.mgcls_cases(options.seed, options.count)
+
+    def shipped():
+        return load_model(SHIPPED / "unet.safetensors", proposals.KIND, UNet, device)
+
+    def adapted(instrument, brightest):
+        """Adapted afresh to each case that holds blends, which is where a better proposal could help."""
+        blended = (brightest.leftover.snr > 4).float().mean() > 0.3
+        return (training.adapt(shipped(), instrument, brightest, options.seed) if blended else shipped()).network
+
+    networks = {"greedy": lambda *_: None, "fast": lambda *_: shipped().network, "adapted": adapted}
+    for name in options.methods:
+        if name == "bands":
+            other_bands(fitting_method(networks["fast"], device), options)
+        elif name == "report":
+            import deconvolution_figures
+
+            results = {path.stem.removeprefix("deconvolution_"): path for path in sorted(options.out.glob("deconvolution_*.json"))}
+            print_table("", {label: json.loads(path.read_text())["scores"] for label, path in results.items()})
+            deconvolution_figures.draw({label: np.load(path.with_suffix(".npz")) for label, path in results.items()}, sets, options.out)
+        else:
+            notes = {"hardware": torch.cuda.get_device_name() if device.type == "cuda" else "CPU"}
+            method = rmclean_method if name == "rmclean" else paper_method(options, device, notes) if name == "paper" else fitting_method(networks[name], device)
+            found = {case_name: method(case) for case_name, case in sets.items()}
+            path, scores = options.out / f"deconvolution_{options.label or name}.json", score(found, sets)
+            path.write_text(json.dumps({"scores": scores, **notes}, indent=1))
+            kept = {f"{case}/{key}": each[key] if key == "spectrum" else each[key][0] for case, each in found.items() for key in ("rm", "fwhm", "spectrum") if key in each}
+            np.savez_compressed(path.with_suffix(".npz"), **kept)
+            print_table("", {name: scores})
+
+
+if __name__ == "__main__":
+    main()
