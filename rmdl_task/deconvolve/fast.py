@@ -18,7 +18,8 @@ from .proposals import Proposals, propose
 # How often noise may add a far component, which would also drag the mean RM, and a near one.
 SPURIOUS_FAR_RATE, SPURIOUS_NEAR_RATE = 0.001, 0.005
 _WIDTH_CHI2 = 6.0
-_SLAB_CHI2 = 10.0
+_SLAB_CHI2 = 4.0  # that a slab must gain over a Gaussian
+_SLAB_HANDICAP_CHI2 = 10.0  # against a pair, which can always imitate it
 _NEAR = 1.0  # resolutions
 _HANDOVER_CHI2 = 10.0
 _ASKING_SHARE = 0.42  # of the chi^2 that a component must gain, which the residual's peak must show to be worth a try
@@ -77,8 +78,10 @@ class _Selection:
         depth = model.depth(fit.parameters)
         price = torch.where(depth.amax(0) - depth.amin(0) < _NEAR, self.near_price, self.price)
         price = torch.maximum(price * excess, self.floor[pixel])
-        cost = fit.cost + torch.maximum(_SLAB_CHI2 * excess, self.floor[pixel]) if isinstance(model, Slab) else fit.cost
-        margin = self.cost[pixel] - cost - (model.count - self.count[pixel]) * price
+        cost, margin = fit.cost, self.cost[pixel] - fit.cost - (model.count - self.count[pixel]) * price
+        if isinstance(model, Slab):
+            cost, margin = torch.minimum(self.cost[pixel], fit.cost + _SLAB_HANDICAP_CHI2 * excess), margin - _SLAB_CHI2 * excess
+            margin = margin - self.found.slab[pixel] * _SLAB_HANDICAP_CHI2 * excess
         wins = where(margin > 0)
         if not len(wins):
             return
@@ -152,9 +155,9 @@ def deconvolve(
     for count in range(2, max_components + 1):
         pixel, spectra = candidates.pixel, candidates.spectra
         fit, leftover = _fit_blend(selection, candidates, count, proposed=network is not None)
-        selection.offer(pixel, spectra, selection.gaussians(count), fit)
         if count == 2:
             selection.try_slab(pixel, spectra, *_slab_from_pair(fit, spectra))
+        selection.offer(pixel, spectra, selection.gaussians(count), fit)
         network_asks = candidates.proposals.odds[count:].sum(0) > 0.5
         improving = selection.count[pixel] >= count - 1
         room = 2 * spectra.channels >= 4 * (count + 1) + 4

@@ -38,6 +38,7 @@ class Components(PerPixel):
     index_err: Tensor
     chi2: Tensor  # reduced
     misfit: Tensor  # chi^2 as a Gaussian deviate
+    thin: Tensor  # whether the model has no width, whatever `fwhm` says
     slab: Tensor
 
 
@@ -52,9 +53,12 @@ def excess_variance(spectra: Spectra, fit: Fit) -> Tensor:
 
 
 def _dispersion_error(variance: Tensor, variance_err: Tensor) -> Tensor:
-    """Half of the 1-sigma interval. An unresolved component gets the distance to the interval's top."""
-    high, low = (variance + variance_err).sqrt(), (variance - variance_err).clamp_min(0).sqrt()
-    return torch.where(variance > variance_err / 3, (high - low) / 2, high - variance.sqrt())
+    """The distance to the top of the 1-sigma interval, which stays finite for an unresolved component.
+
+    For a resolved one that is a little short of the linear error, which then takes over.
+    """
+    linear = variance_err / (2 * variance.hypot(variance_err).sqrt().clamp_min(1e-12))
+    return torch.maximum((variance + variance_err).sqrt() - variance.sqrt(), linear)
 
 
 def measure(model: Model, spectra: Spectra, fit: Fit, leakage_radm2: float = 0.0) -> Components:
@@ -119,5 +123,6 @@ def measure(model: Model, spectra: Spectra, fit: Fit, leakage_radm2: float = 0.0
         index_err=own[-1].sqrt(),
         chi2=fit.chi2 / degrees,
         misfit=misfit_sigma(fit.chi2, degrees),
+        thin=torch.full_like(mean, type(model) is Model, dtype=torch.bool),
         slab=torch.full_like(mean, isinstance(model, Slab), dtype=torch.bool),
     )

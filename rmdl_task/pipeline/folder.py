@@ -134,6 +134,7 @@ class OutputFolder:
             "format_version": MANIFEST_FORMAT,
             "version": VERSION,
             "fingerprints": [fingerprint(settings, self.input_stamps) for settings in (self.settings, resolved)],
+            "inputs": self.input_stamps,
             "models": {str(path): stamp(path) for path in models},
             "files": files,
         }

@@ -52,7 +52,7 @@ def load_stage_model(path: Path, stage: str, settings: Settings, device: torch.d
 def _component_rows(found: Components, curvature: Tensor, leakage_radm2: float) -> np.ndarray:
     pixel, rank = found.rm.isfinite().T.nonzero().T
     columns = {name: getattr(found, name)[rank, pixel] for name in COMPONENT_COLUMNS}
-    columns |= {name: getattr(found, name)[pixel] for name in ("index", "index_err", "slab")}
+    columns |= {name: getattr(found, name)[pixel] for name in ("index", "index_err", "thin", "slab")}
     columns |= {"x": pixel, "rank": rank + 1, "curvature": curvature[pixel], "leakage": columns["rm"].abs() < leakage_radm2}
     rows = np.zeros(len(pixel), COMPONENT_DTYPE)
     for name, values in columns.items():

@@ -14,7 +14,7 @@ from ..io.products import COMPONENT_COLUMNS
 COMPONENT_DTYPE = np.dtype(
     [("x", "i4"), ("y", "i4"), ("ra", "f8"), ("dec", "f8"), ("rank", "i2")]
     + [(name, "f4") for name in (*COMPONENT_COLUMNS, "index", "index_err", "curvature")]
-    + [("slab", "i2"), ("leakage", "i2")]
+    + [("thin", "i2"), ("slab", "i2"), ("leakage", "i2")]
 )
 
 

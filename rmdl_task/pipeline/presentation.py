@@ -73,18 +73,20 @@ def _catalogue(plan: Plan, maps: Maps, path: Path, positions: tuple[list[str], S
     write_catalogue(path, names, where, lambda name: maps.at(name, y, x), survey, "unet" in plan.settings.stages, observation.unit)
 
 
-def spectrum_view(setup: Setup, pixel: Pixels, title: str, unit: str) -> "SpectrumView":
-    """One pixel analysed again, now with its Faraday spectra, which runs do not keep."""
+def spectrum_view(setup: Setup, pixel: Pixels, title: str, unit: str) -> "SpectrumView | None":
+    """One pixel analysed again, now with its Faraday spectra, which runs do not keep. None if it is blank."""
     from ..figures.spectrum import SpectrumView
 
     stages = tuple(dict.fromkeys(("synthesis", "rmclean", *setup.settings.stages)))
     recipe = Recipe(replace(setup, settings=replace(setup.settings, stages=stages, write_cubes=True, threshold=0.0)))
     results = recipe(pixel)
+    if not len(results.lit):
+        return None
     found = {name: values[0] for name, values in (results.everywhere | results.detected).items()}
     return SpectrumView(title, unit, setup.band, (pixel.q + 1j * pixel.u)[:, 0], pixel.sigma[:, 0], recipe.depths_radm2, found, results.components)
 
 
-def pixel_view(plan: Plan, x: int, y: int) -> "SpectrumView":
+def pixel_view(plan: Plan, x: int, y: int) -> "SpectrumView | None":
     title = f"Pixel {x} {y}"
     if plan.field.grid.on_sky:
         title += ", ICRS " + plan.field.grid.position(np.array(x), np.array(y)).to_string("hmsdms", precision=1)
@@ -98,7 +100,7 @@ def finish_report(gallery: "Gallery", summary: Summary, models: dict[str, Path],
     agreement = charts.compare_methods(gallery, values) if {"unet", "rmclean"} <= set(summary.settings.stages) else {}
     cards = {stage: load_stage_model(model, stage, summary.settings, torch.device("cpu")).card for stage, model in models.items()}
     charts.draw_losses(gallery, {card["kind"]: card["history"] for card in cards.values()})
-    write_report(path, title, summary.facts, summary.flags, dropped, agreement, gallery, parset_text(summary.settings))
+    write_report(path, title, summary.facts, summary.flags, dropped, agreement, gallery, parset_text(summary.settings), summary.warnings())
 
 
 def _figures(plan: Plan, maps: Maps, folder: OutputFolder, summary: Summary) -> None:

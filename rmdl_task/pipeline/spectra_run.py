@@ -192,14 +192,15 @@ def run_spectra(settings: Settings, folder: OutputFolder) -> Summary:
             found.components["x"], found.components["ra"], found.components["dec"] = row, table["ra"][row], table["dec"][row]
         write_table(folder.staged("unet_components.fits"), COMPONENT_DTYPE, component_units(UNIT), (found.components for found in results), history)
 
+    detected = sum(len(found.lit) for found in results)
     facts = {
         "Band": f"each spectrum has its own; the first has {band_text(spectra[0].band)}",
         "Resolution": f"{table['resolution'].min():.3g} to {table['resolution'].max():.3g} rad/m2",
         "Noise": f"{table['noise'].min():.3g} to {table['noise'].max():.3g} {UNIT} over the band",
-        "Detected": f"{sum(len(found.lit) for found in results)} of {len(results)} spectra",
+        "Detected": f"{detected} of {len(results)} spectra",
     }
     flags, seconds = count_flags(np.asarray(table["flags"])), sum((found.seconds for found in results), Counter[str]())
     models = sorted({path for setup in setups for path in setup.models.paths.values()})
-    summary = Summary(settings, models, facts, {flag: flags[flag] for flag in Flag}, seconds)
+    summary = Summary(settings, models, facts, {flag: flags[flag] for flag in Flag}, seconds, detected)
     _present(jobs, table, where, folder, summary)
     return summary

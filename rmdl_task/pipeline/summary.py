@@ -16,6 +16,16 @@ from .learned_stages import Models
 from .plan import Plan
 from .resolve import search_of
 
+_NOTABLE_SHARE = 0.05
+_ADVICE = {
+    Flag.POOR_FIT: "The noise may be understated, or calibration errors large; their errors have been widened.",
+    Flag.BEYOND_RANGE: "Their RMs are probably wrong: raise phi_max.",
+    Flag.AMBIGUOUS_RM: "Raise the threshold, or narrow phi_max.",
+    Flag.POOR_STOKES_I: "Their fractional polarisation is unreliable: check the Stokes I images.",
+    Flag.CNN_UNTRAINED: "Their probability of being complex is not calibrated.",
+    Flag.CLEAN_LIMIT: "Raise clean_cutoff or clean_max_iter.",
+}
+
 
 @dataclass
 class Summary:
@@ -24,12 +34,20 @@ class Summary:
     facts: dict[str, str]
     flags: dict[Flag, int]
     seconds: Counter[str]
+    detected: int
+
+    def warnings(self) -> list[str]:
+        """What to do about each flag that marks a good share of the detections."""
+        if not self.detected:
+            return ["Nothing was detected. Check the noise, the threshold, and that phi_max reaches the expected RMs."]
+        common = [flag for flag in _ADVICE if self.flags[flag] > _NOTABLE_SHARE * self.detected]
+        return [f"{self.flags[flag]} of {self.detected} detections are flagged {flag.name}. {_ADVICE[flag]}" for flag in common]
 
     def lines(self) -> list[str]:
         flagged = ", ".join(f"{flag.name} {count}" for flag, count in self.flags.items() if count) or "none"
         timing = ", ".join(f"{stage} {spent:.1f}" for stage, spent in self.seconds.items())
         rows = {**self.facts, "Flags": flagged, "Time, s": f"{timing} (summed over workers)", "Products": self.settings.out_dir}
-        return [f"  {name:<12}{text}" for name, text in rows.items()]
+        return [f"  {name:<12}{text}" for name, text in [*rows.items(), *(("Warning", text) for text in self.warnings())]]
 
 
 def model_notes(models: Models) -> list[str]:
@@ -62,4 +80,4 @@ def summarise_images(plan: Plan, folder: OutputFolder, seconds: Counter[str]) ->
         "Noise": f"{typical:.3g} {field.observation.unit} over the band ({low:.3g} to {high:.3g} across the field)",
         "Detected": f"{detected} of {valid} pixels at S/N {threshold:g} or more",
     }
-    return Summary(plan.settings, list(plan.setup.models.paths.values()), facts, {flag: flags[flag] for flag in Flag}, seconds)
+    return Summary(plan.settings, list(plan.setup.models.paths.values()), facts, {flag: flags[flag] for flag in Flag}, seconds, detected)

@@ -1,0 +1,1 @@
+"""The CASA task. Nothing else imports it."""

@@ -1,0 +1,24 @@
+"""The figure of the injection test."""
+
+import numpy as np
+from astropy.table import Table
+
+from .saving import DEPTH_LABEL, DIRTY, RMCLEAN, UNET, Gallery, new_figure
+
+
+def draw_injection(gallery: Gallery, table: Table, curves: dict) -> None:
+    figure = new_figure(12, 3.8)
+    completeness, errors, widths = figure.subplots(1, 3)
+    thick = table[(table["true_class"] == 3) & (table["true_snr"] > 20)]
+    for method, colour, fwhm in (("RMCLEAN", RMCLEAN, "rmclean_fwhm"), ("U-Net", UNET, "unet_fwhm")):
+        completeness.semilogx(curves["snr"], curves["completeness"][method], "o-", color=colour, label=method)
+        errors.semilogx(curves["snr"], curves["error"][method], "o-", color=colour)
+        widths.plot(thick["true_fwhm"], thick[fwhm], ".", ms=2, color=colour, rasterized=True)
+    completeness.set(xlabel="S/N", ylabel="Thin sources found (%)", ylim=(0, 103))
+    completeness.legend(frameon=False)
+    errors.axhline(1, color=DIRTY, lw=0.8)
+    errors.set(xlabel="S/N", ylabel="RM scatter / quoted error", ylim=0)
+    widths.axline((0, 0), slope=1, color=DIRTY, lw=0.8)
+    top = float(np.max(table["true_fwhm"]))
+    widths.set(xlabel=f"True FWHM ({DEPTH_LABEL}), S/N over 20", ylabel=f"Measured FWHM ({DEPTH_LABEL})", xlim=(0, 1.05 * top), ylim=(0, 2.5 * top))
+    gallery.save("injection", figure, "Recovery of injected sources.")

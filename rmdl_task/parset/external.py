@@ -1,0 +1,82 @@
+"""The options as other programs need them: CASA's task XML and a Stimela cab."""
+
+from typing import Any
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from .options import OPTIONS, Option
+from .render import as_text, describe
+
+TASK = "rmdl"
+PURPOSE = "RM synthesis, U-Net Faraday deconvolution and complexity classification"
+_NUMBER_OR_TEXT = ("galactic_rm", "cnn_spectral_index")
+
+
+def casa_type(option: Option) -> str:
+    """CASA has no None, so a value that may be left out is a variant that starts as an empty string."""
+    if option.kind == "list" or option.name in _NUMBER_OR_TEXT or (option.default is None and option.kind not in ("path", "text")):
+        return "any"
+    return {"float": "double", "int": "int", "bool": "bool"}.get(option.kind, "string")
+
+
+def casa_default(option: Option) -> Any:
+    if casa_type(option) in ("any", "string"):
+        return ",".join(option.default) if isinstance(option.default, tuple) else as_text(option.default)
+    return option.default
+
+
+def _add_value(parent: Element, option: Option) -> None:
+    SubElement(parent, "value", type=casa_type(option).replace("any", "string")).text = str(casa_default(option))
+
+
+def _add_descriptions(parent: Element, short: str, long: str) -> None:
+    # CASA's generator pastes these into Python strings without escaping them.
+    for tag, text in (("shortdescription", short), ("description", long)):
+        SubElement(parent, tag).text = text.replace("'", "`")
+
+
+def casa_xml() -> str:
+    root = Element("casaxml", xmlns="http://casa.nrao.edu/schema/psetTypes.html")
+    task = SubElement(root, "task", type="function", name=TASK, category="analysis")
+    _add_descriptions(task, PURPOSE, f"{PURPOSE}. The parameters are the keys of an rmdl_task parset.")
+    inputs = SubElement(task, "input")
+    parset = Option("parset", None, str, "path", "input", "A parset to start from; parameters that differ from their defaults overrule it")
+    for option in (parset, *OPTIONS.values()):
+        param = SubElement(inputs, "param", type=casa_type(option), name=option.name)
+        if option.shown_if:
+            param.set("subparam", "true")
+        _add_descriptions(param, option.meaning, describe(option))
+        if casa_type(option) == "any":
+            SubElement(param, "any", type="variant")
+        _add_value(param, option)
+
+    constraints = SubElement(inputs, "constraints")
+    for key, shown in dict.fromkeys(option.shown_if for option in OPTIONS.values() if option.shown_if):
+        when, kind = SubElement(constraints, "when", param=key), casa_type(OPTIONS[key])
+        SubElement(when, "equals", type=kind, value=str(not shown if kind == "bool" else OPTIONS[key].default))
+        equals = SubElement(when, "equals", type=kind, value=str(shown))
+        for option in OPTIONS.values():
+            if option.shown_if == (key, shown):
+                _add_value(SubElement(equals, "default", param=option.name), option)
+    SubElement(task, "returns", type="record")
+    SubElement(task, "example").text = f'{TASK}(stokes_q="Q.image", stokes_u="U.image", phi_max=500)'
+    indent(root)
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n<!-- Made by: rmdl_tools casa-xml -->\n{tostring(root, "unicode")}\n'
+
+
+def stimela_cab() -> str:
+    import yaml
+
+    # Paths are plain strings, because they may be globs. No key has a default here, so that a parset's value stands.
+    types = {"path": "str", "text": "str", "list": "List[str]"}
+    inputs: dict[str, dict] = {"parset": {"dtype": "File", "info": "A parset to start from", "policies": {"positional": True}}}
+    for option in OPTIONS.values():
+        dtype = "List[int]" if option.name == "region" else "Union[str, float]" if option.name in _NUMBER_OR_TEXT else types.get(option.kind, option.kind)
+        inputs[option.name] = {"dtype": dtype, "info": describe(option)}
+    inputs["out_dir"]["default"], inputs["prefix"]["default"] = OPTIONS["out_dir"].default, ""
+    outputs = {
+        name: {"dtype": "File", "implicit": f"{{current.out_dir}}/{{current.prefix}}{file}", "must_exist": name == "manifest"}
+        for name, file in (("manifest", "rmdl_run.json"), ("rm_map", "unet_rm.fits"), ("rm_catalogue", "catalogue.fits"), ("report", "report.html"))
+    }
+    policies = {"prefix": "--", "key_value": True, "explicit_true": "true", "explicit_false": "false", "repeat": ","}
+    cab = {"command": "rmdl_task", "info": PURPOSE, "policies": policies, "inputs": inputs, "outputs": outputs}
+    return "# Made by: rmdl_tools stimela\n" + yaml.safe_dump({"cabs": {TASK: cab}}, sort_keys=False, width=200)

@@ -1,0 +1,309 @@
+<?xml version="1.0" encoding="UTF-8"?>
+<!-- Made by: rmdl_tools casa-xml -->
+<casaxml xmlns="http://casa.nrao.edu/schema/psetTypes.html">
+  <task type="function" name="rmdl" category="analysis">
+    <shortdescription>RM synthesis, U-Net Faraday deconvolution and complexity classification</shortdescription>
+    <description>RM synthesis, U-Net Faraday deconvolution and complexity classification. The parameters are the keys of an rmdl_task parset.</description>
+    <input>
+      <param type="string" name="parset">
+        <shortdescription>A parset to start from; parameters that differ from their defaults overrule it</shortdescription>
+        <description>A parset to start from; parameters that differ from their defaults overrule it.</description>
+        <value type="string" />
+      </param>
+      <param type="string" name="stokes_q">
+        <shortdescription>Stokes Q: a FITS cube, a CASA image, or a glob of channel images</shortdescription>
+        <description>Stokes Q: a FITS cube, a CASA image, or a glob of channel images.</description>
+        <value type="string" />
+      </param>
+      <param type="string" name="stokes_u">
+        <shortdescription>Stokes U: a FITS cube, a CASA image, or a glob of channel images</shortdescription>
+        <description>Stokes U: a FITS cube, a CASA image, or a glob of channel images.</description>
+        <value type="string" />
+      </param>
+      <param type="string" name="stokes_i">
+        <shortdescription>Stokes I, for fractional polarisation and the spectral index; optional</shortdescription>
+        <description>Stokes I, for fractional polarisation and the spectral index; optional.</description>
+        <value type="string" />
+      </param>
+      <param type="string" name="cube">
+        <shortdescription>Instead of the three above: a file or glob with a Stokes axis</shortdescription>
+        <description>Instead of the three above: a file or glob with a Stokes axis.</description>
+        <value type="string" />
+      </param>
+      <param type="string" name="spectra">
+        <shortdescription>Instead of images: a file or glob of RM-Tools text spectra, of 7 or 5 columns</shortdescription>
+        <description>Instead of images: a file or glob of RM-Tools text spectra, of 7 or 5 columns.</description>
+        <value type="string" />
+      </param>
+      <param type="string" name="freq_file">
+        <shortdescription>Channel frequencies, one a line; overrules a linear axis</shortdescription>
+        <description>Channel frequencies, one a line; overrules a linear axis (Hz). Default: from the header.</description>
+        <value type="string" />
+      </param>
+      <param type="string" name="noise_file">
+        <shortdescription>The Q/U rms of each channel, one a line, in the unit of the Q cube</shortdescription>
+        <description>The Q/U rms of each channel, one a line, in the unit of the Q cube. Default: measured.</description>
+        <value type="string" />
+      </param>
+      <param type="string" name="noise_map">
+        <shortdescription>An image of the noise over the field; only its shape is used</shortdescription>
+        <description>An image of the noise over the field; only its shape is used. Default: measured, or uniform with noise_file.</description>
+        <value type="string" />
+      </param>
+      <param type="any" name="region">
+        <shortdescription>The box to process: x_min, y_min, x_max, y_max, from 0, ends included</shortdescription>
+        <description>The box to process: x_min, y_min, x_max, y_max, from 0, ends included (pixel). Default: whole image.</description>
+        <any type="variant" />
+        <value type="string" />
+      </param>
+      <param type="string" name="mask">
+        <shortdescription>An image whose non-zero pixels are processed</shortdescription>
+        <description>An image whose non-zero pixels are processed. Default: whole image.</description>
+        <value type="string" />
+      </param>
+      <param type="string" name="positions">
+        <shortdescription>A table of ra, dec and name: the rows of the catalogue, or the positions of text spectra</shortdescription>
+        <description>A table of ra, dec and name: the rows of the catalogue, or the positions of text spectra. Default: peaks of polarised islands.</description>
+        <value type="string" />
+      </param>
+      <param type="bool" name="check_stokes">
+        <shortdescription>Refuse files whose Stokes label contradicts their key; false takes the planes of a cube as Q, U or I, Q, U</shortdescription>
+        <description>Refuse files whose Stokes label contradicts their key; false takes the planes of a cube as Q, U or I, Q, U. Default: true.</description>
+        <value type="bool">True</value>
+      </param>
+      <param type="any" name="stages">
+        <shortdescription>Any of synthesis, rmclean, unet and cnn; rmclean implies synthesis</shortdescription>
+        <description>Any of synthesis, rmclean, unet and cnn; rmclean implies synthesis. Default: [synthesis, rmclean, unet, cnn].</description>
+        <any type="variant" />
+        <value type="string">synthesis,rmclean,unet,cnn</value>
+      </param>
+      <param type="any" name="phi_max">
+        <shortdescription>Faraday depths are searched from minus to plus this</shortdescription>
+        <description>Faraday depths are searched from minus to plus this (rad/m2). Default: from the band.</description>
+        <any type="variant" />
+        <value type="string" />
+      </param>
+      <param type="any" name="phi_step">
+        <shortdescription>Sampling of Faraday depth in RM-Tools and in cubes</shortdescription>
+        <description>Sampling of Faraday depth in RM-Tools and in cubes (rad/m2). Default: from the band.</description>
+        <any type="variant" />
+        <value type="string" />
+      </param>
+      <param type="any" name="threshold">
+        <shortdescription>S/N below which rmclean, unet and cnn leave a pixel blank; 0 processes all</shortdescription>
+        <description>S/N below which rmclean, unet and cnn leave a pixel blank; 0 processes all. Default: false-alarm rate 1e-4 a pixel.</description>
+        <any type="variant" />
+        <value type="string" />
+      </param>
+      <param type="double" name="leakage_window">
+        <shortdescription>U-Net components nearer to RM 0 than this are taken as instrumental leakage</shortdescription>
+        <description>U-Net components nearer to RM 0 than this are taken as instrumental leakage (rad/m2). Default: 0.</description>
+        <value type="double">0.0</value>
+      </param>
+      <param type="any" name="galactic_rm">
+        <shortdescription>The foreground: hutschenreuter, the path of a HEALPix map, a number, or none</shortdescription>
+        <description>The foreground: hutschenreuter, the path of a HEALPix map, a number, or none (rad/m2). Default: hutschenreuter.</description>
+        <any type="variant" />
+        <value type="string">hutschenreuter</value>
+      </param>
+      <param type="double" name="clean_cutoff">
+        <shortdescription>RMCLEAN stops at this many times the local noise</shortdescription>
+        <description>RMCLEAN stops at this many times the local noise (sigma). Default: 3.</description>
+        <value type="double">3.0</value>
+      </param>
+      <param type="double" name="clean_gain">
+        <shortdescription>RMCLEAN loop gain</shortdescription>
+        <description>RMCLEAN loop gain. Default: 0.1.</description>
+        <value type="double">0.1</value>
+      </param>
+      <param type="int" name="clean_max_iter">
+        <shortdescription>Most RMCLEAN iterations a pixel</shortdescription>
+        <description>Most RMCLEAN iterations a pixel. Default: 1000.</description>
+        <value type="int">1000</value>
+      </param>
+      <param type="string" name="unet_preset">
+        <shortdescription>fast, or paper: the published U-Net, trained on this observation</shortdescription>
+        <description>fast, or paper: the published U-Net, trained on this observation. Default: fast.</description>
+        <value type="string">fast</value>
+      </param>
+      <param type="int" name="unet_width" subparam="true">
+        <shortdescription>Channels in the first level of the paper U-Net</shortdescription>
+        <description>Channels in the first level of the paper U-Net. Default: 64.</description>
+        <value type="int">64</value>
+      </param>
+      <param type="int" name="unet_epochs" subparam="true">
+        <shortdescription>Training epochs of the paper U-Net</shortdescription>
+        <description>Training epochs of the paper U-Net. Default: 100.</description>
+        <value type="int">100</value>
+      </param>
+      <param type="int" name="unet_observed" subparam="true">
+        <shortdescription>Observed spectra that train the paper U-Net</shortdescription>
+        <description>Observed spectra that train the paper U-Net. Default: 80000.</description>
+        <value type="int">80000</value>
+      </param>
+      <param type="int" name="unet_simulated" subparam="true">
+        <shortdescription>Simulated spectra that train the paper U-Net</shortdescription>
+        <description>Simulated spectra that train the paper U-Net. Default: 20000.</description>
+        <value type="int">20000</value>
+      </param>
+      <param type="double" name="unet_learning_rate" subparam="true">
+        <shortdescription>Initial learning rate of the paper U-Net</shortdescription>
+        <description>Initial learning rate of the paper U-Net. Default: 1e-05.</description>
+        <value type="double">1e-05</value>
+      </param>
+      <param type="string" name="cnn_preset">
+        <shortdescription>fast, or paper: the published classifier, trained for this band</shortdescription>
+        <description>fast, or paper: the published classifier, trained for this band. Default: fast.</description>
+        <value type="string">fast</value>
+      </param>
+      <param type="int" name="cnn_width" subparam="true">
+        <shortdescription>Filters in each branch of the paper classifier</shortdescription>
+        <description>Filters in each branch of the paper classifier. Default: 64.</description>
+        <value type="int">64</value>
+      </param>
+      <param type="int" name="cnn_epochs" subparam="true">
+        <shortdescription>Training epochs of the paper classifier</shortdescription>
+        <description>Training epochs of the paper classifier. Default: 100.</description>
+        <value type="int">100</value>
+      </param>
+      <param type="int" name="cnn_training" subparam="true">
+        <shortdescription>Training examples of the paper classifier</shortdescription>
+        <description>Training examples of the paper classifier. Default: 100000.</description>
+        <value type="int">100000</value>
+      </param>
+      <param type="int" name="cnn_validation" subparam="true">
+        <shortdescription>Validation examples of the paper classifier</shortdescription>
+        <description>Validation examples of the paper classifier. Default: 30000.</description>
+        <value type="int">30000</value>
+      </param>
+      <param type="any" name="cnn_spectral_index">
+        <shortdescription>The polarised spectral index that the fast classifier assumes: free, a number (0 for Q/I and U/I), or auto, which is free unless the field shows one common index</shortdescription>
+        <description>The polarised spectral index that the fast classifier assumes: free, a number (0 for Q/I and U/I), or auto, which is free unless the field shows one common index. Default: auto.</description>
+        <any type="variant" />
+        <value type="string">auto</value>
+      </param>
+      <param type="any" name="train">
+        <shortdescription>Train on this observation, unless model_dir has a model for it; false uses the weights as they are</shortdescription>
+        <description>Train on this observation, unless model_dir has a model for it; false uses the weights as they are. Default: true for paper, false for fast.</description>
+        <any type="variant" />
+        <value type="string" />
+      </param>
+      <param type="string" name="model_dir">
+        <shortdescription>Where trained models are kept and reused</shortdescription>
+        <description>Where trained models are kept and reused. Default: models, inside out_dir.</description>
+        <value type="string" />
+      </param>
+      <param type="string" name="out_dir">
+        <shortdescription>Folder for the products</shortdescription>
+        <description>Folder for the products. Default: rmdl_out.</description>
+        <value type="string">rmdl_out</value>
+      </param>
+      <param type="string" name="prefix">
+        <shortdescription>Put before the name of each product</shortdescription>
+        <description>Put before the name of each product.</description>
+        <value type="string" />
+      </param>
+      <param type="bool" name="overwrite">
+        <shortdescription>Replace a finished run that had other inputs or settings</shortdescription>
+        <description>Replace a finished run that had other inputs or settings. Default: false.</description>
+        <value type="bool">False</value>
+      </param>
+      <param type="bool" name="write_cubes">
+        <shortdescription>Also write Faraday-depth cubes, each about 40 times the input</shortdescription>
+        <description>Also write Faraday-depth cubes, each about 40 times the input. Default: false.</description>
+        <value type="bool">False</value>
+      </param>
+      <param type="bool" name="catalogue">
+        <shortdescription>Write an RMTable catalogue</shortdescription>
+        <description>Write an RMTable catalogue. Default: true.</description>
+        <value type="bool">True</value>
+      </param>
+      <param type="bool" name="plots">
+        <shortdescription>Draw figures and write the report page</shortdescription>
+        <description>Draw figures and write the report page. Default: true.</description>
+        <value type="bool">True</value>
+      </param>
+      <param type="any" name="plot_positions" subparam="true">
+        <shortdescription>Where to draw spectra: each is a pixel, 120 45, or an ICRS position, 90.43d -39.99d</shortdescription>
+        <description>Where to draw spectra: each is a pixel, 120 45, or an ICRS position, 90.43d -39.99d. Default: the brightest islands.</description>
+        <any type="variant" />
+        <value type="string" />
+      </param>
+      <param type="string" name="device">
+        <shortdescription>auto, cpu, cuda or cuda:N</shortdescription>
+        <description>auto, cpu, cuda or cuda:N. Default: auto.</description>
+        <value type="string">auto</value>
+      </param>
+      <param type="any" name="workers">
+        <shortdescription>Processes on this machine</shortdescription>
+        <description>Processes on this machine. Default: all cores.</description>
+        <any type="variant" />
+        <value type="string" />
+      </param>
+      <param type="string" name="memory_limit">
+        <shortdescription>For arrays, on this machine or on each Dask thread; the libraries add about 400 MB a process</shortdescription>
+        <description>For arrays, on this machine or on each Dask thread; the libraries add about 400 MB a process. Default: 4GB.</description>
+        <value type="string">4GB</value>
+      </param>
+      <param type="string" name="scheduler">
+        <shortdescription>A Dask scheduler address, or a YAML file with cluster_class and cluster_kwargs</shortdescription>
+        <description>A Dask scheduler address, or a YAML file with cluster_class and cluster_kwargs. Default: this machine.</description>
+        <value type="string" />
+      </param>
+      <param type="int" name="seed">
+        <shortdescription>The same seed gives the same products</shortdescription>
+        <description>The same seed gives the same products. Default: 0.</description>
+        <value type="int">0</value>
+      </param>
+      <constraints>
+        <when param="unet_preset">
+          <equals type="string" value="fast" />
+          <equals type="string" value="paper">
+            <default param="unet_width">
+              <value type="int">64</value>
+            </default>
+            <default param="unet_epochs">
+              <value type="int">100</value>
+            </default>
+            <default param="unet_observed">
+              <value type="int">80000</value>
+            </default>
+            <default param="unet_simulated">
+              <value type="int">20000</value>
+            </default>
+            <default param="unet_learning_rate">
+              <value type="double">1e-05</value>
+            </default>
+          </equals>
+        </when>
+        <when param="cnn_preset">
+          <equals type="string" value="fast" />
+          <equals type="string" value="paper">
+            <default param="cnn_width">
+              <value type="int">64</value>
+            </default>
+            <default param="cnn_epochs">
+              <value type="int">100</value>
+            </default>
+            <default param="cnn_training">
+              <value type="int">100000</value>
+            </default>
+            <default param="cnn_validation">
+              <value type="int">30000</value>
+            </default>
+          </equals>
+        </when>
+        <when param="plots">
+          <equals type="bool" value="False" />
+          <equals type="bool" value="True">
+            <default param="plot_positions">
+              <value type="string" />
+            </default>
+          </equals>
+        </when>
+      </constraints>
+    </input>
+    <returns type="record" />
+    <example>rmdl(stokes_q="Q.image", stokes_u="U.image", phi_max=500)</example>
+  </task>
+</casaxml>
