@@ -23,8 +23,8 @@ ARCHITECTURE = {
     "dense": 96,
 }
 POPULATION = Population(count_odds=(0.64, 0.28, 0.08), thick_chance=0.22, slight_width=0, snr_range=(4.5, 3000), unresolved_chance=0.25, known_index_chance=0.3)
-# The prior for which the probabilities are calibrated. Training sees more complex sources than this, to learn faster.
-COMPLEX_PRIOR = 0.4
+# The share of complex sources for which the probabilities are calibrated, at and beyond these S/N.
+PRIOR_SNR, PRIOR_COMPLEX = (30.0, 150.0), (0.35, 0.6)
 _SNR_CEILING = 1000.0  # no calibration is good enough to show more
 
 
@@ -62,16 +62,23 @@ def network_inputs(instrument: Instrument, brightest: Brightest) -> tuple[Tensor
     return cells, torch.stack(context, 1)
 
 
-def probabilities(logits: Tensor) -> Tensor:
+def complex_prior(snr: Tensor) -> Tensor:
+    """Surveys find complexity in a minority of faint sources, and in most of the bright ones."""
+    along = ((snr / PRIOR_SNR[0]).log() / math.log(PRIOR_SNR[1] / PRIOR_SNR[0])).clamp(0, 1)
+    return PRIOR_COMPLEX[0] + along * (PRIOR_COMPLEX[1] - PRIOR_COMPLEX[0])
+
+
+def probabilities(logits: Tensor, snr: Tensor) -> Tensor:
     """(spectrum, class), moved from the training mixture to the stated prior."""
     thin_share = POPULATION.count_odds[0] * (1 - POPULATION.thick_chance)
-    shift = math.log((1 - COMPLEX_PRIOR) / COMPLEX_PRIOR * (1 - thin_share) / thin_share)
-    return (logits + logits.new_tensor([shift, 0, 0])).softmax(1)
+    shift = math.log((1 - thin_share) / thin_share) - complex_prior(snr).logit()
+    return (logits + shift[:, None] * logits.new_tensor([1, 0, 0])).softmax(1)
 
 
 def classify(network: nn.Module, instrument: Instrument, brightest: Brightest) -> tuple[Tensor, Tensor]:
     """The probability of being complex, and the class: thin, unless that probability is over one half."""
-    thin, several, thick = probabilities(predict(network, with_context(*network_inputs(instrument, brightest)))).T
+    logits = predict(network, with_context(*network_inputs(instrument, brightest)))
+    thin, several, thick = probabilities(logits, brightest.snr).T
     p_complex = 1 - thin
     return p_complex, torch.where(p_complex > 0.5, 2.0 + (thick > several), 1.0)
 

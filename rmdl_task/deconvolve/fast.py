@@ -20,6 +20,7 @@ SPURIOUS_FAR_RATE, SPURIOUS_NEAR_RATE = 0.001, 0.005
 _WIDTH_CHI2 = 6.0
 _SLAB_CHI2 = 4.0  # that a slab must gain over a Gaussian
 _SLAB_HANDICAP_CHI2 = 10.0  # against a pair, which can always imitate it
+_SLAB_SNR = 20.0  # below it the index is too uncertain to tell a slab from a pair, whose RMs matter more
 _NEAR = 1.0  # resolutions
 _HANDOVER_CHI2 = 10.0
 _ASKING_SHARE = 0.42  # of the chi^2 that a component must gain, which the residual's peak must show to be worth a try
@@ -48,6 +49,7 @@ class _Selection:
             for reach, rate in ((instrument.limit, SPURIOUS_FAR_RATE), (_NEAR, SPURIOUS_NEAR_RATE))
         )
         self.floor = (RIPPLE_FLOOR * brightest.snr).square()
+        self.bright = brightest.snr > _SLAB_SNR
         spectra, thin = brightest.spectra, brightest.thin
 
         model = self.gaussians(1)
@@ -96,7 +98,7 @@ class _Selection:
         self.cost[pixel], self.count[pixel] = cost[wins], model.count
 
     def try_slab(self, pixel: Tensor, spectra: Spectra, start: Tensor, plausible: Tensor) -> None:
-        rows = where(plausible)
+        rows = where(plausible & self.bright[pixel])
         if len(rows):
             model, subset = Slab(self.instrument.response, self.instrument.depth_limit), spectra.take(rows)
             self.offer(pixel[rows], subset, model, minimise(model, subset, take(start, rows), _BLEND_TOLERANCE, 12))
@@ -126,7 +128,7 @@ def _slab_from_pair(fit: Fit, spectra: Spectra) -> tuple[Tensor, Tensor]:
     """A slab looks like two equal thin components at its faces, with an index 2 above the true one."""
     first, second, index = fit.parameters[0], fit.parameters[1], fit.parameters[-1]
     power = fit.amplitude.square().sum(1)
-    plausible = (power.amin(0) > 0.3 * power.amax(0)) & (index > spectra.index_prior[0])
+    plausible = (power.amin(0) > 0.3 * power.amax(0)) & (index > spectra.index_prior[0] + 1)
     return torch.stack([(first + second) / 2, (first - second).abs(), index - 2]), plausible
 
 

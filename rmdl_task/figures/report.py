@@ -22,7 +22,7 @@ def write_report(
         flags=[(flag, MEANINGS[flag], count) for flag, count in flags.items()],
         dropped=dropped,
         agreement=agreement,
-        figures=[(base64.b64encode(image.read_bytes()).decode(), image.name, caption) for image, caption in gallery.entries],
+        figures=[(base64.b64encode(image.read_bytes()).decode(), image.name, caption, wide) for image, caption, wide in gallery.entries],
         parset=parset,
     )
     path.write_text(page, encoding="utf-8", errors="backslashreplace")

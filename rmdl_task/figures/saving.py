@@ -30,10 +30,10 @@ class Gallery:
 
     folder: Path
     prefix: str = ""
-    entries: list[tuple[Path, str]] = field(default_factory=list)
+    entries: list[tuple[Path, str, bool]] = field(default_factory=list)  # file, caption, whether it is wide
 
     def save(self, name: str, figure: Figure, caption: str) -> None:
         path = self.folder / f"{self.prefix}fig_{name}.png"
         figure.savefig(path, dpi=130, bbox_inches="tight")
         figure.savefig(path.with_suffix(".pdf"), dpi=200, bbox_inches="tight", metadata={"CreationDate": None})
-        self.entries.append((path, caption))
+        self.entries.append((path, caption, figure.get_figwidth() > 8))

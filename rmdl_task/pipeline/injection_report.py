@@ -9,7 +9,7 @@ from ..classify.fast import CLASSES
 
 SNR_EDGES = (3, 4, 5, 6, 8, 12, 25, 60, 150)
 METHODS = {"U-Net": ("unet_rm", "unet_rm_err", "unet_fwhm"), "RMCLEAN": ("phiPeakPIfit_rm2", "dPhiPeakPIfit_rm2", "rmclean_fwhm")}
-_CLEAN_COMPLEX_RESOLUTIONS = 0.25  # clean components spread over a larger FWHM than this count as complex
+_CLEAN_FALSE_POSITIVES = 0.03
 
 
 def _percent(hits: np.ndarray) -> float:
@@ -42,7 +42,8 @@ def injection_report(table: Table, resolution_radm2: float, empty_count: int, fa
         curves["width"][method] = [_median(column[fwhm][chosen] / column["true_fwhm"][chosen]) for chosen in thick]
 
     detected, labels = np.isfinite(column["cnn_class"]), [f"{low}-{high}" for low, high in pairwise(SNR_EDGES)]
-    wide = column["rmclean_fwhm"] > _CLEAN_COMPLEX_RESOLUTIONS * resolution_radm2
+    cut_radm2 = np.quantile(np.nan_to_num(np.r_[0, column["rmclean_fwhm"][detected & (kind == 1)]]), 1 - _CLEAN_FALSE_POSITIVES)
+    wide = column["rmclean_fwhm"] > cut_radm2
     called = [*(column["cnn_class"] == code for code in CLASSES), column["unet_n_components"] > 1, wide]
     confusion = {
         name: [float((detected & (kind == code)).sum()), *(_percent(hits[detected & (kind == code)]) for hits in called)] for code, name in CLASSES.items()
@@ -57,7 +58,8 @@ def injection_report(table: Table, resolution_radm2: float, empty_count: int, fa
         _table("S/N", labels, {f"{method}, {words}": curves[key][method] for key, words in (("error", "ratio"), ("coverage", "%")) for method in METHODS}),
         "## Width\n\nMedian measured over true FWHM of thick sources. RMCLEAN's is from the second moment of its components.\n",
         _table("S/N", labels, curves["width"]),
-        f"## Confusion matrix\n\n% of detected sources. RMCLEAN calls one complex if that FWHM is over {_CLEAN_COMPLEX_RESOLUTIONS} resolutions.\n",
+        f"## Confusion matrix\n\n% of detected sources. RMCLEAN calls one complex if that FWHM is over "
+        f"{cut_radm2:.3g} rad/m2, which {_CLEAN_FALSE_POSITIVES:.0%} of the thin ones exceed.\n",
         _table("Truth", ["Detected", *(f"CNN: {name}" for name in CLASSES.values()), "U-Net: several", "RMCLEAN: complex"], confusion),
     ]
     return "\n".join(sections), {**curves, "snr": [(low * high) ** 0.5 for low, high in pairwise(SNR_EDGES)]}

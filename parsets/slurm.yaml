@@ -1,0 +1,13 @@
+# A Dask cluster on Slurm. In the parset: scheduler = slurm.yaml
+# The workers must see the inputs and out_dir under the same paths, and have rmdl_task installed.
+cluster_class: dask_jobqueue.SLURMCluster
+cluster_kwargs:
+  cores: 8
+  processes: 8        # one thread each, because RMCLEAN holds Python's global lock
+  memory: 40GB        # for each process, memory_limit and about 1 GB more
+  walltime: "02:00:00"
+  # queue: normal
+  # account: my_project
+adapt_kwargs:
+  minimum_jobs: 4
+  maximum_jobs: 4

@@ -1,0 +1,95 @@
+"""Small cubes with one known source, and ways to run the task on them."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from astropy.io import fits
+from signals import component, noise
+
+import rmdl_task
+from rmdl_task.faraday.telescopes import MGCLS, even_band
+from rmdl_task.io.mock import write_mock_cubes
+
+BAND = even_band(900e6, 1500e6, 24)
+SHAPE, Y, X = (30, 36), 11, 21
+RM, ANGLE_DEG, FLUX, SIGMA, FRACTION = -53.0, 71.0, 0.02, 0.001, 0.25
+QUIET = {"galactic_rm": "none", "plots": False, "catalogue": False, "workers": 1, "device": "cpu", "out_dir": "out"}
+
+
+def point_source(band=BAND, beam_pixels=3.0, shape=SHAPE):
+    """Q + iU and Stokes I."""
+    rng, (y, x) = np.random.default_rng(3), np.indices(shape)
+    beam = np.broadcast_to(beam_pixels, len(band))[:, None, None]
+    image = FLUX * 16 ** -(((y - Y) ** 2 + (x - X) ** 2) / beam**2)
+    polarisation = image * component(band, RM, np.radians(ANGLE_DEG))[..., None] + SIGMA * noise(rng, *image.shape)
+    return polarisation, image / FRACTION + SIGMA * rng.standard_normal(image.shape)
+
+
+def write(polarisation=None, total=None, band=BAND):
+    if polarisation is None:
+        polarisation, total = point_source(band)
+    return write_mock_cubes(Path(), band, polarisation, total)
+
+
+def busy_field(size, lit_share=0.3, seed=0):
+    """MGCLS cubes with scattered single and double sources."""
+    rng, count = np.random.default_rng(seed), size * size
+    rm, angle = rng.uniform(-100, 100, count), rng.uniform(0, np.pi, count)
+    lit, spectra = rng.random(count) < lit_share, np.zeros((12, count), complex)
+    double = rng.random(lit.sum()) < 0.3
+    spectra[:, lit] = component(MGCLS, rm[lit], angle[lit], index=-0.7) + 0.5 * double * component(MGCLS, rm[lit] + 70, index=-0.7)
+    total = 40 * lit * (MGCLS.freq_hz[:, None] / MGCLS.reference_hz) ** -0.7 + rng.standard_normal((12, count))
+    cubes = (SIGMA * values.reshape(12, size, size) for values in (10 * spectra + noise(rng, 12, count), total / 3 + 0.9 * rng.standard_normal((12, count))))
+    np.savetxt("noise.txt", np.full(12, SIGMA))
+    return {**write(*cubes, MGCLS), "noise_file": "noise.txt", "phi_max": 256, "phi_step": 4}
+
+
+def edit(names, change):
+    for name in names:
+        with fits.open(f"{name}.fits", memmap=False) as file:
+            change(file)
+            file.writeto(f"{name}.fits", overwrite=True)
+
+
+def set_cards(names, **cards):
+    edit(names, lambda file: file[0].header.update(cards))
+
+
+class Products(dict):
+    def __missing__(self, name):
+        return fits.getdata(self["files"][name])
+
+    def header(self, name):
+        return fits.getheader(self["files"][name])
+
+
+def run(**keys):
+    return Products(files=rmdl_task.run(**{**QUIET, "stages": "unet", "phi_max": 300, "overwrite": True, **keys}))
+
+
+def refusal(**keys):
+    with pytest.raises(rmdl_task.InputError) as caught:
+        run(**keys)
+    assert not list(Path("out").glob("*.fits"))
+    return str(caught.value)
+
+
+def assert_source(products, pixel=(Y, X), flux=FLUX):
+    assert products["unet_rm"][pixel] == pytest.approx(RM, abs=4 * products["unet_rm_err"][pixel])
+    assert products["unet_rm_err"][pixel] < 1.5
+    assert products["unet_pol_angle"][pixel] == pytest.approx(ANGLE_DEG, abs=4 * products["unet_pol_angle_err"][pixel])
+    assert products["unet_pol_int"][pixel] == pytest.approx(flux, rel=0.06)
+    if "unet_frac_pol" in products["files"]:
+        assert products["unet_frac_pol"][pixel] == pytest.approx(FRACTION, rel=0.07)
+
+
+def assert_same_maps(first, second, exact=True):
+    names = [name for name, path in first["files"].items() if path.suffix == ".fits" and name not in ("unet_components", "catalogue")]
+    assert len(names) > 10
+    for name in names:
+        if exact:
+            np.testing.assert_array_equal(first[name], second[name], err_msg=name)
+        else:
+            # Rounding can end a fit a step sooner, or tip a rare pixel over to another model.
+            assert np.isclose(first[name], second[name], 0.02, 0.02 * np.nanstd(first[name]) + 1e-9, equal_nan=True).mean() > 0.99, name

@@ -1,0 +1,70 @@
+"""Spectra with known answers, written without any of the product's own simulators. Needs only numpy and torch."""
+
+import numpy as np
+import torch
+
+from rmdl_task.classify import fast as fast_cnn
+from rmdl_task.classify.network import Inception
+from rmdl_task.deconvolve import proposals
+from rmdl_task.deconvolve.fast import deconvolve
+from rmdl_task.deconvolve.network import UNet
+from rmdl_task.faraday.brightest import Instrument, fit_brightest
+from rmdl_task.faraday.spectra import Spectra
+from rmdl_task.learning.model_file import SHIPPED, load_model
+
+C = 299_792_458.0
+CPU = torch.device("cpu")
+
+
+def component(band, rm, angle_rad=0.0, dispersion=0.0, index=0.0, slab=False):
+    """(channel, source), by brute-force averaging. It is 1 at the reference frequency, before depolarisation."""
+    rm, angle_rad, dispersion, index = np.broadcast_arrays(np.atleast_1d(rm), angle_rad, dispersion, index)
+    samples = 64 if len(band) < 64 else 3
+    total = 0
+    for offset in (np.arange(samples) + 0.5) / samples - 0.5:
+        hz = (band.freq_hz + offset * band.width_hz)[:, None]
+        lambda_sq = (C / hz) ** 2
+        size = np.sinc(12**0.5 * dispersion * lambda_sq / np.pi) if slab else np.exp(-2 * (dispersion * lambda_sq) ** 2)
+        total = total + size * (hz / band.reference_hz) ** index * np.exp(2j * (angle_rad + rm * lambda_sq)) / samples
+    return total
+
+
+def noise(rng, *shape):
+    return rng.standard_normal(shape) + 1j * rng.standard_normal(shape)
+
+
+def observed(signal, snr, rng):
+    """With unit noise in each channel. Also the factor by which the signal was scaled."""
+    scale = snr / np.linalg.norm(signal, axis=0)
+    return signal * scale + noise(rng, *signal.shape), scale
+
+
+def whiten(data, device=CPU):
+    q, u = (torch.tensor(part, dtype=torch.float32, device=device) for part in (data.real, data.imag))
+    return Spectra.whiten(q, u, torch.ones(len(data), 1, device=device))
+
+
+def first_look(band, data, phi_max, device=CPU):
+    instrument = Instrument(band, phi_max, device)
+    return instrument, fit_brightest(instrument, whiten(data, device))
+
+
+def unet(device=CPU):
+    return load_model(SHIPPED / "unet.safetensors", proposals.KIND, UNet, device)
+
+
+def cnn(device=CPU):
+    return load_model(SHIPPED / "cnn.safetensors", fast_cnn.KIND, Inception, device)
+
+
+def components(band, data, phi_max, device=CPU, **options):
+    found = deconvolve(unet(device).network, *first_look(band, data, phi_max, device), **options)
+    return {name: values.cpu().numpy() for name, values in vars(found).items()}
+
+
+def classes(band, data, phi_max, device=CPU):
+    return [part.cpu().numpy() for part in fast_cnn.classify(cnn(device).network, *first_look(band, data, phi_max, device))]
+
+
+def angle_offset(found_deg, true_deg):
+    return (found_deg - true_deg + 90) % 180 - 90

@@ -1,0 +1,178 @@
+"""Publishing, repeating, failing, resuming and distributing a run."""
+
+import errno
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from fields import QUIET, assert_same_maps, busy_field, refusal, run, set_cards, write
+
+import rmdl_task
+from rmdl_task.cli import main
+from rmdl_task.io.fits_writer import ImageFile
+from rmdl_task.pipeline import execute, plan
+
+
+def contents(folder="out"):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.name[0] != "."}
+
+
+def arguments(keys):
+    return [f"{key}={value}" for key, value in {**QUIET, **keys}.items()]
+
+
+@pytest.fixture
+def small_tiles(monkeypatch):
+    monkeypatch.setattr(plan, "_tile_shape", lambda plan, *_: (4, plan.field.grid.shape[1]))
+
+
+def test_a_finished_run_is_not_repeated_and_not_replaced_unasked(caplog):
+    keys = write()
+    run(**keys, stages="unet, cnn", phi_max=None)
+    before = contents()
+    run(**keys, stages="unet, cnn", phi_max=None, overwrite=False, workers=2)
+    rmdl_task.run("out/rmdl_resolved.in")
+    assert caplog.text.count("already finished") == 2
+    with pytest.raises(rmdl_task.InputError, match="overwrite = true"):
+        run(**keys, overwrite=False)
+    set_cards("Q", OBJECT="changed")
+    with pytest.raises(rmdl_task.InputError, match="overwrite = true"):
+        rmdl_task.run("out/rmdl_resolved.in", overwrite=False)
+    assert contents() == before
+    assert not any("cnn" in name for name in run(**keys)["files"])
+    assert not list(Path("out").glob("cnn*"))
+
+
+def test_a_deleted_product_is_made_again():
+    keys = write()
+    run(**keys)["files"]["unet_rm"].unlink()
+    assert run(**keys, overwrite=False)["files"]["unet_rm"].exists()
+
+
+def test_other_files_and_other_prefixes_are_left_alone():
+    keys = write()
+    Path("out").mkdir()
+    for name in ("noise.fits", "notes.txt"):
+        Path("out", name).write_text("mine")
+    with pytest.raises(rmdl_task.InputError, match="did not write it"):
+        run(**keys)
+    run(**keys, prefix="a_")
+    before = contents()
+    run(**keys, prefix="b_")
+    with pytest.raises(rmdl_task.InputError, match="would be replaced"):
+        run(**keys, prefix="a_", mask="out/a_snr.fits")
+    assert before.items() <= contents().items()
+    assert before["noise.fits"] == b"mine"
+
+
+def test_products_that_would_not_fit_are_refused(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: type("Usage", (), {"free": 10**6}))
+    assert "write_cubes = false" in refusal(**write(), write_cubes=True)
+
+
+@pytest.mark.parametrize("then", [{}, {"phi_max": 200}], ids=["same", "other"])
+def test_a_full_disk_keeps_old_products_and_only_the_same_run_resumes(then, small_tiles, monkeypatch, capsys):
+    keys = {**busy_field(24), "stages": "unet", "overwrite": True}
+    run(**{**keys, "phi_max": 100})
+    before, writes, write_tile = contents(), iter(range(80)), ImageFile.write
+
+    def failing(*values):
+        if next(writes, None) is None:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write_tile(*values)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ImageFile, "write", failing)
+        assert main(arguments(keys)) == 1
+    assert "No space left" in capsys.readouterr().err
+    assert contents() == before
+    assert main(arguments(keys | then)) == 0
+    assert ("Resuming: 3 of 6" in capsys.readouterr().err) == (not then)
+    assert_same_maps(run(**keys | then), run(**keys | then, out_dir="unbroken"))
+
+
+@pytest.mark.parametrize("renames", [5, 45])
+def test_a_run_that_dies_while_publishing_never_mixes_products(renames, monkeypatch):
+    keys = write()
+    run(**keys, phi_max=100)
+    old, allowed, replace = contents(), iter(range(renames)), Path.replace
+
+    def dying(path, target):
+        if next(allowed, None) is None:
+            raise KeyboardInterrupt
+        return replace(path, target)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Path, "replace", dying)
+        run(**keys)
+    assert len({content == old[name] for name, content in contents().items() if name.endswith(".fits")}) == 1
+    assert_same_maps(run(**keys, overwrite=False), run(**keys, out_dir="unbroken"))
+
+
+def test_a_killed_run_resumes_and_a_second_run_is_kept_out(caplog):
+    keys = {**busy_field(256, 0.05), "stages": "rmclean, unet", "workers": 2, "overwrite": False}
+    with subprocess.Popen([sys.executable, "-m", "rmdl_task", *arguments(keys)], stderr=subprocess.DEVNULL) as process:
+        while not list(Path("out").glob(".rmdl_work/tiles/*.npy")):
+            assert process.poll() is None
+            time.sleep(0.01)
+        process.send_signal(signal.SIGSTOP)  # so that it cannot finish meanwhile
+        try:
+            assert "Another run" in refusal(**keys)
+        finally:
+            process.kill()
+    resumed = run(**keys)
+    assert "Resuming" in caplog.text
+    serial = run(**{**keys, "workers": 1, "out_dir": "serial"})
+    assert_same_maps(resumed, serial)
+    assert resumed["unet_components"].tobytes() == serial["unet_components"].tobytes()
+
+
+def test_spawned_workers_give_the_same_products(small_tiles, monkeypatch):
+    keys = busy_field(24)
+    monkeypatch.setattr(execute, "sys", type("Platform", (), {"platform": "darwin", "stderr": sys.stderr}))
+    assert_same_maps(run(**keys, workers=2), run(**keys, out_dir="serial"))
+
+
+def test_dask_gives_the_same_products_when_a_worker_is_killed(small_tiles):
+    from distributed import Client, LocalCluster
+
+    keys, killed = {**busy_field(96, 0.1), "stages": "rmclean, unet, cnn"}, []
+    with LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster, Client(cluster) as client:
+        victim = next(iter(client.run(os.getpid).values()))
+
+        def kill():
+            deadline = time.monotonic() + 120
+            while not list(Path("out").glob(".rmdl_work/tiles/*.npy")) and time.monotonic() < deadline:
+                time.sleep(0.01)
+            os.kill(victim, signal.SIGKILL)
+            killed.append(not Path("out/snr.fits").exists())
+
+        (killer := threading.Thread(target=kill)).start()
+        spread = run(**keys, scheduler=cluster.scheduler_address)
+        killer.join()
+    assert killed == [True]
+    assert_same_maps(spread, run(**keys, out_dir="serial"))
+
+
+def test_cluster_files():
+    keys = write()
+    for text, words in (("cluster_class: subprocess.Popen", "not a Dask cluster"), ("[unclosed", "cannot be used"), ("workers: 2", "cluster_class")):
+        Path("cluster.yaml").write_text(text)
+        assert words in refusal(**keys, scheduler="cluster.yaml")
+    Path("cluster.yaml").write_text("cluster_class: distributed.LocalCluster\ncluster_kwargs: {n_workers: 1, host: 127.0.0.1, dashboard_address: null}")
+    assert_same_maps(run(**keys, scheduler="cluster.yaml"), run(**keys, out_dir="serial"))
+
+
+def test_the_slurm_example_makes_a_job_script():
+    import yaml
+    from dask_jobqueue.slurm import SLURMJob
+
+    example = yaml.safe_load((Path(__file__).parent.parent / "parsets" / "slurm.yaml").read_text())
+    assert example["cluster_class"] == "dask_jobqueue.SLURMCluster"
+    assert "--nthreads 1" in SLURMJob("tcp://127.0.0.1:1", **example["cluster_kwargs"]).job_script()
