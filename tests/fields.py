@@ -76,9 +76,9 @@ def refusal(**keys):
 
 
 def assert_source(products, pixel=(Y, X), flux=FLUX):
-    assert products["unet_rm"][pixel] == pytest.approx(RM, abs=4 * products["unet_rm_err"][pixel])
+    assert products["unet_rm"][pixel] == pytest.approx(RM, abs=4 * float(products["unet_rm_err"][pixel]))
     assert products["unet_rm_err"][pixel] < 1.5
-    assert products["unet_pol_angle"][pixel] == pytest.approx(ANGLE_DEG, abs=4 * products["unet_pol_angle_err"][pixel])
+    assert products["unet_pol_angle"][pixel] == pytest.approx(ANGLE_DEG, abs=4 * float(products["unet_pol_angle_err"][pixel]))
     assert products["unet_pol_int"][pixel] == pytest.approx(flux, rel=0.06)
     if "unet_frac_pol" in products["files"]:
         assert products["unet_frac_pol"][pixel] == pytest.approx(FRACTION, rel=0.07)

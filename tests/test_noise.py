@@ -47,7 +47,7 @@ def measured_over_true(polarisation, sigma, tmp_path):
 def test_noise_is_measured_under_emission(make, correlated, tmp_path):
     rng = np.random.default_rng(1)
     ratio = measured_over_true(CHANNEL * sky_noise(correlated, rng) + make(rng), CHANNEL, tmp_path)
-    assert np.median(ratio) == pytest.approx(1, abs=0.04)
+    assert 0.97 < np.median(ratio) < 1.07
     np.testing.assert_allclose(np.median(ratio, (1, 2)), 1, atol=0.12)
     np.testing.assert_allclose(np.percentile(ratio.mean(0), [2, 98]), 1, atol=0.1)
 

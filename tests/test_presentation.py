@@ -10,6 +10,7 @@ from astropy.io import fits
 from astropy.table import Table
 from astropy.wcs import WCS
 from fields import ANGLE_DEG, BAND, FLUX, RM, X, Y, busy_field, run, set_cards, write
+from matplotlib.patches import Ellipse
 from regions import Regions
 from rmtable import RMTable
 from scipy import ndimage
@@ -100,7 +101,7 @@ def test_vectors_and_the_beam_are_right_on_a_turned_image(monkeypatch):
     axes = figures["b_vectors"].axes[0]
     ends = min(axes.collections[-1].get_segments(), key=lambda ends: np.hypot(*(ends.mean(0) - (X, Y))))
     assert_along(*wcs.pixel_to_world(*ends.T), ANGLE_DEG + 90)
-    beam = axes.artists[-1].ellipse
+    (beam,) = axes.artists[-1].findobj(Ellipse)
     major = np.radians(beam.angle + (90 if beam.height > beam.width else 0))
     assert_along(*wcs.pixel_to_world([X, X + np.cos(major)], [Y, Y + np.sin(major)]), 10)
 

@@ -24,7 +24,7 @@ ARCHITECTURE = {
 }
 POPULATION = Population(count_odds=(0.64, 0.28, 0.08), thick_chance=0.22, slight_width=0, snr_range=(4.5, 3000), unresolved_chance=0.25, known_index_chance=0.3)
 # The share of complex sources for which the probabilities are calibrated, at and beyond these S/N.
-PRIOR_SNR, PRIOR_COMPLEX = (30.0, 150.0), (0.35, 0.6)
+PRIOR_SNR, PRIOR_COMPLEX = (7.0, 150.0), (0.22, 0.6)
 _SNR_CEILING = 1000.0  # no calibration is good enough to show more
 
 

@@ -5,13 +5,14 @@ faster at high frequencies, as it does under a primary-beam correction.
 
 Sources are recognised by their Faraday spectra, not by their brightness or size, so the estimate holds for noise
 that is correlated within a beam. Where emission fills a block, its Faraday component is projected out, and if that
-is not enough, spectra two beams apart are subtracted first.
+is not enough, it is first differenced between pixels two beams apart.
 """
 
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ MIN_SAMPLES = 30
 _SOURCE_CHANCE = 0.01  # that pure noise is taken for a source; the test is free of scale, so this biases nothing
 _EMISSION_EXCESS = 1.06**2  # in variance; a more elaborate estimate is used only if it is lower by this much
 _MAX_SEARCH_RESOLUTIONS = 150
+_SEAM = 0.2  # a jump in the log of the noise between nearby blocks that no smooth pattern explains
 
 
 class UnmeasurableNoise(Exception):
@@ -52,7 +54,7 @@ class Samples:
     """Q + iU as (channel, block row, block column, sample), with NaN for flags."""
 
     values: np.ndarray
-    neighbours: np.ndarray  # the same, two beams along
+    differences: np.ndarray  # second differences with the pixels two beams to either side, scaled to the same noise
     block_pixels: int
     y: np.ndarray  # (block row, block column, sample), as is x
     x: np.ndarray
@@ -135,13 +137,17 @@ def _channel_sigma(power: np.ndarray, block_variance: np.ndarray) -> np.ndarray:
 
 def _noise_power(samples: Samples, remover: _SourceRemover, sigma: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each block the plainest estimate that emission has not inflated, and its variance over sigma^2."""
-    difference = (samples.values - samples.neighbours) / np.float32(2**0.5)
-    power = np.stack([remover.masked(samples.values, sigma), remover.projected(samples.values, sigma), remover.projected(difference, sigma)])
+    power = np.stack([remover.masked(samples.values, sigma), remover.projected(samples.values, sigma), remover.projected(samples.differences, sigma)])
     # Where most samples hold a source, the rest hold faint ones.
     enough = np.maximum(MIN_SAMPLES, 0.6 * np.isfinite(samples.values).sum((0, 3)))[..., None]
     variance = np.stack([_block_variance(part / sigma[:, None, None, None] ** 2, enough) for part in power])
     chosen = (variance <= _EMISSION_EXCESS * np.fmin.reduce(variance)).argmax(0)
-    return np.take_along_axis(power, chosen[None, None, ..., None], 0)[0], np.take_along_axis(variance, chosen[None], 0)[0]
+    best, variance = np.take_along_axis(power, chosen[None, None, ..., None], 0)[0], np.take_along_axis(variance, chosen[None], 0)[0]
+    # Differences remove stripes and offsets along with the emission, but in one channel alone those are interference.
+    ratio = _channel_sigma(power[1], variance) / _channel_sigma(best, variance)
+    striped = ratio > 1.5 * np.nanmedian(ratio)
+    best[striped] = power[1, striped]
+    return best, variance
 
 
 def _smooth_map(blocks: np.ndarray, samples: Samples, shape: tuple[int, int]) -> tuple[np.ndarray, float]:
@@ -149,6 +155,8 @@ def _smooth_map(blocks: np.ndarray, samples: Samples, shape: tuple[int, int]) ->
     valid, seen = np.isfinite(blocks), np.isfinite(samples.values).any(0)
     if not valid.any():
         blocks, valid = np.zeros_like(blocks), seen.any(-1)
+    # A sliver of a block at the field's edge holds too few beams to be believed.
+    valid &= seen.sum(-1) >= 0.3 * seen.sum(-1)[valid].max()
 
     def terms(y: np.ndarray, x: np.ndarray) -> np.ndarray:
         y, x = np.broadcast_arrays(y / shape[0] - 0.5, x / shape[1] - 0.5)
@@ -162,16 +170,29 @@ def _smooth_map(blocks: np.ndarray, samples: Samples, shape: tuple[int, int]) ->
         trend = np.linalg.lstsq(design[fitted], blocks[fitted], rcond=None)[0]
         rest = blocks - design @ trend
         fitted = valid & (np.abs(rest) <= 5 * np.median(np.abs(rest[valid])) + 1e-6)
-    rest = rest[tuple(ndimage.distance_transform_edt(~valid, return_distances=False, return_indices=True))]
+    nearest = tuple(ndimage.distance_transform_edt(~valid, return_distances=False, return_indices=True))
+    blocks, rest = blocks[nearest], rest[nearest]
+    # Crossed differences cancel gradients and seams, which leaves the scatter of the estimates.
+    crossed = np.diff(np.diff(np.where(valid, rest, np.nan), axis=0), axis=1) / 2
+    scatter = 1.5 * float(np.nanmedian(np.abs(crossed)) if np.isfinite(crossed).any() else np.median(np.abs(rest[valid])))
     smooth = ndimage.gaussian_filter(ndimage.median_filter(rest, 3, mode="mirror"), 0.6, mode="nearest")
-    scatter = 1.5 * float(np.median(np.abs(rest - smooth)[valid]))
-    # A block that is clearly noisier than its surroundings keeps its own value, and lends it to its edges.
-    excess = np.where(rest > smooth + 4 * scatter, rest - smooth, 0)
+    steady = ndimage.median_filter(blocks, 3, mode="nearest")
+    # A pattern that the trend cannot follow, but that several blocks share, is taken as it is.
+    shared = valid & (np.abs(rest - smooth) > 3 * scatter) & (np.abs(blocks - steady) < 2 * scatter)
+    smooth = np.where(shared, rest, smooth)
+
+    # Smoothing must not understate the noise. A block far noisier than its surroundings keeps its own value,
+    # and one that may straddle a mosaic's seam takes that of the noisier side.
+    floor = np.where(valid & (rest > smooth + 5 * scatter + _SEAM / 4), blocks, -np.inf)
+    seam = ndimage.maximum_filter(smooth, 3) - ndimage.minimum_filter(smooth, 3) > _SEAM + 3 * scatter
+    floor = np.where(seam, np.maximum(floor, ndimage.maximum_filter(steady, 3)), floor)
 
     y, x = (CoarseGrid.nodes(pixels, samples.block_pixels // 2) for pixels in shape)
     in_blocks = np.meshgrid(y / samples.block_pixels - 0.5, x / samples.block_pixels - 0.5, indexing="ij")
-    raised = [ndimage.map_coordinates(excess, np.add(in_blocks, [[[dy]], [[dx]]]), order=0, mode="nearest") for dy in (-0.1, 0.1) for dx in (-0.1, 0.1)]
-    return terms(y[:, None], x) @ trend + ndimage.map_coordinates(smooth, in_blocks, order=1, mode="nearest") + np.max(raised, 0), scatter
+    found = terms(y[:, None], x) @ trend + ndimage.map_coordinates(smooth, in_blocks, order=1, mode="nearest")
+    # Nodes lie at the centres and on the edges of blocks, and one on an edge belongs to both sides.
+    sides = [[((np.arange(count) - back) // 2).clip(0, last - 1) for back in (0, 1)] for count, last in zip(found.shape, floor.shape, strict=True)]
+    return np.max([found, *(floor[np.ix_(rows, columns)] for rows, columns in product(*sides))], 0), scatter
 
 
 def measure_noise(samples: Samples, band: Band, shape: tuple[int, int], phi_max_radm2: float = 0.0) -> NoiseModel:
@@ -188,17 +209,20 @@ def measure_noise(samples: Samples, band: Band, shape: tuple[int, int], phi_max_
             if np.nanstd(np.log(sigma / before)) < 0.03:
                 break
 
-        power /= sigma[:, None, None, None] ** 2
         colour = (band.freq_hz / band.freq_hz.mean()) ** 2
-        colour -= np.median(colour[np.isfinite(sigma)])
+        colour = (colour - np.median(colour[np.isfinite(sigma)])).astype(np.float32)
+        power = np.where(np.isfinite(variance)[..., None], power / sigma[:, None, None, None] ** 2, np.float32(np.nan))
         low, high = colour < 0, colour > 0
-        usable = np.where(np.isfinite(variance), 0.5, np.nan)
-        level = _smooth_map(usable * np.log(_block_variance(power)), samples, shape)[0]
-        tilts = usable * np.log(_block_variance(power[high]) / _block_variance(power[low])) / (colour[high].mean() - colour[low].mean())
+        tilts = 0.5 * np.log(_block_variance(power[high]) / _block_variance(power[low])) / (np.median(colour[high]) - np.median(colour[low]))
         tilt, scatter = _smooth_map(tilts, samples, shape)
-        significant = np.isfinite(tilts).sum() >= 9 and np.nanstd(tilts) > 1.5 * scatter + 0.02
-    grid = CoarseGrid(np.stack([level, tilt * significant]).astype(np.float32), samples.block_pixels // 2)
-    return NoiseModel(sigma, colour.astype(np.float32), grid)
+        tilt *= np.isfinite(tilts).sum() >= 9 and np.nanstd(tilts) > 1.5 * scatter + 0.02
+
+        step = samples.block_pixels // 2
+        tilt_there = ndimage.map_coordinates(tilt, [samples.y / step, samples.x / step], order=1, mode="nearest")
+        power /= np.exp(2 * tilt_there.astype(np.float32) * colour[:, None, None, None])
+        correction = _channel_sigma(power, _block_variance(power))
+        level = _smooth_map(0.5 * np.log(_block_variance(power / correction[:, None, None, None] ** 2)), samples, shape)[0]
+    return NoiseModel(sigma * correction, colour, CoarseGrid(np.stack([level, tilt]).astype(np.float32), step))
 
 
 def total_intensity_excess(values: np.ndarray, sigma: np.ndarray, band: Band) -> np.ndarray:

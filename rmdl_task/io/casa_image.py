@@ -2,12 +2,13 @@
 
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from astropy import units
 from astropy.io import fits
 from casa_formats_io import coordsys_to_astropy_wcs, getdesc, image_to_dask
-from spectral_cube import SpectralCube, StokesSpectralCube
+from spectral_cube import DaskSpectralCube
 
 from ..errors import InputError
 from .disk_array import DiskArray
@@ -19,7 +20,7 @@ def _coordinate(coordinates: dict, kind: str) -> dict:
 
 
 def _beam_table(info: dict, channels: int, planes: int) -> np.ndarray | None:
-    """From the image's own record: spectral-cube gives every Stokes plane the beams of I."""
+    """Rows as in `Image.beam_table`. CASA may keep one set of beams for all Stokes planes."""
     if "perplanebeams" in info:
         each = info["perplanebeams"]
         beams = [
@@ -34,32 +35,36 @@ def _beam_table(info: dict, channels: int, planes: int) -> np.ndarray | None:
     return np.c_[np.array(list(np.ndindex(planes, channels)))[:, ::-1], sizes]
 
 
+def _masked_values(path: Path) -> Any:
+    """A lazy array in the image's own axis order, with NaN where its mask is false."""
+    values = image_to_dask(str(path))
+    try:
+        return np.where(image_to_dask(str(path), mask=True), values, np.nan)
+    except FileNotFoundError:
+        return values
+
+
 def _read(path: Path, scratch: Path) -> Image:
     keywords = getdesc(str(path))["_keywords_"]
-    coordinates = keywords["coords"]
+    coordinates, values = keywords["coords"], _masked_values(path)
     wcs = coordsys_to_astropy_wcs(coordinates)
     labels, spectral = list(_coordinate(coordinates, "stokes").get("stokes", [])), _coordinate(coordinates, "spectral")
-    if labels and spectral:
-        stokes = StokesSpectralCube.read(str(path), format="casa_image")
-        # spectral-cube names the planes by position, whatever they hold; the true labels go in the header below.
-        cubes = [stokes[name] for name in stokes.components]
-    elif spectral:
-        cubes = [SpectralCube.read(str(path), format="casa_image")]
+    # spectral-cube's own loader names Stokes planes by position, and fails where they share their beams.
+    planes = [values]
+    if labels:
+        axis = list(wcs.wcs.ctype).index("STOKES")
+        planes, wcs = list(np.moveaxis(values, -1 - axis, 0)), wcs.dropaxis(axis)
+    if spectral:
+        cubes = [DaskSpectralCube(plane, wcs) for plane in planes]
+        planes, shape, wcs = [cube.unitless_filled_data for cube in cubes], cubes[0].shape, cubes[0].wcs
     else:
-        cubes = []
+        planes, shape = [plane[None] for plane in planes], (1, *planes[0].shape)
 
-    header = wcs.celestial.to_header()
-    if cubes:
-        array = DiskArray.create(scratch_file(scratch), (len(cubes), *cubes[0].shape))
-        step = max(1, 2**22 // int(np.prod(cubes[0].shape[1:])))
-        for cube in cubes:
-            for start in range(0, cube.shape[0], step):
-                array.append(cube.unitless_filled_data[start : start + step])
-        header = cubes[0].wcs.to_header()
-    else:
-        values = np.array(image_to_dask(str(path)), np.float32)
-        array = DiskArray.create(scratch_file(scratch), (1, 1, *values.shape[-2:]))
-        array.append(values)
+    array, step = DiskArray.create(scratch_file(scratch), (len(planes), *shape)), max(1, 2**22 // int(np.prod(shape[1:])))
+    for plane in planes:
+        for start in range(0, shape[0], step):
+            array.append(plane[start : start + step])
+    header = wcs.to_header()
     header["BUNIT"] = keywords.get("units", "")
     codes = [next((code for code, name in STOKES_NAMES.items() if name == label), 0) for label in labels]
     if codes:

@@ -111,9 +111,10 @@ def _samples(observation: Observation, noise_map: tuple[Planes, float] | None) -
         usable = (rows.ravel()[:, None] >= 0) & (columns.ravel() >= 0) & (scale > 0)
         return in_blocks((q + 1j * u) * (1 / np.where(usable, scale, np.float32(np.nan))))
 
-    beside = np.where(columns < 0, -1, np.where(columns + lag < width, columns + lag, columns - lag))
+    flanked = (columns >= lag) & (columns + lag < width)
+    values, left, right = read(columns), *(read(np.where(flanked, columns + step, -1)) for step in (-lag, lag))
     y, x = np.meshgrid(rows.ravel(), columns.ravel(), indexing="ij")
-    return Samples(read(columns), read(beside), block, in_blocks(y)[0], in_blocks(x)[0])
+    return Samples(values, (left - 2 * values + right) * np.float32(6**-0.5), block, in_blocks(y)[0], in_blocks(x)[0])
 
 
 def _blank_channels(observation: Observation) -> np.ndarray:

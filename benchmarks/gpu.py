@@ -1,0 +1,99 @@
+"""Spectra a second through detection, the fit and both networks. Needs only numpy, scipy, torch and safetensors.
+
+    python benchmarks/gpu.py [--device cuda] [--batch 400000]
+
+Every spectrum is lit, and a third hold two components. The time includes the copies to the device and back.
+"""
+
+import argparse
+import statistics
+import time
+
+import torch
+
+from rmdl_task.classify import fast as cnn
+from rmdl_task.classify.network import Inception
+from rmdl_task.deconvolve import proposals
+from rmdl_task.deconvolve.fast import deconvolve
+from rmdl_task.deconvolve.network import UNet
+from rmdl_task.faraday.brightest import Instrument, beyond_range, fit_brightest
+from rmdl_task.faraday.sources import Draw, Sources, observe
+from rmdl_task.faraday.spectra import Spectra
+from rmdl_task.faraday.telescopes import MGCLS, POSSUM
+from rmdl_task.learning.device import choose_device
+from rmdl_task.learning.model_file import SHIPPED, load_model
+
+
+def lit_spectra(band, count, draw):
+    """In units of one channel's noise, with their true RMs."""
+    rm, flux = draw.uniform(-40, 80, count), draw.log_uniform(12, 96, count) / len(band) ** 0.5
+    sources = Sources(
+        flux=torch.stack([flux, 0.4 * flux * draw.chance(1 / 3, count)]),
+        rm_radm2=torch.stack([rm, rm + 70]),
+        angle_rad=draw.uniform(0, torch.pi, 2, count),
+        dispersion_radm2=torch.stack([draw.uniform(0, 3.4, count), 0 * rm]),
+        index=torch.full_like(rm, -0.7),
+    )
+    return observe(band, sources) + draw.noise(len(band), count), rm
+
+
+def clock(device):
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def matrix_rate_gflops(device):
+    size = 8192 if device.type == "cuda" else 2048
+    matrix = torch.randn(size, size, device=device)
+    matrix @ matrix
+    began = clock(device)
+    for _ in range(5):
+        matrix @ matrix
+    return 10 * size**3 / (clock(device) - began) / 1e9
+
+
+@torch.inference_mode()
+def measure(band, count, device, repeats):
+    unet = load_model(SHIPPED / "unet.safetensors", proposals.KIND, UNet, device).network
+    classifier = load_model(SHIPPED / "cnn.safetensors", cnn.KIND, Inception, device).network
+    instrument, draw, rounds = Instrument(band, 256, device), Draw(0, device), []
+    for _ in range(repeats + 1):
+        data, rm = lit_spectra(band, count, draw)
+        q, u = data.real.cpu().contiguous(), data.imag.cpu().contiguous()
+        times = [clock(device)]
+        spectra = Spectra.whiten(q.to(device), u.to(device), torch.ones(len(band), 1, device=device))
+        instrument.search.peak(spectra.data, spectra.weight).snr.cpu()
+        times.append(clock(device))
+        brightest = fit_brightest(instrument, spectra)
+        beyond_range(instrument, brightest).cpu()
+        times.append(clock(device))
+        found = {name: values.cpu() for name, values in vars(deconvolve(unet, instrument, brightest)).items()}
+        times.append(clock(device))
+        cnn.classify(classifier, instrument, brightest)[0].cpu()
+        times.append(clock(device))
+        rounds.append(torch.tensor(times, dtype=torch.float64).diff().tolist())
+    stages = [1e6 * statistics.median(stage) / count for stage in zip(*rounds[1:], strict=True)]
+    right = 100 * ((found["rm"][0] - rm.cpu()).abs() < 10).float().mean()
+    print(f"| {len(band)} | {count} | {1e6 / sum(stages):,.0f} | {' | '.join(f'{stage:.3g}' for stage in stages)} | {right:.1f} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--batch", type=int, help="spectra at once with 12 channels (default 400000 on a GPU, 10000 on a CPU)")
+    parser.add_argument("--repeats", type=int, default=5)
+    options = parser.parse_args()
+    device = choose_device(options.device)
+    torch.set_num_threads(1)
+    batch = options.batch or (400_000 if device.type == "cuda" else 10_000)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else "one CPU core"
+    print(f"{name}, torch {torch.__version__}: float32 matrix products at {matrix_rate_gflops(device):,.0f} GFLOP/s\n")
+    print("| Channels | Batch | Spectra/s | Detection, us | First fit, us | U-Net and fits, us | CNN, us | % of RMs right |")
+    print("|---|---|---|---|---|---|---|---|")
+    measure(MGCLS, batch, device, options.repeats)
+    measure(POSSUM, batch // 12, device, options.repeats)
+
+
+if __name__ == "__main__":
+    main()
