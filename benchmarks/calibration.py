@@ -17,22 +17,37 @@ SNRS = (5.5, 7, 10, 20, 50, 200, 1000)
 
 
 def reliability(network, seed, folder):
-    """On random bands that training never saw, with sources reweighted from the training mixture to the stated prior."""
+    """On random bands that training never saw, with the sources reweighted to the stated prior."""
     rng, draw, parts = np.random.default_rng(seed + 1000), Draw(seed + 1000, cases.CPU), []
     for _ in range(200):
         instrument = random_instrument(rng, cases.CPU)
         truth = simulate(instrument, fast.POPULATION, 500, draw)
         brightest = fit_brightest(instrument, truth.spectra)
         true_class = torch.where(truth.thick, 3, 1 + truth.present[1])
-        parts.append(torch.stack([*fast.classify(network, instrument, brightest), true_class, brightest.snr, fast.complex_prior(brightest.snr)]))
+        parts.append(
+            torch.stack(
+                [
+                    *fast.classify(network, instrument, brightest),
+                    true_class,
+                    brightest.snr,
+                    fast.complex_prior(brightest.snr),
+                ]
+            )
+        )
     p_complex, called, true_class, snr, prior = torch.cat(parts, 1).numpy()
     is_complex = true_class > 1
     weight = np.where(is_complex, prior / is_complex.mean(), (1 - prior) / (1 - is_complex.mean()))
 
     figure = Figure((5, 4.6), layout="constrained")
     axes, bins = figure.subplots(), np.minimum(10 * p_complex, 9).astype(int)
-    for label, chosen in (("S/N under 15", snr < 15), ("15 to 150", (snr >= 15) & (snr < 150)), ("over 150", snr >= 150)):
-        total, stated, seen = (np.bincount(bins[chosen], (weight * value)[chosen], 10) for value in (1, p_complex, is_complex))
+    for label, chosen in (
+        ("S/N under 15", snr < 15),
+        ("15 to 150", (snr >= 15) & (snr < 150)),
+        ("over 150", snr >= 150),
+    ):
+        total, stated, seen = (
+            np.bincount(bins[chosen], (weight * value)[chosen], 10) for value in (1, p_complex, is_complex)
+        )
         axes.plot((stated / total)[total > 50], (seen / total)[total > 50], "o-", label=label)
         print(f"Mean calibration error, {label}: {np.abs(stated - seen).sum() / total.sum():.3f}")
     axes.axline((0, 0), slope=1, color="grey", lw=0.8)
@@ -54,7 +69,9 @@ def against_snr(network, seed):
 
     def pair(snr):
         rm = draw.uniform(-100, 100, count) + torch.tensor([[0], [telescopes.MGCLS.resolution_radm2 / 2]])
-        sources = Sources(torch.ones(2, count), rm, draw.uniform(0, torch.pi, 2, count), 0 * rm, draw.uniform(-1.5, 0, count))
+        sources = Sources(
+            torch.ones(2, count), rm, draw.uniform(0, torch.pi, 2, count), 0 * rm, draw.uniform(-1.5, 0, count)
+        )
         return cases.Case.of(telescopes.MGCLS, 256, sources, draw, snr)
 
     rows = {

@@ -36,12 +36,16 @@ class Case:
 
     def spectra(self, device=CPU):
         data = self.data.to(device)
-        return Spectra.whiten(data.real, data.imag, torch.full((len(self.band), 1), len(self.band) ** 0.5, device=device))
+        return Spectra.whiten(
+            data.real, data.imag, torch.full((len(self.band), 1), len(self.band) ** 0.5, device=device)
+        )
 
     def rm_bound(self):
         """Cramer-Rao, for one component of known shape but unknown amplitude and angle."""
         step = 1e-3 * self.band.resolution_radm2
-        above, below = (observe(self.band, replace(self.sources, rm_radm2=self.sources.rm_radm2 + d)) for d in (step, -step))
+        above, below = (
+            observe(self.band, replace(self.sources, rm_radm2=self.sources.rm_radm2 + d)) for d in (step, -step)
+        )
         slope = (above - below) / (2 * step)
         overlap = (self.signal.conj() * slope).mean(0).abs().square()
         return (slope.abs().square().mean(0) - overlap / self.snr.square()).rsqrt()
@@ -73,7 +77,10 @@ def own_indices(draw, count):
     pair = blend(draw, count, 2, 22, 43).sources
     index = draw.uniform(-1.5, -0.3, count)
     parts = [
-        Sources(*(field[k : k + 1] for field in (pair.flux, pair.rm_radm2, pair.angle_rad, pair.dispersion_radm2)), index + 0.6 * k)
+        Sources(
+            *(field[k : k + 1] for field in (pair.flux, pair.rm_radm2, pair.angle_rad, pair.dispersion_radm2)),
+            index + 0.6 * k,
+        )
         for k in range(2)
     ]
     return Case.of(MGCLS, 256, pair, draw, signal=sum(observe(MGCLS, part) for part in parts))
@@ -104,5 +111,7 @@ def mgcls_cases(seed, count):
         "pairs 22-43": blend(draw, count, 2, 22, 43),
         "triples 30-60": blend(draw, count, 3, 30, 60),
         "unequal indices": own_indices(draw, count),
-        **{profile.name.lower(): single(draw, count, MGCLS, 128, (30, 100), (0.3, 1.2), profile) for profile in Profile},
+        **{
+            profile.name.lower(): single(draw, count, MGCLS, 128, (30, 100), (0.3, 1.2), profile) for profile in Profile
+        },
     }

@@ -1,7 +1,7 @@
 """Accuracy of each test of Faraday complexity, on Table 1 of Brown et al. (2019).
 
     python benchmarks/complexity.py fast fast_free paper likelihood rm_tools    # any of them; results are kept in --out
-    python benchmarks/complexity.py report                                      # the tables and the paper's Figs. 5 and 6
+    python benchmarks/complexity.py report                                      # the tables, and its Figs. 5 and 6
     python benchmarks/complexity.py calibration                                 # `fast` on other bands, and when faint
 
 Only `rm_tools`, `report` and `calibration` need more than numpy, scipy, torch and safetensors.
@@ -43,7 +43,9 @@ def rm_tools_scores(spectra, table):
     cleaned = rmclean(synthesis, Weighted.of(data.real, data.imag, sigma), spectra.noise.cpu().numpy(), 3, 0.1, 1000)
     peaks = np.stack([cleaned.maps[name] for name in ("ampPeakPIfitEff", "polAngle0Fit_deg", "phiPeakPIfit_rm2")], 1)
     return {
-        "sigma_add": torch.tensor([sigma_add(POSSUM_EARLY.freq_hz, data[:, n], sigma[:, n], *peak) for n, peak in enumerate(peaks)]),
+        "sigma_add": torch.tensor(
+            [sigma_add(POSSUM_EARLY.freq_hz, data[:, n], sigma[:, n], *peak) for n, peak in enumerate(peaks)]
+        ),
         "second moment": torch.tensor([second_moment_radm2(synthesis.depths_radm2, row) for row in cleaned.components]),
     }
 
@@ -52,7 +54,9 @@ def likelihood_ratio(instrument, brightest):
     """How far chi^2 falls with a second thin component, from the better of two starts."""
     (depth, index), model = brightest.thin.parameters, Model(instrument.response, instrument.depth_limit, 2)
     starts = torch.stack([depth, brightest.leftover.depth, index]), torch.stack([depth - 0.1, depth + 0.1, index])
-    return brightest.thin.cost - torch.stack([minimise(model, brightest.spectra, start).cost for start in starts]).amin(0)
+    return brightest.thin.cost - torch.stack([minimise(model, brightest.spectra, start).cost for start in starts]).amin(
+        0
+    )
 
 
 def make_method(name, options, device):
@@ -73,7 +77,11 @@ def make_method(name, options, device):
         operator = paper.make_operator(POSSUM_EARLY, device)
         return lambda spectra, _: {name: paper.classify(model.network, operator, spectra)[0]}
     network = load_model(SHIPPED / "cnn.safetensors", fast.KIND, Inception, device).network
-    return lambda spectra, _: {name: fast.classify(network, instrument, flat(spectra) if name == "fast" else fit_brightest(instrument, spectra))[0]}
+    return lambda spectra, _: {
+        name: fast.classify(
+            network, instrument, flat(spectra) if name == "fast" else fit_brightest(instrument, spectra)
+        )[0]
+    }
 
 
 def run_method(name, options, device):
@@ -82,7 +90,14 @@ def run_method(name, options, device):
         table = paper.table_one(POSSUM_EARLY, CHUNK, draw)
         data = table.polarisation.T.contiguous().to(device)
         scores = method(Spectra.whiten(data.real, data.imag, table.channel_noise[None].to(device)), table)
-        parts.append({"second": table.second_amplitude, "separation": table.separation_radm2, "noise": table.channel_noise, **scores})
+        parts.append(
+            {
+                "second": table.second_amplitude,
+                "separation": table.separation_radm2,
+                "noise": table.channel_noise,
+                **scores,
+            }
+        )
     columns = {key: torch.cat([part[key].cpu() for part in parts]).numpy() for key in parts[0]}
     truth = {key: columns.pop(key) for key in ("second", "separation", "noise")}
     for label, score in columns.items():
@@ -90,7 +105,10 @@ def run_method(name, options, device):
 
 
 def print_tables(results):
-    print("| Method | Sources | Simple: right, wrong | Complex: right, wrong | % right | % FP | % FN | After the cuts: % FP | % FN |")
+    print(
+        "| Method | Sources | Simple: right, wrong | Complex: "
+        "right, wrong | % right | % FP | % FN | After the cuts: % FP | % FN |"
+    )
     print("|---|---|---|---|---|---|---|---|---|")
     at_equal_rates = []
     for name, found in results.items():
@@ -100,15 +118,24 @@ def print_tables(results):
             wrong = (score > 0.5) != double
             counts = [f"{(~wrong & kind).sum()}, {(wrong & kind).sum()}" for kind in (~double, double)]
             rates = [100 * wrong[chosen].mean() for chosen in (~double, double, ~double & kept, double & kept)]
-            print(f"| {name} | {len(score)} | {' | '.join(counts)} | {100 * (~wrong).mean():.1f} | {' | '.join(f'{rate:.2f}' for rate in rates)} |")
+            print(
+                f"| {name} | {len(score)} | {' | '.join(counts)} | {100 * (~wrong).mean():.1f} | "
+                f"{' | '.join(f'{rate:.2f}' for rate in rates)} |"
+            )
         missed = [100 * (score[double] <= np.quantile(score[~double], 1 - rate)).mean() for rate in (0.003, 0.01, 0.03)]
         at_equal_rates.append(f"| {name} | {len(score)} | {' | '.join(f'{rate:.1f}' for rate in missed)} |")
-    print("\n| % of complex sources missed | Sources | At 0.3% FP | At 1% | At 3% |\n|---|---|---|---|---|", *at_equal_rates, sep="\n")
+    print(
+        "\n| % of complex sources missed | Sources | At 0.3% FP | At 1% | At 3% |\n|---|---|---|---|---|",
+        *at_equal_rates,
+        sep="\n",
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("methods", nargs="+", choices=["fast", "fast_free", "paper", "likelihood", "rm_tools", "report", "calibration"])
+    parser.add_argument(
+        "methods", nargs="+", choices=["fast", "fast_free", "paper", "likelihood", "rm_tools", "report", "calibration"]
+    )
     parser.add_argument("--out", type=Path, default=Path("benchmark_out"))
     parser.add_argument("--device", default="auto")
     parser.add_argument("--seed", type=int, default=0)
@@ -123,9 +150,14 @@ def main():
         if name == "report":
             import complexity_figures
 
-            results = {path.stem.removeprefix("complexity_"): dict(np.load(path)) for path in sorted(options.out.glob("complexity_*.npz"))}
+            results = {
+                path.stem.removeprefix("complexity_"): dict(np.load(path))
+                for path in sorted(options.out.glob("complexity_*.npz"))
+            }
             print_tables(results)
-            complexity_figures.draw_paper_figures({key: results[key] for key in ("paper", "fast") if key in results}, options.out)
+            complexity_figures.draw_paper_figures(
+                {key: results[key] for key in ("paper", "fast") if key in results}, options.out
+            )
         elif name == "calibration":
             import calibration
 

@@ -61,12 +61,20 @@ def fitting_method(network_for, device):
 
 
 def paper_method(options, device, notes):
-    recipe = paper_training.Recipe(options.width, options.epochs, options.observed, options.observed // 4, options.learning_rate)
+    recipe = paper_training.Recipe(
+        options.width, options.epochs, options.observed, options.observed // 4, options.learning_rate
+    )
     observed = cases.table_4(Draw(options.seed + 1, cases.CPU), recipe.observed, most=3)
     operator = FaradayOperator(observed.band, depth_axis_radm2(256, 1), device)
     began = time.monotonic()
-    model = paper_training.train_paper(operator, observed.spectra(device), recipe, options.seed, options.out / "unet.checkpoint")
-    notes.update(asdict(recipe), minutes=(time.monotonic() - began) / 60, **{key: model.card[key] for key in ("history", "test_loss")})
+    model = paper_training.train_paper(
+        operator, observed.spectra(device), recipe, options.seed, options.out / "unet.checkpoint"
+    )
+    notes.update(
+        asdict(recipe),
+        minutes=(time.monotonic() - began) / 60,
+        **{key: model.card[key] for key in ("history", "test_loss")},
+    )
 
     def method(case):
         operator = FaradayOperator(case.band, depth_axis_radm2(max(256, case.phi_max), 1), device)
@@ -87,7 +95,12 @@ def truth_of(case):
     sources = case.sources
     dispersion = sources.dispersion_radm2.abs().numpy()
     surviving = np.exp(-2 * (dispersion * case.band.lambda0_sq_m2) ** 2)
-    values = sources.rm_radm2.numpy(), np.degrees(sources.angle_rad.numpy()), FWHM_PER_SIGMA * dispersion, sources.flux.numpy() * surviving
+    values = (
+        sources.rm_radm2.numpy(),
+        np.degrees(sources.angle_rad.numpy()),
+        FWHM_PER_SIGMA * dispersion,
+        sources.flux.numpy() * surviving,
+    )
     return dict(zip(("rm", "pol_angle", "fwhm", "pol_int"), values, strict=True))
 
 
@@ -97,11 +110,18 @@ def offset(found, case, name):
 
 
 def coverage(found, case, name, chosen=slice(None)):
-    return percent((np.abs(offset(found, case, name)) < found[f"{name}_err"][0])[chosen]) if f"{name}_err" in found else None
+    return (
+        percent((np.abs(offset(found, case, name)) < found[f"{name}_err"][0])[chosen])
+        if f"{name}_err" in found
+        else None
+    )
 
 
 def scatter_over_bound(found, case, chosen=slice(None)):
-    return float(np.median((np.nan_to_num(np.abs(offset(found, case, "rm")), nan=np.inf) / case.rm_bound().numpy())[chosen]) / 0.6745)
+    return float(
+        np.median((np.nan_to_num(np.abs(offset(found, case, "rm")), nan=np.inf) / case.rm_bound().numpy())[chosen])
+        / 0.6745
+    )
 
 
 def resolved(found, case):
@@ -118,7 +138,9 @@ def score(found, sets):
         "% of RMs within 1 sigma": coverage(found["single"], single, "rm", clear),
         "% of angles within 1 sigma": coverage(found["single"], single, "pol_angle", clear),
         "% found at RMs up to 512": percent(np.abs(offset(found["high_rm"], sets["high_rm"], "rm")) < HALF_RMSF),
-        "Measured / true intensity at S/N 10": float(np.nanmedian(found["faint"]["pol_int"][0] / truth_of(faint)["pol_int"][0])),
+        "Measured / true intensity at S/N 10": float(
+            np.nanmedian(found["faint"]["pol_int"][0] / truth_of(faint)["pol_int"][0])
+        ),
         "% of intensities within 1 sigma": coverage(found["faint"], faint, "pol_int"),
     }
     if "fwhm" not in found["single"]:
@@ -131,11 +153,18 @@ def score(found, sets):
         "% of FWHMs 1-10 within 1 sigma": coverage(found["single"], single, "fwhm", clear),
         "% of single sources split": percent(np.isfinite(found["single"]["rm"][1])[clear]),
     }
-    rows |= {f"% of {name} resolved": resolved(found[name], sets[name]) for name in ("pairs 10-22", "pairs 22-43", "triples 30-60", "unequal indices")}
+    rows |= {
+        f"% of {name} resolved": resolved(found[name], sets[name])
+        for name in ("pairs 10-22", "pairs 22-43", "triples 30-60", "unequal indices")
+    }
     for name in ("gaussian", "slab", "skewed", "turbulent"):
         true = truth_of(sets[name])
-        rows[f"{name}: median error of the mean RM, rad/m2"] = float(np.median(np.abs(found[name]["rm_mean"] - true["rm"][0])))
-        rows[f"{name}: measured / true dispersion"] = float(np.median(found[name]["rm_dispersion"] * FWHM_PER_SIGMA / true["fwhm"][0]))
+        rows[f"{name}: median error of the mean RM, rad/m2"] = float(
+            np.median(np.abs(found[name]["rm_mean"] - true["rm"][0]))
+        )
+        rows[f"{name}: measured / true dispersion"] = float(
+            np.median(found[name]["rm_dispersion"] * FWHM_PER_SIGMA / true["fwhm"][0])
+        )
     return rows
 
 
@@ -143,7 +172,8 @@ def print_table(title, columns):
     rows = dict.fromkeys(row for column in columns.values() for row in column)
     print(f"| {title} | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}")
     for row in rows:
-        print(f"| {row} | {' | '.join('' if (value := column.get(row)) is None else f'{value:.3g}' for column in columns.values())} |")
+        values = [column.get(row) for column in columns.values()]
+        print(f"| {row} | {' | '.join('' if value is None else f'{value:.3g}' for value in values)} |")
 
 
 def other_bands(method, options):
@@ -158,7 +188,10 @@ def other_bands(method, options):
     for name, band in bands.items():
         draw, reach = Draw(options.seed, cases.CPU), min(band.half_sensitivity_radm2, 20 * band.resolution_radm2)
         count = min(options.count, 2**23 // len(band))
-        thin, thick = cases.single(draw, count, band, reach, (8, 200)), cases.single(draw, count, band, reach, (20, 200), (0, 0.8))
+        thin, thick = (
+            cases.single(draw, count, band, reach, (8, 200)),
+            cases.single(draw, count, band, reach, (20, 200), (0, 0.8)),
+        )
         found, found_thick = method(thin), method(thick)
         columns[name] = {
             "RM scatter / Cramer-Rao bound": scatter_over_bound(found, thin),
@@ -171,7 +204,9 @@ def other_bands(method, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("methods", nargs="+", choices=["rmclean", "greedy", "fast", "adapted", "paper", "report", "bands"])
+    parser.add_argument(
+        "methods", nargs="+", choices=["rmclean", "greedy", "fast", "adapted", "paper", "report", "bands"]
+    )
     parser.add_argument("--out", type=Path, default=Path("benchmark_out"))
     parser.add_argument("--device", default="auto")
     parser.add_argument("--seed", type=int, default=0)
@@ -200,16 +235,32 @@ def main():
         elif name == "report":
             import deconvolution_figures
 
-            results = {path.stem.removeprefix("deconvolution_"): path for path in sorted(options.out.glob("deconvolution_*.json"))}
+            results = {
+                path.stem.removeprefix("deconvolution_"): path
+                for path in sorted(options.out.glob("deconvolution_*.json"))
+            }
             print_table("", {label: json.loads(path.read_text())["scores"] for label, path in results.items()})
-            deconvolution_figures.draw({label: np.load(path.with_suffix(".npz")) for label, path in results.items()}, sets, options.out)
+            deconvolution_figures.draw(
+                {label: np.load(path.with_suffix(".npz")) for label, path in results.items()}, sets, options.out
+            )
         else:
             notes = {"hardware": torch.cuda.get_device_name() if device.type == "cuda" else "CPU"}
-            method = rmclean_method if name == "rmclean" else paper_method(options, device, notes) if name == "paper" else fitting_method(networks[name], device)
+            method = (
+                rmclean_method
+                if name == "rmclean"
+                else paper_method(options, device, notes)
+                if name == "paper"
+                else fitting_method(networks[name], device)
+            )
             found = {case_name: method(case) for case_name, case in sets.items()}
             path, scores = options.out / f"deconvolution_{options.label or name}.json", score(found, sets)
             path.write_text(json.dumps({"scores": scores, **notes}, indent=1))
-            kept = {f"{case}/{key}": each[key] if key == "spectrum" else each[key][0] for case, each in found.items() for key in ("rm", "fwhm", "spectrum") if key in each}
+            kept = {
+                f"{case}/{key}": each[key] if key == "spectrum" else each[key][0]
+                for case, each in found.items()
+                for key in ("rm", "fwhm", "spectrum")
+                if key in each
+            }
             np.savez_compressed(path.with_suffix(".npz"), **kept)
             print_table("", {name: scores})
 

@@ -75,13 +75,18 @@ def measure(band, count, device, repeats):
         rounds.append(torch.tensor(times, dtype=torch.float64).diff().tolist())
     stages = [1e6 * statistics.median(stage) / count for stage in zip(*rounds[1:], strict=True)]
     right = 100 * ((found["rm"][0] - rm.cpu()).abs() < 10).float().mean()
-    print(f"| {len(band)} | {count} | {1e6 / sum(stages):,.0f} | {' | '.join(f'{stage:.3g}' for stage in stages)} | {right:.1f} |")
+    print(
+        f"| {len(band)} | {count} | {1e6 / sum(stages):,.0f} | {' | '.join(f'{stage:.3g}' for stage in stages)} | "
+        f"{right:.1f} |"
+    )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--batch", type=int, help="spectra at once with 12 channels (default 400000 on a GPU, 10000 on a CPU)")
+    parser.add_argument(
+        "--batch", type=int, help="spectra at once with 12 channels (default 400000 on a GPU, 10000 on a CPU)"
+    )
     parser.add_argument("--repeats", type=int, default=5)
     options = parser.parse_args()
     device = choose_device(options.device)
@@ -89,7 +94,10 @@ def main():
     batch = options.batch or (400_000 if device.type == "cuda" else 10_000)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "one CPU core"
     print(f"{name}, torch {torch.__version__}: float32 matrix products at {matrix_rate_gflops(device):,.0f} GFLOP/s\n")
-    print("| Channels | Batch | Spectra/s | Detection, us | First fit, us | U-Net and fits, us | CNN, us | % of RMs right |")
+    print(
+        "| Channels | Batch | Spectra/s | Detection, us | First fit, us | U-Net and fits, us | CNN, us | % of RMs "
+        "right |"
+    )
     print("|---|---|---|---|---|---|---|---|")
     measure(MGCLS, batch, device, options.repeats)
     measure(POSSUM, batch // 12, device, options.repeats)

@@ -51,15 +51,19 @@ def metered(folder, *command):
     """CPU seconds, wall seconds, and the peak memory in MB of the largest process."""
     began = time.monotonic()
     program = Path(sys.executable).with_name(command[0])
-    cpu_s, peak_mb = subprocess.check_output([sys.executable, "-c", METER, program, *map(str, command[1:])], cwd=folder).split()
+    cpu_s, peak_mb = subprocess.check_output(
+        [sys.executable, "-c", METER, program, *map(str, command[1:])], cwd=folder
+    ).split()
     return float(cpu_s), time.monotonic() - began, float(peak_mb)
 
 
 def ours(folder, label, band, size, **keys):
     keys = {"stages": "unet,cnn", "workers": 1, "memory_limit": "1GB", "phi_max": 256, "phi_step": 1, **keys}
-    fixed = "stokes_q=Q.fits stokes_u=U.fits stokes_i=I.fits galactic_rm=none plots=false device=cpu".split()
+    fixed = ["stokes_q=Q.fits", "stokes_u=U.fits", "stokes_i=I.fits", "galactic_rm=none", "plots=false", "device=cpu"]
     with tempfile.TemporaryDirectory(dir=folder) as out:
-        cpu_s, wall_s, peak_mb = metered(folder, "rmdl_task", *fixed, f"out_dir={out}", *(f"{key}={value}" for key, value in keys.items()))
+        cpu_s, wall_s, peak_mb = metered(
+            folder, "rmdl_task", *fixed, f"out_dir={out}", *(f"{key}={value}" for key, value in keys.items())
+        )
     stages = next(line for line in (folder / "log.txt").read_text().splitlines() if "Time, s" in line)
     print(f"| {label} | {len(band)} | {size} | {size**2 / cpu_s:,.0f} | {wall_s:.1f} | {peak_mb:.0f} |", flush=True)
     print(stages, file=sys.stderr)
@@ -82,7 +86,10 @@ def rm_lite_cpu_s(folder, _band):
 
 def peers(folder):
     for band, size in ((MGCLS, 2048), (POSSUM, 640)):
-        for name, cpu_s in (("RM-Tools' three commands", rm_tools_cpu_s), ("rm-lite, synthesis and RMCLEAN", rm_lite_cpu_s)):
+        for name, cpu_s in (
+            ("RM-Tools' three commands", rm_tools_cpu_s),
+            ("rm-lite, synthesis and RMCLEAN", rm_lite_cpu_s),
+        ):
             costs = []
             for side in (40, 200):
                 write_field(folder, band, side)
@@ -105,7 +112,15 @@ def memory(folder):
     write_field(folder, POSSUM, 1000)
     ours(folder, "3.5 GB of cubes, `memory_limit = 300MB`", POSSUM, 1000, memory_limit="300MB")
     write_field(folder, MGCLS, 320)
-    ours(folder, "All four stages, `write_cubes`, `memory_limit = 300MB`", MGCLS, 320, stages="rmclean,unet,cnn", write_cubes=True, memory_limit="300MB")
+    ours(
+        folder,
+        "All four stages, `write_cubes`, `memory_limit = 300MB`",
+        MGCLS,
+        320,
+        stages="rmclean,unet,cnn",
+        write_cubes=True,
+        memory_limit="300MB",
+    )
 
 
 def main():

@@ -29,7 +29,10 @@ def _exit_code(program: str, work: Callable[[], object]) -> int:
     except KeyboardInterrupt:
         print(f"{program}: interrupted. {RESUME}", file=sys.stderr)
     except BrokenExecutor:
-        print(f"{program}: a worker was killed, perhaps for want of memory; lower memory_limit or workers. {RESUME}", file=sys.stderr)
+        print(
+            f"{program}: a worker was killed, perhaps for want of memory; lower memory_limit or workers. {RESUME}",
+            file=sys.stderr,
+        )
     except Exception as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             print(f"{program}: cannot write ({error.strerror}). Make room on the disk. {RESUME}", file=sys.stderr)
@@ -43,7 +46,9 @@ def _exit_code(program: str, work: Callable[[], object]) -> int:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    return _exit_code("rmdl_task", lambda: run_settings(read_command_line(sys.argv[1:] if arguments is None else arguments)))
+    return _exit_code(
+        "rmdl_task", lambda: run_settings(read_command_line(sys.argv[1:] if arguments is None else arguments))
+    )
 
 
 def _tools_parser() -> argparse.ArgumentParser:
@@ -57,10 +62,19 @@ def _tools_parser() -> argparse.ArgumentParser:
     for command in (plot, inject):
         command.add_argument("out_dir", type=Path, help="the folder of the finished run")
         command.add_argument("--prefix", default="", help="the prefix of that run")
-    plot.add_argument("position", help="a pixel, '120 45'; an ICRS position, '90.43d -39.99d'; or the name of a text spectrum")
-    plot.add_argument("--output", type=Path, default=Path("spectrum.png"), help="the figure; its ending sets the format (default spectrum.png)")
+    plot.add_argument(
+        "position", help="a pixel, '120 45'; an ICRS position, '90.43d -39.99d'; or the name of a text spectrum"
+    )
+    plot.add_argument(
+        "--output",
+        type=Path,
+        default=Path("spectrum.png"),
+        help="the figure; its ending sets the format (default spectrum.png)",
+    )
     inject.add_argument("--count", type=int, default=6000, help="sources to add (default 6000)")
-    inject.add_argument("--output", type=Path, default=Path("rmdl_injection"), help="folder for the results (default rmdl_injection)")
+    inject.add_argument(
+        "--output", type=Path, default=Path("rmdl_injection"), help="folder for the results (default rmdl_injection)"
+    )
     commands.add_parser("stimela", help="print a Stimela cab for rmdl_task")
     commands.add_parser("casa-xml", help="print the XML description of the CASA task")
     return parser

@@ -54,7 +54,9 @@ def observe_cluster(cluster: Cluster, rng: np.random.Generator) -> tuple[np.ndar
         return torch.tensor(np.stack([first.ravel(), second.ravel()]))
 
     def noise() -> np.ndarray:
-        smooth = ndimage.gaussian_filter(rng.standard_normal((len(MGCLS), SIZE, SIZE)), BEAM_PIXELS / FWHM_PER_SIGMA, mode="wrap", axes=(1, 2))
+        smooth = ndimage.gaussian_filter(
+            rng.standard_normal((len(MGCLS), SIZE, SIZE)), BEAM_PIXELS / FWHM_PER_SIGMA, mode="wrap", axes=(1, 2)
+        )
         return CHANNEL_NOISE_JY * smooth / smooth.std()
 
     angle, index = cluster.b_angle_rad + np.pi / 2, np.where(cluster.galaxy > cluster.relics, -0.7, -1.1)
@@ -96,15 +98,33 @@ def compare_with_truth(cluster: Cluster, files: dict[str, Path]) -> dict[str, fl
 
 def run_demo(folder: Path) -> str:
     parset = folder / "demo.in"
-    if folder.exists() and any(folder.iterdir()) and not (parset.is_file() and parset.read_bytes().startswith(MARK.encode())):
+    if (
+        folder.exists()
+        and any(folder.iterdir())
+        and not (parset.is_file() and parset.read_bytes().startswith(MARK.encode()))
+    ):
         raise InputError(f"{folder} holds other files, which the demo might replace. Give it a new folder.")
     folder.mkdir(parents=True, exist_ok=True)
     keys = {f"stokes_{stokes.lower()}": folder / f"{stokes}.fits" for stokes in "QUI"}
-    settings = {**keys, "phi_max": 256, "galactic_rm": FOREGROUND_RADM2, "out_dir": folder / "products", "overwrite": "true"}
-    parset.write_text("\n".join([MARK, *(f'{key} = "{value}"' for key, value in settings.items()), ""]), encoding="utf-8")
+    settings = {
+        **keys,
+        "phi_max": 256,
+        "galactic_rm": FOREGROUND_RADM2,
+        "out_dir": folder / "products",
+        "overwrite": "true",
+    }
+    parset.write_text(
+        "\n".join([MARK, *(f'{key} = "{value}"' for key, value in settings.items()), ""]), encoding="utf-8"
+    )
     rng = np.random.default_rng(0)
     cluster = make_cluster(rng)
     write_mock_cubes(folder, MGCLS, *observe_cluster(cluster, rng), BEAM_PIXELS)
     files = run(parset)
     lines = [f"  {name:<52}{value:7.3g}" for name, value in compare_with_truth(cluster, files).items()]
-    return "\n".join(["Against the truth, where the S/N is over 10:", *lines, f"The parset is {parset}. Open {files['report.html']}."])
+    return "\n".join(
+        [
+            "Against the truth, where the S/N is over 10:",
+            *lines,
+            f"The parset is {parset}. Open {files['report.html']}.",
+        ]
+    )

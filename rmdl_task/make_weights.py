@@ -45,7 +45,9 @@ def model_card(name: str, model: Trained) -> str:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--only", choices=TRAINERS, help="train one network and not both")
-    parser.add_argument("--examples", type=int, default=16_000_000, help="simulated spectra, kept in the device's memory")
+    parser.add_argument(
+        "--examples", type=int, default=16_000_000, help="simulated spectra, kept in the device's memory"
+    )
     parser.add_argument("--bands", type=int, default=1000, help="random bands among which they are shared")
     parser.add_argument("--epochs", type=int, default=6, help="passes over the examples")
     parser.add_argument("--batch", type=int, default=4096, help="examples a step")
@@ -59,7 +61,9 @@ def main(arguments: list[str] | None = None) -> None:
     sizes = " ".join(f"--{key} {getattr(options, key)}" for key in ("examples", "bands", "epochs", "batch", "seed"))
     for name in [options.only] if options.only else TRAINERS:
         began = time.monotonic()
-        model = TRAINERS[name](options.examples, options.bands, schedule, options.seed, device, options.out / f"{name}.checkpoint")
+        model = TRAINERS[name](
+            options.examples, options.bands, schedule, options.seed, device, options.out / f"{name}.checkpoint"
+        )
         model.card.update(
             command=f"python -m rmdl_task.make_weights --only {name} {sizes}",
             hardware=torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU",

@@ -38,9 +38,14 @@ def busy_field(size, lit_share=0.3, seed=0):
     rm, angle = rng.uniform(-100, 100, count), rng.uniform(0, np.pi, count)
     lit, spectra = rng.random(count) < lit_share, np.zeros((12, count), complex)
     double = rng.random(lit.sum()) < 0.3
-    spectra[:, lit] = component(MGCLS, rm[lit], angle[lit], index=-0.7) + 0.5 * double * component(MGCLS, rm[lit] + 70, index=-0.7)
+    spectra[:, lit] = component(MGCLS, rm[lit], angle[lit], index=-0.7) + 0.5 * double * component(
+        MGCLS, rm[lit] + 70, index=-0.7
+    )
     total = 40 * lit * (MGCLS.freq_hz[:, None] / MGCLS.reference_hz) ** -0.7 + rng.standard_normal((12, count))
-    cubes = (SIGMA * values.reshape(12, size, size) for values in (10 * spectra + noise(rng, 12, count), total / 3 + 0.9 * rng.standard_normal((12, count))))
+    cubes = (
+        SIGMA * values.reshape(12, size, size)
+        for values in (10 * spectra + noise(rng, 12, count), total / 3 + 0.9 * rng.standard_normal((12, count)))
+    )
     np.savetxt("noise.txt", np.full(12, SIGMA))
     return {**write(*cubes, MGCLS), "noise_file": "noise.txt", "phi_max": 256, "phi_step": 4}
 
@@ -78,18 +83,27 @@ def refusal(**keys):
 def assert_source(products, pixel=(Y, X), flux=FLUX):
     assert products["unet_rm"][pixel] == pytest.approx(RM, abs=4 * float(products["unet_rm_err"][pixel]))
     assert products["unet_rm_err"][pixel] < 1.5
-    assert products["unet_pol_angle"][pixel] == pytest.approx(ANGLE_DEG, abs=4 * float(products["unet_pol_angle_err"][pixel]))
+    assert products["unet_pol_angle"][pixel] == pytest.approx(
+        ANGLE_DEG, abs=4 * float(products["unet_pol_angle_err"][pixel])
+    )
     assert products["unet_pol_int"][pixel] == pytest.approx(flux, rel=0.06)
     if "unet_frac_pol" in products["files"]:
         assert products["unet_frac_pol"][pixel] == pytest.approx(FRACTION, rel=0.07)
 
 
 def assert_same_maps(first, second, exact=True):
-    names = [name for name, path in first["files"].items() if path.suffix == ".fits" and name not in ("unet_components", "catalogue")]
+    names = [
+        name
+        for name, path in first["files"].items()
+        if path.suffix == ".fits" and name not in ("unet_components", "catalogue")
+    ]
     assert len(names) > 10
     for name in names:
         if exact:
             np.testing.assert_array_equal(first[name], second[name], err_msg=name)
         else:
             # Rounding can end a fit a step sooner, or tip a rare pixel over to another model.
-            assert np.isclose(first[name], second[name], 0.02, 0.02 * np.nanstd(first[name]) + 1e-9, equal_nan=True).mean() > 0.99, name
+            assert (
+                np.isclose(first[name], second[name], 0.02, 0.02 * np.nanstd(first[name]) + 1e-9, equal_nan=True).mean()
+                > 0.99
+            ), name

@@ -63,7 +63,9 @@ def components(band, data, phi_max, device=CPU, **options):
 
 
 def classes(band, data, phi_max, device=CPU):
-    return [part.cpu().numpy() for part in fast_cnn.classify(cnn(device).network, *first_look(band, data, phi_max, device))]
+    return [
+        part.cpu().numpy() for part in fast_cnn.classify(cnn(device).network, *first_look(band, data, phi_max, device))
+    ]
 
 
 def angle_offset(found_deg, true_deg):

@@ -22,15 +22,31 @@ pytestmark = pytest.mark.programs
 def environment(tmp_path_factory):
     home = tmp_path_factory.mktemp("casa")
     data = Path(importlib.util.find_spec("casadata").origin).parent / "__data__"
-    (home / "casasiteconfig.py").write_text(f"measurespath = {str(data)!r}\nmeasures_auto_update = False\ndata_auto_update = False\n")
-    build = [sys.executable, "-m", "rmdl_task.casa.build", home / "rmdl_casa", "--generator", os.environ["RMDL_CASAGUI_WHEEL"]]
+    (home / "casasiteconfig.py").write_text(
+        f"measurespath = {str(data)!r}\nmeasures_auto_update = False\ndata_auto_update = False\n"
+    )
+    build = [
+        sys.executable,
+        "-m",
+        "rmdl_task.casa.build",
+        home / "rmdl_casa",
+        "--generator",
+        os.environ["RMDL_CASAGUI_WHEEL"],
+    ]
     subprocess.run(build, check=True)
     return {**os.environ, "HOME": str(home), "CASASITECONFIG": str(home / "casasiteconfig.py"), "PYTHONPATH": str(home)}
 
 
 def in_casa(environment, script, shell=False):
     arguments = ["-m", "casashell", "--nogui", "--nologger", "--agg"] if shell else ["-"]
-    result = subprocess.run([sys.executable, *arguments], input=script + "\nexit\n", env=environment, capture_output=True, text=True, timeout=300)
+    result = subprocess.run(
+        [sys.executable, *arguments],
+        input=script + "\nexit\n",
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -48,11 +64,12 @@ for name in "IQU":
     importfits(f"{name}.fits", f"{name}.image")
 files = rmdl(stokes_i="I.image", stokes_q="Q.image", stokes_u="U.image", phi_max=300, galactic_rm=5.0, write_cubes=True,
              stages=["rmclean", "unet", "cnn"], plots=False, region=[0, 0, 35, 29], workers=2)
-images = {name: path for name, path in files.items() if path.endswith(".fits") and name not in ("catalogue", "unet_components")}
+tables = ("catalogue", "unet_components")
+highest = {name: imstat(path)["max"][0] for name, path in files.items() if path[-4:] == "fits" and name not in tables}
 tool = image()
 tool.open(files["FDF_clean_tot"])
 peak = tool.toworld(imstat(files["FDF_clean_tot"])["maxpos"].tolist())["numeric"][2]
-json.dump({"files": files, "max": {name: imstat(path)["max"][0] for name, path in images.items()}, "peak": peak}, open("found.json", "w"))
+json.dump({"files": files, "max": highest, "peak": peak}, open("found.json", "w"))
 """,
     )
     found = json.loads(Path("found.json").read_text())
@@ -108,7 +125,7 @@ for name in "QU":
     tool.open(name)
     tool.setrestoringbeam(remove=True)
     for channel, size in enumerate({(3600 * PIXEL_DEG * beams).tolist()}):
-        tool.setrestoringbeam(major=f"{{size}}arcsec", minor=f"{{size}}arcsec", pa="0deg", channel=channel, polarization=0)
+        tool.setrestoringbeam(f"{{size}}arcsec", f"{{size}}arcsec", "0deg", channel=channel, polarization=0)
     tool.calcmask(f"{{name}} < 50")
     tool.close()
     for part, channels in (("low", "0~9"), ("high", "14~23")):
@@ -123,7 +140,12 @@ plane.set(1.0)
 plane.done()
 """,
     )
-    for keys in ({"cube": "QU"}, {"cube": "QU.turned", "mask": "mask.image"}, {"stokes_q": "Q.gap", "stokes_u": "U.gap"}, {"stokes_q": "Q", "stokes_u": "U.three"}):
+    for keys in (
+        {"cube": "QU"},
+        {"cube": "QU.turned", "mask": "mask.image"},
+        {"stokes_q": "Q.gap", "stokes_u": "U.gap"},
+        {"stokes_q": "Q", "stokes_u": "U.three"},
+    ):
         products = run(**keys, out_dir="good")
         assert_source(products)
         assert_source(products, (Y, X + 2), FLUX / 2)

@@ -15,7 +15,13 @@ WIDE = even_band(700e6, 1800e6, 60)
 
 
 def thin(band, rng, count, reach=2):
-    return component(band, rng.uniform(-reach, reach, count) * band.resolution_radm2, rng.uniform(0, np.pi, count), 0, rng.uniform(-1.5, 0, count))
+    return component(
+        band,
+        rng.uniform(-reach, reach, count) * band.resolution_radm2,
+        rng.uniform(0, np.pi, count),
+        0,
+        rng.uniform(-1.5, 0, count),
+    )
 
 
 @pytest.mark.parametrize("snr", [6, 20, 300])
@@ -31,7 +37,11 @@ def test_the_three_classes_are_told_apart():
     rng = np.random.default_rng(1)
     rm, angle = rng.uniform(-100, 100, 500), rng.uniform(0, np.pi, (2, 500))
     first = component(MGCLS, rm, angle[0], index=-0.7)
-    kinds = {1: first, 2: first + 0.7 * component(MGCLS, rm + 60, angle[1], index=-0.7), 3: component(MGCLS, rm, angle[0], 13, -0.7)}
+    kinds = {
+        1: first,
+        2: first + 0.7 * component(MGCLS, rm + 60, angle[1], index=-0.7),
+        3: component(MGCLS, rm, angle[0], 13, -0.7),
+    }
     for code, signal in kinds.items():
         assert np.mean(classes(MGCLS, observed(signal, 40, rng)[0], 256)[1] == code) > 0.9
 
@@ -57,9 +67,13 @@ def test_ripple_on_a_bright_source_is_not_complexity(band):
 def test_a_common_index_is_found_only_where_there_is_one():
     rng = np.random.default_rng(3)
     rm, angle = rng.uniform(-50, 50, 300), rng.uniform(0, np.pi, 300)
-    assert common_index(*first_look(WIDE, observed(component(WIDE, rm, angle, index=-0.4), 200, rng)[0], 100))[0] == pytest.approx(-0.4, abs=0.005)
+    assert common_index(*first_look(WIDE, observed(component(WIDE, rm, angle, index=-0.4), 200, rng)[0], 100))[
+        0
+    ] == pytest.approx(-0.4, abs=0.005)
     for index in (rng.normal(-0.7, 0.1, 300), np.where(rng.random(300) < 0.75, 0, -0.7)):
-        assert common_index(*first_look(WIDE, observed(component(WIDE, rm, angle, index=index), 200, rng)[0], 100)) is None
+        assert (
+            common_index(*first_look(WIDE, observed(component(WIDE, rm, angle, index=index), 200, rng)[0], 100)) is None
+        )
 
 
 def test_a_known_index_reveals_closer_pairs():
@@ -67,7 +81,9 @@ def test_a_known_index_reveals_closer_pairs():
     signal = component(WIDE, 10) + 0.5 * component(WIDE, 12, rng.uniform(0, np.pi, 400))
     instrument, free = first_look(WIDE, observed(signal, 200, rng)[0], 100)
     known = fit_brightest(instrument, with_index(free.spectra, 0, 0.005))
-    found_free, found_known = ((fast.classify(cnn().network, instrument, look)[0] > 0.5).float().mean() for look in (free, known))
+    found_free, found_known = (
+        (fast.classify(cnn().network, instrument, look)[0] > 0.5).float().mean() for look in (free, known)
+    )
     assert found_known > found_free + 0.3
 
 

@@ -43,13 +43,17 @@ def test_axis_order_changes_nothing(order):
     expected = run(**keys)["unet_rm"]
 
     def reorder(file):
-        cards = {f"{key}{new + 1}": file[0].header[f"{key}{old + 1}"] for new, old in enumerate(order) for key in AXIS_KEYS}
+        cards = {
+            f"{key}{new + 1}": file[0].header[f"{key}{old + 1}"] for new, old in enumerate(order) for key in AXIS_KEYS
+        }
         file[0].data = file[0].data.T.transpose(order).T
         file[0].header.update(cards)
 
     edit("QUI", reorder)
     products, swapped = run(**keys), order.index(1) < order.index(0)
-    np.testing.assert_allclose(products["unet_rm"].T if swapped else products["unet_rm"], expected, atol=0.2 if swapped else 0)
+    np.testing.assert_allclose(
+        products["unet_rm"].T if swapped else products["unet_rm"], expected, atol=0.2 if swapped else 0
+    )
     position = WCS(products.header("unet_rm")).pixel_to_world(*((15, 18) if swapped else (18, 15)))
     assert (position.ra.deg, position.dec.deg) == pytest.approx((90.4, -40))
 
@@ -103,7 +107,9 @@ def sub_band_cubes():
 
 def in_extension():
     for name in "QUI":
-        fits.HDUList([fits.PrimaryHDU(), fits.ImageHDU(*fits.getdata(f"{name}.fits", header=True))]).writeto(f"{name}.fits", overwrite=True)
+        fits.HDUList([fits.PrimaryHDU(), fits.ImageHDU(*fits.getdata(f"{name}.fits", header=True))]).writeto(
+            f"{name}.fits", overwrite=True
+        )
 
 
 def without_cards(*keys):
@@ -124,7 +130,9 @@ READABLE = {
     "iqu_cube": lambda: one_cube("IQU", "I"),
     "qu_cube": lambda: one_cube("QU", "Q"),
     "qu_cube_mislabelled": lambda: {**one_cube("QU", "I"), "check_stokes": False},
-    "one_cube_under_each_key": lambda: one_cube("IQU", "I") and dict.fromkeys(("stokes_q", "stokes_u", "stokes_i"), "all.fits"),
+    "one_cube_under_each_key": lambda: (
+        one_cube("IQU", "I") and dict.fromkeys(("stokes_q", "stokes_u", "stokes_i"), "all.fits")
+    ),
     "label_overruled": lambda: set_cards("QU", CRVAL4=1) or {"check_stokes": False},
     "channel_images": channel_images,
     "channel_images_as_cube": lambda: {**dict.fromkeys(channel_images()), "cube": "im-*.fits"},
@@ -133,10 +141,22 @@ READABLE = {
     "miriad_axis": lambda: set_cards("QUI", CTYPE3="FREQ-OBS") or without_cards("CUNIT3"),
     "megahertz": lambda: set_cards("QUI", CUNIT3="MHZ", CRVAL3=BAND.freq_hz[4] / 1e6, CRPIX3=5, CDELT3=STEP_HZ / 1e6),
     "step_in_pc": lambda: set_cards("QUI", CDELT3=1, PC3_3=STEP_HZ),
-    "velocity_axis": lambda: set_cards("QUI", CTYPE3="VRAD", CUNIT3="m/s", RESTFRQ=1.4e9, CRVAL3=C * (1 - BAND.freq_hz[0] / 1.4e9), CDELT3=-C * STEP_HZ / 1.4e9),
-    "channel_axis_with_list": lambda: set_cards("QUI", CTYPE3="CHAN", CRVAL3=24, CDELT3=-1) or listed("freq", BAND.freq_hz),
+    "velocity_axis": lambda: set_cards(
+        "QUI",
+        CTYPE3="VRAD",
+        CUNIT3="m/s",
+        RESTFRQ=1.4e9,
+        CRVAL3=C * (1 - BAND.freq_hz[0] / 1.4e9),
+        CDELT3=-C * STEP_HZ / 1.4e9,
+    ),
+    "channel_axis_with_list": lambda: (
+        set_cards("QUI", CTYPE3="CHAN", CRVAL3=24, CDELT3=-1) or listed("freq", BAND.freq_hz)
+    ),
     "list_overrules_axis": lambda: set_cards("QUI", CRVAL3=2e9, CDELT3=1e6) or listed("freq", BAND.freq_hz),
-    "u_descends": lambda: edit("U", lambda file: setattr(file[0], "data", file[0].data[:, ::-1])) or set_cards("U", CRPIX3=24, CDELT3=-STEP_HZ),
+    "u_descends": lambda: (
+        edit("U", lambda file: setattr(file[0], "data", file[0].data[:, ::-1]))
+        or set_cards("U", CRPIX3=24, CDELT3=-STEP_HZ)
+    ),
     "microjansky": lambda: multiply("Q", 1e6, BUNIT="uJy beam-1") or listed("noise", np.full(24, 1e6 * SIGMA)),
     "cosmo": lambda: multiply("U", -1, POLCCONV="COSMO"),
     "galactic_frame": lambda: set_cards("QUI", CTYPE1="GLON-CAR", CTYPE2="GLAT-CAR", CRVAL2=0),
@@ -147,7 +167,9 @@ READABLE = {
     "infinity": lambda: spoil("U", (7, Y, X), -np.inf),
     "blank_i_plane": lambda: spoil("I", 3, 0),
     "offset_in_one_channel": lambda: spoil("Q", 9, 0.5),
-    "noise_file_drops_channels": lambda: spoil("Q", np.s_[:2], 9) or listed("noise", np.r_[0, np.nan, np.full(22, SIGMA)]),
+    "noise_file_drops_channels": lambda: (
+        spoil("Q", np.s_[:2], 9) or listed("noise", np.r_[0, np.nan, np.full(22, SIGMA)])
+    ),
 }
 
 
@@ -175,9 +197,15 @@ REFUSED = {
     "cards_for_other_planes": (lambda: write(*(cube[:9] for cube in point_source(MGCLS)), MGCLS), "9 planes"),
     "noise_short": (lambda: listed("noise", np.ones(5)), "5 values"),
     "glob_misses_a_channel": (lambda: (channel_images(), Path("im-3-U.fits").unlink())[0], "channels differ"),
-    "glob_matches_twice": (lambda: (channel_images(), Path("im-3-dirty-Q.fits").hardlink_to("im-3-Q.fits"))[0], "twice"),
+    "glob_matches_twice": (
+        lambda: (channel_images(), Path("im-3-dirty-Q.fits").hardlink_to("im-3-Q.fits"))[0],
+        "twice",
+    ),
     "truncated": (lambda: Path("U.fits").write_bytes(Path("U.fits").read_bytes()[:50_000]) and {}, "cut short"),
-    "truncated_gzip": (lambda: (compress("gz"), Path("U.fits.gz").write_bytes(Path("U.fits.gz").read_bytes()[:9000]))[0], "U.fits.gz"),
+    "truncated_gzip": (
+        lambda: (compress("gz"), Path("U.fits.gz").write_bytes(Path("U.fits.gz").read_bytes()[:9000]))[0],
+        "U.fits.gz",
+    ),
     "not_fits": (lambda: Path("Q.fits").write_text("<html>") and {}, "cannot be read as FITS"),
     "folder": (lambda: {"stokes_q": "."}, "not a CASA image"),
     "all_blank": (lambda: spoil("Q", np.s_[:], np.nan), "blank"),
@@ -194,7 +222,9 @@ def test_refused_forms(change, words):
     assert words in refusal(**{**write(), **(change() or {})})
 
 
-@pytest.mark.parametrize("box", [np.s_[Y : Y + 1, :], np.s_[:, X : X + 1], np.s_[Y : Y + 1, X : X + 1]], ids=["row", "column", "pixel"])
+@pytest.mark.parametrize(
+    "box", [np.s_[Y : Y + 1, :], np.s_[:, X : X + 1], np.s_[Y : Y + 1, X : X + 1]], ids=["row", "column", "pixel"]
+)
 def test_thin_images(box):
     keys = write(*(cube[:, box[0], box[1]] for cube in point_source()))
     products = run(**keys, **listed("noise", np.full(24, SIGMA)), stages="rmclean, unet", write_cubes=True)
@@ -213,7 +243,10 @@ def test_region_and_mask_keep_the_sky_right():
     assert (part["flags"][:, :6] == Flag.NO_DATA).all()
     assert WCS(part.header("snr")).pixel_to_world(0, 0).separation(sky.pixel_to_world(14, 5)).arcsec < 1e-6
     row = part["unet_components"][0]
-    assert (row["ra"], row["dec"]) == pytest.approx([angle.deg for angle in (lambda c: (c.ra, c.dec))(sky.pixel_to_world(row["x"] + 14, row["y"] + 5).icrs)], abs=1e-8)
+    assert (row["ra"], row["dec"]) == pytest.approx(
+        [angle.deg for angle in (lambda c: (c.ra, c.dec))(sky.pixel_to_world(row["x"] + 14, row["y"] + 5).icrs)],
+        abs=1e-8,
+    )
 
 
 def test_noise_map_gives_the_shape_only():

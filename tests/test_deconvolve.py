@@ -25,7 +25,11 @@ def test_thin_sources_reach_the_bound_with_honest_errors(band):
     centred = band.lambda_sq_m2[:, None] - band.lambda_sq_m2 @ weight / weight.sum(0)
     bound = 0.5 / np.sqrt((weight * centred**2).sum(0))
     assert np.median(np.abs(found["rm"][0] - rm) / bound) / 0.6745 < 1.1
-    offsets = {"rm": found["rm"][0] - rm, "pol_int": found["pol_int"][0] - flux, "pol_angle": angle_offset(found["pol_angle"][0], np.degrees(angle))}
+    offsets = {
+        "rm": found["rm"][0] - rm,
+        "pol_int": found["pol_int"][0] - flux,
+        "pol_angle": angle_offset(found["pol_angle"][0], np.degrees(angle)),
+    }
     for name, offset in offsets.items():
         assert 0.64 < np.mean(np.abs(offset) < found[f"{name}_err"][0]) < 0.73, name
     assert np.isfinite(found["rm"][1]).mean() < 0.01
@@ -68,7 +72,9 @@ def test_a_faint_source_is_never_drawn_out_into_a_slab():
 @pytest.mark.parametrize("dispersion", [11, 16, 25])
 def test_burn_slabs_have_their_true_mean_and_dispersion(dispersion):
     rng = np.random.default_rng(6)
-    found = components(MGCLS, observed(component(MGCLS, np.full(300, -30.0), 0.4, dispersion, -0.7, slab=True), 80, rng)[0], 256)
+    found = components(
+        MGCLS, observed(component(MGCLS, np.full(300, -30.0), 0.4, dispersion, -0.7, slab=True), 80, rng)[0], 256
+    )
     assert np.percentile(np.abs(found["rm_mean"] + 30), 90) < 1.5
     np.testing.assert_allclose(np.percentile(found["rm_dispersion"], [15, 85]), dispersion, rtol=0.05)
 
@@ -99,15 +105,25 @@ def test_leakage_is_kept_out_of_the_brightest_component_and_the_mean():
 
 
 def test_paper_network_has_the_published_size():
-    assert sum(tensor.numel() for tensor in UNet(**paper.architecture(64)).parameters()) == pytest.approx(12.7e6, rel=0.01)
+    assert sum(tensor.numel() for tensor in UNet(**paper.architecture(64)).parameters()) == pytest.approx(
+        12.7e6, rel=0.01
+    )
 
 
 def test_components_are_read_off_a_dense_spectrum():
     depths = depth_axis_radm2(256, 1)
     truth = [(-60.3, 3, 100, 0.4), (80, 2, 40, 2.0)]
-    dense = sum(flux * np.exp(2j * angle - 0.5 * ((depths - rm) / sigma) ** 2) / sigma / (2 * np.pi) ** 0.5 for rm, sigma, flux, angle in truth)
+    dense = sum(
+        flux * np.exp(2j * angle - 0.5 * ((depths - rm) / sigma) ** 2) / sigma / (2 * np.pi) ** 0.5
+        for rm, sigma, flux, angle in truth
+    )
     spectra = whiten(sum(flux * component(MGCLS, rm, angle, sigma) for rm, sigma, flux, angle in truth) / 12**0.5)
-    found = paper.read_components(torch.tensor(dense[None], dtype=torch.complex64), FaradayOperator(MGCLS, depths, CPU), Instrument(MGCLS, 256, CPU), spectra)
+    found = paper.read_components(
+        torch.tensor(dense[None], dtype=torch.complex64),
+        FaradayOperator(MGCLS, depths, CPU),
+        Instrument(MGCLS, 256, CPU),
+        spectra,
+    )
     assert found.rm[:, 0].tolist() == pytest.approx([-60.3, 80, np.nan, np.nan, np.nan], abs=0.1, nan_ok=True)
     assert found.pol_angle[:2, 0].tolist() == pytest.approx(np.degrees([0.4, 2.0]), abs=0.5)
     assert found.fwhm[0, 0] == pytest.approx(3 * 2.355, rel=0.1)

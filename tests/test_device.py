@@ -31,7 +31,9 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA de
 def mixed_sources(band, count):
     rng = np.random.default_rng(0)
     rm, angle = rng.uniform(-100, 100, count), rng.uniform(0, np.pi, count)
-    signal = component(band, rm, angle, rng.uniform(-10, 15, count).clip(0)) + (rng.random(count) < 0.4) * 0.5 * component(band, rm + 70)
+    signal = component(band, rm, angle, rng.uniform(-10, 15, count).clip(0)) + (
+        rng.random(count) < 0.4
+    ) * 0.5 * component(band, rm + 70)
     return observed(signal, rng.uniform(10, 150, count), rng)[0]
 
 
@@ -41,7 +43,10 @@ def test_no_tensor_is_made_on_the_default_device():
     with torch.device("meta"):
         instrument, brightest = first_look(MGCLS, data, 256, CPU)
         found = deconvolve(networks[0], instrument, brightest)
-        operator, depths = FaradayOperator(MGCLS, depth_axis_radm2(256, 4), CPU), torch.arange(-256.0, 257, 4, device=CPU)
+        operator, depths = (
+            FaradayOperator(MGCLS, depth_axis_radm2(256, 4), CPU),
+            torch.arange(-256.0, 257, 4, device=CPU),
+        )
         results = [
             found.rm,
             beyond_range(instrument, brightest),
@@ -94,7 +99,9 @@ def test_gpu_runs_out_of_memory_and_goes_on():
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(4e8 / torch.cuda.get_device_properties(0).total_memory)
     try:
-        parts = list(in_batches(lambda rows: components(MGCLS, data[:, rows], 256, CUDA)["rm"][0], len(whole), len(whole)))
+        parts = list(
+            in_batches(lambda rows: components(MGCLS, data[:, rows], 256, CUDA)["rm"][0], len(whole), len(whole))
+        )
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert len(parts) > 1
@@ -105,9 +112,13 @@ def test_gpu_runs_out_of_memory_and_goes_on():
 @pytest.mark.gpu
 def test_gpu_trains_and_resumes():
     instrument, brightest = first_look(MGCLS, mixed_sources(MGCLS, 1000), 256, CUDA)
-    assert np.isfinite(unet_training.adapt(unet(CUDA), instrument, brightest, 0, 2000).card["history"]["validation"]).all()
+    assert np.isfinite(
+        unet_training.adapt(unet(CUDA), instrument, brightest, 0, 2000).card["history"]["validation"]
+    ).all()
     operator = FaradayOperator(MGCLS, depth_axis_radm2(256, 2), CUDA)
-    model = paper_training.train_paper(operator, whiten(mixed_sources(MGCLS, 1000), CUDA), paper_training.Recipe(8, 4, 1000, 1000, 1e-3, 64), 0)
+    model = paper_training.train_paper(
+        operator, whiten(mixed_sources(MGCLS, 1000), CUDA), paper_training.Recipe(8, 4, 1000, 1000, 1e-3, 64), 0
+    )
     assert min(model.card["history"]["validation"]) < model.card["history"]["validation"][0]
 
     examples = cnn_training.simulated_examples(instrument, 1000, Draw(0, CUDA))

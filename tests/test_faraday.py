@@ -23,7 +23,9 @@ def test_closed_form_matches_brute_force_averaging(band, depth, spread, index):
     response, radm2 = Response(band, CPU), band.resolution_radm2
     variance = torch.tensor([[(spread / response.reference) ** 2]])
     shape = response.shapes(torch.tensor([[float(depth)]]), variance, torch.tensor([float(index)]), torch.ones(1))[0][0]
-    expected = component(band, depth * radm2, -depth * response.reference, spread / band.lambda0_sq_m2, index) * np.exp(2 * spread**2)
+    expected = component(band, depth * radm2, -depth * response.reference, spread / band.lambda0_sq_m2, index) * np.exp(
+        2 * spread**2
+    )
     assert np.linalg.norm(torch.complex(*shape).numpy() - expected) < 0.004 * np.linalg.norm(expected)
 
 
@@ -33,7 +35,9 @@ def test_derivatives_match_finite_differences(kind, values):
     shape, derivatives = model.shapes(parameters, torch.ones(1))
     columns = torch.cat(derivatives(torch.tensor([[[1.0], [0.0]]]), shape))
     for column, step in zip(columns, 1e-3 * torch.eye(len(values))[..., None], strict=True):
-        numeric = (model.shapes(parameters + step, torch.ones(1))[0] - model.shapes(parameters - step, torch.ones(1))[0])[0] / 2e-3
+        numeric = (
+            model.shapes(parameters + step, torch.ones(1))[0] - model.shapes(parameters - step, torch.ones(1))[0]
+        )[0] / 2e-3
         assert (column - numeric).norm() < 0.01 * numeric.norm()
 
 
@@ -49,9 +53,13 @@ def test_simulated_profiles_are_the_transforms_of_their_shapes(profile):
 
 def test_operator_averages_channels_and_has_an_adjoint():
     operator, rng = FaradayOperator(MGCLS, depth_axis_radm2(256, 1), CPU), np.random.default_rng(0)
-    np.testing.assert_allclose(operator.forward(torch.eye(513, dtype=torch.complex64)[[456]]).T, component(MGCLS, 200), atol=1e-3)
+    np.testing.assert_allclose(
+        operator.forward(torch.eye(513, dtype=torch.complex64)[[456]]).T, component(MGCLS, 200), atol=1e-3
+    )
     x, y = (torch.tensor(noise(rng, 1, size), dtype=torch.complex64) for size in (513, 12))
-    assert torch.vdot(y[0], operator.forward(x)[0]).item() == pytest.approx(torch.vdot(operator.adjoint(y)[0], x[0]).item(), rel=1e-4)
+    assert torch.vdot(y[0], operator.forward(x)[0]).item() == pytest.approx(
+        torch.vdot(operator.adjoint(y)[0], x[0]).item(), rel=1e-4
+    )
 
 
 def test_batched_inverse_matches_lapack():
@@ -89,7 +97,9 @@ def test_stokes_i_model_is_right_and_only_fitted_to_signal():
     assert total.flux[:1000].isnan().all()
     assert (total.flux[1000:] / torch.tensor(flux[1000:])).median() == pytest.approx(1, abs=0.01)
     assert total.index[1500:].median() == pytest.approx(-1.3, abs=0.01)
-    assert ((total.flux[1000:1500] - 5).abs() < total.flux_err[1000:1500]).float().mean() == pytest.approx(0.72, abs=0.1)
+    assert ((total.flux[1000:1500] - 5).abs() < total.flux_err[1000:1500]).float().mean() == pytest.approx(
+        0.72, abs=0.1
+    )
 
 
 def test_coarse_grid_is_exact_for_a_plane():

@@ -27,7 +27,9 @@ def write_sky(path, order="ring", **cards):
         with h5py.File(path, "w") as file:
             file.update(columns)
     else:
-        fits.BinTableHDU.from_columns([fits.Column(name, "D", array=values) for name, values in columns.items()], fits.Header(cards)).writeto(path)
+        fits.BinTableHDU.from_columns(
+            [fits.Column(name, "D", array=values) for name, values in columns.items()], fits.Header(cards)
+        ).writeto(path)
     return path
 
 
@@ -44,7 +46,11 @@ def server(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("pixel_deg", [0.002, 0.3])
-@pytest.mark.parametrize("sky", [("sky.fits", "ring", {}), ("sky.fits", "nested", {"ORDERING": "NESTED"}), ("sky.hdf5", "ring", {})], ids=["ring", "nested", "hdf5"])
+@pytest.mark.parametrize(
+    "sky",
+    [("sky.fits", "ring", {}), ("sky.fits", "nested", {"ORDERING": "NESTED"}), ("sky.hdf5", "ring", {})],
+    ids=["ring", "nested", "hdf5"],
+)
 def test_foreground_is_interpolated_and_subtracted(sky, pixel_deg):
     keys = write()
     set_cards("QUI", CDELT1=-pixel_deg, CDELT2=pixel_deg, BMAJ=3 * pixel_deg, BMIN=3 * pixel_deg)
@@ -53,7 +59,9 @@ def test_foreground_is_interpolated_and_subtracted(sky, pixel_deg):
     expected = foreground(where.l, where.b).value[:, 2:]
     np.testing.assert_allclose(products["galactic_rm"], expected, atol=0.03)
     np.testing.assert_allclose(products["unet_rm_residual"], products["unet_rm"] - expected, atol=0.03)
-    np.testing.assert_allclose(products["rmclean_rm_residual_err"], np.hypot(products["dPhiPeakPIfit_rm2"], 3), rtol=1e-5)
+    np.testing.assert_allclose(
+        products["rmclean_rm_residual_err"], np.hypot(products["dPhiPeakPIfit_rm2"], 3), rtol=1e-5
+    )
 
 
 def test_a_number_shifts_the_residual_but_not_the_angle():

@@ -68,7 +68,10 @@ def test_noisy_parts_of_the_field_are_not_detected(shape):
 
 def test_a_field_full_of_complex_sources_needs_a_noise_file():
     rng = np.random.default_rng(4)
-    parts = [emission(rng.uniform(low, low + 50, X.shape), rng.uniform(0, 3, X.shape), snr) for low, snr in ((-100, 200), (30, 100))]
+    parts = [
+        emission(rng.uniform(low, low + 50, X.shape), rng.uniform(0, 3, X.shape), snr)
+        for low, snr in ((-100, 200), (30, 100))
+    ]
     assert "noise_file" in refusal(**write(sum(parts) + sky_noise(False, rng), None, MGCLS))
 
 
@@ -76,7 +79,12 @@ def test_smoothing_an_elliptical_beam_on_a_turned_grid():
     header = mock_header(MGCLS, "Q", (64, 64))
     header["CROTA2"] = 35.0
     grid = SkyGrid(WCS(header, naxis=2), (64, 64))
-    east, north = (offset.deg for offset in grid.wcs.pixel_to_world(32, 32).spherical_offsets_to(grid.wcs.pixel_to_world(*np.indices((64, 64))[::-1])))
+    east, north = (
+        offset.deg
+        for offset in grid.wcs.pixel_to_world(32, 32).spherical_offsets_to(
+            grid.wcs.pixel_to_world(*np.indices((64, 64))[::-1])
+        )
+    )
 
     def source(major, minor, angle_deg):
         sin, cos = np.sin(np.radians(angle_deg)), np.cos(np.radians(angle_deg))

@@ -82,13 +82,28 @@ def test_other_encodings_are_harmless_in_comments_and_refused_elsewhere():
 def test_command_line_overrules_the_file():
     Path("p.in").write_text("phi_max = 1\nseed = 5\nthreshold = 3\nclean_gain = 0.5")
     settings = read_command_line(["--galactic-rm", "-1e-05", "p.in", "Phi_Max=2", "--threshold=", "--plots", "false"])
-    assert (settings.galactic_rm, settings.phi_max, settings.seed, settings.threshold, settings.plots) == (-1e-5, 2, 5, None, False)
+    assert (settings.galactic_rm, settings.phi_max, settings.seed, settings.threshold, settings.plots) == (
+        -1e-5,
+        2,
+        5,
+        None,
+        False,
+    )
 
 
 def test_template_and_resolved_parset_read_back():
     assert read(template()) == read_settings() == Settings(out_dir=str(Path("rmdl_out").absolute()))
     assert all(f"\n{key} =" in template() for key in OPTIONS)
-    settings = read_settings(None, {"cube": "/a #b/'c'.fits", "phi_max": 1 / 3, "region": [1, 2, 3, 4], "train": False, "plot_positions": ["1 2", "3 4"]})
+    settings = read_settings(
+        None,
+        {
+            "cube": "/a #b/'c'.fits",
+            "phi_max": 1 / 3,
+            "region": [1, 2, 3, 4],
+            "train": False,
+            "plot_positions": ["1 2", "3 4"],
+        },
+    )
     assert read(parset_text(settings)) == settings
 
 
@@ -102,12 +117,19 @@ def test_example_parsets(name):
 def test_exit_codes(capsys):
     assert main([f"{key}={value}" for key, value in {**QUIET, **write(), "stages": "cnn"}.items()]) == 0
     assert "Detected" in capsys.readouterr().err
-    for arguments, words in (([], "stokes_q"), (["missing.in"], "missing.in"), (["--overwrite"], "needs a value"), (["cube=a", "spectra=b"], "one kind")):
+    for arguments, words in (
+        ([], "stokes_q"),
+        (["missing.in"], "missing.in"),
+        (["--overwrite"], "needs a value"),
+        (["cube=a", "spectra=b"], "one kind"),
+    ):
         assert main(arguments) == 2
         assert words in capsys.readouterr().err
 
 
 def test_help_imports_no_torch():
-    result = subprocess.run([sys.executable, "-X", "importtime", "-m", "rmdl_task", "--help"], capture_output=True, text=True, check=True)
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "rmdl_task", "--help"], capture_output=True, text=True, check=True
+    )
     assert "--phi_max" in result.stdout
     assert "torch" not in result.stderr

@@ -29,7 +29,9 @@ HOSTILE = "<script>alert(1)</script> $\\x$"
 
 
 def test_every_product_has_a_sound_header():
-    products = run(**write(), stages="rmclean, unet, cnn", galactic_rm=5, write_cubes=True, prefix="a3376_", out_dir="caf\u00e9")
+    products = run(
+        **write(), stages="rmclean, unet, cnn", galactic_rm=5, write_cubes=True, prefix="a3376_", out_dir="caf\u00e9"
+    )
     for name, product in PRODUCTS.items():
         with fits.open(products["files"][name]) as file:
             file.verify("exception")
@@ -39,19 +41,28 @@ def test_every_product_has_a_sound_header():
         assert WCS(header).has_celestial
         assert "phi_max = 300" in header["HISTORY"]
         assert header["LAMSQ0"] == pytest.approx(BAND.lambda0_sq_m2, rel=0.02)
-    depths = WCS(products.header("unet_restored_tot")).sub([3]).pixel_to_world_values(np.arange(len(products["unet_restored_tot"])))
+    depths = (
+        WCS(products.header("unet_restored_tot"))
+        .sub([3])
+        .pixel_to_world_values(np.arange(len(products["unet_restored_tot"])))
+    )
     for name in ("unet_restored_tot", "FDF_clean_tot"):
         assert depths[products[name][:, Y, X].argmax()] == pytest.approx(RM, abs=1.5)
         assert products[name][:, Y, X].max() == pytest.approx(FLUX, rel=0.08)
     for part in ("real", "im"):
-        assert products[f"unet_fdf_{part}"][:, Y, X].sum() == pytest.approx(products[f"FDF_CC_{part}"][:, Y, X].sum(), abs=0.1 * FLUX)
+        assert products[f"unet_fdf_{part}"][:, Y, X].sum() == pytest.approx(
+            products[f"FDF_CC_{part}"][:, Y, X].sum(), abs=0.1 * FLUX
+        )
 
 
 def test_the_component_table_is_a_whole_model():
     products = run(**busy_field(16))
     data, table = fits.getdata("Q.fits")[0] + 1j * fits.getdata("U.fits")[0], products["unet_components"]
     assert len(table) == np.nansum(products["unet_n_components"])
-    misfit = [data[:, y, x] - component_model(table[(table["y"] == y) & (table["x"] == x)], MGCLS) for y, x in set(zip(table["y"], table["x"], strict=True))]
+    misfit = [
+        data[:, y, x] - component_model(table[(table["y"] == y) & (table["x"] == x)], MGCLS)
+        for y, x in set(zip(table["y"], table["x"], strict=True))
+    ]
     assert np.std(np.real(misfit)) == pytest.approx(0.9e-3, rel=0.08)
 
 
@@ -94,7 +105,10 @@ def test_vectors_and_the_beam_are_right_on_a_turned_image(monkeypatch):
         assert (start.position_angle(end).deg - expected_deg + 90) % 180 == pytest.approx(90, abs=5)
 
     for name, kind in (("b_vectors.reg", "ds9"), ("b_vectors.crtf", "crtf")):
-        line = min(Regions.read(products["files"][name], format=kind), key=lambda line: line.start.separation(wcs.pixel_to_world(X, Y)))
+        line = min(
+            Regions.read(products["files"][name], format=kind),
+            key=lambda line: line.start.separation(wcs.pixel_to_world(X, Y)),
+        )
         assert_along(line.start, line.end, ANGLE_DEG + 90)
     monkeypatch.setattr(Gallery, "save", lambda _, name, figure, caption: figures.update({name: figure}))
     sky_maps.draw_maps(Gallery(Path()), staged_maps.Maps(Path("out"), ""), 3, 1)

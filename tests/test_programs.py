@@ -27,7 +27,11 @@ def test_fitsverify_passes_every_product():
     np.savetxt("one.txt", columns())
     Path("where.csv").write_text("name,ra,dec\none,10,20")
     everything = {"stages": "rmclean, unet, cnn", "galactic_rm": 5, "write_cubes": True, "catalogue": True}
-    runs = run(**write(), **everything, out_dir="\u00e9" * 60), run(spectra="one.txt", positions="where.csv", **everything), run(**write(), **everything, threshold=1e5, out_dir="empty")
+    runs = (
+        run(**write(), **everything, out_dir="\u00e9" * 60),
+        run(spectra="one.txt", positions="where.csv", **everything),
+        run(**write(), **everything, threshold=1e5, out_dir="empty"),
+    )
     files = [path for products in runs for path in products["files"].values() if path.suffix == ".fits"]
     assert output_of("fitsverify", "-q", *files).count("verification OK") == len(files)
 
@@ -44,7 +48,9 @@ def test_ds9_reads_the_faraday_depth_and_the_vectors():
         xpaget rmdl regions -system image
         kill %1
     """
-    depth, *regions = output_of("xvfb-run", "-a", "bash", "-c", script, env={**os.environ, "XPA_METHOD": "local", "HOME": str(Path.cwd())}).splitlines()
+    depth, *regions = output_of(
+        "xvfb-run", "-a", "bash", "-c", script, env={**os.environ, "XPA_METHOD": "local", "HOME": str(Path.cwd())}
+    ).splitlines()
     assert float(depth) == pytest.approx(RM, abs=2)
     ends = np.array([match[1].split(",") for line in regions if (match := re.match(r"line\((.*?)\)", line))], float)
     assert np.hypot(ends[:, ::2].mean(1) - 1 - X, ends[:, 1::2].mean(1) - 1 - Y).min() < 2
@@ -54,10 +60,23 @@ def test_chromium_shows_the_report_and_runs_none_of_its_text():
     keys = write()
     set_cards("Q", OBJECT='<script>document.title="ran"</script>')
     report = run(**keys, stages="rmclean, unet, cnn", plots=True)["files"]["report.html"]
-    probe = '<script>onload = () => document.body.append("drawn:" + [...document.images].filter(image => image.naturalWidth).length)</script>'
+    drawn = "[...document.images].filter(image => image.naturalWidth).length"
+    probe = f'<script>onload = () => document.body.append("drawn:" + {drawn})</script>'
     Path("probed.html").write_text(report.read_text() + probe)
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync".split()
-    flags += ["--host-resolver-rules=MAP * ~NOTFOUND", "--user-data-dir=profile", *["--no-sandbox"] * (os.geteuid() == 0)]
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--disable-quic",
+        "--no-first-run",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+    ]
+    flags += [
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        "--user-data-dir=profile",
+        *["--no-sandbox"] * (os.geteuid() == 0),
+    ]
     page = output_of("chromium", *flags, "--dump-dom", Path("probed.html").absolute().as_uri())
     assert f"drawn:{len(list(Path('out').glob('fig_*.png')))}" in page
     assert "<title>rmdl_task report: &lt;script&gt;" in page
@@ -78,7 +97,15 @@ faraday:
 """
     )
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    output_of(os.environ["RMDL_STIMELA"], "-b", "native", "run", "recipe.yml", "faraday", env={**os.environ, "PATH": path, "HOME": str(Path.cwd())})
+    output_of(
+        os.environ["RMDL_STIMELA"],
+        "-b",
+        "native",
+        "run",
+        "recipe.yml",
+        "faraday",
+        env={**os.environ, "PATH": path, "HOME": str(Path.cwd())},
+    )
     assert fits.getdata("rmdl_out/t_unet_rm_residual.fits")[Y, X] == pytest.approx(RM + 3.5, abs=2)
     assert fits.getdata("rmdl_out/t_unet_fdf_tot.fits").shape[1:] == (26, 31)
     assert not Path("rmdl_out/t_report.html").exists()

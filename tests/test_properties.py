@@ -18,7 +18,9 @@ def test_tiling_changes_nothing(shape, monkeypatch):
     monkeypatch.setattr(plan, "_tile_shape", lambda *_: shape)
     tiled = run(**keys)
     assert_same_maps(whole, tiled, exact=False)
-    first, second = (np.sort(np.array(products["unet_components"]), order=["y", "x", "rank"]) for products in (whole, tiled))
+    first, second = (
+        np.sort(np.array(products["unet_components"]), order=["y", "x", "rank"]) for products in (whole, tiled)
+    )
     np.testing.assert_allclose(first["rm"], second["rm"], atol=0.1)
 
 
@@ -31,7 +33,13 @@ def test_channel_order_changes_nothing():
     def shuffle(file):
         file[0].data = file[0].data[:, order]
         header = file[0].header
-        header.update({f"{key}{new + 1:04}": header[f"{key}{old + 1:04}"] for new, old in enumerate(order) for key in ("FREQ", "FREL", "FREH")})
+        header.update(
+            {
+                f"{key}{new + 1:04}": header[f"{key}{old + 1:04}"]
+                for new, old in enumerate(order)
+                for key in ("FREQ", "FREL", "FREH")
+            }
+        )
 
     edit("QUI", shuffle)
     np.savetxt("noise.txt", sigma[order])
@@ -47,7 +55,9 @@ def test_flux_unit_changes_only_fluxes(factor, unit):
     scaled = run(**keys)
     for name in ("unet_rm", "phiPeakPIfit_rm2", "cnn_p_complex", "snr", "unet_frac_pol"):
         np.testing.assert_allclose(scaled[name], plain[name], atol=0.03, err_msg=name)
-    np.testing.assert_allclose(scaled["unet_pol_int"] / (1 if unit[0] == "m" else factor), plain["unet_pol_int"], rtol=5e-3)
+    np.testing.assert_allclose(
+        scaled["unet_pol_int"] / (1 if unit[0] == "m" else factor), plain["unet_pol_int"], rtol=5e-3
+    )
 
 
 @pytest.mark.parametrize("turn_deg", [33, -100])

@@ -29,14 +29,28 @@ def test_products_equal_those_of_the_rm_tools_commands():
         program, *arguments = command.split()
         subprocess.run([Path(sys.executable).with_name(program), *arguments], check=True, capture_output=True)
 
-    cubes = ["FDF_real_dirty", "FDF_im_dirty", "FDF_tot_dirty", "RMSF_real", "RMSF_im", "FDF_clean_real", "FDF_clean_im", "FDF_CC_tot"]
+    cubes = [
+        "FDF_real_dirty",
+        "FDF_im_dirty",
+        "FDF_tot_dirty",
+        "RMSF_real",
+        "RMSF_im",
+        "FDF_clean_real",
+        "FDF_clean_im",
+        "FDF_CC_tot",
+    ]
     for name in [*cubes, "FDF_maxPI", "FDF_peakRM", "RMSF_FWHM", "CLEAN_nIter"]:
         theirs = fits.getdata(f"{name}.fits").squeeze()
         # Rounding can swap the order of two equally high clean components.
         share = 1e-2 if "CC" in name else 1e-3 if "clean" in name else 1e-5
         np.testing.assert_allclose(ours[name], theirs, atol=share * np.abs(theirs).max(), err_msg=name)
-    np.testing.assert_allclose(ours["phiPeakPIfit_rm2"], fits.getdata("peak_phiPeakPIfit_rm2.fits").squeeze(), atol=0.01)
-    assert np.nanmax(np.abs(angle_offset(ours["polAngle0Fit_deg"], fits.getdata("peak_polAngle0Fit_deg.fits").squeeze()))) < 0.05
+    np.testing.assert_allclose(
+        ours["phiPeakPIfit_rm2"], fits.getdata("peak_phiPeakPIfit_rm2.fits").squeeze(), atol=0.01
+    )
+    assert (
+        np.nanmax(np.abs(angle_offset(ours["polAngle0Fit_deg"], fits.getdata("peak_polAngle0Fit_deg.fits").squeeze())))
+        < 0.05
+    )
     assert ours.header("FDF_real_dirty")["LAMSQ0"] == pytest.approx(fits.getheader("FDF_real_dirty.fits")["LAMSQ0"])
 
 

@@ -143,7 +143,10 @@ def test_dask_gives_the_same_products_when_a_worker_is_killed(small_tiles):
     from distributed import Client, LocalCluster
 
     keys, killed = {**busy_field(96, 0.1), "stages": "rmclean, unet, cnn"}, []
-    with LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster, Client(cluster) as client:
+    with (
+        LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None) as cluster,
+        Client(cluster) as client,
+    ):
         victim = next(iter(client.run(os.getpid).values()))
 
         def kill():
@@ -162,10 +165,17 @@ def test_dask_gives_the_same_products_when_a_worker_is_killed(small_tiles):
 
 def test_cluster_files():
     keys = write()
-    for text, words in (("cluster_class: subprocess.Popen", "not a Dask cluster"), ("[unclosed", "cannot be used"), ("workers: 2", "cluster_class")):
+    for text, words in (
+        ("cluster_class: subprocess.Popen", "not a Dask cluster"),
+        ("[unclosed", "cannot be used"),
+        ("workers: 2", "cluster_class"),
+    ):
         Path("cluster.yaml").write_text(text)
         assert words in refusal(**keys, scheduler="cluster.yaml")
-    Path("cluster.yaml").write_text("cluster_class: distributed.LocalCluster\ncluster_kwargs: {n_workers: 1, host: 127.0.0.1, dashboard_address: null}")
+    Path("cluster.yaml").write_text(
+        "cluster_class: distributed.LocalCluster\ncluster_kwargs: "
+        "{n_workers: 1, host: 127.0.0.1, dashboard_address: null}"
+    )
     assert_same_maps(run(**keys, scheduler="cluster.yaml"), run(**keys, out_dir="serial"))
 
 

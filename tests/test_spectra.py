@@ -12,7 +12,9 @@ from rmdl_task.io.text import read_spectrum
 
 
 def columns(rm=40.0, second=0.0, flux=0.05):
-    data = flux * (component(BAND, rm, 0.5) + second * component(BAND, rm + 80))[:, 0] + 1e-3 * noise(np.random.default_rng(0), len(BAND))
+    data = flux * (component(BAND, rm, 0.5) + second * component(BAND, rm + 80))[:, 0] + 1e-3 * noise(
+        np.random.default_rng(0), len(BAND)
+    )
     return np.c_[BAND.freq_hz, np.full(len(BAND), 0.5), data.real, data.imag, np.full((len(BAND), 3), 1e-3)]
 
 
@@ -36,7 +38,9 @@ FORMS = {
 def test_saved_forms_read_like_a_clean_file(text):
     Path("s.txt").write_bytes(text.encode())
     spectrum = read_spectrum(Path("s.txt"))
-    np.testing.assert_array_equal(np.c_[spectrum.band.freq_hz, spectrum.i, spectrum.q, spectrum.u, spectrum.sigma], columns()[:, :5])
+    np.testing.assert_array_equal(
+        np.c_[spectrum.band.freq_hz, spectrum.i, spectrum.q, spectrum.u, spectrum.sigma], columns()[:, :5]
+    )
     np.testing.assert_allclose(spectrum.band.width_hz, BAND.width_hz)
 
 
@@ -65,11 +69,20 @@ def test_each_spectrum_gets_a_row_with_its_own_band():
     np.savetxt("double \u03b1.txt", columns(-20, 0.6)[3:, [0, 2, 3, 5, 6]])
     np.savetxt("empty.txt", columns(flux=0))
     Path("where.csv").write_text("Name,RA,Dec\nthin,10,20\nempty,30,40\ndouble \u03b1,50,60\n", encoding="utf-8")
-    products = run(spectra="*.txt", stages="rmclean, unet, cnn", galactic_rm=15, positions="where.csv", catalogue=True, write_cubes=True)
+    products = run(
+        spectra="*.txt",
+        stages="rmclean, unet, cnn",
+        galactic_rm=15,
+        positions="where.csv",
+        catalogue=True,
+        write_cubes=True,
+    )
     double, empty, thin = products["spectra"]
     assert [row["name"] for row in (double, empty, thin)] == ["double \\u03b1", "empty", "thin"]
     assert (thin["unet_rm"], thin["rmclean_rm_residual"], double["unet_rm"]) == pytest.approx((40, 25, -20), abs=0.5)
-    assert (thin["unet_frac_pol"], double["n_channels"], double["unet_n_components"]) == pytest.approx((0.1, 21, 2), rel=0.02)
+    assert (thin["unet_frac_pol"], double["n_channels"], double["unet_n_components"]) == pytest.approx(
+        (0.1, 21, 2), rel=0.02
+    )
     assert thin["cnn_p_complex"] < 0.5 < double["cnn_p_complex"]
     assert thin["sigmaAddC"] < 1 < double["sigmaAddC"]
     assert double["mom2CCFDF"] == pytest.approx(39, abs=3)
@@ -87,12 +100,22 @@ def test_the_map_is_skipped_without_positions(caplog):
     assert "skipped" in caplog.text
 
 
-@pytest.mark.parametrize("text", ["name,ra,dec\n007,150,-30.5", "\ufeffTargets\r\nID;RAJ2000;DEJ2000\r\n007;10:00:00;-30:30:00\r\n", "# name ra dec\n007 10h00m00s -30d30m00s", None])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name,ra,dec\n007,150,-30.5",
+        "\ufeffTargets\r\nID;RAJ2000;DEJ2000\r\n007;10:00:00;-30:30:00\r\n",
+        "# name ra dec\n007 10h00m00s -30d30m00s",
+        None,
+    ],
+)
 def test_tables_of_positions(text):
     if text:
         Path("p.csv").write_bytes(text.encode())
     else:
-        Table({"name": ["007"], "RA": [np.radians(150)], "Dec": [-30.5]}, units={"RA": "rad", "Dec": "deg"}).write("p.fits")
+        Table({"name": ["007"], "RA": [np.radians(150)], "Dec": [-30.5]}, units={"RA": "rad", "Dec": "deg"}).write(
+            "p.fits"
+        )
     names, where = read_positions("p.csv" if text else "p.fits")
     assert names == ["007"]
     assert (where.ra.deg[0], where.dec.deg[0]) == pytest.approx((150, -30.5))
@@ -100,7 +123,9 @@ def test_tables_of_positions(text):
 
 def test_arrays_in_memory():
     cube = np.moveaxis(np.array([[columns(40), columns(-70), columns(flux=0)]] * 2), 2, 0)[::-1]
-    found = rmdl_task.analyse(BAND.freq_hz[::-1], cube[..., 2], cube[..., 3], 1e-3, i=cube[..., 1], galactic_rm=10, write_cubes=True)
+    found = rmdl_task.analyse(
+        BAND.freq_hz[::-1], cube[..., 2], cube[..., 3], 1e-3, i=cube[..., 1], galactic_rm=10, write_cubes=True
+    )
     np.testing.assert_allclose(found["unet_rm_residual"], [[30, -80, np.nan]] * 2, atol=0.5)
     assert found["FDF_tot_dirty"].shape == (len(found["phi"]), 2, 3)
     assert rmdl_task.analyse(*columns()[:, [0, 2, 3, 5]].T, stages="unet")["unet_rm"] == pytest.approx(40, abs=0.5)

@@ -27,7 +27,10 @@ TINY_PAPER |= {"cnn_preset": "paper", "cnn_width": 2, "cnn_epochs": 1, "cnn_trai
 
 def regression(checkpoint=None, fail_after=None):
     torch.manual_seed(0)
-    network, x = torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Dropout(0.1), torch.nn.Linear(8, 1)), torch.randn(200, 3)
+    network, x = (
+        torch.nn.Sequential(torch.nn.Linear(3, 8), torch.nn.Dropout(0.1), torch.nn.Linear(8, 1)),
+        torch.randn(200, 3),
+    )
     calls = iter(range(fail_after or 10**6))
 
     def loss(network, batch):
@@ -58,26 +61,37 @@ def test_plateau_schedule_is_that_of_torch():
     reference = torch.optim.lr_scheduler.ReduceLROnPlateau(optimiser, factor=0.1, patience=5, min_lr=1e-7)
     for epoch in range(1, len(losses)):
         reference.step(losses[epoch])
-        assert Schedule(100, 256, 1e-5, "plateau").rate(0, losses[: epoch + 1]) == pytest.approx(optimiser.param_groups[0]["lr"])
+        assert Schedule(100, 256, 1e-5, "plateau").rate(0, losses[: epoch + 1]) == pytest.approx(
+            optimiser.param_groups[0]["lr"]
+        )
 
 
 def test_training_that_only_harms_keeps_the_first_weights():
     network, x = torch.nn.Linear(1, 1, bias=False), torch.ones(40, 1)
     network.weight.data.fill_(1)
-    train(network, lambda net, batch: (net(batch[0]) - batch[1]).square().mean(), [x, -x], [x, x], Schedule(2, 10, 0.1), 0)
+    train(
+        network, lambda net, batch: (net(batch[0]) - batch[1]).square().mean(), [x, -x], [x, x], Schedule(2, 10, 0.1), 0
+    )
     assert network.weight.item() == 1
 
 
 def test_paper_pixels_lie_between_3_and_30_sigma():
     total = np.array([[2.0, 7, 60, 70]] * 2)
-    assert paper_training.training_pixels(total, np.array([[1.0], [3]]) * np.ones(4)).tolist() == [False, True, True, False]
+    assert paper_training.training_pixels(total, np.array([[1.0], [3]]) * np.ones(4)).tolist() == [
+        False,
+        True,
+        True,
+        False,
+    ]
 
 
 def test_paper_unet_learns():
     rng = np.random.default_rng(0)
     data = observed(component(MGCLS, rng.uniform(-40, 40, 400), rng.uniform(0, 3, 400)), 50, rng)[0]
     recipe = paper_training.Recipe(width=4, epochs=8, observed=400, simulated=400, learning_rate=3e-3, batch=32)
-    losses = paper_training.train_paper(FaradayOperator(MGCLS, depth_axis_radm2(64, 2), CPU), whiten(data), recipe, 0).card["history"]["validation"]
+    losses = paper_training.train_paper(
+        FaradayOperator(MGCLS, depth_axis_radm2(64, 2), CPU), whiten(data), recipe, 0
+    ).card["history"]["validation"]
     assert min(losses) < 0.85 * losses[0]
 
 
@@ -137,9 +151,13 @@ def test_pickles_and_newer_formats_are_refused(monkeypatch):
 
 
 def test_the_shipped_weights_can_be_made_again():
-    make_weights.main(["--examples", "1200", "--bands", "4", "--epochs", "3", "--batch", "64", "--device", "cpu", "--out", "made"])
+    make_weights.main(
+        ["--examples", "1200", "--bands", "4", "--epochs", "3", "--batch", "64", "--device", "cpu", "--out", "made"]
+    )
     for name in ("unet", "cnn"):
-        made, shipped = (model_file.read_tensors(folder / f"{name}.safetensors")[1] for folder in (Path("made"), model_file.SHIPPED))
+        made, shipped = (
+            model_file.read_tensors(folder / f"{name}.safetensors")[1] for folder in (Path("made"), model_file.SHIPPED)
+        )
         assert made["architecture"] == shipped["architecture"]
         assert made["history"]["training"][-1] < made["history"]["training"][0]
         assert shipped["command"] in (model_file.SHIPPED / f"{name}.md").read_text()

@@ -4,10 +4,19 @@ import numpy as np
 from RMutils.util_RM import measure_fdf_complexity, measure_qu_complexity
 
 
-def sigma_add(freq_hz: np.ndarray, polarisation: np.ndarray, sigma: np.ndarray, amplitude: float, angle_deg: float, rm_radm2: float) -> float:
+def sigma_add(
+    freq_hz: np.ndarray,
+    polarisation: np.ndarray,
+    sigma: np.ndarray,
+    amplitude: float,
+    angle_deg: float,
+    rm_radm2: float,
+) -> float:
     """The scatter about a thin source, beyond the noise and in its units. The spectrum should be flat, as Q/I is."""
     with np.errstate(all="ignore"):
-        found = measure_qu_complexity(freq_hz, polarisation.real, polarisation.imag, sigma, sigma, amplitude, angle_deg, rm_radm2)[0]
+        found = measure_qu_complexity(
+            freq_hz, polarisation.real, polarisation.imag, sigma, sigma, amplitude, angle_deg, rm_radm2
+        )[0]
     return float(found["sigmaAddC"])
 
 

@@ -25,7 +25,14 @@ class _Transform:
         band = self.band
         # Its depth axis must be symmetric about 0, and lambda0^2 must be given, or each tile would get its own.
         result = do_rmsynth_planes(
-            weighted.real, weighted.imag, band.lambda_sq_m2, self.depths_radm2, np.ones(len(band)), band.lambda0_sq_m2, 64, 1e-7
+            weighted.real,
+            weighted.imag,
+            band.lambda_sq_m2,
+            self.depths_radm2,
+            np.ones(len(band)),
+            band.lambda0_sq_m2,
+            64,
+            1e-7,
         )
         # It takes the mean where we need the sum, and drops the pixel axis if there is one pixel.
         return (len(band) * result.FDFcube.reshape(len(self.depths_radm2), -1).T).astype(np.complex64, order="C")

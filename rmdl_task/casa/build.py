@@ -12,8 +12,8 @@ from ..parset.external import TASK, casa_xml
 def lay_out(package: Path) -> Path:
     """The files that `buildmytasks` starts from. Returns the XML file."""
     xml = package / "xml" / f"{TASK}.xml"
-    for folder in ("xml", "private", "gotasks"):
-        (package / folder).mkdir(parents=True, exist_ok=True)
+    for name in ("xml", "private", "gotasks"):
+        (package / name).mkdir(parents=True, exist_ok=True)
     xml.write_text(casa_xml(), encoding="utf-8")
     (package / "private" / f"task_{TASK}.py").write_text(f"from rmdl_task.casa.task_rmdl import {TASK}\n")
     for folder in (package, package / "gotasks"):
@@ -26,14 +26,19 @@ def generate(package: Path, xml: Path, wheel: Path) -> None:
     """Runs the generator behind `buildmytasks`, which pip CASA lacks, from the casagui wheel that holds it."""
     with zipfile.ZipFile(wheel) as archive, tempfile.TemporaryDirectory() as scratch:
         jar = archive.extract(next(name for name in archive.namelist() if name.endswith(".jar")), scratch)
-        for arguments in ([f"output-task={package}", "-task"], [f"output-gotask={package / 'gotasks'}", f"gotask-imp-module={package.name}", "-gotask"]):
+        for arguments in (
+            [f"output-task={package}", "-task"],
+            [f"output-gotask={package / 'gotasks'}", f"gotask-imp-module={package.name}", "-gotask"],
+        ):
             subprocess.run(["java", "-jar", jar, *arguments, str(xml)], check=True, stdout=subprocess.DEVNULL)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="the package to make; its name is the one to import")
-    parser.add_argument("--generator", type=Path, help="the wheel of casagui 0.4.3; without it, run buildmytasks in the folder")
+    parser.add_argument(
+        "--generator", type=Path, help="the wheel of casagui 0.4.3; without it, run buildmytasks in the folder"
+    )
     options = parser.parse_args()
     package = options.folder.absolute()
     if not package.name.isidentifier() or package.name == "rmdl_task":

@@ -17,7 +17,7 @@ class _CasaLog(logging.Handler):
 
 
 def rmdl(parset: str, *values: Any) -> dict[str, str]:
-    """CASA passes every parameter, by position in the XML's order, so only those that were changed overrule the parset."""
+    """CASA passes every parameter, in the XML's order, so only those that were changed overrule the parset."""
     changed = {
         option.name: value
         for option, value in zip(OPTIONS.values(), values, strict=True)

@@ -22,10 +22,18 @@ ARCHITECTURE = {
     "summary": 32,
     "dense": 96,
 }
-POPULATION = Population(count_odds=(0.64, 0.28, 0.08), thick_chance=0.22, slight_width=0, snr_range=(4.5, 3000), unresolved_chance=0.25, known_index_chance=0.3)
+POPULATION = Population(
+    count_odds=(0.64, 0.28, 0.08),
+    thick_chance=0.22,
+    slight_width=0,
+    snr_range=(4.5, 3000),
+    unresolved_chance=0.25,
+    known_index_chance=0.3,
+)
 # The share of complex sources for which the probabilities are calibrated, at and beyond these S/N.
 PRIOR_SNR, PRIOR_COMPLEX = (7.0, 150.0), (0.22, 0.6)
 _SNR_CEILING = 1000.0  # no calibration is good enough to show more
+_CALIBRATOR_SNR, _UNDECIDED = 2000.0, 0.45
 
 
 def _effective_noise(brightest: Brightest) -> Tensor:
@@ -79,7 +87,9 @@ def classify(network: nn.Module, instrument: Instrument, brightest: Brightest) -
     """The probability of being complex, and the class: thin, unless that probability is over one half."""
     logits = predict(network, with_context(*network_inputs(instrument, brightest)))
     thin, several, thick = probabilities(logits, brightest.snr).T
-    p_complex = 1 - thin
+    # On a calibrator, what lies under the ripple floor may be real or not. The data cannot tell.
+    under_floor = (brightest.snr > _CALIBRATOR_SNR) & (brightest.leftover.snr < RIPPLE_FLOOR * brightest.snr)
+    p_complex = torch.where(under_floor, (1 - thin).clamp_max(_UNDECIDED), 1 - thin)
     return p_complex, torch.where(p_complex > 0.5, 2.0 + (thick > several), 1.0)
 
 
@@ -88,5 +98,13 @@ def outside_training(instrument: Instrument, brightest: Brightest) -> Tensor:
     short, long = band.lambda_sq_edges_m2
     odd_band = not FREQUENCY_RATIOS[0] <= (long.max() / short.min()) ** 0.5 <= FREQUENCY_RATIOS[1]
     narrowed = instrument.coarsening(spectra) > 4
-    smeared = (brightest.thin.parameters[0].abs() - 1) * band.resolution_radm2 > max(2 * band.half_sensitivity_radm2, 6 * band.resolution_radm2)
-    return narrowed | smeared | (spectra.channels < TRAINED_CHANNELS[0]) | (brightest.snr < POPULATION.snr_range[0]) | odd_band
+    smeared = (brightest.thin.parameters[0].abs() - 1) * band.resolution_radm2 > max(
+        2 * band.half_sensitivity_radm2, 6 * band.resolution_radm2
+    )
+    return (
+        narrowed
+        | smeared
+        | (spectra.channels < TRAINED_CHANNELS[0])
+        | (brightest.snr < POPULATION.snr_range[0])
+        | odd_band
+    )

@@ -79,7 +79,10 @@ def train_paper(band: Band, recipe: Recipe, seed: int, device: torch.device, che
 
     def examples(count: int) -> list[Tensor]:
         tables = (table_one(band, min(_CHUNK, count - start), draw) for start in range(0, count, _CHUNK))
-        parts = [(network_input(operator, table.polarisation, weight), (table.second_amplitude > 0).long()) for table in tables]
+        parts = [
+            (network_input(operator, table.polarisation, weight), (table.second_amplitude > 0).long())
+            for table in tables
+        ]
         return [torch.cat(tensors) for tensors in zip(*parts, strict=True)]
 
     def loss(network: nn.Module, batch: Examples) -> Tensor:
@@ -87,9 +90,13 @@ def train_paper(band: Band, recipe: Recipe, seed: int, device: torch.device, che
 
     torch.manual_seed(seed)
     network = Inception(**architecture(recipe.width)).to(device)
-    schedule = Schedule(recipe.epochs, recipe.batch, recipe.learning_rate, decay="none", optimiser="sgd", clip_gradient=False)
+    schedule = Schedule(
+        recipe.epochs, recipe.batch, recipe.learning_rate, decay="none", optimiser="sgd", clip_gradient=False
+    )
     identity = f"{recipe} {band.freq_hz.sum()} {band.lambda0_sq_m2}"
-    history = train(network, loss, examples(recipe.training), examples(recipe.validation), schedule, seed, checkpoint, identity)
+    history = train(
+        network, loss, examples(recipe.training), examples(recipe.validation), schedule, seed, checkpoint, identity
+    )
     return Trained(network, {"kind": KIND, "architecture": architecture(recipe.width), "history": history})
 
 

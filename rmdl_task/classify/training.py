@@ -33,7 +33,9 @@ def class_loss(network: nn.Module, batch: Examples) -> Tensor:
     return functional.cross_entropy(forward(network, with_context(cells, context)), label)
 
 
-def train_on_prior(examples: int, bands: int, schedule: Schedule, seed: int, device: torch.device, checkpoint: Path) -> Trained:
+def train_on_prior(
+    examples: int, bands: int, schedule: Schedule, seed: int, device: torch.device, checkpoint: Path
+) -> Trained:
     torch.manual_seed(seed)
     network = Inception(**ARCHITECTURE).to(device)  # type: ignore[arg-type]
     training, validation = split(across_bands(simulated_examples, examples, bands, seed, device), 0.97)
@@ -41,7 +43,9 @@ def train_on_prior(examples: int, bands: int, schedule: Schedule, seed: int, dev
     return Trained(network, {"kind": KIND, "architecture": ARCHITECTURE, "history": history})
 
 
-def adapt(shipped: Trained, instrument: Instrument, observed: Brightest, seed: int, examples: int = TUNING_EXAMPLES) -> Trained:
+def adapt(
+    shipped: Trained, instrument: Instrument, observed: Brightest, seed: int, examples: int = TUNING_EXAMPLES
+) -> Trained:
     """Goes on training with the prior's sources, at the S/N, depths and flags of the observation."""
     training, validation = split(in_one_band(simulated_examples, instrument, observed, examples, seed), 0.8)
     network = copy.deepcopy(shipped.network)

@@ -19,7 +19,9 @@ def model_spectrum(found: Components, depths_radm2: Tensor, lambda0_sq_m2: float
         profile = (-0.5 * distance.square() / (sigma.square() + (step / 2) ** 2)).softmax(1)
         profile = torch.where(found.slab[:, None], (0.5 + (3**0.5 * sigma - distance) / step).clamp(0, 1), profile)
         flux = torch.polar(pol_int, 2 * (angle.deg2rad() + rm * lambda0_sq_m2))
-        total += torch.view_as_complex(torch.view_as_real(flux[:, None] * profile / profile.sum(1, keepdim=True)).nan_to_num(0.0))
+        total += torch.view_as_complex(
+            torch.view_as_real(flux[:, None] * profile / profile.sum(1, keepdim=True)).nan_to_num(0.0)
+        )
     return total
 
 

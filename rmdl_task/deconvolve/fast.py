@@ -82,7 +82,10 @@ class _Selection:
         price = torch.maximum(price * excess, self.floor[pixel])
         cost, margin = fit.cost, self.cost[pixel] - fit.cost - (model.count - self.count[pixel]) * price
         if isinstance(model, Slab):
-            cost, margin = torch.minimum(self.cost[pixel], fit.cost + _SLAB_HANDICAP_CHI2 * excess), margin - _SLAB_CHI2 * excess
+            cost, margin = (
+                torch.minimum(self.cost[pixel], fit.cost + _SLAB_HANDICAP_CHI2 * excess),
+                margin - _SLAB_CHI2 * excess,
+            )
             margin = margin - self.found.slab[pixel] * _SLAB_HANDICAP_CHI2 * excess
         wins = where(margin > 0)
         if not len(wins):
@@ -93,7 +96,9 @@ class _Selection:
         kept = 1 - (margin / excess / _HANDOVER_CHI2)[wins].clamp_max(1)
         shift = kept * (self.found.rm_mean[pixel] - new.rm_mean).nan_to_num(0)
         dispersion = new.rm_dispersion + kept * (self.found.rm_dispersion[pixel] - new.rm_dispersion).nan_to_num(0)
-        new = replace(new, rm_mean=new.rm_mean + shift, rm_mean_err=new.rm_mean_err.hypot(shift), rm_dispersion=dispersion)
+        new = replace(
+            new, rm_mean=new.rm_mean + shift, rm_mean_err=new.rm_mean_err.hypot(shift), rm_dispersion=dispersion
+        )
         self.found.put(pixel, new)
         self.cost[pixel], self.count[pixel] = cost[wins], model.count
 

@@ -88,7 +88,9 @@ def measure(model: Model, spectra: Spectra, fit: Fit, leakage_radm2: float = 0.0
         surviving = turn.sin() / turn
         by_width = size * (turn.cos() - surviving) / width
         size_with_width = cos * cov[0, 3] + sin * cov[1, 3]
-        size_var = surviving.square() * size_var + by_width.square() * own[3] + 2 * surviving * by_width * size_with_width
+        size_var = (
+            surviving.square() * size_var + by_width.square() * own[3] + 2 * surviving * by_width * size_with_width
+        )
         pol_int, variance_err = pol_int * surviving.abs(), width / 6 * own[3].sqrt()
 
     leakage = depth.abs() * radm2 < leakage_radm2

@@ -30,7 +30,9 @@ class AttentionGate(nn.Module):
 
     def __init__(self, skip: int, coarse: int) -> None:
         super().__init__()
-        self.score = nn.Sequential(convolution(skip + coarse, skip // 2), nn.ReLU(inplace=True), convolution(skip // 2, 1))
+        self.score = nn.Sequential(
+            convolution(skip + coarse, skip // 2), nn.ReLU(inplace=True), convolution(skip // 2, 1)
+        )
 
     def forward(self, skip: Tensor, coarse: Tensor) -> Tensor:
         return torch.cat([skip * self.score(torch.cat([skip, coarse], 1)).sigmoid(), coarse], 1)
@@ -39,7 +41,9 @@ class AttentionGate(nn.Module):
 class UNet(nn.Module):
     """Maps (spectrum, cell, inputs) to (spectrum, cell, outputs). Each level after the first halves the cells."""
 
-    def __init__(self, inputs: int, outputs: int, widths: Sequence[int], dropout: float = 0, normalise: bool = False) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, widths: Sequence[int], dropout: float = 0, normalise: bool = False
+    ) -> None:
         super().__init__()
         self.width = widths[0]
         self.down = nn.ModuleList(ResidualBlock(a, b, dropout, normalise) for a, b in pairwise([inputs, *widths]))

@@ -22,7 +22,13 @@ _WEAKEST_SNR, _WEAKEST_SHARE = 5.0, 0.1  # of a further peak that counts as a co
 
 
 def architecture(width: int) -> dict:
-    return {"inputs": 2, "outputs": 2, "widths": [width * 2**level for level in range(LEVELS)], "dropout": 0.2, "normalise": True}
+    return {
+        "inputs": 2,
+        "outputs": 2,
+        "widths": [width * 2**level for level in range(LEVELS)],
+        "dropout": 0.2,
+        "normalise": True,
+    }
 
 
 def padded(spectrum: Tensor) -> Tensor:
@@ -67,7 +73,9 @@ def _peaks(dense: Tensor, depths: Tensor, reference: float) -> tuple[Tensor, Ten
     return depth.gather(0, order), variance.gather(0, order), flux.gather(0, order)
 
 
-def read_components(dense: Tensor, operator: FaradayOperator, instrument: Instrument, spectra: Spectra, leakage_radm2: float = 0.0) -> Components:
+def read_components(
+    dense: Tensor, operator: FaradayOperator, instrument: Instrument, spectra: Spectra, leakage_radm2: float = 0.0
+) -> Components:
     """Nothing is fitted. The errors are those that the noise and the misfit would give a fit with these values."""
     response = instrument.response
     depths = torch.tensor(operator.depths_radm2 / response.resolution_radm2, dtype=torch.float32, device=dense.device)
@@ -77,9 +85,13 @@ def read_components(dense: Tensor, operator: FaradayOperator, instrument: Instru
     chi2 = power(residual)
 
     def measured(count: int, pixel: Tensor) -> Components:
-        parameters = torch.cat([depth[:count], variance[:count].clamp_max(response.max_variance), spectra.index_prior[:1]])
+        parameters = torch.cat(
+            [depth[:count], variance[:count].clamp_max(response.max_variance), spectra.index_prior[:1]]
+        )
         fit = Fit(parameters, torch.view_as_real(flux[:count]).transpose(1, 2), residual, chi2, chi2)
-        return measure(Gaussians(response, instrument.depth_limit, count), spectra.take(pixel), fit.take(pixel), leakage_radm2)
+        return measure(
+            Gaussians(response, instrument.depth_limit, count), spectra.take(pixel), fit.take(pixel), leakage_radm2
+        )
 
     found = measured(1, where(counts > 0))
     for count in range(2, MAX_COMPONENTS + 1):

@@ -43,12 +43,16 @@ def training_pixels(total_intensity: np.ndarray, channel_noise: np.ndarray) -> n
     return (level > 3 * sigma) & (level < 30 * sigma)
 
 
-def simulate_like(operator: FaradayOperator, peak: Tensor, peak_rm_radm2: Tensor, count: int, draw: Draw) -> tuple[Tensor, Tensor]:
+def simulate_like(
+    operator: FaradayOperator, peak: Tensor, peak_rm_radm2: Tensor, count: int, draw: Draw
+) -> tuple[Tensor, Tensor]:
     """Table 2: noise-free Q + iU and true Faraday spectra of Gaussian mixtures, drawn from the data's peaks."""
     band, shape = operator.band, (5, count)
     components = 1 + draw.integers(5, count)
     present = torch.arange(5, device=draw.device)[:, None] < components
-    amplitude, rm, angle = (values[draw.integers(len(peak), *shape)] for values in (peak.abs(), peak_rm_radm2, peak.angle() / 2))
+    amplitude, rm, angle = (
+        values[draw.integers(len(peak), *shape)] for values in (peak.abs(), peak_rm_radm2, peak.angle() / 2)
+    )
     fwhm = draw.uniform(1, 10, *shape) * band.resolution_radm2 / MGCLS.resolution_radm2
     sources = Sources(
         flux=amplitude * present / components,
@@ -70,7 +74,10 @@ def make_examples(operator: FaradayOperator, observed: Spectra, simulated: int, 
     cell = dirty.abs().argmax(1)
     peak, peak_rm = dirty.gather(1, cell[:, None])[:, 0], weight.new_tensor(operator.depths_radm2)[cell]
     sizes = [min(_CHUNK, simulated - start) for start in range(0, simulated, _CHUNK)]
-    mock, truth = (torch.cat(part) for part in zip(*(simulate_like(operator, peak, peak_rm, size, draw) for size in sizes), strict=True))
+    mock, truth = (
+        torch.cat(part)
+        for part in zip(*(simulate_like(operator, peak, peak_rm, size, draw) for size in sizes), strict=True)
+    )
     mock_weight = weight[draw.integers(len(weight), simulated)]
 
     truth = torch.cat([torch.zeros_like(dirty), truth])
@@ -95,10 +102,14 @@ def semi_supervised_loss(network: nn.Module, batch: Examples, operator: FaradayO
     misfit = (torch.view_as_real(residual).square().sum(2) * unflagged).sum(1)
     error = (output - truth).square().sum((1, 2))
     observed = ~simulated
-    return BETA * (misfit * observed).sum() / observed.sum().clamp_min(1) + (error * simulated).sum() / simulated.sum().clamp_min(1)
+    return BETA * (misfit * observed).sum() / observed.sum().clamp_min(1) + (
+        error * simulated
+    ).sum() / simulated.sum().clamp_min(1)
 
 
-def train_paper(operator: FaradayOperator, observed: Spectra, recipe: Recipe, seed: int, checkpoint: Path | None = None) -> Trained:
+def train_paper(
+    operator: FaradayOperator, observed: Spectra, recipe: Recipe, seed: int, checkpoint: Path | None = None
+) -> Trained:
     """Where the observation has fewer pixels than the recipe asks for, the simulations shrink in proportion."""
     device = observed.data.device
     observed = observed.take(slice(recipe.observed))
@@ -117,4 +128,12 @@ def train_paper(operator: FaradayOperator, observed: Spectra, recipe: Recipe, se
     data_hash = hashlib.sha256(observed.data.cpu().numpy().tobytes() + operator.depths_radm2.tobytes()).hexdigest()
     history = train(network, loss, training, validation, schedule, seed, checkpoint, f"{recipe} {data_hash}")
     card = {"kind": KIND, "architecture": architecture(recipe.width), "history": history}
-    return Trained(network, {**card, "observed": len(observed), "simulated": simulated, "test_loss": mean_loss(network, loss, test, recipe.batch)})
+    return Trained(
+        network,
+        {
+            **card,
+            "observed": len(observed),
+            "simulated": simulated,
+            "test_loss": mean_loss(network, loss, test, recipe.batch),
+        },
+    )

@@ -35,7 +35,7 @@ def network_inputs(instrument: Instrument, brightest: Brightest) -> tuple[Tensor
 
 
 def read_maps(output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Position logits (spectrum, cell, map), dispersion times lambda0^2 (spectrum, cell), count logits (spectrum, K)."""
+    """Position logits (spectrum, cell, map), dispersion * lambda0^2 (spectrum, cell), count logits (spectrum, K)."""
     return output[..., :POSITION_MAPS], output[..., POSITION_MAPS], output[..., POSITION_MAPS + 1 :].mean(1)
 
 

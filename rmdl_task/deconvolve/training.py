@@ -70,7 +70,9 @@ def observed_misfit(network: nn.Module, instrument: Instrument, observed: Bright
     return total.mean()
 
 
-def train_on_prior(examples: int, bands: int, schedule: Schedule, seed: int, device: torch.device, checkpoint: Path) -> Trained:
+def train_on_prior(
+    examples: int, bands: int, schedule: Schedule, seed: int, device: torch.device, checkpoint: Path
+) -> Trained:
     torch.manual_seed(seed)
     network = UNet(**ARCHITECTURE).to(device)  # type: ignore[arg-type]
     training, validation = split(across_bands(simulated_examples, examples, bands, seed, device), 0.97)
@@ -78,7 +80,9 @@ def train_on_prior(examples: int, bands: int, schedule: Schedule, seed: int, dev
     return Trained(network, {"kind": KIND, "architecture": ARCHITECTURE, "history": history})
 
 
-def adapt(shipped: Trained, instrument: Instrument, observed: Brightest, seed: int, examples: int = ADAPTATION_EXAMPLES) -> Trained:
+def adapt(
+    shipped: Trained, instrument: Instrument, observed: Brightest, seed: int, examples: int = ADAPTATION_EXAMPLES
+) -> Trained:
     """The paper's Eq. 6: simulations drawn like the data, plus beta times the misfit to the data themselves."""
     training, validation = split(in_one_band(simulated_examples, instrument, observed, examples, seed), 0.9)
     draw = Draw(seed, instrument.device)

@@ -70,9 +70,13 @@ class Brightest(PerPixel):
         """The dirty spectrum, the residual and the RMSF, centred on the component and turned to make it real."""
         weight = self.spectra.weight
         amplitude = self.thin.amplitude[0]
-        phase = torch.addcmul(amplitude[1].atan2(amplitude[0]), instrument.response.offset, self.thin.parameters[0], value=2)
+        phase = torch.addcmul(
+            amplitude[1].atan2(amplitude[0]), instrument.response.offset, self.thin.parameters[0], value=2
+        )
         real, imag = weight * phase.cos(), -weight * phase.sin()
-        dirty, residual = (instrument.window(times(part, real, imag)) for part in (self.spectra.data, self.thin.residual))
+        dirty, residual = (
+            instrument.window(times(part, real, imag)) for part in (self.spectra.data, self.thin.residual)
+        )
         return dirty, residual, instrument.window(torch.stack([weight.square(), torch.zeros_like(weight)]))
 
     def context(self, instrument: Instrument) -> list[Tensor]:

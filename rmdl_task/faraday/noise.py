@@ -98,7 +98,9 @@ class _SourceRemover:
         peak = self.search.peak(data, spectra.weight)
         share = peak.snr.square() / data.square().sum((0, 1))
         trials = 1 + 7 * self.search.limit
-        return trials * (1 - share).clamp_min(0) ** (spectra.channels - 1 - removed).clamp_min(1) < _SOURCE_CHANCE, peak.depth
+        return trials * (1 - share).clamp_min(0) ** (spectra.channels - 1 - removed).clamp_min(
+            1
+        ) < _SOURCE_CHANCE, peak.depth
 
     def masked(self, values: np.ndarray, sigma: np.ndarray) -> np.ndarray:
         """|Q + iU|^2, with NaN for the samples that hold a source."""
@@ -137,12 +139,21 @@ def _channel_sigma(power: np.ndarray, block_variance: np.ndarray) -> np.ndarray:
 
 def _noise_power(samples: Samples, remover: _SourceRemover, sigma: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each block the plainest estimate that emission has not inflated, and its variance over sigma^2."""
-    power = np.stack([remover.masked(samples.values, sigma), remover.projected(samples.values, sigma), remover.projected(samples.differences, sigma)])
+    power = np.stack(
+        [
+            remover.masked(samples.values, sigma),
+            remover.projected(samples.values, sigma),
+            remover.projected(samples.differences, sigma),
+        ]
+    )
     # Where most samples hold a source, the rest hold faint ones.
     enough = np.maximum(MIN_SAMPLES, 0.6 * np.isfinite(samples.values).sum((0, 3)))[..., None]
     variance = np.stack([_block_variance(part / sigma[:, None, None, None] ** 2, enough) for part in power])
     chosen = (variance <= _EMISSION_EXCESS * np.fmin.reduce(variance)).argmax(0)
-    best, variance = np.take_along_axis(power, chosen[None, None, ..., None], 0)[0], np.take_along_axis(variance, chosen[None], 0)[0]
+    best, variance = (
+        np.take_along_axis(power, chosen[None, None, ..., None], 0)[0],
+        np.take_along_axis(variance, chosen[None], 0)[0],
+    )
     # Differences remove stripes and offsets along with the emission, but in one channel alone those are interference.
     ratio = _channel_sigma(power[1], variance) / _channel_sigma(best, variance)
     striped = ratio > 1.5 * np.nanmedian(ratio)
@@ -174,7 +185,9 @@ def _smooth_map(blocks: np.ndarray, samples: Samples, shape: tuple[int, int]) ->
     blocks, rest = blocks[nearest], rest[nearest]
     # Crossed differences cancel gradients and seams, which leaves the scatter of the estimates.
     crossed = np.diff(np.diff(np.where(valid, rest, np.nan), axis=0), axis=1) / 2
-    scatter = 1.5 * float(np.nanmedian(np.abs(crossed)) if np.isfinite(crossed).any() else np.median(np.abs(rest[valid])))
+    scatter = 1.5 * float(
+        np.nanmedian(np.abs(crossed)) if np.isfinite(crossed).any() else np.median(np.abs(rest[valid]))
+    )
     smooth = ndimage.gaussian_filter(ndimage.median_filter(rest, 3, mode="mirror"), 0.6, mode="nearest")
     steady = ndimage.median_filter(blocks, 3, mode="nearest")
     # A pattern that the trend cannot follow, but that several blocks share, is taken as it is.
@@ -191,7 +204,10 @@ def _smooth_map(blocks: np.ndarray, samples: Samples, shape: tuple[int, int]) ->
     in_blocks = np.meshgrid(y / samples.block_pixels - 0.5, x / samples.block_pixels - 0.5, indexing="ij")
     found = terms(y[:, None], x) @ trend + ndimage.map_coordinates(smooth, in_blocks, order=1, mode="nearest")
     # Nodes lie at the centres and on the edges of blocks, and one on an edge belongs to both sides.
-    sides = [[((np.arange(count) - back) // 2).clip(0, last - 1) for back in (0, 1)] for count, last in zip(found.shape, floor.shape, strict=True)]
+    sides = [
+        [((np.arange(count) - back) // 2).clip(0, last - 1) for back in (0, 1)]
+        for count, last in zip(found.shape, floor.shape, strict=True)
+    ]
     return np.max([found, *(floor[np.ix_(rows, columns)] for rows, columns in product(*sides))], 0), scatter
 
 
@@ -213,7 +229,11 @@ def measure_noise(samples: Samples, band: Band, shape: tuple[int, int], phi_max_
         colour = (colour - np.median(colour[np.isfinite(sigma)])).astype(np.float32)
         power = np.where(np.isfinite(variance)[..., None], power / sigma[:, None, None, None] ** 2, np.float32(np.nan))
         low, high = colour < 0, colour > 0
-        tilts = 0.5 * np.log(_block_variance(power[high]) / _block_variance(power[low])) / (np.median(colour[high]) - np.median(colour[low]))
+        tilts = (
+            0.5
+            * np.log(_block_variance(power[high]) / _block_variance(power[low]))
+            / (np.median(colour[high]) - np.median(colour[low]))
+        )
         tilt, scatter = _smooth_map(tilts, samples, shape)
         tilt *= np.isfinite(tilts).sum() >= 9 and np.nanstd(tilts) > 1.5 * scatter + 0.02
 
@@ -221,12 +241,14 @@ def measure_noise(samples: Samples, band: Band, shape: tuple[int, int], phi_max_
         tilt_there = ndimage.map_coordinates(tilt, [samples.y / step, samples.x / step], order=1, mode="nearest")
         power /= np.exp(2 * tilt_there.astype(np.float32) * colour[:, None, None, None])
         correction = _channel_sigma(power, _block_variance(power))
-        level = _smooth_map(0.5 * np.log(_block_variance(power / correction[:, None, None, None] ** 2)), samples, shape)[0]
+        level = _smooth_map(
+            0.5 * np.log(_block_variance(power / correction[:, None, None, None] ** 2)), samples, shape
+        )[0]
     return NoiseModel(sigma * correction, colour, CoarseGrid(np.stack([level, tilt]).astype(np.float32), step))
 
 
 def total_intensity_excess(values: np.ndarray, sigma: np.ndarray, band: Band) -> np.ndarray:
-    """How many times noisier than Q and U each channel of Stokes I is, from (channel, sample) values about a smooth fit."""
+    """Each channel's noise in Stokes I over that in Q and U, from (channel, sample) values about a smooth fit."""
     excess = np.ones(len(band))
     log_freq = np.log(band.freq_hz / band.reference_hz)
     with _blanks_allowed():

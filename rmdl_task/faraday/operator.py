@@ -26,7 +26,9 @@ class FaradayOperator:
         samples = math.ceil(2 * np.abs(depths_radm2).max() * (long - short).max() / _TURN_PER_SAMPLE_RAD)
         # Eq. 4: the mean over the narrow channels within each wide one.
         offsets = (np.arange(samples) + 0.5) / samples - 0.5
-        averaged = sum(measurement_matrix(band.freq_hz + offset * band.width_hz, depths_radm2) for offset in offsets) / samples
+        averaged = (
+            sum(measurement_matrix(band.freq_hz + offset * band.width_hz, depths_radm2) for offset in offsets) / samples
+        )
         turn = np.exp(-2j * depths_radm2 * lambda0_sq_m2)
         self._averaged, self._centres = (
             torch.tensor(matrix * turn, dtype=torch.complex64, device=device)

@@ -44,7 +44,11 @@ def random_instrument(rng: np.random.Generator, device: torch.device) -> Instrum
     def log_uniform(low: float, high: float) -> float:
         return float(low * (high / low) ** rng.random())
 
-    ratio = 1 + log_uniform(FREQUENCY_RATIOS[0] - 1, FREQUENCY_RATIOS[1] - 1) if rng.random() < 0.4 else rng.uniform(1.3, 2.7)
+    ratio = (
+        1 + log_uniform(FREQUENCY_RATIOS[0] - 1, FREQUENCY_RATIOS[1] - 1)
+        if rng.random() < 0.4
+        else rng.uniform(1.3, 2.7)
+    )
     channels = round(log_uniform(8, 20) if rng.random() < 0.3 else log_uniform(*TRAINED_CHANNELS))
     channels = max(channels, round(8 * (ratio - 1)))
     edges_hz = 1e9 * (np.geomspace if rng.random() < 0.3 else np.linspace)(1, ratio, channels + 1)
@@ -91,7 +95,9 @@ def _index_and_prior(spectra: Spectra, population: Population, draw: Draw, obser
 def _ripple(band: Band, snr: Tensor, draw: Draw) -> Tensor:
     """Calibration errors, most often on the brightest sources: standing waves and channel-to-channel scatter."""
     count = len(snr)
-    position = torch.tensor((band.freq_hz - band.freq_hz[0]) / np.ptp(band.freq_hz), device=draw.device).float()[:, None]
+    position = torch.tensor((band.freq_hz - band.freq_hz[0]) / np.ptp(band.freq_hz), device=draw.device).float()[
+        :, None
+    ]
     ripple = draw.uniform(0, 0.7, count) * draw.noise(len(band), count)
     for _ in range(2):
         turns = draw.log_uniform(0.7, max(2, len(band) / 4), count) * position + draw.uniform(0, 1, count)
@@ -109,7 +115,9 @@ def _channel_noise(band: Band, count: int, draw: Draw) -> Tensor:
     return torch.where(position < lost.floor(), torch.inf, sigma)
 
 
-def simulate(instrument: Instrument, population: Population, count: int, draw: Draw, like: Brightest | None = None) -> Simulation:
+def simulate(
+    instrument: Instrument, population: Population, count: int, draw: Draw, like: Brightest | None = None
+) -> Simulation:
     """Sources from the prior. With `like`, their S/N, depths, flags and indices are those of observed spectra."""
     band, response = instrument.band, instrument.response
     shape = (len(population.count_odds), count)
@@ -138,7 +146,11 @@ def simulate(instrument: Instrument, population: Population, count: int, draw: D
         draw.uniform(-0.3, 1, *shape).clamp_min(0) * population.slight_width,
     )
     # Thick components are brightened to stay visible at the top of the band.
-    flux = draw.uniform(0.03, 1, *shape) * draw.uniform(0.5, 1, *shape) / (-2 * (spread * (1 + shortest) / 2) ** 2).exp().clamp_min(0.1)
+    flux = (
+        draw.uniform(0.03, 1, *shape)
+        * draw.uniform(0.5, 1, *shape)
+        / (-2 * (spread * (1 + shortest) / 2) ** 2).exp().clamp_min(0.1)
+    )
     profile = torch.where(thick, draw.choice([0.5, 0.25, 0.1, 0.15], *shape), int(Profile.GAUSSIAN))
     depth, dispersion = _depths(instrument, population, centre, present, draw), spread / response.reference
     sources = Sources(

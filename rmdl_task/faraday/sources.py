@@ -66,7 +66,9 @@ def observe(band: Band, sources: Sources, generator: torch.Generator | None = No
         if sources.break_hz is not None:
             log_size = log_size - (freq_hz - band.reference_hz) / sources.break_hz
         phase = 2 * (sources.angle_rad[:, None] + sources.rm_radm2[:, None] * lambda_sq_m2)
-        parts = torch.complex(phase.cos(), phase.sin()) * (sources.flux[:, None] * _envelope(sources, lambda_sq_m2, cells))
+        parts = torch.complex(phase.cos(), phase.sin()) * (
+            sources.flux[:, None] * _envelope(sources, lambda_sq_m2, cells)
+        )
         total = total + weight * log_size.exp() * parts.sum(0)
     return total
 

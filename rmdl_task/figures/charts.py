@@ -22,7 +22,14 @@ def draw_band(gallery: Gallery, band: Band, noise: np.ndarray, dropped: tuple, u
     factor, unit = flux_scale(float(np.median(noise)), unit)
     channels.errorbar(band.freq_hz / 1e6, factor * noise, xerr=band.width_hz / 2e6, fmt=".", color=UNET, ms=4)
     if dropped:
-        channels.vlines([hz / 1e6 for _, hz, _ in dropped], 0, 0.06, RMCLEAN, transform=channels.get_xaxis_transform(), label="dropped")
+        channels.vlines(
+            [hz / 1e6 for _, hz, _ in dropped],
+            0,
+            0.06,
+            RMCLEAN,
+            transform=channels.get_xaxis_transform(),
+            label="dropped",
+        )
         channels.legend(frameon=False)
     channels.set(xlabel="Frequency (MHz)", ylabel=f"Q/U noise ({unit})" if unit else "Q/U noise")
     if noise.max() > 5 * noise.min():
@@ -36,7 +43,9 @@ def draw_losses(gallery: Gallery, histories: dict[str, dict[str, list[float]]]) 
     if not histories:
         return
     figure = new_figure(5 * len(histories), 3.6)
-    for axes, (name, history) in zip(figure.subplots(1, len(histories), squeeze=False)[0], histories.items(), strict=True):
+    for axes, (name, history) in zip(
+        figure.subplots(1, len(histories), squeeze=False)[0], histories.items(), strict=True
+    ):
         epochs = np.arange(1, len(history["training"]) + 1)
         axes.plot(epochs, history["training"], ".-", color=UNET, label="training")
         axes.plot(epochs, history["validation"][1:], ".--", color=RMCLEAN, label="validation")
@@ -64,12 +73,21 @@ def compare_methods(gallery: Gallery, values: dict[str, np.ndarray]) -> dict[str
     for chosen, label, colour in ((single, "One component", UNET), (~single, "Several components", RMCLEAN)):
         if chosen.any():
             scatter.plot(classical[chosen], rm[chosen], ".", ms=3, color=colour, label=label, rasterized=True)
-            histogram.hist((difference / error)[chosen].clip(-5, 5), np.linspace(-5, 5, 41), histtype="step", color=colour)
+            histogram.hist(
+                (difference / error)[chosen].clip(-5, 5), np.linspace(-5, 5, 41), histtype="step", color=colour
+            )
             within = 100 * np.mean(np.abs(difference[chosen]) < 3 * error[chosen])
-            agreement[label] = f"{within:.1f}% of {chosen.sum()} RMs agree within 3 sigma; the median difference is {np.median(difference[chosen]):+.2f} rad/m2"
+            agreement[label] = (
+                f"{within:.1f}% of {chosen.sum()} RMs agree within 3 sigma; the median difference is "
+                f"{np.median(difference[chosen]):+.2f} rad/m2"
+            )
     scatter.axline((rm[0], rm[0]), slope=1, color=DIRTY, lw=0.8)
     scatter.set(xlabel=f"RMCLEAN RM ({DEPTH_LABEL})", ylabel=f"U-Net RM ({DEPTH_LABEL})")
     scatter.legend(frameon=False, markerscale=3)
     histogram.set(xlabel="(U-Net RM - RMCLEAN RM) / RMCLEAN error, clipped at 5", ylabel="Spectra")
-    gallery.save("comparison", figure, "U-Net against RMCLEAN. They should agree for single components; in blends RMCLEAN's peak is shifted.")
+    gallery.save(
+        "comparison",
+        figure,
+        "U-Net against RMCLEAN. They should agree for single components; in blends RMCLEAN's peak is shifted.",
+    )
     return agreement

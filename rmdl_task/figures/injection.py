@@ -20,5 +20,10 @@ def draw_injection(gallery: Gallery, table: Table, curves: dict) -> None:
     errors.set(xlabel="S/N", ylabel="RM scatter / quoted error", ylim=0)
     widths.axline((0, 0), slope=1, color=DIRTY, lw=0.8)
     top = float(np.max(table["true_fwhm"]))
-    widths.set(xlabel=f"True FWHM ({DEPTH_LABEL}), S/N over 20", ylabel=f"Measured FWHM ({DEPTH_LABEL})", xlim=(0, 1.05 * top), ylim=(0, 2.5 * top))
+    widths.set(
+        xlabel=f"True FWHM ({DEPTH_LABEL}), S/N over 20",
+        ylabel=f"Measured FWHM ({DEPTH_LABEL})",
+        xlim=(0, 1.05 * top),
+        ylim=(0, 2.5 * top),
+    )
     gallery.save("injection", figure, "Recovery of injected sources.")

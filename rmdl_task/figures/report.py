@@ -11,7 +11,15 @@ from .saving import Gallery
 
 
 def write_report(
-    path: Path, title: str, facts: dict[str, str], flags: dict[Flag, int], dropped: tuple, agreement: dict[str, str], gallery: Gallery, parset: str, warnings: list[str]
+    path: Path,
+    title: str,
+    facts: dict[str, str],
+    flags: dict[Flag, int],
+    dropped: tuple,
+    agreement: dict[str, str],
+    gallery: Gallery,
+    parset: str,
+    warnings: list[str],
 ) -> None:
     source = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
     page = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
@@ -22,7 +30,10 @@ def write_report(
         flags=[(flag, MEANINGS[flag], count) for flag, count in flags.items()],
         dropped=dropped,
         agreement=agreement,
-        figures=[(base64.b64encode(image.read_bytes()).decode(), image.name, caption, wide) for image, caption, wide in gallery.entries],
+        figures=[
+            (base64.b64encode(image.read_bytes()).decode(), image.name, caption, wide)
+            for image, caption, wide in gallery.entries
+        ],
         parset=parset,
     )
     path.write_text(page, encoding="utf-8", errors="backslashreplace")

@@ -36,7 +36,9 @@ class _Atlas:
     def __getitem__(self, name: str) -> np.ndarray:
         return self.maps.overview(name, _SIDE_PIXELS)
 
-    def panel(self, values: np.ndarray, label: str, colours: str, low: float, high: float, **stretch: object) -> tuple[Figure, aplpy.FITSFigure]:
+    def panel(
+        self, values: np.ndarray, label: str, colours: str, low: float, high: float, **stretch: object
+    ) -> tuple[Figure, aplpy.FITSFigure]:
         figure, header, grid = new_figure(7, 6, layout=None), self.maps.header, self.maps.grid
         panel = aplpy.FITSFigure(fits.PrimaryHDU(values, self.wcs.to_header()), figure=figure, auto_refresh=False)
         panel.show_colorscale(vmin=low, vmax=high if high > low else low + 1, cmap=colours, **stretch)
@@ -49,10 +51,20 @@ class _Atlas:
                 panel.ax.coords.grid(color="grey", alpha=0.5, linestyle=":")
             if "BMAJ" in header:
                 angle = beam_angle_deg(grid, header["BPA"])
-                panel.add_beam(major=header["BMAJ"], minor=header["BMIN"], angle=angle, facecolor="white", edgecolor="black")
+                panel.add_beam(
+                    major=header["BMAJ"], minor=header["BMIN"], angle=angle, facecolor="white", edgecolor="black"
+                )
         return figure, panel
 
-    def draw(self, name: str, values: np.ndarray, label: str, colours: str, caption: str, limits: tuple[float, float] | None = None) -> None:
+    def draw(
+        self,
+        name: str,
+        values: np.ndarray,
+        label: str,
+        colours: str,
+        caption: str,
+        limits: tuple[float, float] | None = None,
+    ) -> None:
         if np.isfinite(values).any():
             low, high = limits or (0, np.nanpercentile(values, 98))
             self.gallery.save(name, self.panel(values, label, colours, low, high)[0], caption)
@@ -65,12 +77,18 @@ class _Atlas:
         low, middle, high = np.nanpercentile(values, [5, 84, 99.9])
         factor, unit = flux_scale(high, self.maps.header["BUNIT"]) if name == "stokes_i_mean" else (1.0, "")
         low, middle, high = factor * low, factor * middle, factor * max(high, low + 8 * (middle - low))
-        stretch = {"stretch": "arcsinh", "vmid": low + max(2 * (middle - low), (high - low) / 100)} if high > low else {}
-        figure, panel = self.panel(factor * values, f"{words} ({unit})" if unit else words, "Blues", low, high, **stretch)
+        stretch = (
+            {"stretch": "arcsinh", "vmid": low + max(2 * (middle - low), (high - low) / 100)} if high > low else {}
+        )
+        figure, panel = self.panel(
+            factor * values, f"{words} ({unit})" if unit else words, "Blues", low, high, **stretch
+        )
         vectors = field_vectors(self.maps, max(1, round(beam_pixels), max(self.maps.shape) // _VECTORS_A_SIDE))
         ends = np.stack([np.stack(self.wcs.world_to_pixel(end), 1) for end in (vectors.start, vectors.end)], 1)
         panel.ax.add_collection(LineCollection(list(ends), colors="#ff7f0e", linewidths=1.1), autolim=False)
-        self.gallery.save("b_vectors", figure, f"{words}, with the direction of the magnetic field where it is known to 20 degrees.")
+        self.gallery.save(
+            "b_vectors", figure, f"{words}, with the direction of the magnetic field where it is known to 20 degrees."
+        )
 
 
 def _draw_rm(atlas: _Atlas, total_excess: float | None) -> None:
@@ -98,10 +116,29 @@ def draw_maps(gallery: Gallery, maps: Maps, beam_pixels: float, total_excess: fl
                     atlas.draw_vectors(beam_pixels)
                 _draw_rm(atlas, total_excess)
             if "unet_frac_pol" in maps:
-                atlas.draw("frac_pol", atlas["unet_frac_pol"], "Fractional polarisation", "viridis", "Fractional polarisation of the brightest component.")
+                atlas.draw(
+                    "frac_pol",
+                    atlas["unet_frac_pol"],
+                    "Fractional polarisation",
+                    "viridis",
+                    "Fractional polarisation of the brightest component.",
+                )
             if "cnn_p_complex" in maps:
-                atlas.draw("complexity", atlas["cnn_p_complex"], "P(Faraday-complex)", "plasma", "Probability that the spectrum is Faraday-complex.", (0, 1))
+                atlas.draw(
+                    "complexity",
+                    atlas["cnn_p_complex"],
+                    "P(Faraday-complex)",
+                    "plasma",
+                    "Probability that the spectrum is Faraday-complex.",
+                    (0, 1),
+                )
             if "unet_fwhm" in maps:
-                atlas.draw("width", atlas["unet_fwhm"], f"FWHM ({DEPTH_LABEL})", "cividis", "Width in Faraday depth of the brightest component.")
+                atlas.draw(
+                    "width",
+                    atlas["unet_fwhm"],
+                    f"FWHM ({DEPTH_LABEL})",
+                    "cividis",
+                    "Width in Faraday depth of the brightest component.",
+                )
     finally:
         astropy_log.setLevel(level)

@@ -25,7 +25,10 @@ def read_beams(image: Image, stokes_plane: int) -> np.ndarray:
         rows = image.beam_table
         rows = rows[rows[:, 1] == stokes_plane] if len(set(rows[:, 1])) > 1 else rows
         if len(rows) not in (1, planes):
-            raise InputError(f"{image.path} has {planes} channels but {len(rows)} rows in its BEAMS table. Cut the table as the cube was cut.")
+            raise InputError(
+                f"{image.path} has {planes} channels but {len(rows)} rows in its BEAMS table. "
+                "Cut the table as the cube was cut."
+            )
         beams[:] = rows[np.argsort(rows[:, 0]), 2:]
     elif "BMAJ" in header or "CLEANBMJ" in header:
         major, minor, angle = ("BMAJ", "BMIN", "BPA") if "BMAJ" in header else ("CLEANBMJ", "CLEANBMN", "CLEANBPA")
@@ -48,7 +51,13 @@ def outsized(beams: np.ndarray, freq_hz: np.ndarray) -> np.ndarray:
 def _covariance_deg2(beams: np.ndarray) -> np.ndarray:
     """In degrees east and north."""
     major, minor, angle = beams[..., 0] / FWHM_PER_SIGMA, beams[..., 1] / FWHM_PER_SIGMA, np.radians(beams[..., 2])
-    axes = np.stack([np.stack([major * np.sin(angle), major * np.cos(angle)], -1), np.stack([minor * np.cos(angle), -minor * np.sin(angle)], -1)], -1)
+    axes = np.stack(
+        [
+            np.stack([major * np.sin(angle), major * np.cos(angle)], -1),
+            np.stack([minor * np.cos(angle), -minor * np.sin(angle)], -1),
+        ],
+        -1,
+    )
     return axes @ axes.swapaxes(-1, -2)
 
 
@@ -69,7 +78,9 @@ def common_beam(beams: np.ndarray) -> np.ndarray:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            beam = Beams(major=np.maximum(major, minor).to("arcsec"), minor=np.minimum(major, minor).to("arcsec"), pa=angle).common_beam()
+            beam = Beams(
+                major=np.maximum(major, minor).to("arcsec"), minor=np.minimum(major, minor).to("arcsec"), pa=angle
+            ).common_beam()
     except BeamError:
         # Its iteration can fail on nearly equal beams. A circle round the longest axis always holds them all.
         return np.array([beams[:, :2].max(), beams[:, :2].max(), 0.0])

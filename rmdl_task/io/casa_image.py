@@ -31,7 +31,10 @@ def _beam_table(info: dict, channels: int, planes: int) -> np.ndarray | None:
         beams = [info["restoringbeam"]] * (channels * planes)
     else:
         return None
-    sizes = [[beam[key]["value"] * units.Unit(beam[key]["unit"]).to("deg") for key in ("major", "minor", "positionangle")] for beam in beams]
+    sizes = [
+        [beam[key]["value"] * units.Unit(beam[key]["unit"]).to("deg") for key in ("major", "minor", "positionangle")]
+        for beam in beams
+    ]
     return np.c_[np.array(list(np.ndindex(planes, channels)))[:, ::-1], sizes]
 
 
@@ -60,7 +63,10 @@ def _read(path: Path, scratch: Path) -> Image:
     else:
         planes, shape = [plane[None] for plane in planes], (1, *planes[0].shape)
 
-    array, step = DiskArray.create(scratch_file(scratch), (len(planes), *shape)), max(1, 2**22 // int(np.prod(shape[1:])))
+    array, step = (
+        DiskArray.create(scratch_file(scratch), (len(planes), *shape)),
+        max(1, 2**22 // int(np.prod(shape[1:]))),
+    )
     for plane in planes:
         for start in range(0, shape[0], step):
             array.append(plane[start : start + step])
@@ -80,7 +86,9 @@ def _read(path: Path, scratch: Path) -> Image:
 
 def open_casa_image(path: Path, scratch: Path) -> Image:
     if not (path / "table.dat").is_file():
-        raise InputError(f"{path} is a folder, not a CASA image. For channel images give a glob, such as {path / '*-Q-image.fits'}.")
+        raise InputError(
+            f"{path} is a folder, not a CASA image. For channel images give a glob, such as {path / '*-Q-image.fits'}."
+        )
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

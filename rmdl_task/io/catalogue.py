@@ -42,11 +42,23 @@ _FROM_RMCLEAN = {
     "rm_residual": "rmclean_rm_residual",
     "rm_residual_err": "rmclean_rm_residual_err",
 }
-_ALWAYS = {"snr": "snr", "p_complex": "cnn_p_complex", "faraday_class": "cnn_class", "galactic_rm": "galactic_rm", "galactic_rm_err": "galactic_rm_err"}
+_ALWAYS = {
+    "snr": "snr",
+    "p_complex": "cnn_p_complex",
+    "faraday_class": "cnn_class",
+    "galactic_rm": "galactic_rm",
+    "galactic_rm_err": "galactic_rm_err",
+}
 
 
 def write_catalogue(
-    path: Path, names: list[str], positions: SkyCoord, value: Callable[[str], np.ndarray], survey: dict, from_unet: bool, flux_unit: str
+    path: Path,
+    names: list[str],
+    positions: SkyCoord,
+    value: Callable[[str], np.ndarray],
+    survey: dict,
+    from_unet: bool,
+    flux_unit: str,
 ) -> None:
     """`value` gives a product at each position, and `survey` further columns, each one value or one a row."""
     count, sources = len(names), {**(_FROM_UNET if from_unet else _FROM_RMCLEAN), **_ALWAYS}
@@ -57,7 +69,9 @@ def write_catalogue(
         "cat_id": np.array([ascii_text(name) for name in names], str),
         "rm_width": value("unet_fwhm") / FWHM_PER_SIGMA,
         "rm_width_err": value("unet_fwhm_err") / FWHM_PER_SIGMA,
-        "Ncomp": np.nan_to_num(value("unet_n_components") if from_unet else np.isfinite(columns["rm"])).astype(np.int32),
+        "Ncomp": np.nan_to_num(value("unet_n_components") if from_unet else np.isfinite(columns["rm"])).astype(
+            np.int32
+        ),
         "flags": np.nan_to_num(value("flags"), nan=1).astype(np.int16),
         "complex_flag": np.where(np.isnan(p_complex), "U", np.where(p_complex > 0.5, "Y", "N")),
         "complex_test": np.where(np.isnan(p_complex), "None", "Convolutional neural networks - Brown 2019"),
@@ -73,5 +87,7 @@ def write_catalogue(
         for name in table.colnames:
             unit = table.standard_units.get(name, PRODUCTS[sources[name]].unit if name in sources else "")
             # The standard's Jy means Jy/beam for a peak value. Data in another unit must not pass for it.
-            table[name].unit = (flux_unit if unit == "Jy" and not flux_unit.startswith("Jy") else unit_of(unit, flux_unit)).replace(".m-2", "/m2") or None
+            table[name].unit = (
+                flux_unit if unit == "Jy" and not flux_unit.startswith("Jy") else unit_of(unit, flux_unit)
+            ).replace(".m-2", "/m2") or None
         table.write(path, format="fits")

@@ -32,7 +32,9 @@ def _from_cards(image: Image, planes: int, listed_hz: np.ndarray | None) -> Chan
     numbers = list(takewhile(lambda number: f"FREQ{number:04}" in header, count(1)))
     if not numbers:
         return None
-    freq_hz, low, high = (np.array([float(header.get(f"{key}{n:04}", np.nan)) for n in numbers]) for key in ("FREQ", "FREL", "FREH"))
+    freq_hz, low, high = (
+        np.array([float(header.get(f"{key}{n:04}", np.nan)) for n in numbers]) for key in ("FREQ", "FREL", "FREH")
+    )
     width_hz = np.where(high != low, np.abs(high - low), np.nan)
     if planes in (len(numbers), len(numbers) + int(header.get("NTERM", 0))):
         return Channels(planes - len(numbers), freq_hz, width_hz, per_plane=True)
@@ -55,14 +57,18 @@ def _from_axis(image: Image, axis: int | None, planes: int) -> tuple[np.ndarray,
     if kind.startswith("FREQ") and not kind.endswith(("LOG", "TAB", "2F")) and "2" not in kind:
         unit = str(header.get(f"CUNIT{axis}") or "").strip()
         if unit.lower() not in _HZ:
-            raise InputError(f"{image.path} has CUNIT{axis} = {unit!r} on its frequency axis. Set it to Hz, MHz or GHz.")
+            raise InputError(
+                f"{image.path} has CUNIT{axis} = {unit!r} on its frequency axis. Set it to Hz, MHz or GHz."
+            )
         scale = _HZ[unit.lower()]
         return image.linear_values(axis) * scale, np.full(planes, abs(image.step(axis) or np.nan) * scale)
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             wcs = WCS(header).sub([axis])
-            low, centre, high = (wcs.pixel_to_world(np.arange(planes) + side).to_value(units.Hz) for side in (-0.5, 0, 0.5))
+            low, centre, high = (
+                wcs.pixel_to_world(np.arange(planes) + side).to_value(units.Hz) for side in (-0.5, 0, 0.5)
+            )
     except (ValueError, TypeError, AttributeError):
         return unknown, unknown
     return centre, np.abs(high - low)
@@ -90,7 +96,10 @@ def apply_frequency_list(channels: Channels, listed_hz: np.ndarray, origin: str,
     """The list overrules a linear axis, unless it cannot be this cube's."""
     header_hz = channels.freq_hz
     if len(listed_hz) != len(header_hz):
-        raise InputError(f"{origin} has {len(listed_hz)} frequencies, but {cube} has {len(header_hz)} channels. List every channel, flagged ones too.")
+        raise InputError(
+            f"{origin} has {len(listed_hz)} frequencies, but {cube} has {len(header_hz)} channels. "
+            "List every channel, flagged ones too."
+        )
     if np.isfinite(header_hz).all():
         if same_frequencies(header_hz, listed_hz, SAME_CHANNEL if channels.per_plane else 1e-3):
             return channels
@@ -101,6 +110,13 @@ def apply_frequency_list(channels: Channels, listed_hz: np.ndarray, origin: str,
                 f"{listed_hz[worst]:.9g} Hz in the list and {header_hz[worst]:.9g} Hz there. Leave freq_file out."
             )
         if np.median(np.diff(listed_hz)) * (header_hz[-1] - header_hz[0]) < 0:
-            raise InputError(f"{origin} runs in the opposite direction to the frequency axis of {cube}. List the channels in the cube's order.")
-        log.info("freq_file overrules the frequency axis of %s, by up to %.4g MHz.", cube, np.abs(header_hz - listed_hz).max() / 1e6)
+            raise InputError(
+                f"{origin} runs in the opposite direction to the frequency axis of {cube}. "
+                "List the channels in the cube's order."
+            )
+        log.info(
+            "freq_file overrules the frequency axis of %s, by up to %.4g MHz.",
+            cube,
+            np.abs(header_hz - listed_hz).max() / 1e6,
+        )
     return Channels(channels.first_plane, listed_hz, np.full(len(listed_hz), np.nan))

@@ -34,7 +34,10 @@ class DiskArray:
         return np.dtype(self.dtype).kind in "iu"
 
     def read(self, index: tuple[Index, ...]) -> np.ndarray:
-        """Float32 values at all crossings of the indices, one for each axis. The map is closed again, to free memory."""
+        """Float32 values at all crossings of the indices, one for each axis.
+
+        The map is closed again, to free memory.
+        """
         stored = np.memmap(self.path, self.dtype, "r", self.offset, self.shape)
         if any(isinstance(part, np.ndarray) for part in index):
             index = np.ix_(*(np.arange(length)[part] for length, part in zip(self.shape, index, strict=True)))

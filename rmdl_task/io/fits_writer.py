@@ -22,7 +22,9 @@ class ImageFile:
         path.touch()
         self._file = path.open("r+b")
         self._file.write(text)
-        self._file.truncate(len(text) + -(-abs(header["BITPIX"]) // 8 * int(np.prod(shape)) // _BLOCK_BYTES) * _BLOCK_BYTES)
+        self._file.truncate(
+            len(text) + -(-abs(header["BITPIX"]) // 8 * int(np.prod(shape)) // _BLOCK_BYTES) * _BLOCK_BYTES
+        )
 
     def write(self, ys: slice, xs: slice, values: np.ndarray) -> None:
         """`values` is (y, x) or (plane, y, x). Plain writes, because a full disk kills a process that maps the file."""
@@ -41,7 +43,9 @@ class ImageFile:
         self._file.close()
 
 
-def write_table(path: Path, dtype: np.dtype, units: dict[str, str], parts: Iterable[np.ndarray], primary: fits.Header) -> None:
+def write_table(
+    path: Path, dtype: np.dtype, units: dict[str, str], parts: Iterable[np.ndarray], primary: fits.Header
+) -> None:
     """A binary table of numbers, from structured arrays that arrive one at a time."""
     header = fits.BinTableHDU(np.zeros(0, dtype)).header
     for number, name in enumerate(dtype.names or (), 1):

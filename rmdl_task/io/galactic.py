@@ -56,7 +56,9 @@ class FaradaySky:
                 ys = slice(start, min(start + chunk, rows))
                 strip = nodes.cut(ys, slice(0, columns))
                 for part, values in zip(found, self.values, strict=True):
-                    part[ys] = reproject_from_healpix((values, "galactic"), strip.wcs, shape_out=strip.shape, nested=self.nested)[0]
+                    part[ys] = reproject_from_healpix(
+                        (values, "galactic"), strip.wcs, shape_out=strip.shape, nested=self.nested
+                    )[0]
         return CoarseGrid(found, step)
 
 
@@ -93,7 +95,9 @@ def fetch_map() -> Path:
         log.info("Downloading the Galactic RM map from %s.", source)
         downloaded = None
         try:
-            downloaded = Path(download_cache.download_file(source, cache=False, timeout=_TIMEOUT_S, show_progress=False))
+            downloaded = Path(
+                download_cache.download_file(source, cache=False, timeout=_TIMEOUT_S, show_progress=False)
+            )
             read_map(downloaded)
             download_cache.import_file_to_cache(URL, str(downloaded))
         except (OSError, HTTPException, InputError) as error:

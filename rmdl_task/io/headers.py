@@ -23,7 +23,11 @@ def provenance(settings: Settings, notes: list[str]) -> fits.Header:
     header = fits.Header()
     header["ORIGIN"] = f"rmdl_task {VERSION}"
     header["RMDLVERS"] = VERSION, "version of rmdl_task"
-    lines = [f"{key} = {text}" for key in OPTIONS if key not in PRACTICAL_KEYS + PRESENTATION_KEYS and (text := as_text(getattr(settings, key)))]
+    lines = [
+        f"{key} = {text}"
+        for key in OPTIONS
+        if key not in PRACTICAL_KEYS + PRESENTATION_KEYS and (text := as_text(getattr(settings, key)))
+    ]
     for line in (*lines, *notes):
         for part in textwrap.wrap(ascii_text(line), 70, subsequent_indent="  ", break_on_hyphens=False):
             header.add_history(part)
@@ -43,14 +47,20 @@ def field_header(grid: SkyGrid, band: Band, beam: np.ndarray | None, target: str
     return header
 
 
-def product_header(product: Product, shared: fits.Header, shape: tuple[int, ...], flux_unit: str, phi_step_radm2: float) -> fits.Header:
+def product_header(
+    product: Product, shared: fits.Header, shape: tuple[int, ...], flux_unit: str, phi_step_radm2: float
+) -> fits.Header:
     header = fits.Header({"SIMPLE": True, "BITPIX": 16 if product.dtype == "int16" else -32, "NAXIS": len(shape)})
     header.update({f"NAXIS{number}": length for number, length in enumerate(reversed(shape), 1)})
-    per_rmsf = product.unit == FLUX and product.name.startswith(("FDF", "amp", "unet_restored")) and "CC" not in product.name
+    per_rmsf = (
+        product.unit == FLUX and product.name.startswith(("FDF", "amp", "unet_restored")) and "CC" not in product.name
+    )
     header["BUNIT"] = unit_of(product.unit, flux_unit), "per RMSF" if per_rmsf else ""
     header["PRODUCT"] = product.name
     if product.axis:
-        header.update(CTYPE3="FDEP", CUNIT3="rad/m2", CRPIX3=shape[0] // 2 + 1.0, CRVAL3=0.0, CDELT3=float(phi_step_radm2))
+        header.update(
+            CTYPE3="FDEP", CUNIT3="rad/m2", CRPIX3=shape[0] // 2 + 1.0, CRVAL3=0.0, CDELT3=float(phi_step_radm2)
+        )
     if product.name == "flags":
         for flag, meaning in MEANINGS.items():
             header[f"FLAG{flag.value}"] = flag.name, meaning

@@ -44,7 +44,12 @@ class Planes:
     def read(self, channels: Index, ys: Index, xs: Index) -> np.ndarray:
         """(channel, y, x)."""
         count, axes = len(self.array.shape), self.axes
-        parts = {axes.stokes: slice(self.stokes_plane, self.stokes_plane + 1), axes.spectral: channels, axes.y: ys, axes.x: xs}
+        parts = {
+            axes.stokes: slice(self.stokes_plane, self.stokes_plane + 1),
+            axes.spectral: channels,
+            axes.y: ys,
+            axes.x: xs,
+        }
         values = self.array.read(tuple(parts.get(number, slice(1)) for number in range(count, 0, -1)))
         wanted = [count - number for number in (axes.spectral, axes.y, axes.x) if number and number <= count]
         values = np.moveaxis(values, wanted, range(-len(wanted), 0))
@@ -69,7 +74,11 @@ class Image:
         header = self.header
         if header.get(f"CD{axis}_{axis}") and f"PC{axis}_{axis}" not in header:
             return float(header[f"CD{axis}_{axis}"])
-        return float(header[f"CDELT{axis}"]) * float(header.get(f"PC{axis}_{axis}", 1)) if f"CDELT{axis}" in header else None
+        return (
+            float(header[f"CDELT{axis}"]) * float(header.get(f"PC{axis}_{axis}", 1))
+            if f"CDELT{axis}" in header
+            else None
+        )
 
     def linear_values(self, axis: int) -> np.ndarray:
         offsets = np.arange(1, self.length(axis) + 1) - float(self.header.get(f"CRPIX{axis}", 1))
@@ -89,8 +98,12 @@ class Image:
         if unknown and self.length(spectral) == 1:
             spectral = unknown.pop()
         if len(sky) != 2 or unknown:
-            described = ", ".join(f"{types[number] or 'unnamed'} ({self.length(number)})" for number in range(1, count + 1))
-            raise InputError(f"{self.path} has axes {described}. Two sky axes, frequency and STOKES are needed; set its CTYPE cards.")
+            described = ", ".join(
+                f"{types[number] or 'unnamed'} ({self.length(number)})" for number in range(1, count + 1)
+            )
+            raise InputError(
+                f"{self.path} has axes {described}. Two sky axes, frequency and STOKES are needed; set its CTYPE cards."
+            )
         return Axes(sky[0], sky[1], spectral, stokes)
 
     @property
@@ -138,7 +151,11 @@ def _open_fits(path: Path, scratch: Path) -> Image:
             raise InputError(f"{path} holds no image. Give a FITS cube or a CASA image.")
         hdu.verify("silentfix+ignore")
         header = hdu.header.copy()
-        scaling = float(header.get("BSCALE", 1)), float(header.get("BZERO", 0)), header.get("BLANK") if header["BITPIX"] > 0 else None
+        scaling = (
+            float(header.get("BSCALE", 1)),
+            float(header.get("BZERO", 0)),
+            header.get("BLANK") if header["BITPIX"] > 0 else None,
+        )
         if isinstance(hdu, fits.CompImageHDU):
             array = DiskArray(scratch_file(scratch), 0, _DTYPES[header["BITPIX"]], hdu.shape, *scaling)
             # Whole tiles at a time, so that none is unpacked twice.
@@ -150,10 +167,14 @@ def _open_fits(path: Path, scratch: Path) -> Image:
             array = DiskArray(stored, hdu.fileinfo()["datLoc"], _DTYPES[header["BITPIX"]], hdu.shape, *scaling)
             needed = array.offset + np.dtype(array.dtype).itemsize * int(np.prod(hdu.shape))
             if stored.stat().st_size < needed:
-                raise InputError(f"{path} is cut short: it has {stored.stat().st_size} bytes of {needed}. Copy or download it again.")
+                raise InputError(
+                    f"{path} is cut short: it has {stored.stat().st_size} bytes of {needed}. Copy or download it again."
+                )
         beams = _beam_table(file)
         if header.get("CASAMBM") is True and beams is None and "BMAJ" not in header:
-            raise InputError(f"{path} says that it has a beam table (CASAMBM), but has none. Copy it again, or remove that card.")
+            raise InputError(
+                f"{path} says that it has a beam table (CASAMBM), but has none. Copy it again, or remove that card."
+            )
         return Image(path, header, array, beams)
 
 
@@ -170,4 +191,6 @@ def open_image(path: Path, scratch: Path) -> Image:
     except (OSError, EOFError, ValueError, KeyError, TypeError, fits.VerifyError) as error:
         if isinstance(error, OSError) and error.errno == errno.ENOSPC:
             raise
-        raise InputError(f"{path} cannot be read as FITS ({str(error).split('.')[0]}). Check the file, or copy it again.") from error
+        raise InputError(
+            f"{path} cannot be read as FITS ({str(error).split('.')[0]}). Check the file, or copy it again."
+        ) from error

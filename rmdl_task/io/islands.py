@@ -25,7 +25,9 @@ def island_peaks(maps: Maps, threshold: float, min_pixels: int = 1) -> tuple[np.
         count, above = count + found, np.pad(last, 1)
     y, x, snr, size = np.concatenate(pieces, 1)
     joined = np.concatenate(links, 1)
-    island = sparse.csgraph.connected_components(sparse.coo_array((np.ones(joined.shape[1]), joined), (count, count)), False)[1]
+    island = sparse.csgraph.connected_components(
+        sparse.coo_array((np.ones(joined.shape[1]), joined), (count, count)), False
+    )[1]
     order = np.argsort(-snr, kind="stable")
     peaks = order[np.sort(np.unique(island[order], return_index=True)[1])]
     peaks = peaks[np.bincount(island, size)[island[peaks]] >= min_pixels]

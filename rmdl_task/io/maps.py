@@ -4,8 +4,6 @@ import logging
 import warnings
 from pathlib import Path
 
-import numpy as np
-
 from ..errors import InputError
 from .disk_array import DiskArray
 from .image import Axes, Planes, open_image, scratch_file
@@ -24,7 +22,10 @@ def open_map(pattern: str, key: str, grid: SkyGrid, scratch: Path, interpolation
     if grid.matches(own) or (own.shape == grid.shape and not (own.on_sky and grid.on_sky)):
         return planes
     if not (own.on_sky and grid.on_sky):
-        raise InputError(f"{key} = {path} has shape {own.shape} and the cubes {grid.shape}, with no sky WCS to match them by. Regrid it.")
+        raise InputError(
+            f"{key} = {path} has shape {own.shape} and the cubes {grid.shape}, with no sky WCS to match them by. "
+            "Regrid it."
+        )
     from reproject import reproject_interp
 
     log.info("Regridding %s onto the cubes.", path.name)

@@ -23,20 +23,31 @@ def mock_header(band: Band, stokes: str, shape: tuple[int, ...], beam_pixels: fl
         header.update({f"CTYPE{number}": kind, f"CRVAL{number}": float(value), f"CDELT{number}": float(step)})
         header.update({f"CRPIX{number}": float(pixel), f"CUNIT{number}": unit})
     beam_deg = beam_pixels * PIXEL_DEG
-    header.update(RADESYS="FK5", EQUINOX=2000.0, BUNIT="Jy/beam", BMAJ=beam_deg, BMIN=beam_deg, BPA=0.0, OBJECT="Simulated field")
+    header.update(
+        RADESYS="FK5", EQUINOX=2000.0, BUNIT="Jy/beam", BMAJ=beam_deg, BMIN=beam_deg, BPA=0.0, OBJECT="Simulated field"
+    )
     if np.ptp(np.diff(band.freq_hz)) > 1:
         header["CTYPE3"] = "SPECLNMF"
         for number, (hz, width) in enumerate(zip(band.freq_hz, band.width_hz, strict=True), 1):
-            header.update({f"FREQ{number:04}": hz, f"FREL{number:04}": hz - width / 2, f"FREH{number:04}": hz + width / 2})
+            header.update(
+                {f"FREQ{number:04}": hz, f"FREL{number:04}": hz - width / 2, f"FREH{number:04}": hz + width / 2}
+            )
     return header
 
 
-def write_mock_cubes(folder: Path, band: Band, polarisation: np.ndarray, total: np.ndarray | None = None, beam_pixels: float = 3.0) -> dict[str, str]:
+def write_mock_cubes(
+    folder: Path, band: Band, polarisation: np.ndarray, total: np.ndarray | None = None, beam_pixels: float = 3.0
+) -> dict[str, str]:
     """From (channel, y, x) arrays. Returns the parset keys that name the files."""
     keys = {}
     for stokes, values in (("Q", polarisation.real), ("U", polarisation.imag), ("I", total)):
         if values is not None:
             path = folder / f"{stokes}.fits"
-            fits.writeto(path, values[None].astype(np.float32), mock_header(band, stokes, values.shape, beam_pixels), overwrite=True)
+            fits.writeto(
+                path,
+                values[None].astype(np.float32),
+                mock_header(band, stokes, values.shape, beam_pixels),
+                overwrite=True,
+            )
             keys[f"stokes_{stokes.lower()}"] = str(path)
     return keys

@@ -55,7 +55,9 @@ class Observation:
         return replace(self, stacks=stacks, number=self.number[channels], noise_factor=self.noise_factor[channels])
 
     def drop(self, bad: np.ndarray, reason: str) -> "Observation":
-        lost = tuple((int(number), float(hz), reason) for number, hz in zip(self.number[bad], self.freq_hz[bad], strict=True))
+        lost = tuple(
+            (int(number), float(hz), reason) for number, hz in zip(self.number[bad], self.freq_hz[bad], strict=True)
+        )
         for number, hz, _ in lost:
             log.info("Dropped channel %d (%.7g MHz): %s.", number, hz / 1e6, reason)
         if (~bad).sum() < MIN_CHANNELS:
@@ -81,7 +83,9 @@ def _from_separate_files(settings: Settings, scratch: Path) -> Sources:
             sources.setdefault(stokes, []).append((image, labels.index(stokes) if stokes in labels else 0))
     q_planes, u_planes = ({(image.path.resolve(), plane) for image, plane in sources[stokes]} for stokes in "QU")
     if q_planes & u_planes:
-        raise InputError(f"stokes_q and stokes_u are the same data, {min(q_planes & u_planes)[0]}. Give each its own file.")
+        raise InputError(
+            f"stokes_q and stokes_u are the same data, {min(q_planes & u_planes)[0]}. Give each its own file."
+        )
     return sources
 
 
@@ -112,14 +116,26 @@ def _one_grid_and_unit(sources: Sources) -> tuple[SkyGrid, str]:
         # Channel images repeat the same sky cards thousands of times.
         other_axes = [str(axis) for axis in (image.axes.spectral, image.axes.stokes)]
         sky_keys = ("CTYPE", "CR", "CD", "CUNIT", "PC", "PV", "RADE", "EQUINOX", "EPOCH", "LONPOLE", "LATPOLE")
-        cards = (image.shape, *((key, image.header[key]) for key in image.header if key.startswith(sky_keys) and key[-1] not in other_axes))
+        cards = (
+            image.shape,
+            *(
+                (key, image.header[key])
+                for key in image.header
+                if key.startswith(sky_keys) and key[-1] not in other_axes
+            ),
+        )
         if cards not in checked and not grid.matches(SkyGrid.of(image)):
-            raise InputError(f"{image.path} is on another sky grid than {first.path}: their size or WCS differs. Regrid one onto the other.")
+            raise InputError(
+                f"{image.path} is on another sky grid than {first.path}: their size or WCS differs. "
+                "Regrid one onto the other."
+            )
         checked.add(cards)
     stated = {flux_unit(image)[0]: image for image in images}
     # A missing BUNIT beside plain Jy/beam means the same; beside mJy/beam it could mean either.
     if len(stated) > 1 and not (set(stated) == {"", "Jy/beam"} and all(flux_unit(image)[1] == 1 for image in images)):
-        described = " and ".join(f"{image.path} has BUNIT = {image.header.get('BUNIT', '')!r}" for image in stated.values())
+        described = " and ".join(
+            f"{image.path} has BUNIT = {image.header.get('BUNIT', '')!r}" for image in stated.values()
+        )
         raise InputError(f"The units cannot be converted into each other: {described}. Put them in one unit.")
     return grid, max(stated)
 
@@ -132,7 +148,9 @@ def open_observation(settings: Settings, scratch: Path) -> Observation:
         listed_hz = read_list(Path(settings.freq_file), "freq_file")
         check_frequencies(listed_hz, list_label)
     labels = {stokes: str(settings.cube or getattr(settings, f"stokes_{stokes.lower()}")) for stokes in sources}
-    stacks = {stokes: gather_stack(stokes, each, labels[stokes], listed_hz, list_label) for stokes, each in sources.items()}
+    stacks = {
+        stokes: gather_stack(stokes, each, labels[stokes], listed_hz, list_label) for stokes, each in sources.items()
+    }
     number = np.argsort(stacks["Q"].freq_hz)
     stacks = {stokes: stack.select(np.argsort(stack.freq_hz)) for stokes, stack in stacks.items()}
 
@@ -142,11 +160,20 @@ def open_observation(settings: Settings, scratch: Path) -> Observation:
 
     for stokes, stack in stacks.items():
         if not same_frequencies(stacks["Q"].freq_hz, stack.freq_hz):
-            raise InputError(f"The frequency channels differ: {described('Q')}, but {described(stokes)}. Image Q, U and I in the same channels.")
+            raise InputError(
+                f"The frequency channels differ: {described('Q')}, but {described(stokes)}. "
+                "Image Q, U and I in the same channels."
+            )
     if len(number) < MIN_CHANNELS:
-        raise InputError(f"At least {MIN_CHANNELS} frequency channels are needed, but {described('Q')}. Give a cube, or a glob of channel images.")
+        raise InputError(
+            f"At least {MIN_CHANNELS} frequency channels are needed, but {described('Q')}. "
+            "Give a cube, or a glob of channel images."
+        )
     if np.ptp(stacks["Q"].freq_hz) < 1e-3 * stacks["Q"].freq_hz[0]:
-        raise InputError(f"The channels span under 0.1% in frequency: {described('Q')}. If the header is wrong, list them in freq_file.")
+        raise InputError(
+            f"The channels span under 0.1% in frequency: {described('Q')}. "
+            "If the header is wrong, list them in freq_file."
+        )
     target = str(sources["Q"][0][0].header.get("OBJECT") or "")
     return Observation(stacks, grid, unit, target, number, np.abs(stacks["Q"].factor))
 
@@ -156,14 +183,19 @@ def choose_beam(observation: Observation) -> Observation:
     with_beams = [stokes for stokes, stack in observation.stacks.items() if np.isfinite(stack.beams).any()]
     for stokes in [stokes for stokes in with_beams if stokes != "I"]:
         observation = observation.drop(np.isnan(observation.stacks[stokes].beams).any(1), f"{stokes} has no beam")
-        observation = observation.drop(outsized(observation.stacks[stokes].beams, observation.freq_hz), f"the beam of {stokes} is far larger than the rest")
+        observation = observation.drop(
+            outsized(observation.stacks[stokes].beams, observation.freq_hz),
+            f"the beam of {stokes} is far larger than the rest",
+        )
     stacks = dict(observation.stacks)
     if "I" in with_beams:
         total = stacks["I"]
         bad = np.isnan(total.beams).any(1) | outsized(total.beams, total.freq_hz)
         for number in observation.number[bad]:
             log.info("Dropped channel %d of Stokes I alone: its beam is missing or far larger than the rest.", number)
-        stacks["I"] = replace(total, factor=np.where(bad, np.nan, total.factor), beams=np.where(bad[:, None], np.nan, total.beams))
+        stacks["I"] = replace(
+            total, factor=np.where(bad, np.nan, total.factor), beams=np.where(bad[:, None], np.nan, total.beams)
+        )
     if not with_beams:
         log.info("The images state no beam; all channels are taken to share one.")
         return observation
@@ -171,7 +203,9 @@ def choose_beam(observation: Observation) -> Observation:
     beam = common_beam(beams[np.isfinite(beams).all(1)])
     if len(with_beams) < len(stacks) and differs(beams, beam).any():
         missing = ", ".join(set(stacks) - set(with_beams))
-        raise InputError(f"The beam varies with channel, but Stokes {missing} states none. Copy the beams to its header.")
+        raise InputError(
+            f"The beam varies with channel, but Stokes {missing} states none. Copy the beams to its header."
+        )
     return replace(observation, stacks=stacks, beam=beam)
 
 
@@ -186,7 +220,9 @@ def smooth_to_common_beam(observation: Observation, scratch: Path) -> Observatio
     if common is None or not (unequal := needs_smoothing(observation)):
         return observation
     if not observation.grid.on_sky:
-        raise InputError("The beam varies with channel, but the images have no sky WCS to smooth them by. Give them one.")
+        raise InputError(
+            "The beam varies with channel, but the images have no sky WCS to smooth them by. Give them one."
+        )
     log.info("Smoothing %s to a common beam of %.4g x %.4g arcsec.", ", ".join(unequal), *(3600 * common[:2]))
     for stokes in unequal:
         stack, count = stacks[stokes], len(observation.number)
@@ -197,8 +233,12 @@ def smooth_to_common_beam(observation: Observation, scratch: Path) -> Observatio
                 smoothed = smooth(plane, beam, common, observation.grid, per_beam=observation.unit in ("Jy/beam", ""))
                 if stokes == "Q":
                     thinned = slice(None, None, 1 + plane.size // 10**6)
-                    noise_factor[channel] *= np.nanmedian(np.abs(smoothed[thinned])) / np.nanmedian(np.abs(plane[thinned]))
+                    noise_factor[channel] *= np.nanmedian(np.abs(smoothed[thinned])) / np.nanmedian(
+                        np.abs(plane[thinned])
+                    )
             array.append(smoothed)
         planes = Planes(array, Axes(1, 2, 3, None))
-        stacks[stokes] = replace(stack, files=(planes,), file=np.zeros(count, int), plane=np.arange(count), factor=np.ones(count, np.float32))
+        stacks[stokes] = replace(
+            stack, files=(planes,), file=np.zeros(count, int), plane=np.arange(count), factor=np.ones(count, np.float32)
+        )
     return replace(observation, stacks=stacks, noise_factor=noise_factor)

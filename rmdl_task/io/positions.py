@@ -13,12 +13,18 @@ from ..errors import InputError
 from .sky import SkyGrid
 from .text import read_lines, split_cells
 
-_TITLES = {"ra": r"_?ra(j2000|deg|icrs|degcont)?", "dec": r"_?dec?(j2000|deg|icrs|degcont)?", "name": "name|id|source|sourcename|catid"}
+_TITLES = {
+    "ra": r"_?ra(j2000|deg|icrs|degcont)?",
+    "dec": r"_?dec?(j2000|deg|icrs|degcont)?",
+    "name": "name|id|source|sourcename|catid",
+}
 
 
 def _find_columns(titles: list[str]) -> dict[str, int]:
     plain = [re.sub(r"[^a-z0-9]", "", title.lower()) for title in titles]
-    found = {key: [at for at, title in enumerate(plain) if re.fullmatch(pattern, title)] for key, pattern in _TITLES.items()}
+    found = {
+        key: [at for at, title in enumerate(plain) if re.fullmatch(pattern, title)] for key, pattern in _TITLES.items()
+    }
     return {key: places[0] for key, places in found.items() if places}
 
 
@@ -51,7 +57,10 @@ def read_positions(file: str) -> tuple[list[str], SkyCoord]:
             table = Table.read(path)
             table.convert_bytestring_to_unicode()
             found = {key: table.columns[at] for key, at in _find_columns(table.colnames).items()}
-            columns = {key: column.quantity if column.unit and column.dtype.kind == "f" else column.tolist() for key, column in found.items()}
+            columns = {
+                key: column.quantity if column.unit and column.dtype.kind == "f" else column.tolist()
+                for key, column in found.items()
+            }
         else:
             columns = _text_columns(path)
         if not {"ra", "dec"} <= set(columns) or not len(columns["ra"]):
@@ -60,7 +69,9 @@ def read_positions(file: str) -> tuple[list[str], SkyCoord]:
         if not np.isfinite(positions.ra.deg + positions.dec.deg).all():
             raise ValueError("a position is blank")
     except (OSError, ValueError, TypeError, Warning, units.UnitsError) as error:
-        raise InputError(f"positions = {path} cannot be used: {error}. Give ra and dec in degrees or as hh:mm:ss and dd:mm:ss.") from error
+        raise InputError(
+            f"positions = {path} cannot be used: {error}. Give ra and dec in degrees or as hh:mm:ss and dd:mm:ss."
+        ) from error
     return [str(name).strip() for name in columns.get("name", range(1, len(positions) + 1))], positions
 
 
@@ -79,5 +90,7 @@ def pixel_of(position: str, grid: SkyGrid) -> tuple[int, int]:
         if not (0 <= x < grid.shape[1] and 0 <= y < grid.shape[0]):
             raise ValueError(f"it is pixel {x} {y}, outside the {grid.shape[1]} x {grid.shape[0]} map")
     except (ValueError, Warning, units.UnitsError) as error:
-        raise InputError(f"The position {position!r} is refused: {error}. Give a pixel, 120 45, or an ICRS position, 90.43d -39.99d.") from error
+        raise InputError(
+            f"The position {position!r} is refused: {error}. Give a pixel, 120 45, or an ICRS position, 90.43d -39.99d."
+        ) from error
     return x, y

@@ -29,7 +29,10 @@ def _with_error(name: str, unit: str, meaning: str, *needs: str) -> list[Product
 
 def _complex_cubes(pattern: str, unit: str, meaning: str, stage: str, axis: str = "depth") -> list[Product]:
     parts = {"real": "real part", "im": "imaginary part", "tot": "modulus"}
-    return [Product(pattern.format(part), unit, f"{meaning}, {words}", (stage, "cubes"), axis) for part, words in parts.items()]
+    return [
+        Product(pattern.format(part), unit, f"{meaning}, {words}", (stage, "cubes"), axis)
+        for part, words in parts.items()
+    ]
 
 
 PRODUCTS = {
@@ -71,7 +74,9 @@ PRODUCTS = {
         *_complex_cubes("FDF_clean_{}", FLUX, "Cleaned Faraday spectrum", "rmclean"),
         *_complex_cubes("FDF_CC_{}", FLUX, "Clean components", "rmclean"),
         *_complex_cubes("unet_fdf_{}", FLUX, "U-Net model, per depth cell", "unet"),
-        Product("unet_restored_tot", FLUX, "U-Net model at the resolution of the RMSF, modulus", ("unet", "cubes"), "depth"),
+        Product(
+            "unet_restored_tot", FLUX, "U-Net model at the resolution of the RMSF, modulus", ("unet", "cubes"), "depth"
+        ),
     ]
 }
 
@@ -102,7 +107,11 @@ def component_units(flux_unit: str) -> dict[str, str]:
 
 
 def complex_parts(pattern: str, values: np.ndarray) -> dict[str, np.ndarray]:
-    return {pattern.format("real"): values.real, pattern.format("im"): values.imag, pattern.format("tot"): np.abs(values)}
+    return {
+        pattern.format("real"): values.real,
+        pattern.format("im"): values.imag,
+        pattern.format("tot"): np.abs(values),
+    }
 
 
 def reference_table() -> str:

@@ -34,7 +34,9 @@ class SkyGrid:
                 # CD and CROTA become CDELT and PC, which every viewer reads.
                 wcs = WCS(wcs.to_header(relax=True))
         except (ValueError, KeyError, MemoryError) as error:
-            raise InputError(f"The sky WCS of {image.path} cannot be used: {' '.join(str(error).split())} Mend its header.") from error
+            raise InputError(
+                f"The sky WCS of {image.path} cannot be used: {' '.join(str(error).split())} Mend its header."
+            ) from error
         matrix = wcs.pixel_scale_matrix
         scale = np.hypot(*matrix.T) * np.where(matrix.diagonal() < 0, -1, 1)
         if (wcs.wcs.cdelt == 1).all():

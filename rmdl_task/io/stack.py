@@ -18,7 +18,9 @@ from .image import Image, Planes
 from .text import check_frequencies
 
 log = logging.getLogger(__name__)
-_JANSKY = re.compile(r"(m|milli|u|mu|micro|\u00b5|\u03bc|n|)(?:jy|jansky)(?:(?:/|per|\.)?(beam|bm|pixel|pix)(?:\^?-1|\*\*-1)?)?")
+_JANSKY = re.compile(
+    r"(m|milli|u|mu|micro|\u00b5|\u03bc|n|)(?:jy|jansky)(?:(?:/|per|\.)?(beam|bm|pixel|pix)(?:\^?-1|\*\*-1)?)?"
+)
 _PREFIXES = {"": 1.0, "m": 1e-3, "milli": 1e-3, "n": 1e-9}
 
 
@@ -93,24 +95,37 @@ def _without_whole_band_images(sources: list[tuple[Image, int]], channels: list[
     kept = []
     for number, ((image, _), own) in enumerate(zip(sources, channels, strict=True)):
         covered = (np.abs(all_hz - own.freq_hz[0]) < 0.49 * own.width_hz[0]).sum()
-        named = [re.search(r"(?<![A-Za-z])MFS(?![A-Za-z])", path.name) for path in (image.path, sources[0][0].path, sources[-1][0].path)]
-        if len(sources) > 1 and len(own.freq_hz) == 1 and (covered > max(2, len(all_hz) / 2) or (named[0] and not all(named))):
+        named = [
+            re.search(r"(?<![A-Za-z])MFS(?![A-Za-z])", path.name)
+            for path in (image.path, sources[0][0].path, sources[-1][0].path)
+        ]
+        if (
+            len(sources) > 1
+            and len(own.freq_hz) == 1
+            and (covered > max(2, len(all_hz) / 2) or (named[0] and not all(named)))
+        ):
             log.info("Skipped %s: it is a whole-band image, not a channel.", image.path.name)
         else:
             kept.append(number)
     return kept
 
 
-def gather_stack(stokes: str, sources: list[tuple[Image, int]], label: str, listed_hz: np.ndarray | None, list_label: str) -> Stack:
+def gather_stack(
+    stokes: str, sources: list[tuple[Image, int]], label: str, listed_hz: np.ndarray | None, list_label: str
+) -> Stack:
     """`sources` are images, each with the plane of its Stokes axis to take; `label` names them in messages."""
     channels = [read_channels(image, listed_hz) for image, _ in sources]
     kept = _without_whole_band_images(sources, channels)
     if not kept:
-        raise InputError(f"{label} matches only images of the same frequency. Give a glob that matches each channel once.")
+        raise InputError(
+            f"{label} matches only images of the same frequency. Give a glob that matches each channel once."
+        )
     sources, channels = [sources[number] for number in kept], [channels[number] for number in kept]
     file = np.concatenate([np.full(len(own.freq_hz), number) for number, own in enumerate(channels)])
     plane = np.concatenate([own.first_plane + np.arange(len(own.freq_hz)) for own in channels])
-    beams = np.concatenate([read_beams(*source)[own.first_plane :] for source, own in zip(sources, channels, strict=True)])
+    beams = np.concatenate(
+        [read_beams(*source)[own.first_plane :] for source, own in zip(sources, channels, strict=True)]
+    )
     freq_hz, width_hz = (np.concatenate([getattr(own, name) for own in channels]) for name in ("freq_hz", "width_hz"))
 
     # Lists of channels follow the file's order, or for a glob the order of frequency.
@@ -128,7 +143,10 @@ def gather_stack(stokes: str, sources: list[tuple[Image, int]], label: str, list
         inferred = infer_widths_hz(found.freq_hz)
         width_hz = np.where((width_hz < 1.5 * inferred) & (width_hz > 1e-4 * inferred), width_hz, inferred)
 
-    signs = [-1 if stokes == "U" and str(image.header.get("POLCCONV", "")).strip().upper().startswith("COSMO") else 1 for image, _ in sources]
+    signs = [
+        -1 if stokes == "U" and str(image.header.get("POLCCONV", "")).strip().upper().startswith("COSMO") else 1
+        for image, _ in sources
+    ]
     if -1 in signs:
         log.info("%s has POLCCONV = COSMO; the sign of U is changed to the IAU convention.", label)
     factor = np.array([sign * flux_unit(image)[1] for sign, (image, _) in zip(signs, sources, strict=True)], np.float32)

@@ -49,7 +49,12 @@ class Maps:
     def overview(self, name: str, side_pixels: int) -> np.ndarray:
         """Every n-th pixel, so that no side is longer than `side_pixels`."""
         step = self.step_for(side_pixels)
-        return np.concatenate([self.read(name, slice(ys.start + -ys.start % step, ys.stop, step), slice(None, None, step)) for ys in self.strips()])
+        return np.concatenate(
+            [
+                self.read(name, slice(ys.start + -ys.start % step, ys.stop, step), slice(None, None, step))
+                for ys in self.strips()
+            ]
+        )
 
     def at(self, name: str, y: np.ndarray, x: np.ndarray) -> np.ndarray:
         """NaN for pixels off the map, and for a map that the run did not make."""

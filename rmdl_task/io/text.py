@@ -61,7 +61,10 @@ def read_table(path: Path) -> tuple[np.ndarray, list[str]]:
                 "Save it as UTF-8 text with decimal points, no units and no thousands separators."
             )
         elif rows and len(values) != len(rows[0]):
-            raise InputError(f"{path}, line {number} has {len(values)} columns, where the lines above have {len(rows[0])}. Mend that line.")
+            raise InputError(
+                f"{path}, line {number} has {len(values)} columns, where the lines above have {len(rows[0])}. "
+                "Mend that line."
+            )
         else:
             rows.append(values)
     if not rows:
@@ -82,10 +85,15 @@ def read_list(path: Path, key: str) -> np.ndarray:
 def check_frequencies(freq_hz: np.ndarray, origin: str) -> None:
     wrong = ~((freq_hz >= RADIO_HZ[0]) & (freq_hz <= RADIO_HZ[1]))
     if wrong.any():
-        raise InputError(f"{origin} gives a frequency of {freq_hz[wrong][0]:g}, which is not a radio frequency in Hz. Give frequencies in Hz.")
+        raise InputError(
+            f"{origin} gives a frequency of {freq_hz[wrong][0]:g}, which is not a radio frequency in Hz. "
+            "Give frequencies in Hz."
+        )
     ordered = np.sort(freq_hz)
     if (repeated := np.diff(ordered) <= 1e-9 * ordered[1:]).any():
-        raise InputError(f"{origin} gives the frequency {ordered[1:][repeated][0]:.10g} Hz twice. Each channel must appear once.")
+        raise InputError(
+            f"{origin} gives the frequency {ordered[1:][repeated][0]:.10g} Hz twice. Each channel must appear once."
+        )
     if len(freq_hz) > MAX_CHANNELS:
         raise InputError(f"{origin} has {len(freq_hz)} channels; the limit is {MAX_CHANNELS}. Average some together.")
 
@@ -113,13 +121,19 @@ def _column_name(title: str) -> str:
 def read_spectrum(path: Path) -> TextSpectrum:
     table, heading = read_table(path)
     if table.shape[1] not in _COLUMNS:
-        raise InputError(f"{path} has {table.shape[1]} columns. A spectrum has 7 (freq_Hz I Q U dI dQ dU) or 5 (freq_Hz Q U dQ dU).")
+        raise InputError(
+            f"{path} has {table.shape[1]} columns. A spectrum has 7 (freq_Hz I Q U dI dQ dU) or 5 (freq_Hz Q U dQ dU)."
+        )
     names = list(_COLUMNS[table.shape[1]])
     titled = [_column_name(title) for title in heading if title[0] not in "(["]
     if sorted(titled) == sorted(names):
         names = titled
-    elif len(titled) == len(names) and any(title != name and title in (*_COLUMNS[7], "v") for title, name in zip(titled, names, strict=True)):
-        raise InputError(f"{path} has columns {' '.join(heading)}, but {' '.join(names)} are needed. Rename or reorder them.")
+    elif len(titled) == len(names) and any(
+        title != name and title in (*_COLUMNS[7], "v") for title, name in zip(titled, names, strict=True)
+    ):
+        raise InputError(
+            f"{path} has columns {' '.join(heading)}, but {' '.join(names)} are needed. Rename or reorder them."
+        )
     check_frequencies(table[:, names.index("freq")], str(path))
     column = dict(zip(names, table[np.argsort(table[:, names.index("freq")])].T, strict=True))
 
@@ -127,11 +141,21 @@ def read_spectrum(path: Path) -> TextSpectrum:
     good = np.isfinite(column["q"] + column["u"] + sigma) & (np.minimum(column["dq"], column["du"]) > 0)
     good &= (column["q"] != 0) | (column["u"] != 0)
     if good.sum() < MIN_CHANNELS:
-        raise InputError(f"{path} has {good.sum()} valid channels (finite Q and U with errors above 0); at least {MIN_CHANNELS} are needed.")
+        raise InputError(
+            f"{path} has {good.sum()} valid channels (finite Q and U with errors above 0); at least {MIN_CHANNELS} "
+            "are needed."
+        )
     if not good.all():
-        log.info("%s: dropped flagged channels at %s MHz.", path.name, ", ".join(f"{hz / 1e6:.6g}" for hz in column["freq"][~good]))
+        log.info(
+            "%s: dropped flagged channels at %s MHz.",
+            path.name,
+            ", ".join(f"{hz / 1e6:.6g}" for hz in column["freq"][~good]),
+        )
     band = Band.of(column["freq"][good], Band.of(column["freq"]).width_hz[good], sigma[good])
     total = sigma_total = None
     if "i" in column:
-        total, sigma_total = np.where(column["i"] != 0, column["i"], np.nan)[good], np.where(column["di"] > 0, column["di"], sigma)[good]
+        total, sigma_total = (
+            np.where(column["i"] != 0, column["i"], np.nan)[good],
+            np.where(column["di"] > 0, column["di"], sigma)[good],
+        )
     return TextSpectrum(path.stem, band, column["q"][good], column["u"][good], sigma[good], total, sigma_total)

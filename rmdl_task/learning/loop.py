@@ -94,7 +94,10 @@ class _Run:
         parameters = list(self.network.parameters())
         # Fused optimisers need their state laid out in memory as the parameters are.
         state = {
-            int(number): {name: torch.empty_like(parameters[int(number)]).copy_(value) if value.ndim else value for name, value in held.items()}
+            int(number): {
+                name: torch.empty_like(parameters[int(number)]).copy_(value) if value.ndim else value
+                for name, value in held.items()
+            }
             for number, held in groups.items()
         }
         self.optimiser.load_state_dict({**self.optimiser.state_dict(), "state": state})

@@ -35,7 +35,9 @@ def _checksum(tensors: dict[str, Tensor], description: str) -> str:
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], card: dict[str, Any]) -> None:
-    tensors = {name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
+    tensors = {
+        name: tensor.detach().cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
+    }
     description = json.dumps(card)
     metadata = {"format_version": str(FORMAT_VERSION), "card": description, "sha256": _checksum(tensors, description)}
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -54,7 +56,9 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
     except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
         raise InputError(f"The model {path} is damaged or is not an rmdl_task model ({error}). {fix}") from error
     if version > FORMAT_VERSION:
-        raise InputError(f"The model {path} has format {version}; this release reads up to {FORMAT_VERSION}. Upgrade rmdl_task.")
+        raise InputError(
+            f"The model {path} has format {version}; this release reads up to {FORMAT_VERSION}. Upgrade rmdl_task."
+        )
     if metadata.get("sha256") != _checksum(tensors, description):
         raise InputError(f"The model {path} is damaged: its checksum is wrong. {fix}")
     return tensors, json.loads(description)
@@ -67,7 +71,9 @@ def save_model(path: Path, model: Trained) -> None:
 def load_model(path: Path, kind: str, build: Callable[..., nn.Module], device: torch.device) -> Trained:
     tensors, card = read_tensors(path)
     if card.get("kind") != kind:
-        raise InputError(f"The model {path} is a {card.get('kind')}, where a {kind} is needed. Move it out of model_dir.")
+        raise InputError(
+            f"The model {path} is a {card.get('kind')}, where a {kind} is needed. Move it out of model_dir."
+        )
     network = build(**card["architecture"])
     network.load_state_dict(tensors)
     return Trained(network.to(device).eval(), card)

@@ -15,9 +15,7 @@ log = logging.getLogger(__name__)
 Maker = Callable[[Instrument, int, Draw, Brightest | None], list[Tensor]]
 
 
-def across_bands(
-    make: Maker, count: int, bands: int, seed: int, device: torch.device
-) -> list[Tensor]:
+def across_bands(make: Maker, count: int, bands: int, seed: int, device: torch.device) -> list[Tensor]:
     """`count` examples from `bands` random bands, in the order of the bands."""
     rng, draw = np.random.default_rng(seed), Draw(seed, device)
     each = count // bands

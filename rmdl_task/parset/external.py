@@ -13,7 +13,11 @@ _NUMBER_OR_TEXT = ("galactic_rm", "cnn_spectral_index")
 
 def casa_type(option: Option) -> str:
     """CASA has no None, so a value that may be left out is a variant that starts as an empty string."""
-    if option.kind == "list" or option.name in _NUMBER_OR_TEXT or (option.default is None and option.kind not in ("path", "text")):
+    if (
+        option.kind == "list"
+        or option.name in _NUMBER_OR_TEXT
+        or (option.default is None and option.kind not in ("path", "text"))
+    ):
         return "any"
     return {"float": "double", "int": "int", "bool": "bool"}.get(option.kind, "string")
 
@@ -39,7 +43,14 @@ def casa_xml() -> str:
     task = SubElement(root, "task", type="function", name=TASK, category="analysis")
     _add_descriptions(task, PURPOSE, f"{PURPOSE}. The parameters are the keys of an rmdl_task parset.")
     inputs = SubElement(task, "input")
-    parset = Option("parset", None, str, "path", "input", "A parset to start from; parameters that differ from their defaults overrule it")
+    parset = Option(
+        "parset",
+        None,
+        str,
+        "path",
+        "input",
+        "A parset to start from; parameters that differ from their defaults overrule it",
+    )
     for option in (parset, *OPTIONS.values()):
         param = SubElement(inputs, "param", type=casa_type(option), name=option.name)
         if option.shown_if:
@@ -60,7 +71,9 @@ def casa_xml() -> str:
     SubElement(task, "returns", type="record")
     SubElement(task, "example").text = f'{TASK}(stokes_q="Q.image", stokes_u="U.image", phi_max=500)'
     indent(root)
-    return f'<?xml version="1.0" encoding="UTF-8"?>\n<!-- Made by: rmdl_tools casa-xml -->\n{tostring(root, "unicode")}\n'
+    return (
+        f'<?xml version="1.0" encoding="UTF-8"?>\n<!-- Made by: rmdl_tools casa-xml -->\n{tostring(root, "unicode")}\n'
+    )
 
 
 def stimela_cab() -> str:
@@ -68,14 +81,31 @@ def stimela_cab() -> str:
 
     # Paths are plain strings, because they may be globs. No key has a default here, so that a parset's value stands.
     types = {"path": "str", "text": "str", "list": "List[str]"}
-    inputs: dict[str, dict] = {"parset": {"dtype": "File", "info": "A parset to start from", "policies": {"positional": True}}}
+    inputs: dict[str, dict] = {
+        "parset": {"dtype": "File", "info": "A parset to start from", "policies": {"positional": True}}
+    }
     for option in OPTIONS.values():
-        dtype = "List[int]" if option.name == "region" else "Union[str, float]" if option.name in _NUMBER_OR_TEXT else types.get(option.kind, option.kind)
+        dtype = (
+            "List[int]"
+            if option.name == "region"
+            else "Union[str, float]"
+            if option.name in _NUMBER_OR_TEXT
+            else types.get(option.kind, option.kind)
+        )
         inputs[option.name] = {"dtype": dtype, "info": describe(option)}
     inputs["out_dir"]["default"], inputs["prefix"]["default"] = OPTIONS["out_dir"].default, ""
     outputs = {
-        name: {"dtype": "File", "implicit": f"{{current.out_dir}}/{{current.prefix}}{file}", "must_exist": name == "manifest"}
-        for name, file in (("manifest", "rmdl_run.json"), ("rm_map", "unet_rm.fits"), ("rm_catalogue", "catalogue.fits"), ("report", "report.html"))
+        name: {
+            "dtype": "File",
+            "implicit": f"{{current.out_dir}}/{{current.prefix}}{file}",
+            "must_exist": name == "manifest",
+        }
+        for name, file in (
+            ("manifest", "rmdl_run.json"),
+            ("rm_map", "unet_rm.fits"),
+            ("rm_catalogue", "catalogue.fits"),
+            ("report", "report.html"),
+        )
     }
     policies = {"prefix": "--", "key_value": True, "explicit_true": "true", "explicit_false": "false", "repeat": ","}
     cab = {"command": "rmdl_task", "info": PURPOSE, "policies": policies, "inputs": inputs, "outputs": outputs}

@@ -23,7 +23,9 @@ class Option:
 
 def _section(name: str) -> Callable[..., Any]:
     def option(default: Any, kind: str, parse: Callable[[str], Any], meaning: str, **more: Any) -> Any:
-        return field(default=default, metadata={"parse": parse, "kind": kind, "section": name, "meaning": meaning, **more})
+        return field(
+            default=default, metadata={"parse": parse, "kind": kind, "section": name, "meaning": meaning, **more}
+        )
 
     return option
 
@@ -34,47 +36,155 @@ _PAPER_UNET, _PAPER_CNN = ("unet_preset", "paper"), ("cnn_preset", "paper")
 _IMAGE = "a FITS cube, a CASA image, or a glob of channel images"
 
 
-# fmt: off
 @dataclass(frozen=True)
 class Settings:
     stokes_q: str | None = _input(None, "path", path, f"Stokes Q: {_IMAGE}")
     stokes_u: str | None = _input(None, "path", path, f"Stokes U: {_IMAGE}")
-    stokes_i: str | None = _input(None, "path", path, "Stokes I, for fractional polarisation and the spectral index; optional")
+    stokes_i: str | None = _input(
+        None, "path", path, "Stokes I, for fractional polarisation and the spectral index; optional"
+    )
     cube: str | None = _input(None, "path", path, "Instead of the three above: a file or glob with a Stokes axis")
-    spectra: str | None = _input(None, "path", path, "Instead of images: a file or glob of RM-Tools text spectra, of 7 or 5 columns")
-    freq_file: str | None = _input(None, "path", path, "Channel frequencies, one a line; overrules a linear axis", unit="Hz", unset="from the header")
-    noise_file: str | None = _input(None, "path", path, "The Q/U rms of each channel, one a line, in the unit of the Q cube", unset="measured")
-    noise_map: str | None = _input(None, "path", path, "An image of the noise over the field; only its shape is used", unset="measured, or uniform with noise_file")
-    region: tuple[int, ...] | None = _input(None, "list", values.box, "The box to process: x_min, y_min, x_max, y_max, from 0, ends included", unit="pixel", unset="whole image")
+    spectra: str | None = _input(
+        None, "path", path, "Instead of images: a file or glob of RM-Tools text spectra, of 7 or 5 columns"
+    )
+    freq_file: str | None = _input(
+        None,
+        "path",
+        path,
+        "Channel frequencies, one a line; overrules a linear axis",
+        unit="Hz",
+        unset="from the header",
+    )
+    noise_file: str | None = _input(
+        None, "path", path, "The Q/U rms of each channel, one a line, in the unit of the Q cube", unset="measured"
+    )
+    noise_map: str | None = _input(
+        None,
+        "path",
+        path,
+        "An image of the noise over the field; only its shape is used",
+        unset="measured, or uniform with noise_file",
+    )
+    region: tuple[int, ...] | None = _input(
+        None,
+        "list",
+        values.box,
+        "The box to process: x_min, y_min, x_max, y_max, from 0, ends included",
+        unit="pixel",
+        unset="whole image",
+    )
     mask: str | None = _input(None, "path", path, "An image whose non-zero pixels are processed", unset="whole image")
-    positions: str | None = _input(None, "path", path, "A table of ra, dec and name: the rows of the catalogue, or the positions of text spectra", unset="peaks of polarised islands")
-    check_stokes: bool = _input(True, "bool", boolean, "Refuse files whose Stokes label contradicts their key; false takes the planes of a cube as Q, U or I, Q, U")
+    positions: str | None = _input(
+        None,
+        "path",
+        path,
+        "A table of ra, dec and name: the rows of the catalogue, or the positions of text spectra",
+        unset="peaks of polarised islands",
+    )
+    check_stokes: bool = _input(
+        True,
+        "bool",
+        boolean,
+        "Refuse files whose Stokes label contradicts their key; false takes the planes of a cube as Q, U or I, Q, U",
+    )
 
-    stages: tuple[str, ...] = _search(values.STAGES, "list", values.stages, "Any of synthesis, rmclean, unet and cnn; rmclean implies synthesis")
-    phi_max: float | None = _search(None, "float", number(0, 1e7), "Faraday depths are searched from minus to plus this", unit="rad/m2", unset="from the band")
-    phi_step: float | None = _search(None, "float", number(0, 1e6), "Sampling of Faraday depth in RM-Tools and in cubes", unit="rad/m2", unset="from the band")
-    threshold: float | None = _search(None, "float", number(0, 1e6, True), "S/N below which rmclean, unet and cnn leave a pixel blank; 0 processes all", unset="false-alarm rate 1e-4 a pixel")
-    leakage_window: float = _search(0.0, "float", number(0, 1e6, True), "U-Net components nearer to RM 0 than this are taken as instrumental leakage", unit="rad/m2")
-    galactic_rm: str | float = _search("hutschenreuter", "text", values.galactic_rm, "The foreground: hutschenreuter, the path of a HEALPix map, a number, or none", unit="rad/m2")
+    stages: tuple[str, ...] = _search(
+        values.STAGES, "list", values.stages, "Any of synthesis, rmclean, unet and cnn; rmclean implies synthesis"
+    )
+    phi_max: float | None = _search(
+        None,
+        "float",
+        number(0, 1e7),
+        "Faraday depths are searched from minus to plus this",
+        unit="rad/m2",
+        unset="from the band",
+    )
+    phi_step: float | None = _search(
+        None,
+        "float",
+        number(0, 1e6),
+        "Sampling of Faraday depth in RM-Tools and in cubes",
+        unit="rad/m2",
+        unset="from the band",
+    )
+    threshold: float | None = _search(
+        None,
+        "float",
+        number(0, 1e6, True),
+        "S/N below which rmclean, unet and cnn leave a pixel blank; 0 processes all",
+        unset="false-alarm rate 1e-4 a pixel",
+    )
+    leakage_window: float = _search(
+        0.0,
+        "float",
+        number(0, 1e6, True),
+        "U-Net components nearer to RM 0 than this are taken as instrumental leakage",
+        unit="rad/m2",
+    )
+    galactic_rm: str | float = _search(
+        "hutschenreuter",
+        "text",
+        values.galactic_rm,
+        "The foreground: hutschenreuter, the path of a HEALPix map, a number, or none",
+        unit="rad/m2",
+    )
 
-    clean_cutoff: float = _clean(3.0, "float", number(0, 1e6), "RMCLEAN stops at this many times the local noise", unit="sigma")
+    clean_cutoff: float = _clean(
+        3.0, "float", number(0, 1e6), "RMCLEAN stops at this many times the local noise", unit="sigma"
+    )
     clean_gain: float = _clean(0.1, "float", number(0, 1), "RMCLEAN loop gain")
     clean_max_iter: int = _clean(1000, "int", integer(1, 1_000_000), "Most RMCLEAN iterations a pixel")
 
-    unet_preset: str = _networks("fast", "text", choice("fast", "paper"), "fast, or paper: the published U-Net, trained on this observation")
-    unet_width: int = _networks(64, "int", integer(2, 256), "Channels in the first level of the paper U-Net", shown_if=_PAPER_UNET)
-    unet_epochs: int = _networks(100, "int", integer(1, 100_000), "Training epochs of the paper U-Net", shown_if=_PAPER_UNET)
-    unet_observed: int = _networks(80_000, "int", integer(50, 1_000_000), "Observed spectra that train the paper U-Net", shown_if=_PAPER_UNET)
-    unet_simulated: int = _networks(20_000, "int", integer(10, 1_000_000), "Simulated spectra that train the paper U-Net", shown_if=_PAPER_UNET)
-    unet_learning_rate: float = _networks(1e-5, "float", number(0, 1), "Initial learning rate of the paper U-Net", shown_if=_PAPER_UNET)
-    cnn_preset: str = _networks("fast", "text", choice("fast", "paper"), "fast, or paper: the published classifier, trained for this band")
-    cnn_width: int = _networks(64, "int", integer(2, 256), "Filters in each branch of the paper classifier", shown_if=_PAPER_CNN)
-    cnn_epochs: int = _networks(100, "int", integer(1, 100_000), "Training epochs of the paper classifier", shown_if=_PAPER_CNN)
-    cnn_training: int = _networks(100_000, "int", integer(50, 5_000_000), "Training examples of the paper classifier", shown_if=_PAPER_CNN)
-    cnn_validation: int = _networks(30_000, "int", integer(10, 1_000_000), "Validation examples of the paper classifier", shown_if=_PAPER_CNN)
-    cnn_spectral_index: str | float = _networks("auto", "text", values.spectral_index, "The polarised spectral index that the fast classifier assumes: free, a number (0 for Q/I and U/I), or auto, which is free unless the field shows one common index")
-    train: bool | None = _networks(None, "bool", boolean, "Train on this observation, unless model_dir has a model for it; false uses the weights as they are", unset="true for paper, false for fast")
-    model_dir: str | None = _networks(None, "path", path, "Where trained models are kept and reused", unset="models, inside out_dir")
+    unet_preset: str = _networks(
+        "fast", "text", choice("fast", "paper"), "fast, or paper: the published U-Net, trained on this observation"
+    )
+    unet_width: int = _networks(
+        64, "int", integer(2, 256), "Channels in the first level of the paper U-Net", shown_if=_PAPER_UNET
+    )
+    unet_epochs: int = _networks(
+        100, "int", integer(1, 100_000), "Training epochs of the paper U-Net", shown_if=_PAPER_UNET
+    )
+    unet_observed: int = _networks(
+        80_000, "int", integer(50, 1_000_000), "Observed spectra that train the paper U-Net", shown_if=_PAPER_UNET
+    )
+    unet_simulated: int = _networks(
+        20_000, "int", integer(10, 1_000_000), "Simulated spectra that train the paper U-Net", shown_if=_PAPER_UNET
+    )
+    unet_learning_rate: float = _networks(
+        1e-5, "float", number(0, 1), "Initial learning rate of the paper U-Net", shown_if=_PAPER_UNET
+    )
+    cnn_preset: str = _networks(
+        "fast", "text", choice("fast", "paper"), "fast, or paper: the published classifier, trained for this band"
+    )
+    cnn_width: int = _networks(
+        64, "int", integer(2, 256), "Filters in each branch of the paper classifier", shown_if=_PAPER_CNN
+    )
+    cnn_epochs: int = _networks(
+        100, "int", integer(1, 100_000), "Training epochs of the paper classifier", shown_if=_PAPER_CNN
+    )
+    cnn_training: int = _networks(
+        100_000, "int", integer(50, 5_000_000), "Training examples of the paper classifier", shown_if=_PAPER_CNN
+    )
+    cnn_validation: int = _networks(
+        30_000, "int", integer(10, 1_000_000), "Validation examples of the paper classifier", shown_if=_PAPER_CNN
+    )
+    cnn_spectral_index: str | float = _networks(
+        "auto",
+        "text",
+        values.spectral_index,
+        "The polarised spectral index that the fast classifier assumes: "
+        "free, a number (0 for Q/I and U/I), or auto, which is free unless the field shows one common index",
+    )
+    train: bool | None = _networks(
+        None,
+        "bool",
+        boolean,
+        "Train on this observation, unless model_dir has a model for it; false uses the weights as they are",
+        unset="true for paper, false for fast",
+    )
+    model_dir: str | None = _networks(
+        None, "path", path, "Where trained models are kept and reused", unset="models, inside out_dir"
+    )
 
     out_dir: str = _output("rmdl_out", "path", path, "Folder for the products")
     prefix: str = _output("", "text", values.prefix, "Put before the name of each product")
@@ -82,14 +192,31 @@ class Settings:
     write_cubes: bool = _output(False, "bool", boolean, "Also write Faraday-depth cubes, each about 40 times the input")
     catalogue: bool = _output(True, "bool", boolean, "Write an RMTable catalogue")
     plots: bool = _output(True, "bool", boolean, "Draw figures and write the report page")
-    plot_positions: tuple[str, ...] | None = _output(None, "list", values.items, "Where to draw spectra: each is a pixel, 120 45, or an ICRS position, 90.43d -39.99d", unset="the brightest islands", shown_if=("plots", True))
+    plot_positions: tuple[str, ...] | None = _output(
+        None,
+        "list",
+        values.items,
+        "Where to draw spectra: each is a pixel, 120 45, or an ICRS position, 90.43d -39.99d",
+        unset="the brightest islands",
+        shown_if=("plots", True),
+    )
 
     device: str = _execution("auto", "text", values.device, "auto, cpu, cuda or cuda:N")
     workers: int | None = _execution(None, "int", integer(1, 4096), "Processes on this machine", unset="all cores")
-    memory_limit: str = _execution("4GB", "text", values.memory, "For arrays, on this machine or on each Dask thread; the libraries add about 400 MB a process")
-    scheduler: str | None = _execution(None, "text", values.scheduler, "A Dask scheduler address, or a YAML file with cluster_class and cluster_kwargs", unset="this machine")
+    memory_limit: str = _execution(
+        "4GB",
+        "text",
+        values.memory,
+        "For arrays, on this machine or on each Dask thread; the libraries add about 400 MB a process",
+    )
+    scheduler: str | None = _execution(
+        None,
+        "text",
+        values.scheduler,
+        "A Dask scheduler address, or a YAML file with cluster_class and cluster_kwargs",
+        unset="this machine",
+    )
     seed: int = _execution(0, "int", integer(0, 2**31), "The same seed gives the same products")
-# fmt: on
 
 
 # These change how a run is carried out or where it is put, but no value in any product.

@@ -26,7 +26,9 @@ def known_key(typed: str, where: str) -> str:
     if key not in OPTIONS:
         starting = [name for name in OPTIONS if key and name.startswith(key)]
         nearest = (starting or difflib.get_close_matches(key, OPTIONS, 1, cutoff=0))[0]
-        raise InputError(f"{where}: unknown key {typed.strip()!r}. Did you mean {nearest}? rmdl_task --template lists every key.")
+        raise InputError(
+            f"{where}: unknown key {typed.strip()!r}. Did you mean {nearest}? rmdl_task --template lists every key."
+        )
     return key
 
 
@@ -53,7 +55,10 @@ class ParsetFileParser(configargparse.ConfigFileParser):
             if _HEADING.fullmatch(line.strip()):
                 continue
             if not (match := _LINE.fullmatch(line.strip())):
-                raise InputError(f"parset line {number} is not 'key = value': {line.strip()[:60]!r}. A parset is UTF-8 text; # starts a comment.")
+                raise InputError(
+                    f"parset line {number} is not 'key = value': {line.strip()[:60]!r}. "
+                    "A parset is UTF-8 text; # starts a comment."
+                )
             entries.append((match[1], match[2], f"parset line {number}"))
         return _once_each(entries)
 
@@ -67,8 +72,8 @@ def make_parser() -> configargparse.ArgumentParser:
     parser = _Parser(
         prog="rmdl_task",
         usage="rmdl_task parset.in [key=value ...] [--key value ...]\n       rmdl_task --template > parset.in",
-        description="RM synthesis, RMCLEAN, U-Net deconvolution and complexity classification. The command line overrules the parset. "
-        "rmdl_tools has the demo, the injection test and other helpers.",
+        description="RM synthesis, RMCLEAN, U-Net deconvolution and complexity classification. "
+        "The command line overrules the parset. rmdl_tools has the demo, the injection test and other helpers.",
         config_file_parser_class=ParsetFileParser,
         add_config_file_help=False,
         allow_abbrev=False,
@@ -99,10 +104,14 @@ def _convert(option: Option, typed: str) -> Any:
 def _read_text(parset: Path) -> str:
     try:
         if parset.stat().st_size > MAX_PARSET_BYTES:
-            raise InputError(f"{parset} is over 1 MB, so it is not a parset. Name data files inside one; see rmdl_task --template.")
+            raise InputError(
+                f"{parset} is over 1 MB, so it is not a parset. Name data files inside one; see rmdl_task --template."
+            )
         return parset.read_text(encoding="utf-8-sig", errors="surrogateescape")
     except OSError as error:
-        raise InputError(f"The parset {parset} cannot be read: {error.strerror}. rmdl_task --template prints one to start from.") from None
+        raise InputError(
+            f"The parset {parset} cannot be read: {error.strerror}. rmdl_task --template prints one to start from."
+        ) from None
 
 
 def _settings(parset: str | Path | None, overrides: Iterable[tuple[str, str, str]]) -> Settings:
@@ -132,7 +141,10 @@ def read_command_line(arguments: list[str]) -> Settings:
                 raise InputError(f"--{known_key(key, 'command line')} needs a value, as in --overwrite true.")
         elif not equals or Path(argument).is_file():
             if parset:
-                raise InputError(f"Only one parset is read, but {argument!r} follows {parset!r}. Write key=value, and quote globs and lists.")
+                raise InputError(
+                    f"Only one parset is read, but {argument!r} follows {parset!r}. "
+                    "Write key=value, and quote globs and lists."
+                )
             parset = argument
             continue
         overrides.append((key, value, "command line"))

@@ -28,26 +28,36 @@ def _columns(values: ArrayLike, name: str, shape: tuple[int, ...]) -> np.ndarray
     return np.broadcast_to(array.T, shape[::-1]).T.reshape(shape[0], -1)
 
 
-def analyse_arrays(freq_hz: ArrayLike, width_hz: ArrayLike | None, arrays: dict[str, ArrayLike | None], settings: Settings) -> dict[str, np.ndarray]:
+def analyse_arrays(
+    freq_hz: ArrayLike, width_hz: ArrayLike | None, arrays: dict[str, ArrayLike | None], settings: Settings
+) -> dict[str, np.ndarray]:
     freq, shape = np.asarray(freq_hz, float), np.shape(arrays["q"])  # type: ignore[arg-type]
     if shape[:1] != freq.shape or freq.ndim != 1 or np.shape(arrays["u"]) != shape:  # type: ignore[arg-type]
-        raise InputError(f"q and u must have one shape, whose first axis has the {freq.size} channels of freq_hz; q has {shape}.")
+        raise InputError(
+            f"q and u must have one shape, whose first axis has the {freq.size} channels of freq_hz; q has {shape}."
+        )
     check_frequencies(freq, "freq_hz")
     order = np.argsort(freq)
     given = {name: _columns(values, name, shape)[order] for name, values in arrays.items() if values is not None}
     sigma = np.where(given["noise"] > 0, given["noise"], np.float32(np.nan))
     used = np.isfinite(given["q"] + given["u"] + sigma).any(1)
     if used.sum() < MIN_CHANNELS:
-        raise InputError(f"Only {used.sum()} channels have finite q and u and a noise above 0; at least {MIN_CHANNELS} are needed.")
+        raise InputError(
+            f"Only {used.sum()} channels have finite q and u and a noise above 0; at least {MIN_CHANNELS} are needed."
+        )
     widths = Band.of(freq, width_hz).width_hz[order]
     band = Band.of(freq[order][used], widths[used], np.nanmedian(sigma[used], 1))
     pixels = Pixels(given["q"][used], given["u"][used], sigma[used])
     if "i" in given:
         pixels = replace(pixels, i=given["i"][used], sigma_i=given.get("i_noise", sigma)[used])
     if not isinstance(settings.galactic_rm, str):
-        pixels = replace(pixels, foreground=np.outer([settings.galactic_rm, 0], np.ones(len(pixels))).astype(np.float32))
+        pixels = replace(
+            pixels, foreground=np.outer([settings.galactic_rm, 0], np.ones(len(pixels))).astype(np.float32)
+        )
     elif settings.galactic_rm != "none":
-        raise InputError(f"galactic_rm = {settings.galactic_rm} needs sky positions, which arrays have not. Give a number in rad/m2.")
+        raise InputError(
+            f"galactic_rm = {settings.galactic_rm} needs sky positions, which arrays have not. Give a number in rad/m2."
+        )
 
     settings = for_band(settings, band)
     store = ModelStore(settings, band)
@@ -63,7 +73,9 @@ def analyse_arrays(freq_hz: ArrayLike, width_hz: ArrayLike | None, arrays: dict[
     found = {"phi": recipe.depths_radm2, "lambda0_sq": np.array(band.lambda0_sq_m2)}
     for product in planned_products(settings, pixels.i is not None, pixels.foreground is not None):
         planes = product.planes(len(recipe.depths_radm2))
-        found[product.name] = np.concatenate([part.dense(product.name, *planes) for part in parts]).T.reshape((*planes, *shape[1:]))
+        found[product.name] = np.concatenate([part.dense(product.name, *planes) for part in parts]).T.reshape(
+            (*planes, *shape[1:])
+        )
     if "unet" in settings.stages:
         for start, part in zip(starts, parts, strict=True):
             part.components["x"] += start

@@ -29,7 +29,13 @@ class ClassicalStages:
 
     def clean(self, pixels: Pixels, noise: np.ndarray) -> dict[str, np.ndarray]:
         settings, spectra = self.settings, self._weighted(pixels.q, pixels.u, pixels.sigma)
-        cleaned = self._rmclean(self.synthesis, spectra, noise, settings.clean_cutoff, settings.clean_gain, settings.clean_max_iter)
+        cleaned = self._rmclean(
+            self.synthesis, spectra, noise, settings.clean_cutoff, settings.clean_gain, settings.clean_max_iter
+        )
         if not settings.write_cubes:
             return cleaned.maps
-        return cleaned.maps | complex_parts("FDF_clean_{}", cleaned.spectrum) | complex_parts("FDF_CC_{}", cleaned.components)
+        return (
+            cleaned.maps
+            | complex_parts("FDF_clean_{}", cleaned.spectrum)
+            | complex_parts("FDF_CC_{}", cleaned.components)
+        )

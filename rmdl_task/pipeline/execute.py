@@ -25,7 +25,8 @@ from ..parset.options import Settings
 from .plan import worker_count
 
 log = logging.getLogger(__name__)
-Job, Result = TypeVar("Job"), TypeVar("Result")
+Job = TypeVar("Job")
+Result = TypeVar("Result")
 _GPU_PROCESSES = 4  # each holds a CUDA context and a fifth of the device's memory
 _CONNECT_TIMEOUT_S = 10
 _LOG_EVERY_S = 10
@@ -65,7 +66,11 @@ def _dask_client(scheduler: str, stack: ExitStack) -> Any:
         if not Path(scheduler).is_absolute():
             return stack.enter_context(Client(scheduler, timeout=_CONNECT_TIMEOUT_S, set_as_default=False))
         described = yaml.safe_load(Path(scheduler).read_text(encoding="utf-8-sig"))
-        if not isinstance(described, dict) or "cluster_class" not in described or set(described) - {"cluster_class", "cluster_kwargs", "adapt_kwargs"}:
+        if (
+            not isinstance(described, dict)
+            or "cluster_class" not in described
+            or set(described) - {"cluster_class", "cluster_kwargs", "adapt_kwargs"}
+        ):
             raise ValueError("it must hold cluster_class, and may hold cluster_kwargs and adapt_kwargs")
         module, _, name = str(described["cluster_class"]).rpartition(".")
         kind = getattr(importlib.import_module(module), name)
@@ -78,9 +83,13 @@ def _dask_client(scheduler: str, stack: ExitStack) -> Any:
             cluster.scale(1)
         return stack.enter_context(Client(cluster, set_as_default=False))
     except ImportError as error:
-        raise InputError(f"scheduler = {scheduler} needs {error.name}. Install the cluster extra: pip install '.[cluster]'.") from error
+        raise InputError(
+            f"scheduler = {scheduler} needs {error.name}. Install the cluster extra: pip install '.[cluster]'."
+        ) from error
     except (OSError, ValueError, TypeError, AttributeError, yaml.YAMLError) as error:
-        raise InputError(f"scheduler = {scheduler} cannot be used: {error}. Give a running scheduler's address or a cluster file.") from error
+        raise InputError(
+            f"scheduler = {scheduler} cannot be used: {error}. Give a running scheduler's address or a cluster file."
+        ) from error
 
 
 def _executor(settings: Settings, jobs: int, stack: ExitStack) -> tuple[Executor | None, Callable[[], int]]:
@@ -108,7 +117,9 @@ def _executor(settings: Settings, jobs: int, stack: ExitStack) -> tuple[Executor
     return executor, lambda: workers
 
 
-def _completed(function: Callable[[Job], Result], jobs: Sequence[Job], settings: Settings) -> Iterator[tuple[Job, Result]]:
+def _completed(
+    function: Callable[[Job], Result], jobs: Sequence[Job], settings: Settings
+) -> Iterator[tuple[Job, Result]]:
     with ExitStack() as stack:
         executor, capacity = _executor(settings, len(jobs), stack)
         stack.enter_context(threads(1))
@@ -120,14 +131,18 @@ def _completed(function: Callable[[Job], Result], jobs: Sequence[Job], settings:
         stack.callback(lambda: [future.cancel() for future in flying])
         while True:
             # Twice the workers keeps them busy, and bounds the results held in memory.
-            flying |= {executor.submit(function, job): job for job in islice(waiting, max(0, 2 * capacity() - len(flying)))}
+            flying |= {
+                executor.submit(function, job): job for job in islice(waiting, max(0, 2 * capacity() - len(flying)))
+            }
             if not flying:
                 return
             for future in wait(flying, _LOG_EVERY_S, FIRST_COMPLETED).done:
                 yield flying.pop(future), future.result()
 
 
-def execute(function: Callable[[Job], Result], jobs: Sequence[Job], settings: Settings, unit: str) -> Iterator[tuple[Job, Result]]:
+def execute(
+    function: Callable[[Job], Result], jobs: Sequence[Job], settings: Settings, unit: str
+) -> Iterator[tuple[Job, Result]]:
     """Results in the order in which they finish, with a progress bar on a terminal and log lines elsewhere."""
     logged_at, on_terminal = time.monotonic(), sys.stderr.isatty()
     tqdm.monitor_interval = 0  # its thread must not be alive when workers are forked

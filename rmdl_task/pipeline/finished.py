@@ -16,13 +16,16 @@ from .folder import MANIFEST, PARSET, read_manifest
 from .identity import input_files, stamp
 from .plan import Plan, make_plan, with_models
 from .presentation import pixel_view, spectrum_view
-from .spectra_run import UNIT, as_pixel, spectrum_setups
+from .spectra_run import as_pixel, spectrum_setups
+from .spectra_tables import UNIT
 
 
 def finished_settings(out_dir: Path, prefix: str) -> Settings:
     """The run's own settings, less everything that would train, download or write."""
     if not (manifest := read_manifest(out_dir / f"{prefix}{MANIFEST}")):
-        raise InputError(f"{out_dir} holds no finished run: there is no {prefix}{MANIFEST}. Check the folder and --prefix.")
+        raise InputError(
+            f"{out_dir} holds no finished run: there is no {prefix}{MANIFEST}. Check the folder and --prefix."
+        )
     settings = read_settings(out_dir / f"{prefix}{PARSET}", {"out_dir": out_dir})
     if changed := [path for path in input_files(settings) if stamp(path) not in manifest["inputs"]]:
         raise InputError(f"{changed[0]} has changed since the run in {out_dir}. Run rmdl_task again first.")
@@ -42,7 +45,10 @@ def plot_position(out_dir: Path, prefix: str, position: str, output: Path) -> No
     if settings.spectra:
         paths = {path.stem: path for path in find_files(settings.spectra, "spectra")}
         if position not in paths:
-            raise InputError(f"The run has no spectrum named {position!r}. Give a file's name less its ending, such as {next(iter(paths))!r}.")
+            raise InputError(
+                f"The run has no spectrum named {position!r}. "
+                f"Give a file's name less its ending, such as {next(iter(paths))!r}."
+            )
         spectrum = read_spectrum(paths[position])
         view = spectrum_view(spectrum_setups(settings, [spectrum])[0], as_pixel(spectrum), position, UNIT)
     else:

@@ -38,7 +38,9 @@ def read_manifest(path: Path) -> dict | None:
         if any(Path(name).name != name for name in manifest["files"]):
             raise ValueError("it names files in other folders")
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path}, the record of an earlier run, is damaged ({error}). Remove that run, or choose another out_dir.") from error
+        raise InputError(
+            f"{path}, the record of an earlier run, is damaged ({error}). Remove that run, or choose another out_dir."
+        ) from error
     return dict(manifest)
 
 
@@ -65,15 +67,22 @@ class OutputFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / f".{self.prefix}rmdl_lock").open("a")
         except OSError as error:
-            raise InputError(f"out_dir = {self.path} cannot be written: {error.strerror}. Choose another folder.") from None
+            raise InputError(
+                f"out_dir = {self.path} cannot be written: {error.strerror}. Choose another folder."
+            ) from None
         with lock:
             try:
                 # The system drops this lock when the process dies, and forked workers do not inherit it.
                 fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:
                 if error.errno in (errno.EACCES, errno.EAGAIN):
-                    raise InputError(f"Another run is writing to out_dir = {self.path}. Wait for it, or choose another out_dir or prefix.") from None
-                log.warning("Warning: this file system has no locks, so take care that no other run uses %s.", self.path)
+                    raise InputError(
+                        f"Another run is writing to out_dir = {self.path}. "
+                        "Wait for it, or choose another out_dir or prefix."
+                    ) from None
+                log.warning(
+                    "Warning: this file system has no locks, so take care that no other run uses %s.", self.path
+                )
             if self.staged(MANIFEST).exists():
                 self._swap()
             shutil.rmtree(self.scratch, ignore_errors=True)
@@ -94,13 +103,18 @@ class OutputFolder:
         if not (manifest := self.manifest):
             return False
         same = fingerprint(self.settings, self.input_stamps) in manifest["fingerprints"]
-        same = same and all(not Path(path).exists() or stamp(Path(path)) == mark for path, mark in manifest["models"].items())
+        same = same and all(
+            not Path(path).exists() or stamp(Path(path)) == mark for path, mark in manifest["models"].items()
+        )
         if not same and not self.settings.overwrite:
             raise InputError(
                 f"out_dir = {self.path} holds a finished run with other inputs, settings or models. "
                 "Set overwrite = true to replace it, or choose another out_dir or prefix."
             )
-        whole = all((self.path / name).is_file() and (self.path / name).stat().st_size == size for name, size in manifest["files"].items())
+        whole = all(
+            (self.path / name).is_file() and (self.path / name).stat().st_size == size
+            for name, size in manifest["files"].items()
+        )
         return same and whole and all(Path(path).exists() for path in manifest["models"])
 
     def check_names(self, names: Iterable[str]) -> None:
@@ -108,10 +122,16 @@ class OutputFolder:
         earlier = set((self.manifest or {}).get("files", ()))
         replaced = {(self.path / name).resolve() for name in earlier}
         if clash := [path for path in self.inputs if path.resolve() in replaced]:
-            raise InputError(f"The input {clash[0]} is a product of the run that would be replaced. Copy it elsewhere, or choose another out_dir.")
+            raise InputError(
+                f"The input {clash[0]} is a product of the run that would be replaced. "
+                "Copy it elsewhere, or choose another out_dir."
+            )
         for path in map(self.published, (*names, PARSET, LOG)):
             if os.path.lexists(path) and path.name not in earlier:
-                raise InputError(f"{path} would be replaced, but rmdl_task did not write it. Move it, or choose another out_dir or prefix.")
+                raise InputError(
+                    f"{path} would be replaced, but rmdl_task did not write it. "
+                    "Move it, or choose another out_dir or prefix."
+                )
 
     def begin(self, identity: str | None) -> None:
         """Keeps what an interrupted run staged only if that had the same `identity`; with None, nothing."""
@@ -151,7 +171,10 @@ class OutputFolder:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     def _swap(self) -> None:
-        """Renames only: all old products leave before any new one arrives. If killed, the next run goes on from here."""
+        """Renames only: all old products leave before any new one arrives.
+
+        If killed, the next run goes on from here.
+        """
         (self.work / "identity").unlink(missing_ok=True)
         for name in (self.manifest or {}).get("files", ()):
             if (self.path / name).is_file():
@@ -163,4 +186,7 @@ class OutputFolder:
 
     def files(self) -> dict[str, Path]:
         """The published files, by their names without the prefix; FITS files also without `.fits`."""
-        return {name.removeprefix(self.prefix).removesuffix(".fits"): self.path / name for name in (self.manifest or {})["files"]}
+        return {
+            name.removeprefix(self.prefix).removesuffix(".fits"): self.path / name
+            for name in (self.manifest or {})["files"]
+        }

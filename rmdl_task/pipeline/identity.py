@@ -7,7 +7,18 @@ from ..io.stack import find_files
 from ..parset.options import OPTIONS, PRACTICAL_KEYS, Settings
 from ..version import VERSION
 
-_INPUT_KEYS = ("stokes_q", "stokes_u", "stokes_i", "cube", "spectra", "freq_file", "noise_file", "noise_map", "mask", "positions")
+_INPUT_KEYS = (
+    "stokes_q",
+    "stokes_u",
+    "stokes_i",
+    "cube",
+    "spectra",
+    "freq_file",
+    "noise_file",
+    "noise_map",
+    "mask",
+    "positions",
+)
 _PROBES, _PROBE_BYTES = 8, 4096
 
 

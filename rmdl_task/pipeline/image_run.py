@@ -1,8 +1,6 @@
 """A run on images, from the plan to the staged products."""
 
 import logging
-import time
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,7 +14,7 @@ from ..parset.options import PRESENTATION_KEYS, Settings
 from .execute import execute, threads
 from .folder import OutputFolder, check_disk_space
 from .identity import fingerprint, stamp
-from .pixels import COMPONENT_DTYPE, Results
+from .pixels import COMPONENT_DTYPE, Results, Timings
 from .plan import Plan, Tile, make_plan, with_models, worker_count
 from .presentation import present_images, side_products
 from .recipe import Recipe
@@ -38,11 +36,11 @@ class TileFunction:
         if (recipe := _recipes.get(self.identity)) is None:
             _recipes.clear()
             recipe = _recipes[self.identity] = Recipe(self.plan.setup)
-        began = time.perf_counter()
-        pixels = self.plan.field.read(*tile)
-        reading_s = time.perf_counter() - began
+        seconds = Timings()
+        with seconds.of("reading"):
+            pixels = self.plan.field.read(*tile)
         results = recipe(pixels)
-        results.seconds["reading"] += reading_s
+        results.seconds.add(seconds)
 
         rows, (ys, xs) = results.components, tile
         y, x = np.divmod(rows["x"], xs.stop - xs.start)
@@ -59,23 +57,28 @@ def _check_before_work(plan: Plan, folder: OutputFolder) -> None:
     folder.check_names([*(f"{product.name}.fits" for product in plan.products), *side_products(plan.settings)])
     # An interrupted run's files are either reused or removed.
     staged = sum(512 * path.stat().st_blocks for path in folder.work.glob("products/*"))
-    check_disk_space(folder.path, plan.bytes_per_pixel * int(np.prod(plan.field.grid.shape)) - staged, "Writing the products")
+    check_disk_space(
+        folder.path, plan.bytes_per_pixel * int(np.prod(plan.field.grid.shape)) - staged, "Writing the products"
+    )
 
 
 def run_images(settings: Settings, folder: OutputFolder) -> Summary:
-    began = time.perf_counter()
+    seconds = Timings()
     positions = read_positions(settings.positions) if settings.positions else None
-    with threads(1):
+    with seconds.of("planning"), threads(1):
         plan = make_plan(settings, folder.scratch)
     _check_before_work(plan, folder)
-    seconds: Counter[str] = Counter({"planning": time.perf_counter() - began})  # type: ignore[dict-item]
     trains = settings.train or "paper" in (settings.unet_preset, settings.cnn_preset)
-    with threads(worker_count(settings) if trains else 1):
+    with seconds.of("training" if trains else "planning"), threads(worker_count(settings) if trains else 1):
         plan = with_models(plan)
-    seconds["training" if trains else "planning"] += time.perf_counter() - began - seconds["planning"]
 
     field, models = plan.field, plan.setup.models
-    marks = [*folder.input_stamps, *map(stamp, models.paths.values()), str((plan.tile_shape, models.common_index)), str(field.foreground_origin)]
+    marks = [
+        *folder.input_stamps,
+        *map(stamp, models.paths.values()),
+        str((plan.tile_shape, models.common_index)),
+        str(field.foreground_origin),
+    ]
     identity = fingerprint(plan.settings, marks, PRESENTATION_KEYS)
     folder.begin(identity)
     history = provenance(plan.settings, [*model_notes(models), *filter(None, [field.foreground_origin])])
@@ -86,11 +89,18 @@ def run_images(settings: Settings, folder: OutputFolder) -> Summary:
             log.info("Resuming: %d of %d tiles are already done.", len(plan.tiles) - len(remaining), len(plan.tiles))
         for tile, results in execute(TileFunction(plan, f"{identity} {settings.device}"), remaining, settings, "tiles"):
             staged.add(tile, results)
-            seconds.update(results.seconds)
+            seconds.add(results.seconds)
     if "unet" in settings.stages:
         primary = fits.Header({"LAMSQ0": field.band.lambda0_sq_m2, "RADESYS": "ICRS"}) + history
-        write_table(folder.staged("unet_components.fits"), COMPONENT_DTYPE, component_units(field.observation.unit), staged.components(), primary)
+        write_table(
+            folder.staged("unet_components.fits"),
+            COMPONENT_DTYPE,
+            component_units(field.observation.unit),
+            staged.components(),
+            primary,
+        )
 
     summary = summarise_images(plan, folder, seconds)
-    present_images(plan, folder, summary, positions)
+    with seconds.of("catalogue and figures"):
+        present_images(plan, folder, summary, positions)
     return summary

@@ -12,6 +12,7 @@ from ..baseline.complexity import second_moment_radm2
 from ..errors import InputError
 from ..faraday.band import FWHM_PER_SIGMA
 from ..faraday.sources import Draw, Sources, observe
+from ..figures.charts import COMPARED
 from ..figures.injection import draw_injection
 from ..figures.saving import Gallery
 from ..io.staged_maps import Maps
@@ -28,7 +29,7 @@ _SECURE_SNR_MARGIN = 1.5  # above the threshold, where noise alone is some 10,00
 _POLARISED_FRACTION = 0.1
 _CHUNK = 250
 _MIN_COUNT = 100
-_KEPT = "snr flags unet_rm unet_rm_err unet_fwhm unet_fwhm_err unet_n_components phiPeakPIfit_rm2 dPhiPeakPIfit_rm2 cnn_p_complex cnn_class"
+_KEPT = ("snr", "flags", "unet_fwhm", "unet_fwhm_err", "cnn_p_complex", "cnn_class", *COMPARED)
 
 
 def _empty_pixels(plan: Plan, maps: Maps, count: int, rng: np.random.Generator) -> tuple[Pixels, int, int]:
@@ -42,11 +43,14 @@ def _empty_pixels(plan: Plan, maps: Maps, count: int, rng: np.random.Generator) 
         snr = maps.read("snr", padded)
         inner = slice(ys.start - padded.start, ys.stop - padded.start), xs
         empty = (np.isfinite(snr) & ~ndimage.maximum_filter(snr > secure, 2 * reach + 1))[inner]
-        detected += np.count_nonzero(snr[inner][empty] >= threshold)
+        detected += int(np.count_nonzero(snr[inner][empty] >= threshold))
         found.append(np.packbits(empty))
     sizes = np.array([np.unpackbits(bits).sum() for bits in found], int)
     if sizes.sum() < _MIN_COUNT:
-        raise InputError(f"The run has {sizes.sum()} empty pixels, and the injection test needs {_MIN_COUNT}. Run it on a larger region, without a mask.")
+        raise InputError(
+            f"The run has {sizes.sum()} empty pixels, and the injection test needs {_MIN_COUNT}. "
+            "Run it on a larger region, without a mask."
+        )
     parts = []
     for tile, bits, wanted in zip(plan.tiles, found, rng.multinomial(count, sizes / sizes.sum()), strict=True):
         if wanted:
@@ -77,20 +81,27 @@ def _inject(plan: Plan, empty: Pixels, draw: Draw) -> tuple[Pixels, dict[str, np
     if empty.i is not None:
         spectrum = (band.freq_hz[:, None] / band.reference_hz) ** sources.index.numpy()
         pixels = replace(pixels, i=empty.i + flux * spectrum / _POLARISED_FRACTION)
-    return pixels, {"true_class": kind.numpy(), "true_snr": snr, "true_rm": rm.numpy(), "true_fwhm": FWHM_PER_SIGMA * dispersion.numpy()}
+    return pixels, {
+        "true_class": kind.numpy(),
+        "true_snr": snr,
+        "true_rm": rm.numpy(),
+        "true_fwhm": FWHM_PER_SIGMA * dispersion.numpy(),
+    }
 
 
 def _measure(recipe: Recipe, pixels: Pixels) -> dict[str, np.ndarray]:
     results = recipe(pixels)
     components = np.nan_to_num(results.dense("FDF_CC_tot", len(recipe.depths_radm2)))
     moments = np.array([second_moment_radm2(recipe.depths_radm2, row) for row in components])
-    return {name: results.dense(name) for name in _KEPT.split()} | {"rmclean_fwhm": FWHM_PER_SIGMA * moments}
+    return {name: results.dense(name) for name in _KEPT} | {"rmclean_fwhm": FWHM_PER_SIGMA * moments}
 
 
 def run_injection(out_dir: Path, prefix: str, count: int, output: Path) -> str:
     settings = replace(finished_settings(out_dir, prefix), stages=STAGES)
     if settings.spectra:
-        raise InputError(f"The run in {out_dir} was on text spectra, which have no empty pixels. The injection test needs images.")
+        raise InputError(
+            f"The run in {out_dir} was on text spectra, which have no empty pixels. The injection test needs images."
+        )
     if not _MIN_COUNT <= count <= 1_000_000:
         raise InputError(f"--count {count} is refused: give from {_MIN_COUNT} to 1000000 sources.")
     try:
@@ -98,7 +109,9 @@ def run_injection(out_dir: Path, prefix: str, count: int, output: Path) -> str:
     except OSError as error:
         raise InputError(f"--output {output} cannot be made: {error.strerror}. Choose another folder.") from None
     with reopened(settings) as plan:
-        empty, empty_count, false_count = _empty_pixels(plan, Maps(out_dir, prefix), count, np.random.default_rng(settings.seed))
+        empty, empty_count, false_count = _empty_pixels(
+            plan, Maps(out_dir, prefix), count, np.random.default_rng(settings.seed)
+        )
     pixels, truth = _inject(plan, empty, Draw(settings.seed, torch.device("cpu")))
     models = replace(plan.setup.models, common_index=stated_index(settings))
     recipe = Recipe(replace(plan.setup, settings=replace(plan.settings, write_cubes=True), models=models))

@@ -8,7 +8,10 @@ from astropy.table import Table
 from ..classify.fast import CLASSES
 
 SNR_EDGES = (3, 4, 5, 6, 8, 12, 25, 60, 150)
-METHODS = {"U-Net": ("unet_rm", "unet_rm_err", "unet_fwhm"), "RMCLEAN": ("phiPeakPIfit_rm2", "dPhiPeakPIfit_rm2", "rmclean_fwhm")}
+METHODS = {
+    "U-Net": ("unet_rm", "unet_rm_err", "unet_fwhm"),
+    "RMCLEAN": ("phiPeakPIfit_rm2", "dPhiPeakPIfit_rm2", "rmclean_fwhm"),
+}
 _CLEAN_FALSE_POSITIVES = 0.03
 
 
@@ -20,8 +23,12 @@ def _median(values: np.ndarray) -> float:
     return float(np.nanmedian(values)) if np.isfinite(values).any() else np.nan
 
 
+def _cell(value: float) -> str:
+    return "" if np.isnan(value) else f"{value:.3g}" if value < 1000 else f"{value:.0f}"
+
+
 def _table(title: str, columns: list[str], rows: dict[str, list[float]]) -> str:
-    lines = [f"| {name} | {' | '.join('' if np.isnan(value) else f'{value:.3g}' if value < 1000 else f'{value:.0f}' for value in values)} |" for name, values in rows.items()]
+    lines = [f"| {name} | {' | '.join(map(_cell, values))} |" for name, values in rows.items()]
     return "\n".join([f"| {title} | {' | '.join(columns)} |", "|---" * (len(columns) + 1) + "|", *lines, ""])
 
 
@@ -42,24 +49,45 @@ def injection_report(table: Table, resolution_radm2: float, empty_count: int, fa
         curves["width"][method] = [_median(column[fwhm][chosen] / column["true_fwhm"][chosen]) for chosen in thick]
 
     detected, labels = np.isfinite(column["cnn_class"]), [f"{low}-{high}" for low, high in pairwise(SNR_EDGES)]
-    cut_radm2 = np.quantile(np.nan_to_num(np.r_[0, column["rmclean_fwhm"][detected & (kind == 1)]]), 1 - _CLEAN_FALSE_POSITIVES)
+    cut_radm2 = np.quantile(
+        np.nan_to_num(np.r_[0, column["rmclean_fwhm"][detected & (kind == 1)]]), 1 - _CLEAN_FALSE_POSITIVES
+    )
     wide = column["rmclean_fwhm"] > cut_radm2
     called = [*(column["cnn_class"] == code for code in CLASSES), column["unet_n_components"] > 1, wide]
     confusion = {
-        name: [float((detected & (kind == code)).sum()), *(_percent(hits[detected & (kind == code)]) for hits in called)] for code, name in CLASSES.items()
+        name: [
+            float((detected & (kind == code)).sum()),
+            *(_percent(hits[detected & (kind == code)]) for hits in called),
+        ]
+        for code, name in CLASSES.items()
     }
     sections = [
-        f"# Injection test\n\n{len(table)} sources were added to empty pixels: half thin, a quarter pairs, a quarter thick.\n",
-        f"## False detections\n\n{false_count} of {empty_count} empty pixels ({100 * false_count / empty_count:.3g}%) pass the threshold "
+        f"# Injection test\n\n{len(table)} sources were added to empty pixels: "
+        "half thin, a quarter pairs, a quarter thick.\n",
+        f"## False detections\n\n{false_count} of {empty_count} empty pixels "
+        f"({100 * false_count / empty_count:.3g}%) pass the threshold "
         "with nothing added. Both methods share this detection; the default threshold aims at 0.01%.\n",
         "## Completeness\n\n% of thin sources detected with an RM within half a resolution.\n",
         _table("S/N", labels, curves["completeness"]),
         "## RM errors\n\nScatter of thin sources over their quoted error (ideal 1), and % within 1 sigma (ideal 68).\n",
-        _table("S/N", labels, {f"{method}, {words}": curves[key][method] for key, words in (("error", "ratio"), ("coverage", "%")) for method in METHODS}),
-        "## Width\n\nMedian measured over true FWHM of thick sources. RMCLEAN's is from the second moment of its components.\n",
+        _table(
+            "S/N",
+            labels,
+            {
+                f"{method}, {words}": curves[key][method]
+                for key, words in (("error", "ratio"), ("coverage", "%"))
+                for method in METHODS
+            },
+        ),
+        "## Width\n\nMedian measured over true FWHM of thick sources. "
+        "RMCLEAN's is from the second moment of its components.\n",
         _table("S/N", labels, curves["width"]),
         f"## Confusion matrix\n\n% of detected sources. RMCLEAN calls one complex if that FWHM is over "
         f"{cut_radm2:.3g} rad/m2, which {_CLEAN_FALSE_POSITIVES:.0%} of the thin ones exceed.\n",
-        _table("Truth", ["Detected", *(f"CNN: {name}" for name in CLASSES.values()), "U-Net: several", "RMCLEAN: complex"], confusion),
+        _table(
+            "Truth",
+            ["Detected", *(f"CNN: {name}" for name in CLASSES.values()), "U-Net: several", "RMCLEAN: complex"],
+            confusion,
+        ),
     ]
     return "\n".join(sections), {**curves, "snr": [(low * high) ** 0.5 for low, high in pairwise(SNR_EDGES)]}

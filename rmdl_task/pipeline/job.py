@@ -35,7 +35,9 @@ def run_job(settings: Settings) -> dict[str, Path]:
     folder = OutputFolder(settings)
     with _recorded_log() as record, folder.locked():
         if folder.holds_this_run():
-            log.info("This run is already finished, with the same inputs and settings. Its products are in %s.", folder.path)
+            log.info(
+                "This run is already finished, with the same inputs and settings. Its products are in %s.", folder.path
+            )
             return folder.files()
         # Torch is imported only now, so that a repeated or refused run ends at once.
         from ..learning.device import choose_device

@@ -53,7 +53,12 @@ def _component_rows(found: Components, curvature: Tensor, leakage_radm2: float) 
     pixel, rank = found.rm.isfinite().T.nonzero().T
     columns = {name: getattr(found, name)[rank, pixel] for name in COMPONENT_COLUMNS}
     columns |= {name: getattr(found, name)[pixel] for name in ("index", "index_err", "thin", "slab")}
-    columns |= {"x": pixel, "rank": rank + 1, "curvature": curvature[pixel], "leakage": columns["rm"].abs() < leakage_radm2}
+    columns |= {
+        "x": pixel,
+        "rank": rank + 1,
+        "curvature": curvature[pixel],
+        "leakage": columns["rm"].abs() < leakage_radm2,
+    }
     rows = np.zeros(len(pixel), COMPONENT_DTYPE)
     for name, values in columns.items():
         rows[name] = values.cpu().numpy()
@@ -66,7 +71,10 @@ class LearnedStages:
     def __init__(self, instrument: Instrument, settings: Settings, models: Models, depths_radm2: np.ndarray) -> None:
         self.instrument, self.settings, self.depths_radm2 = instrument, settings, depths_radm2
         self.common_index = models.common_index
-        self.networks = {stage: load_stage_model(path, stage, settings, instrument.device).network for stage, path in models.paths.items()}
+        self.networks = {
+            stage: load_stage_model(path, stage, settings, instrument.device).network
+            for stage, path in models.paths.items()
+        }
 
     @cached_property
     def _unet_operator(self) -> FaradayOperator:
@@ -92,7 +100,9 @@ class LearnedStages:
             found = fast_unet.deconvolve(network, self.instrument, brightest, leakage_radm2)
         else:
             dense = paper_unet.dense_spectrum(network, self._unet_operator, brightest.spectra)
-            found = paper_unet.read_components(dense, self._unet_operator, self.instrument, brightest.spectra, leakage_radm2)
+            found = paper_unet.read_components(
+                dense, self._unet_operator, self.instrument, brightest.spectra, leakage_radm2
+            )
 
         leakage = found.rm.abs() < leakage_radm2
         maps = {f"unet_{name}": getattr(found, name)[0].where(~leakage[0], torch.nan) for name in COMPONENT_COLUMNS}
@@ -104,7 +114,12 @@ class LearnedStages:
         if total is not None:
             fraction = maps["unet_pol_int"] / total.flux
             error = (maps["unet_pol_int_err"] / total.flux).hypot(fraction * total.flux_err / total.flux)
-            maps |= {"unet_frac_pol": fraction, "unet_frac_pol_err": error, "stokes_i_model": total.flux, "stokes_i_model_err": total.flux_err}
+            maps |= {
+                "unet_frac_pol": fraction,
+                "unet_frac_pol_err": error,
+                "stokes_i_model": total.flux,
+                "stokes_i_model_err": total.flux_err,
+            }
             maps |= {"stokes_i_index": total.index, "stokes_i_index_err": total.index_err}
             flags |= (fraction > 1 + 2 * error) * int(Flag.POOR_STOKES_I)
             curvature = total.curvature.nan_to_num(0.0) * ~total.poor

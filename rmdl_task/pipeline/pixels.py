@@ -1,7 +1,9 @@
 """What goes into one tile's recipe, and what comes out."""
 
-from collections import Counter
-from dataclasses import dataclass, field, fields
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -19,7 +21,7 @@ COMPONENT_DTYPE = np.dtype(
 
 
 def on_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(np.require(values, np.float32, "CW")).to(device)
+    return torch.from_numpy(np.require(values, np.float32, ["C", "W"])).to(device)
 
 
 @dataclass(frozen=True)
@@ -36,14 +38,17 @@ class Pixels:
     def __len__(self) -> int:
         return self.q.shape[1]
 
+    def _given(self) -> dict[str, np.ndarray]:
+        return {name: values for name, values in vars(self).items() if values is not None}
+
     def take(self, rows: np.ndarray | slice) -> "Pixels":
-        parts = (getattr(self, entry.name) for entry in fields(self))
-        return Pixels(*(part if part is None else part[:, rows] if isinstance(rows, slice) else part.take(rows, 1) for part in parts))  # type: ignore[arg-type]
+        # Indexing with an array would put the pixel axis first in memory.
+        pick = (lambda values: values[:, rows]) if isinstance(rows, slice) else (lambda values: values.take(rows, 1))
+        return Pixels(**{name: pick(values) for name, values in self._given().items()})
 
     @classmethod
     def join(cls, parts: list["Pixels"]) -> "Pixels":
-        columns = ([getattr(part, entry.name) for part in parts] for entry in fields(cls))
-        return cls(*(None if column[0] is None else np.concatenate(column, 1) for column in columns))  # type: ignore[arg-type]
+        return cls(**{name: np.concatenate([getattr(part, name) for part in parts], 1) for name in parts[0]._given()})
 
     def whitened(self, device: torch.device) -> Spectra:
         return Spectra.whiten(*(on_device(values, device) for values in (self.q, self.u, self.sigma)))
@@ -52,8 +57,24 @@ class Pixels:
         """These pixels' whitened spectra, given what their Stokes I says of the spectral shape."""
         if self.i is None or self.sigma_i is None:
             return spectra, None
-        total = fit_total_intensity(response, on_device(self.i, response.device), on_device(self.sigma_i, response.device))
+        total = fit_total_intensity(
+            response, on_device(self.i, response.device), on_device(self.sigma_i, response.device)
+        )
         return tie_to_total_intensity(response, spectra, total), total
+
+
+class Timings(dict[str, float]):
+    """Seconds spent, by stage."""
+
+    def add(self, spent: dict[str, float]) -> None:
+        for stage, seconds in spent.items():
+            self[stage] = self.get(stage, 0) + seconds
+
+    @contextmanager
+    def of(self, stage: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.add({stage: time.perf_counter() - began})
 
 
 @dataclass
@@ -65,7 +86,7 @@ class Results:
     lit: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
     detected: dict[str, np.ndarray] = field(default_factory=dict)
     components: np.ndarray = field(default_factory=lambda: np.zeros(0, COMPONENT_DTYPE))
-    seconds: Counter[str] = field(default_factory=Counter)
+    seconds: Timings = field(default_factory=Timings)
 
     def dense(self, name: str, *depths: int) -> np.ndarray:
         if name in self.everywhere:

@@ -55,7 +55,11 @@ class Plan:
     @property
     def tiles(self) -> list[Tile]:
         (rows, columns), (height, width) = self.field.grid.shape, self.tile_shape
-        return [(slice(y, min(y + height, rows)), slice(x, min(x + width, columns))) for y in range(0, rows, height) for x in range(0, columns, width)]
+        return [
+            (slice(y, min(y + height, rows)), slice(x, min(x + width, columns)))
+            for y in range(0, rows, height)
+            for x in range(0, columns, width)
+        ]
 
 
 def _tile_shape(plan: Plan, budget_bytes: float, on_gpu: bool) -> tuple[int, int]:
@@ -63,7 +67,12 @@ def _tile_shape(plan: Plan, budget_bytes: float, on_gpu: bool) -> tuple[int, int
     (rows, columns), channels = plan.field.grid.shape, len(plan.field.band)
     fitting = budget_bytes / (64 * channels + 5 * plan.bytes_per_pixel)
     smallest, largest = (2**22, 2**25) if on_gpu else (2**17, 2**21)
-    pixels = int(max(1, min(fitting, np.clip(rows * columns / _TILES_WANTED, smallest / channels, max(largest / channels, 2**14)))))
+    pixels = int(
+        max(
+            1,
+            min(fitting, np.clip(rows * columns / _TILES_WANTED, smallest / channels, max(largest / channels, 2**14))),
+        )
+    )
     return max(1, pixels // columns), min(columns, pixels)
 
 
@@ -103,14 +112,25 @@ def _field_index(plan: Plan) -> tuple[float, float] | None:
     if settings.cnn_spectral_index != "auto" or settings.cnn_preset != "fast" or "cnn" not in settings.stages:
         return stated_index(settings)
     rows, columns = field.grid.shape
-    step = int(max(3 * field.observation.beam_pixels, (rows * columns / min(4000, max(400, _INDEX_SAMPLE_VOXELS / len(field.band)))) ** 0.5))
+    step = int(
+        max(
+            3 * field.observation.beam_pixels,
+            (rows * columns / min(4000, max(400, _INDEX_SAMPLE_VOXELS / len(field.band)))) ** 0.5,
+        )
+    )
     pixels, recipe = field.read(slice(0, rows, step), slice(0, columns, step)), _bare_recipe(plan)
     bright = np.flatnonzero(recipe.detect(pixels)[1].everywhere["snr"] > 20)
     if not len(bright):
         return None
-    found = common_index(recipe.instrument, fit_brightest(recipe.instrument, pixels.take(bright).whitened(recipe.device)))
+    found = common_index(
+        recipe.instrument, fit_brightest(recipe.instrument, pixels.take(bright).whitened(recipe.device))
+    )
     if found:
-        log.info("The sources share a spectral index of %.3f +- %.3f, which the classifier will use (cnn_spectral_index = auto).", *found)
+        log.info(
+            "The sources share a spectral index of %.3f +- %.3f, which the classifier will use (cnn_spectral_index "
+            "= auto).",
+            *found,
+        )
     return found
 
 
@@ -127,5 +147,7 @@ def make_plan(settings: Settings, scratch: Path) -> Plan:
 
 
 def with_models(plan: Plan) -> Plan:
-    paths = ModelStore(plan.settings, plan.field.band).paths(lambda count, as_in_paper: sample_pixels(plan, count, as_in_paper))
+    paths = ModelStore(plan.settings, plan.field.band).paths(
+        lambda count, as_in_paper: sample_pixels(plan, count, as_in_paper)
+    )
     return replace(plan, setup=replace(plan.setup, models=Models(paths, _field_index(plan))))

@@ -1,8 +1,5 @@
 """One tile's recipe: detect, then run each stage on what was detected."""
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -18,7 +15,7 @@ from ..learning.device import batch_size, choose_device, in_batches
 from ..parset.options import Settings
 from .classical_stages import ClassicalStages
 from .learned_stages import LearnedStages, Models
-from .pixels import Pixels, Results, on_device
+from .pixels import Pixels, Results, Timings, on_device
 from .resolve import search_of
 
 _ENOUGH_CHANNELS = 6
@@ -33,13 +30,6 @@ class Setup:
     settings: Settings  # resolved for the band
     models: Models
     batch_bytes: int = 500_000_000
-
-
-@contextmanager
-def _timed(results: Results, stage: str) -> Iterator[None]:
-    began = time.perf_counter()
-    yield
-    results.seconds[stage] += time.perf_counter() - began
 
 
 def _store(target: dict[str, np.ndarray], count: int, rows: np.ndarray | slice, found: dict) -> None:
@@ -58,7 +48,9 @@ class Recipe:
         self.depths_radm2 = depth_axis_radm2(phi_max, phi_step)
         self.learned = LearnedStages(self.instrument, self.settings, setup.models, self.depths_radm2)
         dense = self.settings.write_cubes or self.settings.unet_preset == "paper"
-        self.batch = batch_size(self.device, 1500 * len(self.band) + 12_000 + 200 * len(self.depths_radm2) * dense, setup.batch_bytes)
+        self.batch = batch_size(
+            self.device, 1500 * len(self.band) + 12_000 + 200 * len(self.depths_radm2) * dense, setup.batch_bytes
+        )
         if self.device.type == "cpu":
             self.batch = min(self.batch, max(256, _CPU_BATCH_VOXELS // len(self.band)))
 
@@ -73,7 +65,11 @@ class Recipe:
         snr = self.instrument.search.peak(spectra.data, spectra.weight).snr
         few = (channels > 0) & (channels < max(_ENOUGH_CHANNELS, len(self.band) / 2))
         flags = ~valid * int(Flag.NO_DATA) + few * int(Flag.FEW_CHANNELS)
-        maps = {"snr": snr.where(valid, torch.nan), "noise": spectra.noise.where(valid, torch.nan), "flags": flags.short()}
+        maps = {
+            "snr": snr.where(valid, torch.nan),
+            "noise": spectra.noise.where(valid, torch.nan),
+            "flags": flags.short(),
+        }
         if pixels.i is not None and pixels.sigma_i is not None:
             total = on_device(pixels.i, self.device)
             weight = on_device(pixels.sigma_i, self.device).pow(-2).add_(total * 0)
@@ -101,20 +97,24 @@ class Recipe:
 
         def batch(rows: slice) -> np.ndarray | None:
             pixel = results.lit[rows]
-            with _timed(results, "first fit"):
-                tied, total = lit.take(rows).tied(spectra.take(torch.from_numpy(pixel).to(self.device)), self.instrument.response)
+            with results.seconds.of("first fit"):
+                tied, total = lit.take(rows).tied(
+                    spectra.take(torch.from_numpy(pixel).to(self.device)), self.instrument.response
+                )
                 brightest = fit_brightest(self.instrument, tied)
-                flags = beyond_range(self.instrument, brightest) * int(Flag.BEYOND_RANGE) | brightest.ambiguous * int(Flag.AMBIGUOUS_RM)
+                flags = beyond_range(self.instrument, brightest) * int(Flag.BEYOND_RANGE) | brightest.ambiguous * int(
+                    Flag.AMBIGUOUS_RM
+                )
                 if total is not None:
                     flags |= total.flux.isnan() * int(Flag.FAINT_STOKES_I) | total.poor * int(Flag.POOR_STOKES_I)
             components = None
             if "unet" in stages:
-                with _timed(results, "unet"):
+                with results.seconds.of("unet"):
                     maps, components = self.learned.deconvolve(brightest, total, flags)
                     components["x"] = pixel[components["x"]]
                     _store(results.detected, len(lit), rows, maps)
             if "cnn" in stages:
-                with _timed(results, "cnn"):
+                with results.seconds.of("cnn"):
                     _store(results.detected, len(lit), rows, self.learned.classify(brightest, flags))
             results.everywhere["flags"][pixel] |= flags.short().cpu().numpy()
             return components
@@ -126,7 +126,10 @@ class Recipe:
     def _subtract_foreground(foreground: np.ndarray, results: Results) -> None:
         results.everywhere.update(galactic_rm=foreground[0], galactic_rm_err=foreground[1])
         rm, error = foreground[:, results.lit]
-        for stage, name, error_name in (("unet", "unet_rm", "unet_rm_err"), ("rmclean", "phiPeakPIfit_rm2", "dPhiPeakPIfit_rm2")):
+        for stage, name, error_name in (
+            ("unet", "unet_rm", "unet_rm_err"),
+            ("rmclean", "phiPeakPIfit_rm2", "dPhiPeakPIfit_rm2"),
+        ):
             if name in results.detected:
                 results.detected[f"{stage}_rm_residual"] = results.detected[name] - rm
                 results.detected[f"{stage}_rm_residual_err"] = np.hypot(results.detected[error_name], error)
@@ -134,15 +137,16 @@ class Recipe:
     @torch.inference_mode()
     def __call__(self, pixels: Pixels) -> Results:
         """In `components`, x is the pixel's place in `pixels`."""
-        began = time.perf_counter()
-        spectra, results = self.detect(pixels)
-        results.seconds["detection"] += time.perf_counter() - began
+        seconds = Timings()
+        with seconds.of("detection"):
+            spectra, results = self.detect(pixels)
+        results.seconds = seconds
         stages, lit = self.settings.stages, pixels.take(results.lit)
         if "synthesis" in stages:
-            with _timed(results, "synthesis"):
+            with results.seconds.of("synthesis"):
                 self._synthesise(pixels, results)
         if "rmclean" in stages and len(lit):
-            with _timed(results, "rmclean"):
+            with results.seconds.of("rmclean"):
                 self._clean(lit, results)
         if stages != ("synthesis",):
             self._learn(lit, spectra, results)

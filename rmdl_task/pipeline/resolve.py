@@ -18,7 +18,9 @@ def check_inputs_named(settings: Settings) -> None:
     if len(given) > 1:
         raise InputError(f"Both {given[0]} and {given[1]} are set. Give one kind of input.")
     if not given or (separate and not (settings.stokes_q and settings.stokes_u)):
-        raise InputError("Give both stokes_q and stokes_u, or cube, or spectra. rmdl_task --template prints a parset to start from.")
+        raise InputError(
+            "Give both stokes_q and stokes_u, or cube, or spectra. rmdl_task --template prints a parset to start from."
+        )
     for key in _IMAGE_ONLY if settings.spectra else ():
         if getattr(settings, key):
             raise InputError(f"{key} applies to images, but the input is text spectra. Leave it out.")
@@ -36,13 +38,20 @@ def for_band(settings: Settings, band: Band) -> Settings:
     step = min(max(resolution / 45, phi_max / 2000), resolution / 10, phi_max / 4)
     phi_step = settings.phi_step or float(f"{step:.2g}")
     if phi_max > MAX_SEARCH_RESOLUTIONS * resolution:
-        raise InputError(f"phi_max = {phi_max:g} is over {MAX_SEARCH_RESOLUTIONS} times the resolution of {resolution:.3g} rad/m2. Lower it.")
+        raise InputError(
+            f"phi_max = {phi_max:g} is over {MAX_SEARCH_RESOLUTIONS} times the resolution of {resolution:.3g} "
+            "rad/m2. Lower it."
+        )
     if 2 * phi_max / phi_step + 1 > MAX_DEPTHS:
-        raise InputError(f"phi_max = {phi_max:g} and phi_step = {phi_step:g} give over {MAX_DEPTHS} depths. Raise phi_step, or lower phi_max.")
+        raise InputError(
+            f"phi_max = {phi_max:g} and phi_step = {phi_step:g} give over {MAX_DEPTHS} depths. "
+            "Raise phi_step, or lower phi_max."
+        )
     coarsest = min(resolution, phi_max) / 2
     if phi_step > coarsest and ("synthesis" in settings.stages or settings.write_cubes):
         raise InputError(
-            f"phi_step = {phi_step:g} would miss peaks, with a resolution of {resolution:.3g} rad/m2 and phi_max = {phi_max:g}. "
+            f"phi_step = {phi_step:g} would miss peaks, with a resolution of {resolution:.3g} rad/m2 and phi_max = "
+            f"{phi_max:g}. "
             f"Set it under {coarsest:.3g}, or leave it out."
         )
     threshold = round(band.false_alarm_snr(phi_max), 3) if settings.threshold is None else settings.threshold

@@ -7,16 +7,12 @@ from pathlib import Path
 
 import numpy as np
 from astropy.coordinates import SkyCoord
-from astropy.io import fits
-from astropy.table import Table, vstack
+from astropy.table import Table
 
 from ..errors import InputError
 from ..faraday.flags import Flag
 from ..io import galactic
-from ..io.fits_writer import write_table
-from ..io.headers import ascii_text, provenance
 from ..io.positions import read_positions
-from ..io.products import DEPTH, Product, component_units, planned_products, unit_of
 from ..io.stack import find_files
 from ..io.text import TextSpectrum, read_spectrum
 from ..parset.options import Settings
@@ -24,16 +20,15 @@ from .execute import execute, threads
 from .folder import OutputFolder
 from .learned_stages import Models
 from .model_store import ModelStore
-from .pixels import COMPONENT_DTYPE, Pixels, Results
+from .pixels import Pixels, Results, Timings
 from .plan import stated_index, worker_count
 from .presentation import DEFAULT_SPECTRA, finish_report, has_rms, side_products, spectrum_view, survey_columns
 from .recipe import Recipe, Setup
 from .resolve import for_band
-from .summary import Summary, band_text, count_flags, model_notes
+from .spectra_tables import UNIT, write_tables
+from .summary import Summary, band_text, count_flags
 
 log = logging.getLogger(__name__)
-UNIT = "Jy"
-EXTRA_COLUMNS = {"ra": "deg", "dec": "deg", "n_channels": "", "lambda0_sq": "m2", "resolution": DEPTH, "phi_max": DEPTH, "threshold": "", "sigmaAddC": "", "mom2CCFDF": DEPTH}
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,12 +50,16 @@ def _classical_complexity(job: Job, recipe: Recipe, results: Results) -> dict[st
     found, band, pixel = {name: values[0] for name, values in results.detected.items()}, job.setup.band, job.pixel
     # RM-Tools compares Q/I and U/I with a flat thin source. The smooth model stands in for I.
     total = pixel.tied(pixel.whitened(recipe.device), recipe.instrument.response)[1]
-    index, curvature = (0.0, 0.0) if total is None else (float(term.nan_to_num(0.0)) for term in (total.index, total.curvature))
+    index, curvature = (
+        (0.0, 0.0) if total is None else (float(term.nan_to_num(0.0)) for term in (total.index, total.curvature))
+    )
     log_freq = np.log(band.freq_hz / band.reference_hz)
     shape = np.exp(index * log_freq + curvature * log_freq**2)
     peak = found["ampPeakPIfitEff"] / (band.weight @ shape), found["polAngle0Fit_deg"], found["phiPeakPIfit_rm2"]
     return {
-        "sigmaAddC": np.array([sigma_add(band.freq_hz, (pixel.q + 1j * pixel.u)[:, 0] / shape, pixel.sigma[:, 0] / shape, *peak)]),
+        "sigmaAddC": np.array(
+            [sigma_add(band.freq_hz, (pixel.q + 1j * pixel.u)[:, 0] / shape, pixel.sigma[:, 0] / shape, *peak)]
+        ),
         "mom2CCFDF": np.array([second_moment_radm2(recipe.depths_radm2, found["FDF_CC_tot"])]),
     }
 
@@ -84,9 +83,14 @@ def _positions(settings: Settings, names: list[str]) -> SkyCoord | None:
     listed, where = read_positions(settings.positions)
     rows = {name: row for row, name in enumerate(listed)}
     if len(rows) < len(listed):
-        raise InputError(f"positions = {settings.positions} lists {Counter(listed).most_common(1)[0][0]!r} twice. Keep one.")
+        raise InputError(
+            f"positions = {settings.positions} lists {Counter(listed).most_common(1)[0][0]!r} twice. Keep one."
+        )
     if missing := [name for name in names if name not in rows]:
-        raise InputError(f"positions = {settings.positions} has no row named {missing[0]!r}. Its name column must hold each spectrum's file name, less the ending.")
+        raise InputError(
+            f"positions = {settings.positions} has no row named {missing[0]!r}. "
+            "Its name column must hold each spectrum's file name, less the ending."
+        )
     return where[[rows[name] for name in names]]
 
 
@@ -103,51 +107,35 @@ def _foregrounds(settings: Settings, where: SkyCoord | None, count: int) -> list
 def spectrum_setups(settings: Settings, spectra: list[TextSpectrum]) -> list[Setup]:
     if settings.train and "fast" in (settings.unet_preset, settings.cnn_preset):
         log.info("Not adapting the fast networks: each text spectrum has its own band, and is too little to train on.")
-    stores = [ModelStore(replace(for_band(settings, spectrum.band), train=None if settings.train else settings.train), spectrum.band) for spectrum in spectra]
+    stores = [
+        ModelStore(
+            replace(for_band(settings, spectrum.band), train=None if settings.train else settings.train), spectrum.band
+        )
+        for spectrum in spectra
+    ]
     for store in stores:
         store.check()
-    if "paper" in (settings.unet_preset, settings.cnn_preset) and len({spectrum.band.freq_hz.tobytes() for spectrum in spectra}) > 1:
-        raise InputError("The paper presets are trained for one band, but these spectra differ in their channels. Use the fast presets.")
+    if (
+        "paper" in (settings.unet_preset, settings.cnn_preset)
+        and len({spectrum.band.freq_hz.tobytes() for spectrum in spectra}) > 1
+    ):
+        raise InputError(
+            "The paper presets are trained for one band, but these spectra differ in their channels. "
+            "Use the fast presets."
+        )
     with threads(worker_count(settings)):
-        paths = [store.paths(lambda count, _: Pixels.join([as_pixel(replace(spectrum, i=None, sigma_i=None)) for spectrum in spectra[:count]])) for store in stores]
-    return [Setup(store.band, store.settings, Models(found, stated_index(settings))) for store, found in zip(stores, paths, strict=True)]
-
-
-def _table(jobs: list[Job], results: list[Results], products: list[Product], where: SkyCoord | None) -> Table:
-    table = Table({"name": [ascii_text(job.name) for job in jobs]})
-    setups = [job.setup for job in jobs]
-    for product in products:
-        if not product.axis:
-            table[product.name] = np.concatenate([found.dense(product.name) for found in results])
-            table[product.name].unit = unit_of(product.unit, UNIT) or None
-    table["ra"], table["dec"] = (np.nan, np.nan) if where is None else (where.ra.deg, where.dec.deg)
-    table["n_channels"] = np.array([len(setup.band) for setup in setups], np.int32)
-    table["lambda0_sq"], table["resolution"] = np.array([(setup.band.lambda0_sq_m2, setup.band.resolution_radm2) for setup in setups]).T
-    table["phi_max"], table["threshold"] = np.array([(setup.settings.phi_max, setup.settings.threshold) for setup in setups]).T
-    for name in ("sigmaAddC", "mom2CCFDF") if "rmclean" in setups[0].settings.stages else ():
-        table[name] = np.concatenate([found.dense(name) for found in results])
-    for name in set(EXTRA_COLUMNS) & set(table.colnames):
-        table[name].unit = EXTRA_COLUMNS[name] or None
-    return table
-
-
-def _faraday_table(results: list[Results], products: list[Product]) -> Table:
-    """The cubes' counterpart: a row for each spectrum and depth."""
-    parts = []
-    for row, found in enumerate(results):
-        depths = found.everywhere["phi"][0]
-        part = Table({"x": np.full(len(depths), row, np.int32), "phi": depths}, units={"phi": DEPTH})
-        for product in products:
-            if product.axis:
-                values = found.dense(product.name, len(depths))[0]
-                part[product.name] = values[(len(values) - len(depths)) // 2 :][: len(depths)]
-                part[product.name].unit = unit_of(product.unit, UNIT) or None
-        parts.append(part)
-    return vstack(parts)
-
-
-def _write(path: Path, table: Table, history: fits.Header) -> None:
-    fits.HDUList([fits.PrimaryHDU(header=history), fits.table_to_hdu(table)]).writeto(path)
+        paths = [
+            store.paths(
+                lambda count, _: Pixels.join(
+                    [as_pixel(replace(spectrum, i=None, sigma_i=None)) for spectrum in spectra[:count]]
+                )
+            )
+            for store in stores
+        ]
+    return [
+        Setup(store.band, store.settings, Models(found, stated_index(settings)))
+        for store, found in zip(stores, paths, strict=True)
+    ]
 
 
 def _present(jobs: list[Job], table: Table, where: SkyCoord | None, folder: OutputFolder, summary: Summary) -> None:
@@ -159,16 +147,34 @@ def _present(jobs: list[Job], table: Table, where: SkyCoord | None, folder: Outp
             return np.asarray(table[name], float) if name in table.colnames else np.full(len(table), np.nan)
 
         survey = Table([survey_columns(job.setup.band) for job in jobs])
-        write_catalogue(folder.staged("catalogue.fits"), [job.name for job in jobs], where, value, dict(survey.columns), "unet" in settings.stages, UNIT)
+        write_catalogue(
+            folder.staged("catalogue.fits"),
+            [job.name for job in jobs],
+            where,
+            value,
+            dict(survey.columns),
+            "unet" in settings.stages,
+            UNIT,
+        )
     if settings.plots:
         from ..figures.saving import Gallery
         from ..figures.spectrum import draw_spectrum
 
         gallery = Gallery(folder.stage, folder.prefix)
         for number, row in enumerate(np.argsort(-table["snr"])[:DEFAULT_SPECTRA], 1):
-            draw_spectrum(gallery, f"spectrum_{number}", spectrum_view(jobs[row].setup, jobs[row].pixel, jobs[row].name, UNIT))
+            draw_spectrum(
+                gallery, f"spectrum_{number}", spectrum_view(jobs[row].setup, jobs[row].pixel, jobs[row].name, UNIT)
+            )
         values = {name: np.asarray(table[name]) for name in table.colnames}
-        finish_report(gallery, summary, jobs[0].setup.models.paths, values, Path(str(settings.spectra)).name, (), folder.staged("report.html"))
+        finish_report(
+            gallery,
+            summary,
+            jobs[0].setup.models.paths,
+            values,
+            Path(str(settings.spectra)).name,
+            (),
+            folder.staged("report.html"),
+        )
 
 
 def run_spectra(settings: Settings, folder: OutputFolder) -> Summary:
@@ -177,20 +183,14 @@ def run_spectra(settings: Settings, folder: OutputFolder) -> Summary:
     foregrounds = _foregrounds(settings, where, len(spectra))
     folder.check_names(["spectra.fits", "spectra_faraday.fits", *side_products(settings)])
     setups = spectrum_setups(settings, spectra)
-    jobs = [Job(row, spectrum.name, setups[row], as_pixel(spectrum, foregrounds[row])) for row, spectrum in enumerate(spectra)]
+    jobs = [
+        Job(row, spectrum.name, setups[row], as_pixel(spectrum, foregrounds[row]))
+        for row, spectrum in enumerate(spectra)
+    ]
     folder.begin(None)
     finished = {job.row: found for job, found in execute(analyse_spectrum, jobs, settings, "spectra")}
     results = [finished[job.row] for job in jobs]
-
-    products = planned_products(settings, any(spectrum.i is not None for spectrum in spectra), foregrounds[0] is not None)
-    table, history = _table(jobs, results, products, where), provenance(settings, model_notes(setups[0].models))
-    _write(folder.staged("spectra.fits"), table, history)
-    if settings.write_cubes:
-        _write(folder.staged("spectra_faraday.fits"), _faraday_table(results, products), history)
-    if "unet" in settings.stages:
-        for row, found in enumerate(results):
-            found.components["x"], found.components["ra"], found.components["dec"] = row, table["ra"][row], table["dec"][row]
-        write_table(folder.staged("unet_components.fits"), COMPONENT_DTYPE, component_units(UNIT), (found.components for found in results), history)
+    table = write_tables([spectrum.name for spectrum in spectra], setups, results, where, folder)
 
     detected = sum(len(found.lit) for found in results)
     facts = {
@@ -199,7 +199,9 @@ def run_spectra(settings: Settings, folder: OutputFolder) -> Summary:
         "Noise": f"{table['noise'].min():.3g} to {table['noise'].max():.3g} {UNIT} over the band",
         "Detected": f"{detected} of {len(results)} spectra",
     }
-    flags, seconds = count_flags(np.asarray(table["flags"])), sum((found.seconds for found in results), Counter[str]())
+    flags, seconds = count_flags(np.asarray(table["flags"])), Timings()
+    for found in results:
+        seconds.add(found.seconds)
     models = sorted({path for setup in setups for path in setup.models.paths.values()})
     summary = Summary(settings, models, facts, {flag: flags[flag] for flag in Flag}, seconds, detected)
     _present(jobs, table, where, folder, summary)

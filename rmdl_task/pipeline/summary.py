@@ -13,6 +13,7 @@ from ..learning.model_file import SHIPPED
 from ..parset.options import Settings
 from .folder import OutputFolder
 from .learned_stages import Models
+from .pixels import Timings
 from .plan import Plan
 from .resolve import search_of
 
@@ -33,7 +34,7 @@ class Summary:
     models: list[Path]
     facts: dict[str, str]
     flags: dict[Flag, int]
-    seconds: Counter[str]
+    seconds: Timings
     detected: int
 
     def warnings(self) -> list[str]:
@@ -41,22 +42,35 @@ class Summary:
         if not self.detected:
             return ["Nothing was detected. Check the noise, the threshold, and that phi_max reaches the expected RMs."]
         common = [flag for flag in _ADVICE if self.flags[flag] > _NOTABLE_SHARE * self.detected]
-        return [f"{self.flags[flag]} of {self.detected} detections are flagged {flag.name}. {_ADVICE[flag]}" for flag in common]
+        return [
+            f"{self.flags[flag]} of {self.detected} detections are flagged {flag.name}. {_ADVICE[flag]}"
+            for flag in common
+        ]
 
     def lines(self) -> list[str]:
         flagged = ", ".join(f"{flag.name} {count}" for flag, count in self.flags.items() if count) or "none"
         timing = ", ".join(f"{stage} {spent:.1f}" for stage, spent in self.seconds.items())
-        rows = {**self.facts, "Flags": flagged, "Time, s": f"{timing} (summed over workers)", "Products": self.settings.out_dir}
-        return [f"  {name:<12}{text}" for name, text in [*rows.items(), *(("Warning", text) for text in self.warnings())]]
+        rows = {
+            **self.facts,
+            "Flags": flagged,
+            "Time, s": f"{timing} (summed over workers)",
+            "Products": self.settings.out_dir,
+        }
+        return [
+            f"  {name:<12}{text}" for name, text in [*rows.items(), *(("Warning", text) for text in self.warnings())]
+        ]
 
 
 def model_notes(models: Models) -> list[str]:
     notes = [f"{stage} model: {'shipped' if path.parent == SHIPPED else path}" for stage, path in models.paths.items()]
-    return notes + (["classifier's spectral index: {:.3f} +- {:.3f}".format(*models.common_index)] if models.common_index else [])
+    return notes + (
+        ["classifier's spectral index: {:.3f} +- {:.3f}".format(*models.common_index)] if models.common_index else []
+    )
 
 
 def band_text(band: Band) -> str:
-    return f"{len(band)} channels, {band.freq_hz[0] / 1e6:.6g} to {band.freq_hz[-1] / 1e6:.6g} MHz, reference {band.reference_hz / 1e6:.6g} MHz"
+    low, high, reference = (hz / 1e6 for hz in (band.freq_hz[0], band.freq_hz[-1], band.reference_hz))
+    return f"{len(band)} channels, {low:.6g} to {high:.6g} MHz, reference {reference:.6g} MHz"
 
 
 def count_flags(flags: np.ndarray) -> Counter[Flag]:
@@ -64,13 +78,14 @@ def count_flags(flags: np.ndarray) -> Counter[Flag]:
     return Counter({flag: np.count_nonzero(flags & flag.value) for flag in Flag})
 
 
-def summarise_images(plan: Plan, folder: OutputFolder, seconds: Counter[str]) -> Summary:
+def summarise_images(plan: Plan, folder: OutputFolder, seconds: Timings) -> Summary:
     field, (phi_max, phi_step, threshold) = plan.field, search_of(plan.settings)
     maps, flags = Maps(folder.stage, folder.prefix), Counter[Flag]()
     detected = valid = 0
     for ys in maps.strips():
         snr = maps.read("snr", ys)
-        detected, valid = detected + np.count_nonzero(snr >= threshold), valid + np.count_nonzero(np.isfinite(snr))
+        detected += int(np.count_nonzero(snr >= threshold))
+        valid += int(np.count_nonzero(np.isfinite(snr)))
         flags.update(count_flags(maps.read("flags", ys)))
     noise = maps.overview("noise", 500)
     low, typical, high = np.nanpercentile(noise, [1, 50, 99]) if np.isfinite(noise).any() else [np.nan] * 3
@@ -80,4 +95,11 @@ def summarise_images(plan: Plan, folder: OutputFolder, seconds: Counter[str]) ->
         "Noise": f"{typical:.3g} {field.observation.unit} over the band ({low:.3g} to {high:.3g} across the field)",
         "Detected": f"{detected} of {valid} pixels at S/N {threshold:g} or more",
     }
-    return Summary(plan.settings, list(plan.setup.models.paths.values()), facts, {flag: flags[flag] for flag in Flag}, seconds, detected)
+    return Summary(
+        plan.settings,
+        list(plan.setup.models.paths.values()),
+        facts,
+        {flag: flags[flag] for flag in Flag},
+        seconds,
+        detected,
+    )
