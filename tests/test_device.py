@@ -125,11 +125,12 @@ def test_gpu_trains_and_resumes():
 
     def trained(calls, checkpoint):
         def loss(network, batch):
-            next(calls)
+            if next(calls, None) is None:
+                raise KeyboardInterrupt
             return cnn_training.class_loss(network, batch)
 
         return train(cnn(CUDA).network, loss, examples, examples, Schedule(3, 100, 1e-3), 0, checkpoint)["training"]
 
-    with pytest.raises(StopIteration):
+    with pytest.raises(KeyboardInterrupt):
         trained(iter(range(35)), Path("run.checkpoint"))
     assert trained(iter(range(41)), Path("run.checkpoint")) == pytest.approx(trained(iter(range(100)), None), rel=0.03)

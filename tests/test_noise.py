@@ -66,6 +66,15 @@ def test_noisy_parts_of_the_field_are_not_detected(shape):
     assert np.isfinite(run(**write(polarisation, None, MGCLS))["unet_rm"]).mean() < 6e-4
 
 
+@pytest.mark.parametrize("share", [0.2, 0.5, 0.8])
+def test_interference_in_part_of_the_field_is_down_weighted_there(share):
+    polarisation = CHANNEL * sky_noise(False, np.random.default_rng(5))
+    polarisation[7] *= np.where(2 * share - 1 > Y, 100, 1)
+    products = run(**write(polarisation, None, MGCLS))
+    assert np.isfinite(products["unet_rm"]).mean() < 6e-4
+    np.testing.assert_allclose(products["noise"], (CHANNEL**-2).sum() ** -0.5, rtol=0.1)
+
+
 def test_a_field_full_of_complex_sources_needs_a_noise_file():
     rng = np.random.default_rng(4)
     parts = [

@@ -30,6 +30,13 @@ FORMS = {
     "quoted": "\n".join(f'"{line}"' for line in lines('","')),
     "descending": "\n".join(lines()[::-1]),
     "columns_reordered": "\n".join(["freq I I_err Q Q_err U U_err", *lines(table=columns()[:, [0, 1, 4, 2, 5, 3, 6]])]),
+    "more_columns_and_units": "\n".join(
+        [
+            ",note,U,dU,Q,dQ,I,dI,freq",
+            ",,Jy,Jy,Jy,Jy,Jy,Jy,Hz",
+            *(f"7,fine,{line}" for line in lines(",", columns()[:, [3, 6, 2, 5, 1, 4, 0]])),
+        ]
+    ),
     "flagged_rows": "\n".join([*lines(), "1.5125e9 1 nan 1 1 1 1", "1.5375e9 1 1 1 1 0 0", "1.5625e9,1,,,1,1,1"]),
 }
 
@@ -106,6 +113,7 @@ def test_the_map_is_skipped_without_positions(caplog):
         "name,ra,dec\n007,150,-30.5",
         "\ufeffTargets\r\nID;RAJ2000;DEJ2000\r\n007;10:00:00;-30:30:00\r\n",
         "# name ra dec\n007 10h00m00s -30d30m00s",
+        "ra\tdec\tname\tnote\ndeg\tdeg\t\t\n---\t---\t---\t---\n150\t-30.5\t007\ta, b; c",
         None,
     ],
 )

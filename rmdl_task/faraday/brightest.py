@@ -137,7 +137,9 @@ def beyond_range(instrument: Instrument, brightest: Brightest) -> Tensor:
     """Whether the peak lies outside the search range, or is a sidelobe of something that does."""
     spectra = brightest.spectra
     outside = brightest.thin.parameters[0].abs() > instrument.limit
-    suspects = where(misfit_sigma(brightest.thin.chi2, 2 * spectra.channels - 4) > 1.5)
+    # With many channels the outer search is dear, but sidelobes are low, so their source leaves a plain misfit.
+    telling_misfit = 1.5 if len(instrument.band) < 100 else 3.3
+    suspects = where(misfit_sigma(brightest.thin.chi2, 2 * spectra.channels - 4) > telling_misfit)
     if len(suspects):
         peak = instrument.outer_search.peak(take(spectra.data, suspects), take(spectra.weight, suspects))
         brighter = peak.snr.square() > brightest.snr[suspects].square() + _AMBIGUOUS_CHI2

@@ -1,8 +1,5 @@
 """Measuring the noise of each channel and across the field, from sample pixels in blocks.
 
-The model is sigma = sigma_channel * exp(level(x, y) + tilt(x, y) * colour_channel). The tilt lets the noise rise
-faster at high frequencies, as it does under a primary-beam correction.
-
 Sources are recognised by their Faraday spectra, not by their brightness or size, so the estimate holds for noise
 that is correlated within a beam. Where emission fills a block, its Faraday component is projected out, and if that
 is not enough, it is first differenced between pixels two beams apart.
@@ -11,8 +8,6 @@ is not enough, it is first differenced between pixels two beams apart.
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import product
 
 import numpy as np
 import torch
@@ -20,6 +15,7 @@ from scipy import ndimage
 
 from .band import Band
 from .coarse_grid import CoarseGrid
+from .noise_model import NoiseModel, Samples, smooth_map
 from .response import Response
 from .search import DepthSearch
 from .spectra import TYPICAL_INDEX, Spectra
@@ -28,36 +24,11 @@ MIN_SAMPLES = 30
 _SOURCE_CHANCE = 0.01  # that pure noise is taken for a source; the test is free of scale, so this biases nothing
 _EMISSION_EXCESS = 1.06**2  # in variance; a more elaborate estimate is used only if it is lower by this much
 _MAX_SEARCH_RESOLUTIONS = 150
-_SEAM = 0.2  # a jump in the log of the noise between nearby blocks that no smooth pattern explains
+_PATCH_VARIANCE, _MIN_PATCH_SAMPLES = 6.0, 20
 
 
 class UnmeasurableNoise(Exception):
     pass
-
-
-@dataclass(frozen=True, eq=False)
-class NoiseModel:
-    channel: np.ndarray  # where level and tilt are 0; NaN for a channel that is not used
-    colour: np.ndarray
-    shape: CoarseGrid | None = None  # level and tilt
-
-    def relative(self, ys: np.ndarray, xs: np.ndarray) -> np.ndarray:
-        """The noise over `channel`, which broadcasts to (channel, y, x)."""
-        if self.shape is None:
-            return np.ones((1, len(ys), len(xs)), np.float32)
-        level, tilt = self.shape.at(ys, xs)
-        return np.exp(level + tilt * self.colour[:, None, None] if self.shape.values[1].any() else level[None])
-
-
-@dataclass(frozen=True)
-class Samples:
-    """Q + iU as (channel, block row, block column, sample), with NaN for flags."""
-
-    values: np.ndarray
-    differences: np.ndarray  # second differences with the pixels two beams to either side, scaled to the same noise
-    block_pixels: int
-    y: np.ndarray  # (block row, block column, sample), as is x
-    x: np.ndarray
 
 
 @contextmanager
@@ -161,90 +132,55 @@ def _noise_power(samples: Samples, remover: _SourceRemover, sigma: np.ndarray) -
     return best, variance
 
 
-def _smooth_map(blocks: np.ndarray, samples: Samples, shape: tuple[int, int]) -> tuple[np.ndarray, float]:
-    """A quadratic, which is what a Gaussian primary beam gives, plus the smoothed rest. Also the scatter of a block."""
-    valid, seen = np.isfinite(blocks), np.isfinite(samples.values).any(0)
-    if not valid.any():
-        blocks, valid = np.zeros_like(blocks), seen.any(-1)
-    # A sliver of a block at the field's edge holds too few beams to be believed.
-    valid &= seen.sum(-1) >= 0.3 * seen.sum(-1)[valid].max()
-
-    def terms(y: np.ndarray, x: np.ndarray) -> np.ndarray:
-        y, x = np.broadcast_arrays(y / shape[0] - 0.5, x / shape[1] - 0.5)
-        rows, columns = valid.any(1).sum(), valid.any(0).sum()
-        powers = [(j, i) for j in range(min(3, rows)) for i in range(min(3 - j, columns))]
-        return np.stack([y**j * x**i for j, i in powers[: 1 if valid.sum() < 1.5 * len(powers) else None]], -1)
-
-    design = terms(*((position * seen).sum(-1) / seen.sum(-1).clip(1) for position in (samples.y, samples.x)))
-    fitted = valid
-    for _ in range(3):
-        trend = np.linalg.lstsq(design[fitted], blocks[fitted], rcond=None)[0]
-        rest = blocks - design @ trend
-        fitted = valid & (np.abs(rest) <= 5 * np.median(np.abs(rest[valid])) + 1e-6)
-    nearest = tuple(ndimage.distance_transform_edt(~valid, return_distances=False, return_indices=True))
-    blocks, rest = blocks[nearest], rest[nearest]
-    # Crossed differences cancel gradients and seams, which leaves the scatter of the estimates.
-    crossed = np.diff(np.diff(np.where(valid, rest, np.nan), axis=0), axis=1) / 2
-    scatter = 1.5 * float(
-        np.nanmedian(np.abs(crossed)) if np.isfinite(crossed).any() else np.median(np.abs(rest[valid]))
+def _channel_noise(samples: Samples, remover: _SourceRemover) -> tuple[np.ndarray, np.ndarray]:
+    """Each channel's sigma, and the noise power of each sample over its square."""
+    power = samples.values.real**2 + samples.values.imag**2
+    sigma = _channel_sigma(power, np.ones(power.shape[1:3], np.float32))
+    for _ in range(4):
+        power, variance = _noise_power(samples, remover, sigma)
+        if np.isfinite(variance).sum() < max(1, 0.25 * np.isfinite(samples.values).any((0, 3)).sum()):
+            raise UnmeasurableNoise("too few pixels are free of polarised emission")
+        variance /= np.nanmedian(variance)
+        before, sigma = sigma, _channel_sigma(power, variance)
+        if np.nanstd(np.log(sigma / before)) < 0.03:
+            break
+    return sigma, np.where(
+        np.isfinite(variance)[..., None], power / sigma[:, None, None, None] ** 2, np.float32(np.nan)
     )
-    smooth = ndimage.gaussian_filter(ndimage.median_filter(rest, 3, mode="mirror"), 0.6, mode="nearest")
-    steady = ndimage.median_filter(blocks, 3, mode="nearest")
-    # A pattern that the trend cannot follow, but that several blocks share, is taken as it is.
-    shared = valid & (np.abs(rest - smooth) > 3 * scatter) & (np.abs(blocks - steady) < 2 * scatter)
-    smooth = np.where(shared, rest, smooth)
 
-    # Smoothing must not understate the noise. A block far noisier than its surroundings keeps its own value,
-    # and one that may straddle a mosaic's seam takes that of the noisier side.
-    floor = np.where(valid & (rest > smooth + 5 * scatter + _SEAM / 4), blocks, -np.inf)
-    seam = ndimage.maximum_filter(smooth, 3) - ndimage.minimum_filter(smooth, 3) > _SEAM + 3 * scatter
-    floor = np.where(seam, np.maximum(floor, ndimage.maximum_filter(steady, 3)), floor)
 
-    y, x = (CoarseGrid.nodes(pixels, samples.block_pixels // 2) for pixels in shape)
-    in_blocks = np.meshgrid(y / samples.block_pixels - 0.5, x / samples.block_pixels - 0.5, indexing="ij")
-    found = terms(y[:, None], x) @ trend + ndimage.map_coordinates(smooth, in_blocks, order=1, mode="nearest")
-    # Nodes lie at the centres and on the edges of blocks, and one on an edge belongs to both sides.
-    sides = [
-        [((np.arange(count) - back) // 2).clip(0, last - 1) for back in (0, 1)]
-        for count, last in zip(found.shape, floor.shape, strict=True)
-    ]
-    return np.max([found, *(floor[np.ix_(rows, columns)] for rows, columns in product(*sides))], 0), scatter
+def _patchy_channels(power: np.ndarray) -> np.ndarray:
+    """Those whose noise differs from block to block far more than the others': interference in part of the field."""
+    excess = _variance(power, _MIN_PATCH_SAMPLES) / _block_variance(power)
+    patchy = (np.abs(np.log(excess)) > np.log(_PATCH_VARIANCE)).any((1, 2))
+    return patchy & (patchy.mean() < 0.5)
 
 
 def measure_noise(samples: Samples, band: Band, shape: tuple[int, int], phi_max_radm2: float = 0.0) -> NoiseModel:
-    remover = _SourceRemover(band, phi_max_radm2)
     with _blanks_allowed():
-        power = samples.values.real**2 + samples.values.imag**2
-        sigma = _channel_sigma(power, np.ones(power.shape[1:3], np.float32))
-        for _ in range(4):
-            power, variance = _noise_power(samples, remover, sigma)
-            if np.isfinite(variance).sum() < max(1, 0.25 * np.isfinite(samples.values).any((0, 3)).sum()):
-                raise UnmeasurableNoise("too few pixels are free of polarised emission")
-            variance /= np.nanmedian(variance)
-            before, sigma = sigma, _channel_sigma(power, variance)
-            if np.nanstd(np.log(sigma / before)) < 0.03:
-                break
-
+        sigma, power = _channel_noise(samples, _SourceRemover(band, phi_max_radm2))
+        patchy = _patchy_channels(power)
+        plain = np.isfinite(sigma) & ~patchy
         colour = (band.freq_hz / band.freq_hz.mean()) ** 2
-        colour = (colour - np.median(colour[np.isfinite(sigma)])).astype(np.float32)
-        power = np.where(np.isfinite(variance)[..., None], power / sigma[:, None, None, None] ** 2, np.float32(np.nan))
-        low, high = colour < 0, colour > 0
-        tilts = (
-            0.5
-            * np.log(_block_variance(power[high]) / _block_variance(power[low]))
-            / (np.median(colour[high]) - np.median(colour[low]))
-        )
-        tilt, scatter = _smooth_map(tilts, samples, shape)
+        colour = (colour - np.median(colour[plain])).astype(np.float32)
+        low, high = plain & (colour < 0), plain & (colour > 0)
+        contrast = 0.5 * np.log(_block_variance(power[high]) / _block_variance(power[low]))
+        tilts = contrast / (np.median(colour[high]) - np.median(colour[low]))
+        tilt, scatter = smooth_map(tilts, samples, shape)
         tilt *= np.isfinite(tilts).sum() >= 9 and np.nanstd(tilts) > 1.5 * scatter + 0.02
 
         step = samples.block_pixels // 2
         tilt_there = ndimage.map_coordinates(tilt, [samples.y / step, samples.x / step], order=1, mode="nearest")
         power /= np.exp(2 * tilt_there.astype(np.float32) * colour[:, None, None, None])
-        correction = _channel_sigma(power, _block_variance(power))
-        level = _smooth_map(
-            0.5 * np.log(_block_variance(power / correction[:, None, None, None] ** 2)), samples, shape
-        )[0]
-    return NoiseModel(sigma * correction, colour, CoarseGrid(np.stack([level, tilt]).astype(np.float32), step))
+        correction = _channel_sigma(power, _block_variance(power[plain]))
+        power /= correction[:, None, None, None] ** 2
+        variance = _block_variance(power[plain])
+        level = smooth_map(0.5 * np.log(variance), samples, shape)[0]
+        # Interference may reach into a neighbouring block without raising its median.
+        patches = np.nan_to_num(np.sqrt(_variance(power, _MIN_PATCH_SAMPLES) / variance), nan=1)
+        patches = np.where(patchy[:, None, None], ndimage.maximum_filter(patches, (1, 3, 3)), np.float32(1))
+    grid = CoarseGrid(np.stack([level, tilt]).astype(np.float32), step)
+    return NoiseModel(sigma * correction, colour, grid, patches if patchy.any() else None)
 
 
 def total_intensity_excess(values: np.ndarray, sigma: np.ndarray, band: Band) -> np.ndarray:

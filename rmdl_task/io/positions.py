@@ -1,5 +1,6 @@
 """Positions that the user gives: a table of them, or one typed in the parset."""
 
+import csv
 import re
 import warnings
 from pathlib import Path
@@ -11,7 +12,7 @@ from astropy.table import Table
 
 from ..errors import InputError
 from .sky import SkyGrid
-from .text import read_lines, split_cells
+from .text import read_lines
 
 _TITLES = {
     "ra": r"_?ra(j2000|deg|icrs|degcont)?",
@@ -29,14 +30,27 @@ def _find_columns(titles: list[str]) -> dict[str, int]:
 
 
 def _text_columns(path: Path) -> dict[str, list]:
+    """The row of titles decides the separator, because names may hold any other."""
     lines = [line for line in read_lines(path) if line.strip(" \t,;")]
     for number, line in enumerate(lines):
-        if {"ra", "dec"} <= set(columns := _find_columns(split_cells(line.lstrip("# ")))):
-            rows = [split_cells(row) for row in lines[number + 1 :] if not row.lstrip().startswith("#")]
-            titles = split_cells(line.lstrip("# "))
+        separator = next((mark for mark in ";\t|," if mark in line), " ")
+        table = (row.strip(" ") for row in (line.lstrip("# "), *lines[number + 1 :]) if not row.startswith("#"))
+        reader = csv.reader(table, delimiter=separator, skipinitialspace=True)
+        titles = next(reader)
+        if {"ra", "dec"} <= set(columns := _find_columns(titles)):
+            rows = list(reader)
             if odd := [row for row in rows if len(row) != len(titles)]:
                 raise ValueError(f"the row {odd[0]} has not {len(titles)} cells")
-            return {key: [row[at] for row in rows] for key, at in columns.items()}
+            # VizieR puts a row of units and a row of dashes under the titles.
+            while (
+                rows
+                and re.fullmatch(r'[\s(\["-]*(deg\w*|h:m:s)?[)\]"]*', rows[0][columns["ra"]])
+                and rows[0][columns["ra"]]
+            ):
+                rows.pop(0)
+            if blank := [row for row in rows if not all(re.search(r"\d", row[columns[key]]) for key in ("ra", "dec"))]:
+                raise ValueError(f"the row {blank[0]} has no position")
+            return {key: [row[at].strip() for row in rows] for key, at in columns.items()}
     return {}
 
 
@@ -68,11 +82,11 @@ def read_positions(file: str) -> tuple[list[str], SkyCoord]:
         positions = _sky(columns["ra"], columns["dec"])
         if not np.isfinite(positions.ra.deg + positions.dec.deg).all():
             raise ValueError("a position is blank")
-    except (OSError, ValueError, TypeError, Warning, units.UnitsError) as error:
+    except (OSError, ValueError, TypeError, Warning, csv.Error, units.UnitsError) as error:
         raise InputError(
             f"positions = {path} cannot be used: {error}. Give ra and dec in degrees or as hh:mm:ss and dd:mm:ss."
         ) from error
-    return [str(name).strip() for name in columns.get("name", range(1, len(positions) + 1))], positions
+    return [" ".join(str(name).split()) for name in columns.get("name", range(1, len(positions) + 1))], positions
 
 
 def pixel_of(position: str, grid: SkyGrid) -> tuple[int, int]:

@@ -22,12 +22,11 @@ from tqdm import tqdm
 from ..errors import InputError
 from ..learning.device import choose_device
 from ..parset.options import Settings
-from .plan import worker_count
+from .plan import jobs_at_once
 
 log = logging.getLogger(__name__)
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-_GPU_PROCESSES = 4  # each holds a CUDA context and a fifth of the device's memory
 _CONNECT_TIMEOUT_S = 10
 _LOG_EVERY_S = 10
 
@@ -98,20 +97,19 @@ def _executor(settings: Settings, jobs: int, stack: ExitStack) -> tuple[Executor
         client = _dask_client(settings.scheduler, stack)
         return client.get_executor(pure=False), lambda: max(1, sum(client.nthreads().values()))
     on_gpu = choose_device(settings.device).type == "cuda"
-    workers = min(worker_count(settings), jobs)
+    workers = min(jobs_at_once(settings), jobs)
     executor: Executor
-    if on_gpu and (workers == 1 or "synthesis" not in settings.stages):
-        # One thread reads while another keeps the GPU busy. Only RM-Tools needs processes.
-        workers, executor = 2, ThreadPoolExecutor(2)
-    elif workers <= 1:
+    if workers <= 1:
         return None, lambda: 1
+    if on_gpu and "synthesis" not in settings.stages:
+        # One thread reads while another keeps the GPU busy. Only RM-Tools needs processes.
+        executor = ThreadPoolExecutor(workers)
     elif sys.platform == "linux" and not on_gpu:
         # Forked workers start with torch already imported.
         executor = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (os.getpid(),))
     else:
         from joblib.externals import loky
 
-        workers = min(workers, _GPU_PROCESSES) if on_gpu else workers
         executor = loky.ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(os.getpid(),))
     stack.enter_context(executor)
     return executor, lambda: workers

@@ -8,7 +8,8 @@ import numpy as np
 from ..errors import InputError
 from ..faraday.band import Band
 from ..faraday.coarse_grid import CoarseGrid
-from ..faraday.noise import NoiseModel, total_intensity_excess
+from ..faraday.noise import total_intensity_excess
+from ..faraday.noise_model import NoiseModel
 from ..io import galactic
 from ..io.disk_array import Index
 from ..io.image import Planes, scratch_file
@@ -129,7 +130,7 @@ def open_field(settings: Settings, scratch: Path) -> Field:
     observation = observation.drop(
         bad, "too few valid pixels to measure its noise" if listed is None else "no valid noise in noise_file"
     )
-    noise = replace(noise, channel=noise.channel[~bad], colour=noise.colour[~bad])
+    noise = noise.select(~bad)
     field = Field(observation, band_of(observation, noise.channel), noise, box, noise_map, None, mask, *foreground)
     if "I" not in observation.stacks:
         return field

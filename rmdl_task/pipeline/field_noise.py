@@ -7,7 +7,8 @@ import numpy as np
 
 from ..errors import InputError
 from ..faraday.band import Band
-from ..faraday.noise import MIN_SAMPLES, NoiseModel, Samples, UnmeasurableNoise, measure_noise
+from ..faraday.noise import MIN_SAMPLES, UnmeasurableNoise, measure_noise
+from ..faraday.noise_model import NoiseModel, Samples
 from ..io.disk_array import Index
 from ..io.image import Planes
 from ..io.maps import open_map

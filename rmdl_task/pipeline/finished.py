@@ -13,7 +13,7 @@ from ..io.text import read_spectrum
 from ..parset.options import Settings
 from ..parset.reader import read_settings
 from .folder import MANIFEST, PARSET, read_manifest
-from .identity import input_files, stamp
+from .identity import input_files, stamps
 from .plan import Plan, make_plan, with_models
 from .presentation import pixel_view, spectrum_view
 from .spectra_run import as_pixel, spectrum_setups
@@ -27,7 +27,8 @@ def finished_settings(out_dir: Path, prefix: str) -> Settings:
             f"{out_dir} holds no finished run: there is no {prefix}{MANIFEST}. Check the folder and --prefix."
         )
     settings = read_settings(out_dir / f"{prefix}{PARSET}", {"out_dir": out_dir})
-    if changed := [path for path in input_files(settings) if stamp(path) not in manifest["inputs"]]:
+    paths = input_files(settings)
+    if changed := [path for path, mark in zip(paths, stamps(paths), strict=True) if mark not in manifest["inputs"]]:
         raise InputError(f"{changed[0]} has changed since the run in {out_dir}. Run rmdl_task again first.")
     return replace(settings, train=False, galactic_rm="none", write_cubes=False)
 

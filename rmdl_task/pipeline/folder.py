@@ -14,7 +14,7 @@ from pathlib import Path
 from ..errors import InputError
 from ..parset.options import Settings
 from ..version import VERSION
-from .identity import fingerprint, input_files, stamp
+from .identity import content_hash, file_status, fingerprint, input_files, stamps
 
 log = logging.getLogger(__name__)
 MANIFEST, PARSET, LOG = "rmdl_run.json", "rmdl_resolved.in", "rmdl.log"
@@ -51,7 +51,7 @@ class OutputFolder:
         self.stage, self.scratch = self.work / "products", self.work / "scratch"
         self.inputs = input_files(settings)
         try:
-            self.input_stamps = [stamp(path) for path in self.inputs]
+            self._statuses, self.input_stamps = list(map(file_status, self.inputs)), stamps(self.inputs)
         except OSError as error:
             raise InputError(f"{error.filename} cannot be read: {error.strerror}. Check its permissions.") from None
 
@@ -91,7 +91,7 @@ class OutputFolder:
                 yield
             finally:
                 shutil.rmtree(self.scratch, ignore_errors=True)
-                if not self.stage.exists():
+                if not ((self.work / "identity").exists() or self.staged(MANIFEST).exists()):
                     shutil.rmtree(self.work, ignore_errors=True)
 
     @property
@@ -104,7 +104,7 @@ class OutputFolder:
             return False
         same = fingerprint(self.settings, self.input_stamps) in manifest["fingerprints"]
         same = same and all(
-            not Path(path).exists() or stamp(Path(path)) == mark for path, mark in manifest["models"].items()
+            not Path(path).exists() or content_hash(Path(path)) == mark for path, mark in manifest["models"].items()
         )
         if not same and not self.settings.overwrite:
             raise InputError(
@@ -146,7 +146,7 @@ class OutputFolder:
             folder.mkdir(exist_ok=True)
 
     def publish(self, resolved: Settings, models: Iterable[Path]) -> None:
-        if [stamp(path) for path in self.inputs] != self.input_stamps:
+        if list(map(file_status, self.inputs)) != self._statuses and stamps(self.inputs) != self.input_stamps:
             raise RuntimeError("An input file changed during the run, so nothing was published. Run again.")
         files = {path.name: path.stat().st_size for path in sorted(self.stage.iterdir())}
         self.check_names(name.removeprefix(self.prefix) for name in files)
@@ -155,7 +155,7 @@ class OutputFolder:
             "version": VERSION,
             "fingerprints": [fingerprint(settings, self.input_stamps) for settings in (self.settings, resolved)],
             "inputs": self.input_stamps,
-            "models": {str(path): stamp(path) for path in models},
+            "models": {str(path): content_hash(path) for path in models},
             "files": files,
         }
         draft = self.work / MANIFEST

@@ -19,7 +19,7 @@ _INPUT_KEYS = (
     "mask",
     "positions",
 )
-_PROBES, _PROBE_BYTES = 8, 4096
+_HASHED_BYTES = 500_000_000
 
 
 def input_files(settings: Settings) -> list[Path]:
@@ -27,19 +27,32 @@ def input_files(settings: Settings) -> list[Path]:
     return [path for key in keys if getattr(settings, key) for path in find_files(getattr(settings, key), key)]
 
 
-def stamp(path: Path) -> str:
-    """Size, time and a few samples of the content: hashing whole cubes would take longer than analysing them."""
-    digest = hashlib.sha256()
-    for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
-        # CASA rewrites an image's lock and log whenever it is opened.
-        if file.is_file() and file.name != "table.lock" and "logtable" not in file.relative_to(path).parts:
-            status = file.stat()
-            digest.update(f"{file.name} {status.st_size} {status.st_mtime_ns}".encode(errors="surrogateescape"))
-            with file.open("rb") as stream:
-                for probe in range(_PROBES):
-                    stream.seek(status.st_size * probe // _PROBES)
-                    digest.update(stream.read(_PROBE_BYTES))
+def _files(path: Path) -> list[Path]:
+    """CASA rewrites an image's lock and log whenever it is opened, so those do not count."""
+    if not path.is_dir():
+        return [path]
+    inside = (file for file in sorted(path.rglob("*")) if file.is_file())
+    return [file for file in inside if file.name != "table.lock" and "logtable" not in file.relative_to(path).parts]
+
+
+def file_status(path: Path) -> str:
+    """Changes with every write, even one that keeps the size and sets the time back."""
+    statuses = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(Path.stat, _files(path))]
+    return hashlib.sha256(str(statuses).encode()).hexdigest()
+
+
+def content_hash(path: Path) -> str:
+    digest = hashlib.sha256(ascii(path.name).encode())
+    for file in _files(path):
+        with file.open("rb") as stream:
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
     return digest.hexdigest()
+
+
+def stamps(paths: list[Path]) -> list[str]:
+    """By content where that takes no time worth counting, and else by size and times."""
+    total_bytes = sum(file.stat().st_size for path in paths for file in _files(path))
+    return list(map(content_hash if total_bytes <= _HASHED_BYTES else file_status, paths))
 
 
 def fingerprint(settings: Settings, inputs: list[str], ignored: tuple[str, ...] = ()) -> str:

@@ -13,7 +13,7 @@ from ..io.products import component_units
 from ..parset.options import PRESENTATION_KEYS, Settings
 from .execute import execute, threads
 from .folder import OutputFolder, check_disk_space
-from .identity import fingerprint, stamp
+from .identity import content_hash, fingerprint
 from .pixels import COMPONENT_DTYPE, Results, Timings
 from .plan import Plan, Tile, make_plan, with_models, worker_count
 from .presentation import present_images, side_products
@@ -75,7 +75,7 @@ def run_images(settings: Settings, folder: OutputFolder) -> Summary:
     field, models = plan.field, plan.setup.models
     marks = [
         *folder.input_stamps,
-        *map(stamp, models.paths.values()),
+        *map(content_hash, models.paths.values()),
         str((plan.tile_shape, models.common_index)),
         str(field.foreground_origin),
     ]

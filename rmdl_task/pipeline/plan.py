@@ -13,6 +13,7 @@ from ..faraday.band import depth_axis_radm2
 from ..faraday.brightest import fit_brightest
 from ..faraday.common_index import KNOWN_SPREAD, common_index
 from ..io.products import Product, planned_products
+from ..learning.device import choose_device
 from ..parset.options import Settings
 from ..parset.values import size_bytes
 from .field import Field, open_field
@@ -25,6 +26,7 @@ from .resolve import for_band, search_of
 log = logging.getLogger(__name__)
 Tile = tuple[slice, slice]
 _TILES_WANTED = 32  # so that workers share the load, and a killed run loses little
+_GPU_PROCESSES = 4  # each holds a CUDA context and up to a fifth of the device's memory
 _INDEX_SAMPLE_VOXELS = 500_000
 
 
@@ -32,6 +34,12 @@ def worker_count(settings: Settings) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # By default, only as many as the memory limit gives room to work in.
     return settings.workers or max(1, min(cores, int(size_bytes(settings.memory_limit) / 100e6)))
+
+
+def jobs_at_once(settings: Settings) -> int:
+    if choose_device(settings.device).type == "cpu":
+        return worker_count(settings)
+    return min(worker_count(settings), _GPU_PROCESSES) if "synthesis" in settings.stages else 2
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +148,7 @@ def make_plan(settings: Settings, scratch: Path) -> Plan:
     settings = for_band(settings, field.band)
     store = ModelStore(settings, field.band)
     store.check()
-    share_bytes = size_bytes(settings.memory_limit) / (1 if settings.scheduler else worker_count(settings))
+    share_bytes = size_bytes(settings.memory_limit) / (1 if settings.scheduler else jobs_at_once(settings))
     products = planned_products(settings, field.total_excess is not None, field.foreground is not None)
     plan = Plan(field, Setup(field.band, settings, Models({}), int(share_bytes / 2)), products, (1, 1))
     return replace(plan, tile_shape=_tile_shape(plan, share_bytes / 2, store.device.type == "cuda"))
