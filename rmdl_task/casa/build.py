@@ -11,8 +11,8 @@ from ..parset.external import TASK, casa_xml
 
 def lay_out(package: Path) -> Path:
     """The files that `buildmytasks` starts from. Returns the XML file."""
-    xml = package / "xml" / f"{TASK}.xml"
-    for name in ("xml", "private", "gotasks"):
+    xml = package / f"{TASK}.xml"
+    for name in ("private", "gotasks"):
         (package / name).mkdir(parents=True, exist_ok=True)
     xml.write_text(casa_xml(), encoding="utf-8")
     (package / "private" / f"task_{TASK}.py").write_text(f"from rmdl_task.casa.task_rmdl import {TASK}\n")
