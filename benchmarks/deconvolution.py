@@ -165,6 +165,12 @@ def score(found, sets):
         rows[f"{name}: measured / true dispersion"] = float(
             np.median(found[name]["rm_dispersion"] * FWHM_PER_SIGMA / true["fwhm"][0])
         )
+    # A skewed profile's tail is depolarised. What is left of it turns the angle at this rate in the band.
+    tail, rm = sets["skewed"].sources.dispersion_radm2[0].numpy(), sets["skewed"].sources.rm_radm2[0].numpy()
+    surviving_rm = rm - tail + tail / (1 + (2 * tail * single.band.lambda0_sq_m2) ** 2)
+    rows["skewed: error against the mean of what survives"] = float(
+        np.median(np.abs(found["skewed"]["rm_mean"] - surviving_rm))
+    )
     return rows
 
 

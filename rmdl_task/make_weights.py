@@ -15,6 +15,16 @@ from .learning.loop import Schedule
 from .learning.model_file import SHIPPED, Trained, save_model
 
 TRAINERS = {"unet": unet_training.train_on_prior, "cnn": cnn_training.train_on_prior}
+SHIPPED_SIZES = {
+    "unet": {"examples": 2_400_000, "bands": 1200, "epochs": 3, "batch": 256},
+    "cnn": {"examples": 4_000_000, "bands": 1600, "epochs": 4, "batch": 512},
+}
+SIZE_MEANINGS = {
+    "examples": "simulated spectra, held in memory at up to 1 kB each",
+    "bands": "random bands among which they are shared",
+    "epochs": "passes over the examples",
+    "batch": "examples a step",
+}
 PURPOSES = {
     "unet": "Proposes the depths and widths of up to five Faraday components, as starting points for a fit.",
     "cnn": "Gives the probabilities that a spectrum is thin, several thin components, or thick.",
@@ -45,27 +55,26 @@ def model_card(name: str, model: Trained) -> str:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--only", choices=TRAINERS, help="train one network and not both")
-    parser.add_argument(
-        "--examples", type=int, default=16_000_000, help="simulated spectra, kept in the device's memory"
-    )
-    parser.add_argument("--bands", type=int, default=1000, help="random bands among which they are shared")
-    parser.add_argument("--epochs", type=int, default=6, help="passes over the examples")
-    parser.add_argument("--batch", type=int, default=4096, help="examples a step")
+    for key, meaning in SIZE_MEANINGS.items():
+        defaults = ", ".join(f"{sizes[key]} for {name}" for name, sizes in SHIPPED_SIZES.items())
+        parser.add_argument(f"--{key}", type=int, default=argparse.SUPPRESS, help=f"{meaning} (default: {defaults})")
     parser.add_argument("--seed", type=int, default=0, help="of the simulations and the training")
     parser.add_argument("--device", default="auto", help="auto, cpu or cuda")
     parser.add_argument("--out", type=Path, default=SHIPPED, help="folder for weights, cards and checkpoints")
     options = parser.parse_args(arguments)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     device = choose_device(options.device)
-    schedule = Schedule(options.epochs, options.batch, learning_rate=3e-3)
-    sizes = " ".join(f"--{key} {getattr(options, key)}" for key in ("examples", "bands", "epochs", "batch", "seed"))
     for name in [options.only] if options.only else TRAINERS:
         began = time.monotonic()
-        model = TRAINERS[name](
-            options.examples, options.bands, schedule, options.seed, device, options.out / f"{name}.checkpoint"
+        sizes = {key: getattr(options, key, default) for key, default in SHIPPED_SIZES[name].items()}
+        schedule, checkpoint = (
+            Schedule(sizes["epochs"], sizes["batch"], learning_rate=3e-3),
+            options.out / f"{name}.checkpoint",
         )
+        model = TRAINERS[name](sizes["examples"], sizes["bands"], schedule, options.seed, device, checkpoint)
+        flags = " ".join(f"--{key} {value}" for key, value in {**sizes, "seed": options.seed}.items())
         model.card.update(
-            command=f"python -m rmdl_task.make_weights --only {name} {sizes}",
+            command=f"python -m rmdl_task.make_weights --only {name} {flags}",
             hardware=torch.cuda.get_device_name(device) if device.type == "cuda" else f"{platform.machine()} CPU",
             minutes=(time.monotonic() - began) / 60,
         )

@@ -189,6 +189,8 @@ REFUSED = {
     "other_unit": (lambda: set_cards("U", BUNIT="K"), "units"),
     "faraday_cube": (lambda: set_cards("QUI", CTYPE3="FDEP"), "Faraday-depth cube"),
     "no_frequencies": (lambda: set_cards("QUI", CTYPE3="CHAN"), "freq_file"),
+    "no_reference_channel": (lambda: without_cards("CRPIX3"), "freq_file"),
+    "beam_as_text": (lambda: set_cards("U", BMAJ="12arcsec"), "BMAJ"),
     "placeholder_step": (lambda: set_cards("QUI", CDELT3=1), "freq_file"),
     "gigahertz_unlabelled": (lambda: set_cards("QUI", CRVAL3=0.9, CDELT3=0.025), "in Hz"),
     "list_short": (lambda: listed("freq", BAND.freq_hz[1:]), "23 frequencies"),

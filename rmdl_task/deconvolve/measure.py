@@ -55,10 +55,11 @@ def excess_variance(spectra: Spectra, fit: Fit) -> Tensor:
 def _dispersion_error(variance: Tensor, variance_err: Tensor) -> Tensor:
     """The distance to the top of the 1-sigma interval, which stays finite for an unresolved component.
 
-    For a resolved one that is a little short of the linear error, which then takes over.
+    For a resolved one that is a little short of the linear error, which then takes over. At zero width it would
+    hold the truth in 3 of 4 cases, and is trimmed.
     """
     linear = variance_err / (2 * variance.hypot(variance_err).sqrt().clamp_min(1e-12))
-    return torch.maximum((variance + variance_err).sqrt() - variance.sqrt(), linear)
+    return ((variance + variance_err).sqrt() - variance.sqrt()).clamp(linear, 0.85 * variance_err.sqrt())
 
 
 def measure(model: Model, spectra: Spectra, fit: Fit, leakage_radm2: float = 0.0) -> Components:

@@ -46,8 +46,12 @@ class _Atlas:
         panel.add_colorbar(axis_label_text=label, pad=0.1)
         panel.ticks.set_color("black")
         if grid.on_sky:
-            # On a turned image the ticks alone do not show where north is.
-            if abs(np.sin(np.radians(beam_angle_deg(grid, 0)))) > 0.05:
+            # APLpy would name the sides as for an upright image, whichever coordinate's numbers they carry.
+            turn = abs(np.sin(np.radians(beam_angle_deg(grid, 0))))
+            for axis, side in zip((self.wcs.wcs.lng, self.wcs.wcs.lat), "lb" if turn > 0.72 else "bl", strict=True):
+                panel.ax.coords[axis].set_ticklabel_position(side)
+                panel.ax.coords[axis].set_axislabel_position(side)
+            if turn > 0.05:
                 panel.ax.coords.grid(color="grey", alpha=0.5, linestyle=":")
             if "BMAJ" in header:
                 angle = beam_angle_deg(grid, header["BPA"])

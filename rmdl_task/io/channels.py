@@ -52,7 +52,8 @@ def _from_axis(image: Image, axis: int | None, planes: int) -> tuple[np.ndarray,
     if axis is None:
         return np.array([float(header.get("FREQ", header.get("REFFREQ", np.nan)))]), unknown
     # Obit's SPECL axes are not linear, and their one plane is a whole-band image.
-    if not kind.startswith(SPECTRAL_TYPES) or kind.startswith("SPECL") or (planes > 1 and not image.step(axis)):
+    incomplete = planes > 1 and not (image.step(axis) and f"CRPIX{axis}" in header)
+    if not kind.startswith(SPECTRAL_TYPES) or kind.startswith("SPECL") or incomplete:
         return unknown, unknown
     if kind.startswith("FREQ") and not kind.endswith(("LOG", "TAB", "2F")) and "2" not in kind:
         unit = str(header.get(f"CUNIT{axis}") or "").strip()

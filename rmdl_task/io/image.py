@@ -20,6 +20,7 @@ from .disk_array import DiskArray, Index
 SPECTRAL_TYPES = ("FREQ", "SPECL", "VRAD", "VOPT", "VELO", "FELO", "WAVE", "AWAV", "ZOPT", "ENER", "WAVN", "BETA")
 STOKES_NAMES = {1: "I", 2: "Q", 3: "U", 4: "V"}
 _SKY = re.compile(r"(RA|DEC)(-.*)?$|.L(ON|AT)")
+_NUMERIC = re.compile(r"BMAJ|BMIN|BPA|CLEANB(MJ|MN|PA)|(CRVAL|CRPIX|CDELT)\d|(PC|CD)\d_\d|FRE[QLH]\d{4}")
 _DTYPES = {8: "u1", 16: ">i2", 32: ">i4", 64: ">i8", -32: ">f4", -64: ">f8"}
 
 
@@ -151,6 +152,12 @@ def _open_fits(path: Path, scratch: Path) -> Image:
             raise InputError(f"{path} holds no image. Give a FITS cube or a CASA image.")
         hdu.verify("silentfix+ignore")
         header = hdu.header.copy()
+        if key := next(
+            (key for key in header if _NUMERIC.fullmatch(key) and not isinstance(header[key], int | float)), None
+        ):
+            raise InputError(
+                f"{path} has {key} = {header[key]!r} in its header, which is not a number. Mend or remove that card."
+            )
         scaling = (
             float(header.get("BSCALE", 1)),
             float(header.get("BZERO", 0)),
