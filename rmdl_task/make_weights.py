@@ -14,7 +14,7 @@ from .learning.device import choose_device
 from .learning.loop import Schedule
 from .learning.model_file import SHIPPED, Trained, save_model
 
-TRAINERS = {"unet": unet_training.train_on_prior, "cnn": cnn_training.train_on_prior}
+TASKS = {"unet": unet_training.PRIOR_TASK, "cnn": cnn_training.PRIOR_TASK}
 SHIPPED_SIZES = {
     "unet": {"examples": 2_400_000, "bands": 1200, "epochs": 3, "batch": 256},
     "cnn": {"examples": 4_000_000, "bands": 1600, "epochs": 4, "batch": 512},
@@ -54,7 +54,7 @@ def model_card(name: str, model: Trained) -> str:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--only", choices=TRAINERS, help="train one network and not both")
+    parser.add_argument("--only", choices=TASKS, help="train one network and not both")
     for key, meaning in SIZE_MEANINGS.items():
         defaults = ", ".join(f"{sizes[key]} for {name}" for name, sizes in SHIPPED_SIZES.items())
         parser.add_argument(f"--{key}", type=int, default=argparse.SUPPRESS, help=f"{meaning} (default: {defaults})")
@@ -64,14 +64,14 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     device = choose_device(options.device)
-    for name in [options.only] if options.only else TRAINERS:
+    for name in [options.only] if options.only else TASKS:
         began = time.monotonic()
         sizes = {key: getattr(options, key, default) for key, default in SHIPPED_SIZES[name].items()}
         schedule, checkpoint = (
             Schedule(sizes["epochs"], sizes["batch"], learning_rate=3e-3),
             options.out / f"{name}.checkpoint",
         )
-        model = TRAINERS[name](sizes["examples"], sizes["bands"], schedule, options.seed, device, checkpoint)
+        model = TASKS[name].train(sizes["examples"], sizes["bands"], schedule, options.seed, device, checkpoint)
         flags = " ".join(f"--{key} {value}" for key, value in {**sizes, "seed": options.seed}.items())
         model.card.update(
             command=f"python -m rmdl_task.make_weights --only {name} {flags}",

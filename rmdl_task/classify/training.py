@@ -1,7 +1,6 @@
 """Training the `fast` classifier: on the prior for the shipped weights, and tuned to one band."""
 
 import copy
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,7 @@ from ..faraday.sources import Draw
 from ..learning.layers import with_context
 from ..learning.loop import Examples, Schedule, forward, split, train
 from ..learning.model_file import Trained
-from ..learning.prior_examples import across_bands, in_one_band
+from ..learning.prior_examples import PriorTask, in_one_band
 from .fast import ARCHITECTURE, KIND, POPULATION, network_inputs
 from .network import Inception
 
@@ -33,14 +32,7 @@ def class_loss(network: nn.Module, batch: Examples) -> Tensor:
     return functional.cross_entropy(forward(network, with_context(cells, context)), label)
 
 
-def train_on_prior(
-    examples: int, bands: int, schedule: Schedule, seed: int, device: torch.device, checkpoint: Path
-) -> Trained:
-    torch.manual_seed(seed)
-    network = Inception(**ARCHITECTURE).to(device)  # type: ignore[arg-type]
-    training, validation = split(across_bands(simulated_examples, examples, bands, seed, device), 0.97)
-    history = train(network, class_loss, training, validation, schedule, seed, checkpoint)
-    return Trained(network, {"kind": KIND, "architecture": ARCHITECTURE, "history": history})
+PRIOR_TASK = PriorTask(KIND, Inception, ARCHITECTURE, simulated_examples, class_loss)
 
 
 def adapt(

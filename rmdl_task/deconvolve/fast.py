@@ -82,11 +82,9 @@ class _Selection:
         price = torch.maximum(price * excess, self.floor[pixel])
         cost, margin = fit.cost, self.cost[pixel] - fit.cost - (model.count - self.count[pixel]) * price
         if isinstance(model, Slab):
-            cost, margin = (
-                torch.minimum(self.cost[pixel], fit.cost + _SLAB_HANDICAP_CHI2 * excess),
-                margin - _SLAB_CHI2 * excess,
-            )
-            margin = margin - self.found.slab[pixel] * _SLAB_HANDICAP_CHI2 * excess
+            cost = torch.minimum(self.cost[pixel], fit.cost + _SLAB_HANDICAP_CHI2 * excess)
+            # A slab that already stands carries the handicap in its cost.
+            margin = margin - (_SLAB_CHI2 + self.found.slab[pixel] * _SLAB_HANDICAP_CHI2) * excess
         wins = where(margin > 0)
         if not len(wins):
             return
@@ -138,11 +136,7 @@ def _slab_from_pair(fit: Fit, spectra: Spectra) -> tuple[Tensor, Tensor]:
 
 
 def deconvolve(
-    network: nn.Module | None,
-    instrument: Instrument,
-    brightest: Brightest,
-    leakage_radm2: float = 0.0,
-    max_components: int = MAX_COMPONENTS,
+    network: nn.Module | None, instrument: Instrument, brightest: Brightest, leakage_radm2: float = 0.0
 ) -> Components:
     """Without a network, this is the greedy fit alone."""
     selection = _Selection(instrument, brightest, leakage_radm2)
@@ -153,13 +147,13 @@ def deconvolve(
 
     leftover = instrument.search.peak(fit.residual, spectra.weight)
     pixel = where((selection.asks(pixel, spectra, fit, leftover) | selection.wide) & (spectra.channels >= 6))
-    if not len(pixel) or max_components == 1:
+    if not len(pixel):
         return selection.found
     nothing = fit.chi2.new_zeros(MAX_COMPONENTS, len(pixel))
     proposals = propose(network, instrument, brightest.take(pixel)) if network else Proposals(nothing, nothing, nothing)
     candidates = _Candidates(pixel, spectra.take(pixel), take(fit.parameters, pixel), leftover.take(pixel), proposals)
 
-    for count in range(2, max_components + 1):
+    for count in range(2, MAX_COMPONENTS + 1):
         pixel, spectra = candidates.pixel, candidates.spectra
         fit, leftover = _fit_blend(selection, candidates, count, proposed=network is not None)
         if count == 2:

@@ -5,6 +5,7 @@ lies, in order of depth, if there are K. Further maps give the width at each cel
 """
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +16,13 @@ from ..faraday.population import MAX_COMPONENTS
 from ..learning.device import predict
 from ..learning.layers import with_context
 
+Count = TypeVar("Count", int, Tensor)
 KIND = "fast U-Net"
 POSITION_MAPS = MAX_COMPONENTS * (MAX_COMPONENTS + 1) // 2
 ARCHITECTURE = {"inputs": 16, "outputs": POSITION_MAPS + 1 + MAX_COMPONENTS, "widths": [16, 32, 48, 48]}
 
 
-def first_map(count):  # type: ignore[no-untyped-def]
+def first_map(count: Count) -> Count:
     return count * (count - 1) // 2
 
 

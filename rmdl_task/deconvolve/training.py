@@ -1,7 +1,6 @@
 """Training the `fast` U-Net: on the prior for the shipped weights, and semi-supervised on an observation."""
 
 import copy
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +15,7 @@ from ..faraday.sources import Draw
 from ..learning.layers import with_context
 from ..learning.loop import Examples, Schedule, forward, split, train
 from ..learning.model_file import Trained
-from ..learning.prior_examples import across_bands, in_one_band
+from ..learning.prior_examples import PriorTask, in_one_band
 from .network import UNet
 from .proposals import ARCHITECTURE, KIND, Proposals, first_map, network_inputs, read_maps
 
@@ -70,14 +69,7 @@ def observed_misfit(network: nn.Module, instrument: Instrument, observed: Bright
     return total.mean()
 
 
-def train_on_prior(
-    examples: int, bands: int, schedule: Schedule, seed: int, device: torch.device, checkpoint: Path
-) -> Trained:
-    torch.manual_seed(seed)
-    network = UNet(**ARCHITECTURE).to(device)  # type: ignore[arg-type]
-    training, validation = split(across_bands(simulated_examples, examples, bands, seed, device), 0.97)
-    history = train(network, supervised_loss, training, validation, schedule, seed, checkpoint)
-    return Trained(network, {"kind": KIND, "architecture": ARCHITECTURE, "history": history})
+PRIOR_TASK = PriorTask(KIND, UNet, ARCHITECTURE, simulated_examples, supervised_loss)
 
 
 def adapt(

@@ -4,7 +4,7 @@ The pixel axis is always last, so that every step is one long vector operation o
 A complex spectrum is a real tensor of shape (..., 2, channel, pixel).
 """
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Self
 
 import torch
@@ -16,8 +16,8 @@ class PerPixel:
     """A record whose fields are tensors, or such records, that end in the pixel axis."""
 
     def take(self, pixels: Tensor | slice) -> Self:
-        parts = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(self, **{name: take(part, pixels) for name, part in parts.items()})
+        parts = (getattr(self, field.name) for field in fields(self))
+        return type(self)(*(part.take(pixels) if isinstance(part, PerPixel) else take(part, pixels) for part in parts))
 
     def put(self, pixels: Tensor, other: Self) -> None:
         for field in fields(self):
@@ -28,9 +28,7 @@ class PerPixel:
                 mine.scatter_(-1, pixels.expand_as(theirs), theirs)
 
 
-def take(values, pixels: Tensor | slice):  # type: ignore[no-untyped-def]
-    if isinstance(values, PerPixel):
-        return values.take(pixels)
+def take(values: Tensor, pixels: Tensor | slice) -> Tensor:
     if isinstance(pixels, slice):
         return values[..., pixels].contiguous()
     # On a CPU this is several times faster than index_select along the last axis.

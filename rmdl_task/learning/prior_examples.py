@@ -1,15 +1,19 @@
-"""Pools of simulated examples for the `fast` networks."""
+"""Pools of simulated examples for the `fast` networks, and training on them from scratch."""
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..faraday.brightest import Brightest, Instrument
 from ..faraday.population import random_instrument
 from ..faraday.sources import Draw
+from .loop import Loss, Schedule, split, train
+from .model_file import Trained
 
 log = logging.getLogger(__name__)
 Maker = Callable[[Instrument, int, Draw, Brightest | None], list[Tensor]]
@@ -37,3 +41,22 @@ def in_one_band(make: Maker, instrument: Instrument, observed: Brightest, count:
     chunk = min(count, max(128, 2**18 // len(instrument.band)))
     parts = [make(instrument, chunk, draw, observed) for _ in range(count // chunk)]
     return [torch.cat(tensors) for tensors in zip(*parts, strict=True)]
+
+
+@dataclass(frozen=True)
+class PriorTask:
+    kind: str
+    build: Callable[..., nn.Module]
+    architecture: dict
+    make_examples: Maker
+    loss: Loss
+
+    def train(
+        self, examples: int, bands: int, schedule: Schedule, seed: int, device: torch.device, checkpoint: Path
+    ) -> Trained:
+        """The last few bands are held out for validation."""
+        torch.manual_seed(seed)
+        network = self.build(**self.architecture).to(device)
+        training, validation = split(across_bands(self.make_examples, examples, bands, seed, device), 0.97)
+        history = train(network, self.loss, training, validation, schedule, seed, checkpoint)
+        return Trained(network, {"kind": self.kind, "architecture": self.architecture, "history": history})

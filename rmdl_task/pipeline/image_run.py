@@ -73,16 +73,12 @@ def run_images(settings: Settings, folder: OutputFolder) -> Summary:
         plan = with_models(plan)
 
     field, models = plan.field, plan.setup.models
-    marks = [
-        *folder.input_stamps,
-        *map(content_hash, models.paths.values()),
-        str((plan.tile_shape, models.common_index)),
-        str(field.foreground_origin),
-    ]
-    identity = fingerprint(plan.settings, marks, PRESENTATION_KEYS)
-    folder.begin(identity)
     history = provenance(plan.settings, [*model_notes(models), *filter(None, [field.foreground_origin])])
     shared = field_header(field.grid, field.band, field.observation.beam, field.observation.target) + history
+    # The header counts too: its length fixes where in the files the finished tiles lie.
+    marks = [*folder.input_stamps, *map(content_hash, models.paths.values()), str(plan.tile_shape), shared.tostring()]
+    identity = fingerprint(plan.settings, marks, PRESENTATION_KEYS)
+    folder.begin(identity)
     with StagedImages(plan, folder, shared) as staged:
         remaining = staged.remaining()
         if len(remaining) < len(plan.tiles):
