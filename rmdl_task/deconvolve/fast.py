@@ -24,7 +24,7 @@ _SLAB_SNR = 20.0  # below it the index is too uncertain to tell a slab from a pa
 _NEAR = 1.0  # resolutions
 _HANDOVER_CHI2 = 10.0
 _ASKING_SHARE = 0.42  # of the chi^2 that a component must gain, which the residual's peak must show to be worth a try
-_BLEND_TOLERANCE = 0.05
+_BLEND_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)

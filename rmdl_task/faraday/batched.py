@@ -46,7 +46,10 @@ def times_i(spectrum: Tensor) -> Tensor:
 def times(spectrum: Tensor, real: Tensor, imag: Tensor) -> Tensor:
     """The complex product with real + i imag, each of which broadcasts against (..., channel, pixel)."""
     re, im = spectrum.unbind(-3)
-    return torch.stack([(re * real).addcmul_(im, imag, value=-1), (im * real).addcmul_(re, imag)], -3)
+    product = spectrum * real.unsqueeze(-3)
+    product[..., 0, :, :].addcmul_(im, imag, value=-1)
+    product[..., 1, :, :].addcmul_(re, imag)
+    return product
 
 
 def power(spectrum: Tensor) -> Tensor:

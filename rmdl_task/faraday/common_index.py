@@ -8,7 +8,6 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from scipy.stats import norm
 
 from .batched import diagonal
 from .brightest import Brightest, Instrument, misfit_sigma
@@ -21,6 +20,10 @@ MAX_SPREAD = 0.05
 _MIN_SOURCES = 50
 _MAX_INDEX_ERR = 0.1
 _MAX_OUTLIERS = 0.12
+
+
+def _gaussian(x: np.ndarray, centre: np.ndarray | float, sigma: np.ndarray | float) -> np.ndarray:
+    return np.exp(-0.5 * ((x - centre) / sigma) ** 2) / (sigma * (2 * np.pi) ** 0.5)
 
 
 def with_index(spectra: Spectra, index: float, spread: float) -> Spectra:
@@ -40,9 +43,9 @@ def common_index(instrument: Instrument, independent: Brightest) -> tuple[float,
 
     centres = np.median(index) + np.linspace(-0.03, 0.03, 61)
     spreads = np.geomspace(KNOWN_SPREAD, 1, 40)
-    core = norm.pdf(index, centres[:, None, None], np.hypot(error, spreads[:, None]))
+    core = _gaussian(index, centres[:, None, None], np.hypot(error, spreads[:, None]))
     # The broad part takes the close pairs, whose apparent index strays.
-    likelihood = np.log(0.9 * core + 0.1 * norm.pdf(index, np.median(index), 0.5) + 1e-12).sum(2)
+    likelihood = np.log(0.9 * core + 0.1 * _gaussian(index, np.median(index), 0.5) + 1e-12).sum(2)
     centre = centres[likelihood.max(1).argmax()]
     spread = spreads[likelihood.max(0) > likelihood.max() - 2].max()
     outliers = np.mean(np.abs(index - centre) > 3 * np.hypot(error, spread))

@@ -19,7 +19,7 @@ from .pixels import Pixels, Results, Timings, on_device
 from .resolve import search_of
 
 _ENOUGH_CHANNELS = 6
-_CPU_BATCH_VOXELS = 2**17  # larger batches fall out of the cache
+_CPU_BATCH_VOXELS = 2**18  # larger batches fall out of the cache
 
 
 @dataclass(frozen=True, eq=False)
