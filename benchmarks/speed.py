@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -106,6 +107,9 @@ def scale(folder):
         write_field(folder, MGCLS, size)
         ours(folder, "`unet`, `cnn`", MGCLS, size)
     ours(folder, "`unet`, `cnn`, two workers", MGCLS, 3600, workers=2)
+    # What the machine itself allows: two cores may share caches and memory bandwidth.
+    with ThreadPoolExecutor(2) as both:
+        list(both.map(lambda _: ours(folder, "One worker, beside another such run", MGCLS, 3600), range(2)))
 
 
 def memory(folder):

@@ -14,6 +14,7 @@ from signals import C
 from rmdl_task.faraday.band import Band
 from rmdl_task.faraday.flags import Flag
 from rmdl_task.faraday.telescopes import MGCLS
+from rmdl_task.io import disk_array
 from rmdl_task.io.mock import PIXEL_DEG, mock_header
 
 AXIS_KEYS = ("CTYPE", "CRVAL", "CDELT", "CRPIX", "CUNIT")
@@ -271,3 +272,14 @@ def test_beams_are_smoothed_to_a_common_one_and_bad_ones_dropped(caplog):
     assert np.isnan(products["snr"]).sum(0).tolist() == [SHAPE[0]] * 3 + [0] * 33
     assert "channel 5 (1037.5 MHz): the beam of Q is far larger" in caplog.text
     assert "channel 8 (1112.5 MHz): Q has no beam" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "index", [np.s_[:, 2:9, 1::3], np.s_[1:5:2, :, :], (np.array([4, 0, 2]), np.array([7, 1]), slice(3, 6))], ids=str
+)
+def test_reading_in_pieces_changes_nothing(index, monkeypatch):
+    values = np.arange(6 * 10 * 8, dtype=np.float32).reshape(6, 10, 8)
+    array = disk_array.DiskArray.create(Path("raw"), values.shape)
+    array.append(values)
+    monkeypatch.setattr(disk_array, "_MAX_MAPPED_BYTES", 50)
+    np.testing.assert_array_equal(array.read(index), values[index[0]][:, index[1]][:, :, index[2]])

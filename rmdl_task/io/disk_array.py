@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 
 Index = slice | np.ndarray
+_MAX_MAPPED_BYTES = 2**26
+_PAGE_GROUP_BYTES = 2**21  # touching one page can map this many bytes around it
 
 
 @dataclass(frozen=True)
@@ -33,15 +35,25 @@ class DiskArray:
     def is_integer(self) -> bool:
         return np.dtype(self.dtype).kind in "iu"
 
-    def read(self, index: tuple[Index, ...]) -> np.ndarray:
-        """Float32 values at all crossings of the indices, one for each axis.
+    def _mapped_bytes(self, positions: list[np.ndarray]) -> int:
+        """About how much of the file the system maps to read these elements. It counts as the process's memory."""
+        mapped = stride = np.dtype(self.dtype).itemsize
+        for length, wanted in zip(reversed(self.shape), reversed(positions), strict=True):
+            span = int(np.ptp(wanted)) * stride + mapped if len(wanted) else 0
+            mapped, stride = min(span, len(wanted) * (mapped + _PAGE_GROUP_BYTES)), stride * length
+        return mapped
 
-        The map is closed again, to free memory.
-        """
+    def read(self, index: tuple[Index, ...]) -> np.ndarray:
+        """Float32 values at all crossings of the indices, one for each axis."""
+        positions = [np.arange(length)[part] for length, part in zip(self.shape, index, strict=True)]
+        if (pieces := -(-self._mapped_bytes(positions) // _MAX_MAPPED_BYTES)) > 1:
+            axis = next(axis for axis, wanted in enumerate(positions) if len(wanted) > 1)
+            whole, parts = index[axis], np.array_split(positions[axis], min(pieces, len(positions[axis])))
+            cuts = [slice(part[0], part[-1] + 1, whole.step) if isinstance(whole, slice) else part for part in parts]
+            return np.concatenate([self.read((*index[:axis], cut, *index[axis + 1 :])) for cut in cuts], axis)
+
         stored = np.memmap(self.path, self.dtype, "r", self.offset, self.shape)
-        if any(isinstance(part, np.ndarray) for part in index):
-            index = np.ix_(*(np.arange(length)[part] for length, part in zip(self.shape, index, strict=True)))
-        raw = np.asarray(stored[index])
+        raw = np.asarray(stored[np.ix_(*positions) if any(isinstance(part, np.ndarray) for part in index) else index])
         scaled = raw if (self.scale, self.zero) == (1, 0) else raw * self.scale + self.zero
         with np.errstate(over="ignore", invalid="ignore"):
             values = scaled.astype(np.float32)
