@@ -25,7 +25,7 @@ from rmdl_task.faraday import telescopes
 from rmdl_task.faraday.band import FWHM_PER_SIGMA, depth_axis_radm2
 from rmdl_task.faraday.brightest import Instrument, fit_brightest
 from rmdl_task.faraday.operator import FaradayOperator
-from rmdl_task.faraday.sources import Draw
+from rmdl_task.faraday.sources import Draw, Sources, observe
 from rmdl_task.learning.device import choose_device
 from rmdl_task.learning.model_file import SHIPPED, load_model
 
@@ -49,13 +49,24 @@ def rmclean_method(case):
     return {name: cleaned.maps[key][None] for name, key in names.items()} | {"spectrum": cleaned.components[:EXAMPLES]}
 
 
+def model_channels(found, band):
+    """Q + iU of the first few models, with the spectral index that a Faraday spectrum cannot hold."""
+    rm, sigma, flux, angle = (
+        torch.tensor(found[name][:, :EXAMPLES]).nan_to_num(0) for name in ("rm", "fwhm", "pol_int", "pol_angle")
+    )
+    sigma = sigma / FWHM_PER_SIGMA * torch.tensor(~found["thin"][:EXAMPLES])
+    flux = flux * (2 * (sigma * band.lambda0_sq_m2) ** 2).exp()
+    return observe(band, Sources(flux, rm, angle.deg2rad(), sigma, torch.tensor(found["index"][:EXAMPLES]))).T.numpy()
+
+
 def fitting_method(network_for, device):
     def method(case):
         instrument = Instrument(case.band, case.phi_max, device)
         brightest = fit_brightest(instrument, case.spectra(device))
         found = fast.deconvolve(network_for(instrument, brightest), instrument, brightest)
         depths = torch.tensor(depth_axis_radm2(case.phi_max, case.phi_max / 256), dtype=torch.float32, device=device)
-        return as_arrays(found, model_spectrum(found.take(slice(EXAMPLES)), depths, case.band.lambda0_sq_m2))
+        arrays = as_arrays(found, model_spectrum(found.take(slice(EXAMPLES)), depths, case.band.lambda0_sq_m2))
+        return arrays | {"channels": model_channels(arrays, case.band)}
 
     return method
 
@@ -262,9 +273,9 @@ def main():
             path, scores = options.out / f"deconvolution_{options.label or name}.json", score(found, sets)
             path.write_text(json.dumps({"scores": scores, **notes}, indent=1))
             kept = {
-                f"{case}/{key}": each[key] if key == "spectrum" else each[key][0]
+                f"{case}/{key}": each[key][0] if key in ("rm", "fwhm") else each[key]
                 for case, each in found.items()
-                for key in ("rm", "fwhm", "spectrum")
+                for key in ("rm", "fwhm", "spectrum", "channels")
                 if key in each
             }
             np.savez_compressed(path.with_suffix(".npz"), **kept)

@@ -41,9 +41,14 @@ def draw_example(results, case, name, path):
         for axes, curves in ((model, spectra.abs()), (restored, smooth)):
             axes.fill_between(DEPTHS, curves[0], color="#cccccc", label="truth")
             axes.plot(DEPTHS, curves[1], color="#0072b2", lw=1, label=label)
+        fitted = (
+            torch.tensor(found[f"{name}/channels"][row])
+            if f"{name}/channels" in found
+            else operator.forward(spectra)[1]
+        )
         for part, colour in ((torch.real, "#009e73"), (torch.imag, "#cc79a7")):
             channels.plot(band.lambda_sq_m2, part(case.data[:, row]), "o", ms=4, color=colour)
-            channels.plot(band.lambda_sq_m2, part(operator.forward(spectra)[1]), color=colour, lw=1)
+            channels.plot(band.lambda_sq_m2, part(fitted), color=colour, lw=1)
         model.legend(frameon=False)
         model.set_ylabel("|F| / noise")
     rm = case.sources.rm_radm2[:, row]
@@ -51,7 +56,7 @@ def draw_example(results, case, name, path):
     panels[-1, 1].set_xlabel(r"$\lambda^2$ (m$^2$)")
     panels[-1, 2].set_xlabel(f"Faraday depth {DEPTH}")
     for axes, title in zip(
-        panels[0], ("Model", "Q and U, with the model's transform", "At the resolution of the RMSF"), strict=True
+        panels[0], ("Model", "Q and U, with the model", "At the resolution of the RMSF"), strict=True
     ):
         axes.set_title(title)
     figure.savefig(path, dpi=80)

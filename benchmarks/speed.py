@@ -44,7 +44,9 @@ def write_field(folder, band, size):
         cube = rng.standard_normal((1, len(band), size, size), np.float32)
         cube[0][:, lit] = values + (cube[0][:, lit] if stokes == "I" else 0)
         cube *= SIGMA_JY
-        fits.writeto(folder / f"{stokes}.fits", cube, mock_header(band, stokes, cube.shape), overwrite=True)
+        header = mock_header(band, stokes, cube.shape)
+        header["CTYPE3"] = "FREQ"  # RM-Tools cannot find Obit's axis
+        fits.writeto(folder / f"{stokes}.fits", cube, header, overwrite=True)
     np.savetxt(folder / "freq.txt", band.freq_hz)
 
 

@@ -33,7 +33,7 @@ POPULATION = Population(
 # The share of complex sources for which the probabilities are calibrated, at and beyond these S/N.
 PRIOR_SNR, PRIOR_COMPLEX = (7.0, 150.0), (0.22, 0.6)
 _SNR_CEILING = 1000.0  # no calibration is good enough to show more
-_CALIBRATOR_SNR, _UNDECIDED = 2000.0, 0.45
+_CALIBRATOR_SNR, _UNDECIDED = 4000.0, 0.45
 
 
 def _effective_noise(brightest: Brightest) -> Tensor:

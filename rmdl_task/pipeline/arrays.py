@@ -36,6 +36,8 @@ def analyse_arrays(
         raise InputError(
             f"q and u must have one shape, whose first axis has the {freq.size} channels of freq_hz; q has {shape}."
         )
+    if 0 in shape:
+        raise InputError(f"q has shape {shape}, so it holds no spectra.")
     check_frequencies(freq, "freq_hz")
     order = np.argsort(freq)
     given = {name: _columns(values, name, shape)[order] for name, values in arrays.items() if values is not None}
@@ -64,7 +66,7 @@ def analyse_arrays(
     store.check()
 
     def sample(count: int, _as_in_paper: bool) -> Pixels:
-        lit = Recipe(Setup(band, settings, Models({}))).detect(pixels)[1].lit
+        lit = Recipe(Setup(band, settings, Models({}))).detect(pixels).lit
         return pixels.take(np.random.default_rng(settings.seed).permutation(lit)[:count])
 
     recipe = Recipe(Setup(band, settings, Models(store.paths(sample), stated_index(settings))))

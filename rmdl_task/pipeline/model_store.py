@@ -141,7 +141,7 @@ class ModelStore:
         log.info("Adapting the %s to %d observed spectra.", stage, len(observed))
         instrument = Instrument(self.band, self.phi_max, self.device)
         with torch.no_grad():
-            brightest = fit_brightest(instrument, observed.tied(observed.whitened(self.device), instrument.response)[0])
+            brightest = fit_brightest(instrument, observed.tied(instrument.response)[0])
         shipped = load_stage_model(SHIPPED / f"{stage}.safetensors", stage, self.settings, self.device)
         model = (unet_training if stage == "unet" else cnn_training).adapt(
             shipped, instrument, brightest, self.settings.seed

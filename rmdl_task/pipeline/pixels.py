@@ -53,8 +53,9 @@ class Pixels:
     def whitened(self, device: torch.device) -> Spectra:
         return Spectra.whiten(*(on_device(values, device) for values in (self.q, self.u, self.sigma)))
 
-    def tied(self, spectra: Spectra, response: Response) -> tuple[Spectra, TotalIntensity | None]:
+    def tied(self, response: Response) -> tuple[Spectra, TotalIntensity | None]:
         """These pixels' whitened spectra, given what their Stokes I says of the spectral shape."""
+        spectra = self.whitened(response.device)
         if self.i is None or self.sigma_i is None:
             return spectra, None
         total = fit_total_intensity(

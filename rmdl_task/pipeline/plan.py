@@ -100,7 +100,7 @@ def sample_pixels(plan: Plan, count: int, as_in_paper: bool) -> Pixels:
     luck = np.zeros(0, int)
     for ys, xs in plan.tiles:
         pixels = plan.field.read(ys, xs)
-        results = recipe.detect(pixels)[1]
+        results = recipe.detect(pixels)
         rows = results.lit
         if as_in_paper and pixels.i is not None and pixels.sigma_i is not None:
             rows = np.flatnonzero(training_pixels(pixels.i, pixels.sigma_i) & np.isfinite(results.everywhere["snr"]))
@@ -127,7 +127,7 @@ def _field_index(plan: Plan) -> tuple[float, float] | None:
         )
     )
     pixels, recipe = field.read(slice(0, rows, step), slice(0, columns, step)), _bare_recipe(plan)
-    bright = np.flatnonzero(recipe.detect(pixels)[1].everywhere["snr"] > 20)
+    bright = np.flatnonzero(recipe.detect(pixels).everywhere["snr"] > 20)
     if not len(bright):
         return None
     found = common_index(

@@ -10,7 +10,6 @@ from torch import Tensor
 from ..faraday.band import MIN_CHANNELS, Band, depth_axis_radm2
 from ..faraday.brightest import Instrument, beyond_range, fit_brightest
 from ..faraday.flags import Flag
-from ..faraday.spectra import Spectra
 from ..learning.device import batch_size, choose_device, in_batches
 from ..parset.options import Settings
 from .classical_stages import ClassicalStages
@@ -58,7 +57,8 @@ class Recipe:
     def classical(self) -> ClassicalStages:
         return ClassicalStages(self.band, self.settings)
 
-    def detect(self, pixels: Pixels) -> tuple[Spectra, Results]:
+    def _survey(self, pixels: Pixels) -> dict[str, np.ndarray]:
+        """The maps that every pixel gets."""
         spectra = pixels.whitened(self.device)
         channels = spectra.channels
         valid = channels >= MIN_CHANNELS
@@ -74,9 +74,12 @@ class Recipe:
             total = on_device(pixels.i, self.device)
             weight = on_device(pixels.sigma_i, self.device).pow(-2).add_(total * 0)
             maps["stokes_i_mean"] = (weight * total).nan_to_num_(0.0).sum(0) / weight.nan_to_num_(0.0).sum(0)
-        results = Results(len(pixels), {name: values.cpu().numpy() for name, values in maps.items()})
-        results.lit = np.flatnonzero(results.everywhere["snr"] >= self.threshold)
-        return spectra, results
+        return {name: values.cpu().numpy() for name, values in maps.items()}
+
+    def detect(self, pixels: Pixels) -> Results:
+        parts = list(in_batches(lambda rows: self._survey(pixels.take(rows)), len(pixels), len(pixels)))
+        maps = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        return Results(len(pixels), maps, np.flatnonzero(maps["snr"] >= self.threshold))
 
     def _synthesise(self, pixels: Pixels, results: Results) -> None:
         valid = np.flatnonzero(np.isfinite(results.everywhere["snr"]))
@@ -92,15 +95,13 @@ class Recipe:
         stopped = results.detected["CLEAN_nIter"] >= self.settings.clean_max_iter
         results.everywhere["flags"][results.lit[stopped]] |= Flag.CLEAN_LIMIT.value
 
-    def _learn(self, lit: Pixels, spectra: Spectra, results: Results) -> None:
+    def _learn(self, lit: Pixels, results: Results) -> None:
         stages = self.settings.stages
 
         def batch(rows: slice) -> np.ndarray | None:
             pixel = results.lit[rows]
             with results.seconds.of("first fit"):
-                tied, total = lit.take(rows).tied(
-                    spectra.take(torch.from_numpy(pixel).to(self.device)), self.instrument.response
-                )
+                tied, total = lit.take(rows).tied(self.instrument.response)
                 brightest = fit_brightest(self.instrument, tied)
                 flags = beyond_range(self.instrument, brightest) * int(Flag.BEYOND_RANGE) | brightest.ambiguous * int(
                     Flag.AMBIGUOUS_RM
@@ -139,7 +140,7 @@ class Recipe:
         """In `components`, x is the pixel's place in `pixels`."""
         seconds = Timings()
         with seconds.of("detection"):
-            spectra, results = self.detect(pixels)
+            results = self.detect(pixels)
         results.seconds = seconds
         stages, lit = self.settings.stages, pixels.take(results.lit)
         if "synthesis" in stages:
@@ -149,7 +150,7 @@ class Recipe:
             with results.seconds.of("rmclean"):
                 self._clean(lit, results)
         if stages != ("synthesis",):
-            self._learn(lit, spectra, results)
+            self._learn(lit, results)
         if pixels.foreground is not None:
             self._subtract_foreground(pixels.foreground, results)
         return results

@@ -49,7 +49,7 @@ def _classical_complexity(job: Job, recipe: Recipe, results: Results) -> dict[st
 
     found, band, pixel = {name: values[0] for name, values in results.detected.items()}, job.setup.band, job.pixel
     # RM-Tools compares Q/I and U/I with a flat thin source. The smooth model stands in for I.
-    total = pixel.tied(pixel.whitened(recipe.device), recipe.instrument.response)[1]
+    total = pixel.tied(recipe.instrument.response)[1]
     index, curvature = (
         (0.0, 0.0) if total is None else (float(term.nan_to_num(0.0)) for term in (total.index, total.curvature))
     )
