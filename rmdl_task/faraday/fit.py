@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .batched import PerPixel, diagonal, eliminate, gram, inverse, power, take, where
 from .models import Derivatives, Model, scaled
-from .spectra import Spectra
+from .spectra import USUAL_INDEX_SCATTER, Spectra
 
 _MAX_DEPTH_STEP = 0.5
 # In a blend, each component is expected to be about as bright as the whole spectrum, or fainter.
@@ -129,4 +129,7 @@ def covariance(model: Model, spectra: Spectra, parameters: Tensor, amplitude: Te
     curvature = gram(columns.double())
     _ridge(curvature, spectra, model.count)
     diagonal(curvature)[2 * model.count :] += model.prior(parameters, spectra.index_prior)[2]
-    return inverse(curvature)
+    found = inverse(curvature)
+    # That inverse takes sources to scatter as widely as the prior allows, which overstates the errors of widths.
+    by_index = found[-1] / spectra.index_prior[1]
+    return found - (1 - USUAL_INDEX_SCATTER**2) * by_index[:, None] * by_index

@@ -11,7 +11,7 @@ from .batched import take
 from .brightest import Brightest, Instrument
 from .common_index import KNOWN_SPREAD, MAX_SPREAD
 from .sources import Draw, Profile, Sources, observe
-from .spectra import TYPICAL_INDEX, Spectra
+from .spectra import TYPICAL_INDEX, USUAL_INDEX_SCATTER, Spectra
 from .stokes_i import INDEX_MISMATCH
 
 MAX_COMPONENTS = 5
@@ -88,7 +88,7 @@ def _index_and_prior(spectra: Spectra, population: Population, draw: Draw, obser
         common = draw.chance(population.known_index_chance, count)
         mean = torch.where(common, draw.uniform(-1.5, 0.5, count), mean)
         spread = torch.where(common, draw.log_uniform(0.7 * KNOWN_SPREAD, MAX_SPREAD, count), spread)
-    scatter = 0.55 * spread * torch.where(draw.chance(0.15, count), 2.2, 1.0)
+    scatter = USUAL_INDEX_SCATTER * spread * torch.where(draw.chance(0.15, count), 2.2, 1.0)
     return mean + scatter * draw.normal(count), torch.stack([mean, spread])
 
 

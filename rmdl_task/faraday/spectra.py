@@ -9,6 +9,8 @@ from .batched import PerPixel
 
 TYPICAL_INDEX = -0.7
 TYPICAL_INDEX_SPREAD = 1.5
+# Priors on the index are wide, so as not to bias unusual sources. Most sources scatter by this share of their width.
+USUAL_INDEX_SCATTER = 0.55
 
 
 @dataclass(frozen=True)
