@@ -186,3 +186,11 @@ def test_the_slurm_example_makes_a_job_script():
     example = yaml.safe_load((Path(__file__).parent.parent / "parsets" / "slurm.yaml").read_text())
     assert example["cluster_class"] == "dask_jobqueue.SLURMCluster"
     assert "--nthreads 1" in SLURMJob("tcp://127.0.0.1:1", **example["cluster_kwargs"]).job_script()
+
+
+def test_workers_start_after_threaded_work_in_the_same_process():
+    """OpenMP hangs in a fork of a thread that has used it, as one that ran RM-Tools before has."""
+    keys = {**QUIET, **busy_field(128, 0.01), "stages": "synthesis, unet", "overwrite": True}
+    script = f"import rmdl_task\nfor n in (1, 2): rmdl_task.run(**{keys} | dict(workers=n, seed=n))"
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120, env={**os.environ, "OMP_NUM_THREADS": "2"})
+    assert "workers = 2" in Path("out/rmdl_resolved.in").read_text()

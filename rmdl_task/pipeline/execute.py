@@ -51,9 +51,20 @@ def _start_worker(parent: int) -> None:
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for RM-Tools' NUFFT, which heeds nothing else
     torch.set_num_threads(1)
     threadpool_limits(1)
     threading.Thread(target=watch, daemon=True).start()
+
+
+def _forked_pool(workers: int) -> Executor:
+    """Forked workers start with torch already imported."""
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (os.getpid(),))
+    # The first job forks them all. OpenMP hangs in a fork of a thread that has used it, so a new thread submits it.
+    starter = threading.Thread(target=pool.submit, args=(int,))
+    starter.start()
+    starter.join()
+    return pool
 
 
 def _dask_client(scheduler: str, stack: ExitStack) -> Any:
@@ -105,8 +116,7 @@ def _executor(settings: Settings, jobs: int, stack: ExitStack) -> tuple[Executor
         # One thread reads while another keeps the GPU busy. Only RM-Tools needs processes.
         executor = ThreadPoolExecutor(workers)
     elif sys.platform == "linux" and not on_gpu:
-        # Forked workers start with torch already imported.
-        executor = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (os.getpid(),))
+        executor = _forked_pool(workers)
     else:
         from joblib.externals import loky
 
