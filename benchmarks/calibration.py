@@ -5,13 +5,13 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from rmdl_task.classify import fast
-from rmdl_task.classify.network import Inception
 from rmdl_task.faraday import telescopes
-from rmdl_task.faraday.brightest import Instrument, fit_brightest
-from rmdl_task.faraday.population import random_instrument, simulate
-from rmdl_task.faraday.sources import Draw, Sources
-from rmdl_task.learning.model_file import SHIPPED, load_model
+from rmdl_task.faraday.fitting.thin_fit import Instrument, fit_brightest
+from rmdl_task.faraday.simulate.population import random_instrument, simulate
+from rmdl_task.faraday.simulate.sources import Draw, Sources
+from rmdl_task.networks.cnn import fast
+from rmdl_task.networks.cnn.network import Inception
+from rmdl_task.networks.model_file import SHIPPED, load_model
 
 SNRS = (5.5, 7, 10, 20, 50, 200, 1000)
 

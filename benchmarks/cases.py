@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from rmdl_task.faraday.band import FWHM_PER_SIGMA, Band
-from rmdl_task.faraday.sources import Draw, Profile, Sources, observe
+from rmdl_task.faraday.simulate.sources import Draw, Profile, Sources, observe
 from rmdl_task.faraday.spectra import Spectra
 from rmdl_task.faraday.telescopes import MGCLS
 

@@ -17,26 +17,26 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rmdl_task.classify import fast, paper
-from rmdl_task.classify.network import Inception
-from rmdl_task.faraday.brightest import Instrument, fit_brightest
-from rmdl_task.faraday.common_index import KNOWN_SPREAD, with_index
-from rmdl_task.faraday.fit import minimise
-from rmdl_task.faraday.models import Model
-from rmdl_task.faraday.sources import Draw
+from rmdl_task.faraday.fitting.common_index import KNOWN_SPREAD, with_index
+from rmdl_task.faraday.fitting.least_squares import minimise
+from rmdl_task.faraday.fitting.thin_fit import Instrument, fit_brightest
+from rmdl_task.faraday.models.source_model import Model
+from rmdl_task.faraday.simulate.sources import Draw
 from rmdl_task.faraday.spectra import Spectra
 from rmdl_task.faraday.telescopes import POSSUM_EARLY
-from rmdl_task.learning.device import choose_device
-from rmdl_task.learning.model_file import SHIPPED, load_model
+from rmdl_task.networks.cnn import fast, paper
+from rmdl_task.networks.cnn.network import Inception
+from rmdl_task.networks.device import choose_device
+from rmdl_task.networks.model_file import SHIPPED, load_model
 
 CHUNK = 500
 RM_TOOLS_COUNT = 4000  # sigma_add takes tens of milliseconds a source
 
 
 def rm_tools_scores(spectra, table):
-    from rmdl_task.baseline.complexity import second_moment_radm2, sigma_add
-    from rmdl_task.baseline.rmclean import rmclean
-    from rmdl_task.baseline.synthesis import Synthesis, Weighted
+    from rmdl_task.analysis.rm_tools.complexity import second_moment_radm2, sigma_add
+    from rmdl_task.analysis.rm_tools.rmclean import rmclean
+    from rmdl_task.analysis.rm_tools.synthesis import Synthesis, Weighted
 
     data = table.polarisation.T.cpu().numpy()
     sigma, synthesis = np.broadcast_to(table.channel_noise.cpu().numpy(), data.shape), Synthesis(POSSUM_EARLY, 100, 0.5)

@@ -18,16 +18,16 @@ import cases
 import numpy as np
 import torch
 
-from rmdl_task.deconvolve import fast, paper, paper_training, proposals, training
-from rmdl_task.deconvolve.cubes import model_spectrum
-from rmdl_task.deconvolve.network import UNet
 from rmdl_task.faraday import telescopes
 from rmdl_task.faraday.band import FWHM_PER_SIGMA, depth_axis_radm2
-from rmdl_task.faraday.brightest import Instrument, fit_brightest
+from rmdl_task.faraday.fitting.thin_fit import Instrument, fit_brightest
 from rmdl_task.faraday.operator import FaradayOperator
-from rmdl_task.faraday.sources import Draw, Sources, observe
-from rmdl_task.learning.device import choose_device
-from rmdl_task.learning.model_file import SHIPPED, load_model
+from rmdl_task.faraday.simulate.sources import Draw, Sources, observe
+from rmdl_task.networks.device import choose_device
+from rmdl_task.networks.model_file import SHIPPED, load_model
+from rmdl_task.networks.unet import fast, paper, paper_training, proposals, training
+from rmdl_task.networks.unet.cubes import model_spectrum
+from rmdl_task.networks.unet.network import UNet
 
 HALF_RMSF = 21.5
 EXAMPLES = 8  # spectra of each case kept for the figures
@@ -38,8 +38,8 @@ def as_arrays(found, spectrum):
 
 
 def rmclean_method(case):
-    from rmdl_task.baseline.rmclean import rmclean
-    from rmdl_task.baseline.synthesis import Synthesis, Weighted
+    from rmdl_task.analysis.rm_tools.rmclean import rmclean
+    from rmdl_task.analysis.rm_tools.synthesis import Synthesis, Weighted
 
     data = case.data.numpy()
     spectra = Weighted.of(data.real, data.imag, np.ones(data.shape, np.float32))

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from rmdl_task.deconvolve.cubes import restored_size
 from rmdl_task.faraday.band import FWHM_PER_SIGMA, depth_axis_radm2
 from rmdl_task.faraday.operator import FaradayOperator
+from rmdl_task.networks.unet.cubes import restored_size
 
 DEPTH = r"(rad m$^{-2}$)"
 DEPTHS = depth_axis_radm2(256, 1)

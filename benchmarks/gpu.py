@@ -11,17 +11,17 @@ import time
 
 import torch
 
-from rmdl_task.classify import fast as cnn
-from rmdl_task.classify.network import Inception
-from rmdl_task.deconvolve import proposals
-from rmdl_task.deconvolve.fast import deconvolve
-from rmdl_task.deconvolve.network import UNet
-from rmdl_task.faraday.brightest import Instrument, beyond_range, fit_brightest
-from rmdl_task.faraday.sources import Draw, Sources, observe
+from rmdl_task.faraday.fitting.thin_fit import Instrument, beyond_range, fit_brightest
+from rmdl_task.faraday.simulate.sources import Draw, Sources, observe
 from rmdl_task.faraday.spectra import Spectra
 from rmdl_task.faraday.telescopes import MGCLS, POSSUM
-from rmdl_task.learning.device import choose_device
-from rmdl_task.learning.model_file import SHIPPED, load_model
+from rmdl_task.networks.cnn import fast as cnn
+from rmdl_task.networks.cnn.network import Inception
+from rmdl_task.networks.device import choose_device
+from rmdl_task.networks.model_file import SHIPPED, load_model
+from rmdl_task.networks.unet import proposals
+from rmdl_task.networks.unet.fast import deconvolve
+from rmdl_task.networks.unet.network import UNet
 
 
 def lit_spectra(band, count, draw):

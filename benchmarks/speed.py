@@ -19,9 +19,9 @@ import torch
 from astropy.io import fits
 from gpu import lit_spectra
 
-from rmdl_task.faraday.sources import Draw
+from rmdl_task.faraday.simulate.sources import Draw
 from rmdl_task.faraday.telescopes import MGCLS, POSSUM
-from rmdl_task.io.mock import mock_header
+from rmdl_task.tools.mock_cubes import mock_header
 
 SIGMA_JY = 15e-6
 # Run by a fresh interpreter, because a child's peak memory starts from that of its parent.

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from rmdl_task.faraday.flags import MEANINGS
-from rmdl_task.io.products import reference_table
+from rmdl_task.outputs.products import reference_table
 from rmdl_task.parset.external import casa_xml
 from rmdl_task.parset.render import reference_tables
 

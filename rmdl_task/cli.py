@@ -82,20 +82,20 @@ def _tools_parser() -> argparse.ArgumentParser:
 
 def _run_tool(options: argparse.Namespace) -> None:
     if options.command == "fetch-map":
-        from .io.galactic import fetch_map
+        from .inputs.galactic import fetch_map
 
         print(f"The Galactic RM map is in astropy's cache: {fetch_map()}")
     elif options.command == "demo":
-        from .demo import run_demo
+        from .tools.demo import run_demo
 
         print(run_demo(options.folder))
     elif options.command == "plot":
-        from .pipeline.finished import plot_position
+        from .tools.finished import plot_position
 
         plot_position(options.out_dir, options.prefix, options.position, options.output)
         print(f"Wrote {options.output}")
     elif options.command == "inject":
-        from .pipeline.injection import run_injection
+        from .tools.injection import run_injection
 
         print(run_injection(options.out_dir, options.prefix, options.count, options.output))
     else:

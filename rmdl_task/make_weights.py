@@ -8,11 +8,11 @@ from pathlib import Path
 
 import torch
 
-from .classify import training as cnn_training
-from .deconvolve import training as unet_training
-from .learning.device import choose_device
-from .learning.loop import Schedule
-from .learning.model_file import SHIPPED, Trained, save_model
+from .networks.cnn import training as cnn_training
+from .networks.device import choose_device
+from .networks.model_file import SHIPPED, Trained, save_model
+from .networks.training import Schedule
+from .networks.unet import training as unet_training
 
 TASKS = {"unet": unet_training.PRIOR_TASK, "cnn": cnn_training.PRIOR_TASK}
 SHIPPED_SIZES = {

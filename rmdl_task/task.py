@@ -21,8 +21,8 @@ def run(parset: str | Path | None = None, **keys: Any) -> dict[str, Path]:
 
 
 def run_settings(settings: "Settings") -> dict[str, Path]:
-    from .pipeline.job import run_job
-    from .pipeline.resolve import check_inputs_named
+    from .analysis.resolve import check_inputs_named
+    from .driver.job import run_job
 
     check_inputs_named(settings)
     return run_job(settings)
@@ -42,8 +42,8 @@ def analyse(
 
     `noise` is the rms of Q or U: one number, one a channel, or one a voxel. NaN marks a flag. `keys` are parset keys.
     """
+    from .driver.arrays import analyse_arrays
     from .parset.reader import read_settings
-    from .pipeline.arrays import analyse_arrays
 
     settings = read_settings(None, {"galactic_rm": "none", **keys})
     return analyse_arrays(freq_hz, width_hz, {"q": q, "u": u, "noise": noise, "i": i, "i_noise": i_noise}, settings)

@@ -9,7 +9,7 @@ from signals import component, noise
 
 import rmdl_task
 from rmdl_task.faraday.telescopes import MGCLS, even_band
-from rmdl_task.io.mock import write_mock_cubes
+from rmdl_task.tools.mock_cubes import write_mock_cubes
 
 BAND = even_band(900e6, 1500e6, 24)
 SHAPE, Y, X = (30, 36), 11, 21

@@ -3,14 +3,14 @@
 import numpy as np
 import torch
 
-from rmdl_task.classify import fast as fast_cnn
-from rmdl_task.classify.network import Inception
-from rmdl_task.deconvolve import proposals
-from rmdl_task.deconvolve.fast import deconvolve
-from rmdl_task.deconvolve.network import UNet
-from rmdl_task.faraday.brightest import Instrument, fit_brightest
+from rmdl_task.faraday.fitting.thin_fit import Instrument, fit_brightest
 from rmdl_task.faraday.spectra import Spectra
-from rmdl_task.learning.model_file import SHIPPED, load_model
+from rmdl_task.networks.cnn import fast as fast_cnn
+from rmdl_task.networks.cnn.network import Inception
+from rmdl_task.networks.model_file import SHIPPED, load_model
+from rmdl_task.networks.unet import proposals
+from rmdl_task.networks.unet.fast import deconvolve
+from rmdl_task.networks.unet.network import UNet
 
 C = 299_792_458.0
 CPU = torch.device("cpu")

@@ -12,8 +12,8 @@ import pytest
 from astropy.io import fits
 from fields import BAND, FLUX, RM, Products, X, Y, assert_source, edit, point_source, refusal, run, write
 
-from rmdl_task.io.mock import PIXEL_DEG
-from rmdl_task.io.products import PRODUCTS
+from rmdl_task.outputs.products import PRODUCTS
+from rmdl_task.tools.mock_cubes import PIXEL_DEG
 
 pytestmark = pytest.mark.programs
 

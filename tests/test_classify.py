@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 from signals import CPU, classes, cnn, component, first_look, noise, observed
 
-from rmdl_task.classify import fast
-from rmdl_task.classify.training import simulated_examples
-from rmdl_task.faraday.brightest import fit_brightest
-from rmdl_task.faraday.common_index import common_index, with_index
+from rmdl_task.faraday.fitting.common_index import common_index, with_index
+from rmdl_task.faraday.fitting.thin_fit import fit_brightest
 from rmdl_task.faraday.telescopes import MGCLS, VLA_S, even_band
-from rmdl_task.learning.device import predict
-from rmdl_task.learning.layers import with_context
-from rmdl_task.learning.prior_examples import across_bands
+from rmdl_task.networks.cnn import fast
+from rmdl_task.networks.cnn.training import simulated_examples
+from rmdl_task.networks.device import predict
+from rmdl_task.networks.layers import with_context
+from rmdl_task.networks.prior_examples import across_bands
 
 WIDE = even_band(700e6, 1800e6, 60)
 

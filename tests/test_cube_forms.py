@@ -14,8 +14,8 @@ from signals import C
 from rmdl_task.faraday.band import Band
 from rmdl_task.faraday.flags import Flag
 from rmdl_task.faraday.telescopes import MGCLS
-from rmdl_task.io import disk_array
-from rmdl_task.io.mock import PIXEL_DEG, mock_header
+from rmdl_task.inputs.cubes import disk_array
+from rmdl_task.tools.mock_cubes import PIXEL_DEG, mock_header
 
 AXIS_KEYS = ("CTYPE", "CRVAL", "CDELT", "CRPIX", "CUNIT")
 

@@ -8,21 +8,21 @@ import torch
 from signals import CPU, classes, cnn, component, components, first_look, observed, unet, whiten
 
 from rmdl_task import InputError
-from rmdl_task.classify import paper as paper_cnn
-from rmdl_task.classify import training as cnn_training
-from rmdl_task.classify.fast import classify
-from rmdl_task.deconvolve import paper, paper_training
-from rmdl_task.deconvolve import training as unet_training
-from rmdl_task.deconvolve.cubes import model_spectrum, restored_size
-from rmdl_task.deconvolve.fast import deconvolve
 from rmdl_task.faraday.band import depth_axis_radm2
-from rmdl_task.faraday.brightest import beyond_range
+from rmdl_task.faraday.fitting.thin_fit import beyond_range
 from rmdl_task.faraday.operator import FaradayOperator
-from rmdl_task.faraday.sources import Draw
+from rmdl_task.faraday.simulate.sources import Draw
 from rmdl_task.faraday.stokes_i import fit_total_intensity
 from rmdl_task.faraday.telescopes import MGCLS, POSSUM
-from rmdl_task.learning.device import choose_device, in_batches
-from rmdl_task.learning.loop import Schedule, train
+from rmdl_task.networks.cnn import paper as paper_cnn
+from rmdl_task.networks.cnn import training as cnn_training
+from rmdl_task.networks.cnn.fast import classify
+from rmdl_task.networks.device import choose_device, in_batches
+from rmdl_task.networks.training import Schedule, train
+from rmdl_task.networks.unet import paper, paper_training
+from rmdl_task.networks.unet import training as unet_training
+from rmdl_task.networks.unet.cubes import model_spectrum, restored_size
+from rmdl_task.networks.unet.fast import deconvolve
 
 CUDA = torch.device("cuda")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")

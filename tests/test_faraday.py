@@ -5,12 +5,12 @@ from signals import CPU, component, first_look, noise, observed, whiten
 
 from rmdl_task.faraday import batched
 from rmdl_task.faraday.band import Band, depth_axis_radm2, infer_widths_hz
-from rmdl_task.faraday.brightest import Instrument, beyond_range
 from rmdl_task.faraday.coarse_grid import CoarseGrid
-from rmdl_task.faraday.models import Gaussians, Model, Slab
+from rmdl_task.faraday.fitting.thin_fit import Instrument, beyond_range
+from rmdl_task.faraday.models.source_model import Gaussians, Model, Slab
 from rmdl_task.faraday.operator import FaradayOperator
 from rmdl_task.faraday.response import Response
-from rmdl_task.faraday.sources import Profile, Sources, observe
+from rmdl_task.faraday.simulate.sources import Profile, Sources, observe
 from rmdl_task.faraday.stokes_i import fit_total_intensity
 from rmdl_task.faraday.telescopes import LOFAR_HBA, MGCLS, POSSUM, even_band
 

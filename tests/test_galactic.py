@@ -12,7 +12,7 @@ from astropy_healpix import HEALPix
 from fields import SHAPE, X, Y, refusal, run, set_cards, write
 
 from rmdl_task.cli import tools
-from rmdl_task.io.galactic import MIRROR_VARIABLE, NAMES
+from rmdl_task.inputs.galactic import MIRROR_VARIABLE, NAMES
 
 
 def foreground(longitude, latitude):

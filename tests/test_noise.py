@@ -6,11 +6,11 @@ from scipy import ndimage
 from signals import component, noise
 
 from rmdl_task.faraday.telescopes import MGCLS
-from rmdl_task.io.beams import smooth
-from rmdl_task.io.mock import PIXEL_DEG, mock_header
-from rmdl_task.io.sky import SkyGrid
+from rmdl_task.inputs.cubes.beams import smooth
+from rmdl_task.inputs.cubes.field import open_field
+from rmdl_task.inputs.cubes.sky import SkyGrid
 from rmdl_task.parset.reader import read_settings
-from rmdl_task.pipeline.field import open_field
+from rmdl_task.tools.mock_cubes import PIXEL_DEG, mock_header
 
 SIZE = 160
 Y, X = np.indices((SIZE, SIZE)) / (SIZE / 2) - 1

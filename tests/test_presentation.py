@@ -16,14 +16,14 @@ from rmtable import RMTable
 from scipy import ndimage
 
 from rmdl_task.cli import tools
-from rmdl_task.demo import compare_with_truth, make_cluster
 from rmdl_task.faraday.telescopes import MGCLS
-from rmdl_task.figures import sky_maps
-from rmdl_task.figures.saving import Gallery
-from rmdl_task.figures.spectrum import component_model
-from rmdl_task.io import staged_maps
-from rmdl_task.io.islands import island_peaks
-from rmdl_task.io.products import PRODUCTS
+from rmdl_task.outputs import maps as staged_maps
+from rmdl_task.outputs.figures import sky_maps
+from rmdl_task.outputs.figures.saving import Gallery
+from rmdl_task.outputs.figures.spectrum import component_model
+from rmdl_task.outputs.islands import island_peaks
+from rmdl_task.outputs.products import PRODUCTS
+from rmdl_task.tools.demo import compare_with_truth, make_cluster
 
 HOSTILE = "<script>alert(1)</script> $\\x$"
 

@@ -6,7 +6,7 @@ from astropy.io import fits
 from fields import assert_same_maps, busy_field, edit, run, set_cards
 from signals import angle_offset
 
-from rmdl_task.pipeline import plan
+from rmdl_task.driver import plan
 
 ALL = "rmclean, unet, cnn"
 

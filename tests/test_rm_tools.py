@@ -10,9 +10,9 @@ from astropy.io import fits
 from fields import BAND, RM, SIGMA, X, Y, edit, point_source, run, write
 from signals import angle_offset, component
 
-from rmdl_task.baseline import synthesis as synthesis_module
-from rmdl_task.baseline.rmclean import rmclean
-from rmdl_task.baseline.synthesis import Synthesis, Weighted
+from rmdl_task.analysis.rm_tools import synthesis as synthesis_module
+from rmdl_task.analysis.rm_tools.rmclean import rmclean
+from rmdl_task.analysis.rm_tools.synthesis import Synthesis, Weighted
 from rmdl_task.faraday.flags import Flag
 
 

@@ -15,8 +15,8 @@ from fields import QUIET, assert_same_maps, busy_field, refusal, run, set_cards,
 
 import rmdl_task
 from rmdl_task.cli import main
-from rmdl_task.io.fits_writer import ImageFile
-from rmdl_task.pipeline import execute, plan
+from rmdl_task.driver import execute, plan
+from rmdl_task.outputs.fits_writer import ImageFile
 
 
 def contents(folder="out"):

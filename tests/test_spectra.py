@@ -7,8 +7,8 @@ from fields import BAND, refusal, run
 from signals import component, noise
 
 import rmdl_task
-from rmdl_task.io.positions import read_positions
-from rmdl_task.io.text import read_spectrum
+from rmdl_task.inputs.positions import read_positions
+from rmdl_task.inputs.spectrum import read_spectrum
 
 
 def columns(rm=40.0, second=0.0, flux=0.05):

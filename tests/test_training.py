@@ -10,16 +10,16 @@ from fields import busy_field, refusal, run, write
 from signals import CPU, component, observed, unet, whiten
 
 from rmdl_task import InputError, make_weights
-from rmdl_task.classify import paper as paper_cnn
-from rmdl_task.classify import training as cnn_training
-from rmdl_task.deconvolve import paper_training, proposals
-from rmdl_task.deconvolve import training as unet_training
-from rmdl_task.deconvolve.network import UNet
 from rmdl_task.faraday.band import depth_axis_radm2
 from rmdl_task.faraday.operator import FaradayOperator
 from rmdl_task.faraday.telescopes import MGCLS
-from rmdl_task.learning import model_file
-from rmdl_task.learning.loop import Schedule, train
+from rmdl_task.networks import model_file
+from rmdl_task.networks.cnn import paper as paper_cnn
+from rmdl_task.networks.cnn import training as cnn_training
+from rmdl_task.networks.training import Schedule, train
+from rmdl_task.networks.unet import paper_training, proposals
+from rmdl_task.networks.unet import training as unet_training
+from rmdl_task.networks.unet.network import UNet
 
 TINY_PAPER = {"unet_preset": "paper", "unet_width": 2, "unet_epochs": 1, "unet_observed": 200, "unet_simulated": 50}
 TINY_PAPER |= {"cnn_preset": "paper", "cnn_width": 2, "cnn_epochs": 1, "cnn_training": 200, "cnn_validation": 50}

@@ -1,0 +1,1 @@
+"""What is done to one batch of spectra: corrections, detection and the stages."""

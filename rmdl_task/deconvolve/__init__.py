@@ -1,1 +1,0 @@
-"""Deconvolution: the U-Net, the search for components, and their measurement."""

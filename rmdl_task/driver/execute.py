@@ -1,0 +1,163 @@
+"""Running one function on many jobs: in this process, in local processes, or on a Dask cluster."""
+
+import importlib
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from threadpoolctl import threadpool_limits
+from tqdm import tqdm
+
+from ..errors import InputError
+from ..networks.device import choose_device
+from ..parset.options import Settings
+from .plan import jobs_at_once
+
+log = logging.getLogger(__name__)
+Job = TypeVar("Job")
+Result = TypeVar("Result")
+_CONNECT_TIMEOUT_S = 10
+_LOG_EVERY_S = 10
+
+
+@contextmanager
+def threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        with threadpool_limits(count):
+            yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def _start_worker(parent: int) -> None:
+    """Workers leave Ctrl-C to their parent, and die with it if it is killed."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for RM-Tools' NUFFT, which heeds nothing else
+    torch.set_num_threads(1)
+    threadpool_limits(1)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _forked_pool(workers: int) -> Executor:
+    """Forked workers start with torch already imported."""
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (os.getpid(),))
+    # The first job forks them all. OpenMP hangs in a fork of a thread that has used it, so a new thread submits it.
+    starter = threading.Thread(target=pool.submit, args=(int,))
+    starter.start()
+    starter.join()
+    return pool
+
+
+def _dask_client(scheduler: str, stack: ExitStack) -> Any:
+    try:
+        import yaml
+        from distributed import Client
+        from distributed.deploy import Cluster
+
+        if not Path(scheduler).is_absolute():
+            return stack.enter_context(Client(scheduler, timeout=_CONNECT_TIMEOUT_S, set_as_default=False))
+        described = yaml.safe_load(Path(scheduler).read_text(encoding="utf-8-sig"))
+        if (
+            not isinstance(described, dict)
+            or "cluster_class" not in described
+            or set(described) - {"cluster_class", "cluster_kwargs", "adapt_kwargs"}
+        ):
+            raise ValueError("it must hold cluster_class, and may hold cluster_kwargs and adapt_kwargs")
+        module, _, name = str(described["cluster_class"]).rpartition(".")
+        kind = getattr(importlib.import_module(module), name)
+        if not (isinstance(kind, type) and issubclass(kind, Cluster)):
+            raise ValueError(f"{described['cluster_class']} is not a Dask cluster class")
+        cluster = stack.enter_context(kind(**described.get("cluster_kwargs") or {}))
+        if described.get("adapt_kwargs"):
+            cluster.adapt(**described["adapt_kwargs"])
+        elif not getattr(cluster, "worker_spec", True):
+            cluster.scale(1)
+        return stack.enter_context(Client(cluster, set_as_default=False))
+    except ImportError as error:
+        raise InputError(
+            f"scheduler = {scheduler} needs {error.name}. Install the cluster extra: pip install '.[cluster]'."
+        ) from error
+    except (OSError, ValueError, TypeError, AttributeError, yaml.YAMLError) as error:
+        raise InputError(
+            f"scheduler = {scheduler} cannot be used: {error}. Give a running scheduler's address or a cluster file."
+        ) from error
+
+
+def _executor(settings: Settings, jobs: int, stack: ExitStack) -> tuple[Executor | None, Callable[[], int]]:
+    """With a function that gives how many jobs it can run at once just now."""
+    if settings.scheduler:
+        client = _dask_client(settings.scheduler, stack)
+        return client.get_executor(pure=False), lambda: max(1, sum(client.nthreads().values()))
+    on_gpu = choose_device(settings.device).type == "cuda"
+    workers = min(jobs_at_once(settings), jobs)
+    executor: Executor
+    if workers <= 1:
+        return None, lambda: 1
+    if on_gpu and "synthesis" not in settings.stages:
+        # One thread reads while another keeps the GPU busy. Only RM-Tools needs processes.
+        executor = ThreadPoolExecutor(workers)
+    elif sys.platform == "linux" and not on_gpu:
+        executor = _forked_pool(workers)
+    else:
+        from joblib.externals import loky
+
+        executor = loky.ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(os.getpid(),))
+    stack.enter_context(executor)
+    return executor, lambda: workers
+
+
+def _completed(
+    function: Callable[[Job], Result], jobs: Sequence[Job], settings: Settings
+) -> Iterator[tuple[Job, Result]]:
+    with ExitStack() as stack:
+        executor, capacity = _executor(settings, len(jobs), stack)
+        stack.enter_context(threads(1))
+        if executor is None:
+            yield from ((job, function(job)) for job in jobs)
+            return
+        waiting = iter(jobs)
+        flying: dict[Future, Job] = {}
+        stack.callback(lambda: [future.cancel() for future in flying])
+        while True:
+            # Twice the workers keeps them busy, and bounds the results held in memory.
+            flying |= {
+                executor.submit(function, job): job for job in islice(waiting, max(0, 2 * capacity() - len(flying)))
+            }
+            if not flying:
+                return
+            for future in wait(flying, _LOG_EVERY_S, FIRST_COMPLETED).done:
+                yield flying.pop(future), future.result()
+
+
+def execute(
+    function: Callable[[Job], Result], jobs: Sequence[Job], settings: Settings, unit: str
+) -> Iterator[tuple[Job, Result]]:
+    """Results in the order in which they finish, with a progress bar on a terminal and log lines elsewhere."""
+    logged_at, on_terminal = time.monotonic(), sys.stderr.isatty()
+    tqdm.monitor_interval = 0  # its thread must not be alive when workers are forked
+    with tqdm(total=len(jobs), unit=f" {unit}", disable=not on_terminal, leave=False) as bar:
+        for done, pair in enumerate(_completed(function, jobs, settings) if jobs else (), 1):
+            yield pair
+            bar.update()
+            if not on_terminal and (time.monotonic() - logged_at > _LOG_EVERY_S or done == len(jobs)):
+                log.info("%d of %d %s done.", done, len(jobs), unit)
+                logged_at = time.monotonic()

@@ -1,0 +1,60 @@
+"""Telling whether two runs have the same inputs and settings."""
+
+import hashlib
+from pathlib import Path
+
+from ..inputs.files import find_files
+from ..parset.options import OPTIONS, PRACTICAL_KEYS, Settings
+from ..version import VERSION
+
+_INPUT_KEYS = (
+    "stokes_q",
+    "stokes_u",
+    "stokes_i",
+    "cube",
+    "spectra",
+    "freq_file",
+    "noise_file",
+    "noise_map",
+    "mask",
+    "positions",
+)
+_HASHED_BYTES = 500_000_000
+
+
+def input_files(settings: Settings) -> list[Path]:
+    keys = [*_INPUT_KEYS, *(["galactic_rm"] if Path(str(settings.galactic_rm)).is_absolute() else [])]
+    return [path for key in keys if getattr(settings, key) for path in find_files(getattr(settings, key), key)]
+
+
+def _files(path: Path) -> list[Path]:
+    """CASA rewrites an image's lock and log whenever it is opened, so those do not count."""
+    if not path.is_dir():
+        return [path]
+    inside = (file for file in sorted(path.rglob("*")) if file.is_file())
+    return [file for file in inside if file.name != "table.lock" and "logtable" not in file.relative_to(path).parts]
+
+
+def file_status(path: Path) -> str:
+    """Changes with every write, even one that keeps the size and sets the time back."""
+    statuses = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(Path.stat, _files(path))]
+    return hashlib.sha256(str(statuses).encode()).hexdigest()
+
+
+def content_hash(path: Path) -> str:
+    digest = hashlib.sha256(ascii(path.name).encode())
+    for file in _files(path):
+        with file.open("rb") as stream:
+            digest.update(hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()
+
+
+def stamps(paths: list[Path]) -> list[str]:
+    """By content where that takes no time worth counting, and else by size and times."""
+    total_bytes = sum(file.stat().st_size for path in paths for file in _files(path))
+    return list(map(content_hash if total_bytes <= _HASHED_BYTES else file_status, paths))
+
+
+def fingerprint(settings: Settings, inputs: list[str], ignored: tuple[str, ...] = ()) -> str:
+    values = [(key, getattr(settings, key)) for key in OPTIONS if key not in (*PRACTICAL_KEYS, *ignored)]
+    return hashlib.sha256(ascii([VERSION, values, inputs]).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""Fitting source models to spectra, scoring the fits, choosing among them and measuring the winner."""

@@ -1,0 +1,1 @@
+"""The noise of a field: its model, and how it is measured."""

@@ -1,0 +1,203 @@
+"""Measuring the noise of each channel and across the field, from sample pixels in blocks.
+
+Sources are recognised by their Faraday spectra, not by their brightness or size, so the estimate holds for noise
+that is correlated within a beam. Where emission fills a block, its Faraday component is projected out, and if that
+is not enough, it is first differenced between pixels two beams apart.
+"""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from scipy import ndimage
+
+from ..band import Band
+from ..coarse_grid import CoarseGrid
+from ..response import Response
+from ..search import DepthSearch
+from ..spectra import TYPICAL_INDEX, Spectra
+from .model import NoiseModel, Samples, smooth_map
+
+MIN_SAMPLES = 30
+_SOURCE_CHANCE = 0.01  # that pure noise is taken for a source; the test is free of scale, so this biases nothing
+_EMISSION_EXCESS = 1.06**2  # in variance; a more elaborate estimate is used only if it is lower by this much
+_MAX_SEARCH_RESOLUTIONS = 150
+_PATCH_VARIANCE, _MIN_PATCH_SAMPLES = 6.0, 20
+
+
+class UnmeasurableNoise(Exception):
+    pass
+
+
+@contextmanager
+def _blanks_allowed() -> Iterator[None]:
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore", RuntimeWarning)
+        yield
+
+
+def _median(values: np.ndarray, min_count: float = 1) -> np.ndarray:
+    """Along the last axis, without NaNs. One sort is much faster than numpy's nanmedian."""
+    ordered, count = np.sort(values), np.isfinite(values).sum(-1, keepdims=True)
+    low, high = (np.take_along_axis(ordered, middle.clip(0), -1) for middle in ((count - 1) // 2, count // 2))
+    return np.where(count >= min_count, (low + high) / 2, np.nan)[..., 0]
+
+
+def _variance(power: np.ndarray, min_count: float = 1) -> np.ndarray:
+    """Of Q or U, from |Q + iU|^2, which is exponentially distributed."""
+    return _median(power, min_count) / np.float32(2 * np.log(2))
+
+
+def _block_variance(power: np.ndarray, min_count: float = MIN_SAMPLES) -> np.ndarray:
+    return _variance(np.moveaxis(power, 0, -2).reshape(*power.shape[1:-1], -1), min_count)
+
+
+class _SourceRemover:
+    def __init__(self, band: Band, phi_max_radm2: float) -> None:
+        self.response = Response(band, torch.device("cpu"))
+        limit = min(max(phi_max_radm2, band.default_phi_max_radm2) / band.resolution_radm2, _MAX_SEARCH_RESOLUTIONS)
+        self.search = DepthSearch(self.response, limit)
+
+    def _whiten(self, values: np.ndarray, sigma: np.ndarray) -> Spectra:
+        flat = values.reshape(len(values), -1)
+        return Spectra.whiten(torch.tensor(flat.real), torch.tensor(flat.imag), torch.tensor(sigma)[:, None])
+
+    def _sources(self, data: torch.Tensor, spectra: Spectra, removed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+        """Whether one depth holds more of each spectrum's power than noise would give it, and that depth."""
+        peak = self.search.peak(data, spectra.weight)
+        share = peak.snr.square() / data.square().sum((0, 1))
+        trials = 1 + 7 * self.search.limit
+        return trials * (1 - share).clamp_min(0) ** (spectra.channels - 1 - removed).clamp_min(
+            1
+        ) < _SOURCE_CHANCE, peak.depth
+
+    def masked(self, values: np.ndarray, sigma: np.ndarray) -> np.ndarray:
+        """|Q + iU|^2, with NaN for the samples that hold a source."""
+        spectra = self._whiten(values, sigma)
+        lit = self._sources(spectra.data, spectra)[0].numpy().reshape(values.shape[1:])
+        return np.where(lit, np.float32(np.nan), values.real**2 + values.imag**2)
+
+    def projected(self, values: np.ndarray, sigma: np.ndarray) -> np.ndarray:
+        """The same, after removing each sample's own component or else its block's strongest."""
+        spectra = self._whiten(values, sigma)
+        lit, own_depth = self._sources(spectra.data, spectra)
+        each = values.shape[-1]
+        blocks = zip(spectra.data.split(each, -1), spectra.weight.split(each, -1), strict=True)
+        # A depth chosen from the whole block does not chase one sample's noise.
+        common = torch.stack([self.search.snr_squared(*block).sqrt_().sum(0).argmax() for block in blocks])
+        depth = torch.where(lit, own_depth, self.search.depths[common].repeat_interleave(each))
+        shape = self.response.shapes(depth[None], None, torch.full_like(depth, TYPICAL_INDEX), spectra.weight)[0][0]
+
+        size = shape.square().sum(0)
+        size = size / size.sum(0)
+        offset = self.response.offset - (size * self.response.offset).sum(0)
+        offset = offset / (size * offset.square()).sum(0).sqrt()
+        template = torch.complex(*shape) / shape.square().sum((0, 1)).sqrt()
+        residual = torch.complex(*spectra.data)
+        for direction in (template, template * offset):
+            residual = residual - direction * (direction.conj() * residual).sum(0)
+        rest = torch.stack([residual.real, residual.imag]).nan_to_num(0.0)
+        power = rest.square().sum(0) / (1 - size * (1 + offset.square())).clamp_min(0.05)
+        power[(spectra.weight == 0) | self._sources(rest, spectra, removed=2)[0]] = torch.nan
+        return (power.numpy() * sigma[:, None] ** 2).reshape(values.shape)
+
+
+def _channel_sigma(power: np.ndarray, block_variance: np.ndarray) -> np.ndarray:
+    return np.sqrt(_variance((power / block_variance[..., None]).reshape(len(power), -1), MIN_SAMPLES))
+
+
+def _noise_power(samples: Samples, remover: _SourceRemover, sigma: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each block the plainest estimate that emission has not inflated, and its variance over sigma^2."""
+    power = np.stack(
+        [
+            remover.masked(samples.values, sigma),
+            remover.projected(samples.values, sigma),
+            remover.projected(samples.differences, sigma),
+        ]
+    )
+    # Where most samples hold a source, the rest hold faint ones.
+    enough = np.maximum(MIN_SAMPLES, 0.6 * np.isfinite(samples.values).sum((0, 3)))[..., None]
+    variance = np.stack([_block_variance(part / sigma[:, None, None, None] ** 2, enough) for part in power])
+    chosen = (variance <= _EMISSION_EXCESS * np.fmin.reduce(variance)).argmax(0)
+    best, variance = (
+        np.take_along_axis(power, chosen[None, None, ..., None], 0)[0],
+        np.take_along_axis(variance, chosen[None], 0)[0],
+    )
+    # Differences remove stripes and offsets along with the emission, but in one channel alone those are interference.
+    ratio = _channel_sigma(power[1], variance) / _channel_sigma(best, variance)
+    striped = ratio > 1.5 * np.nanmedian(ratio)
+    best[striped] = power[1, striped]
+    return best, variance
+
+
+def _channel_noise(samples: Samples, remover: _SourceRemover) -> tuple[np.ndarray, np.ndarray]:
+    """Each channel's sigma, and the noise power of each sample over its square."""
+    power = samples.values.real**2 + samples.values.imag**2
+    sigma = _channel_sigma(power, np.ones(power.shape[1:3], np.float32))
+    for _ in range(4):
+        power, variance = _noise_power(samples, remover, sigma)
+        if np.isfinite(variance).sum() < max(1, 0.25 * np.isfinite(samples.values).any((0, 3)).sum()):
+            raise UnmeasurableNoise("too few pixels are free of polarised emission")
+        variance /= np.nanmedian(variance)
+        before, sigma = sigma, _channel_sigma(power, variance)
+        if np.nanstd(np.log(sigma / before)) < 0.03:
+            break
+    return sigma, np.where(
+        np.isfinite(variance)[..., None], power / sigma[:, None, None, None] ** 2, np.float32(np.nan)
+    )
+
+
+def _patchy_channels(power: np.ndarray) -> np.ndarray:
+    """Those whose noise differs from block to block far more than the others': interference in part of the field."""
+    excess = _variance(power, _MIN_PATCH_SAMPLES) / _block_variance(power)
+    patchy = (np.abs(np.log(excess)) > np.log(_PATCH_VARIANCE)).any((1, 2))
+    return patchy & (patchy.mean() < 0.5)
+
+
+def measure_noise(samples: Samples, band: Band, shape: tuple[int, int], phi_max_radm2: float = 0.0) -> NoiseModel:
+    with _blanks_allowed():
+        sigma, power = _channel_noise(samples, _SourceRemover(band, phi_max_radm2))
+        patchy = _patchy_channels(power)
+        plain = np.isfinite(sigma) & ~patchy
+        colour = (band.freq_hz / band.freq_hz.mean()) ** 2
+        colour = (colour - np.median(colour[plain])).astype(np.float32)
+        low, high = plain & (colour < 0), plain & (colour > 0)
+        contrast = 0.5 * np.log(_block_variance(power[high]) / _block_variance(power[low]))
+        tilts = contrast / (np.median(colour[high]) - np.median(colour[low]))
+        tilt, scatter = smooth_map(tilts, samples, shape)
+        tilt *= np.isfinite(tilts).sum() >= 9 and np.nanstd(tilts) > 1.5 * scatter + 0.02
+
+        step = samples.block_pixels // 2
+        tilt_there = ndimage.map_coordinates(tilt, [samples.y / step, samples.x / step], order=1, mode="nearest")
+        power /= np.exp(2 * tilt_there.astype(np.float32) * colour[:, None, None, None])
+        correction = _channel_sigma(power, _block_variance(power[plain]))
+        power /= correction[:, None, None, None] ** 2
+        variance = _block_variance(power[plain])
+        level = smooth_map(0.5 * np.log(variance), samples, shape)[0]
+        # Interference may reach into a neighbouring block without raising its median.
+        patches = np.nan_to_num(np.sqrt(_variance(power, _MIN_PATCH_SAMPLES) / variance), nan=1)
+        patches = np.where(patchy[:, None, None], ndimage.maximum_filter(patches, (1, 3, 3)), np.float32(1))
+    grid = CoarseGrid(np.stack([level, tilt]).astype(np.float32), step)
+    return NoiseModel(sigma * correction, colour, grid, patches if patchy.any() else None)
+
+
+def total_intensity_excess(values: np.ndarray, sigma: np.ndarray, band: Band) -> np.ndarray:
+    """Each channel's noise in Stokes I over that in Q and U, from (channel, sample) values about a smooth fit."""
+    excess = np.ones(len(band))
+    log_freq = np.log(band.freq_hz / band.reference_hz)
+    with _blanks_allowed():
+        usable = np.isfinite(values / sigma).mean(1) > 0.5 * np.isfinite(values / sigma).mean(1).max()
+        complete = np.isfinite(values / sigma)[usable].all(0)
+        if complete.sum() < MIN_SAMPLES or usable.sum() < 6:
+            return excess
+        values, sigma = values[usable][:, complete], sigma[usable][:, complete]
+        typical = np.median(sigma, 1, keepdims=True)
+        smooth = np.exp(TYPICAL_INDEX * log_freq[usable, None]) * log_freq[usable, None] ** np.arange(3)
+        for _ in range(4):
+            scale = typical * excess[usable, None]
+            basis = np.linalg.qr(smooth / scale)[0]
+            residual = (values - scale * (basis @ (basis.T @ (values / scale)))) / sigma
+            excess[usable] = (np.median(np.abs(residual), 1) / 0.6745 / np.sqrt(1 - (basis**2).sum(1))).clip(1)
+    return excess

@@ -1,0 +1,99 @@
+"""The noise of every voxel, and the smooth maps that describe it.
+
+The model is sigma = sigma_channel * exp(level(x, y) + tilt(x, y) * colour_channel). The tilt lets the noise rise
+faster at high frequencies, as it does under a primary-beam correction.
+"""
+
+from dataclasses import dataclass, replace
+from itertools import product
+
+import numpy as np
+from scipy import ndimage
+
+from ..coarse_grid import CoarseGrid
+
+_SEAM = 0.2  # a jump in the log of the noise between nearby blocks that no smooth pattern explains
+
+
+@dataclass(frozen=True, eq=False)
+class NoiseModel:
+    channel: np.ndarray  # where level and tilt are 0; NaN for a channel that is not used
+    colour: np.ndarray
+    shape: CoarseGrid | None = None  # level and tilt, with two nodes a block
+    patches: np.ndarray | None = None  # (channel, block row, block column): a further factor for local interference
+
+    def select(self, channels: np.ndarray) -> "NoiseModel":
+        patches = None if self.patches is None else self.patches[channels]
+        return replace(self, channel=self.channel[channels], colour=self.colour[channels], patches=patches)
+
+    def relative(self, ys: np.ndarray, xs: np.ndarray) -> np.ndarray:
+        """The noise over `channel`, which broadcasts to (channel, y, x)."""
+        if self.shape is None:
+            return np.ones((1, len(ys), len(xs)), np.float32)
+        level, tilt = self.shape.at(ys, xs)
+        relative = np.exp(level + tilt * self.colour[:, None, None] if self.shape.values[1].any() else level[None])
+        if self.patches is None:
+            return relative
+        block = 2 * self.shape.step
+        return relative * self.patches.take(ys // block, 1).take(xs // block, 2)
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Q + iU as (channel, block row, block column, sample), with NaN for flags."""
+
+    values: np.ndarray
+    differences: np.ndarray  # second differences with the pixels two beams to either side, scaled to the same noise
+    block_pixels: int
+    y: np.ndarray  # (block row, block column, sample), as is x
+    x: np.ndarray
+
+
+def smooth_map(blocks: np.ndarray, samples: Samples, shape: tuple[int, int]) -> tuple[np.ndarray, float]:
+    """A quadratic, which is what a Gaussian primary beam gives, plus the smoothed rest. Also the scatter of a block."""
+    valid, seen = np.isfinite(blocks), np.isfinite(samples.values).any(0)
+    if not valid.any():
+        blocks, valid = np.zeros_like(blocks), seen.any(-1)
+    # A sliver of a block at the field's edge holds too few beams to be believed.
+    valid &= seen.sum(-1) >= 0.3 * seen.sum(-1)[valid].max()
+
+    def terms(y: np.ndarray, x: np.ndarray) -> np.ndarray:
+        y, x = np.broadcast_arrays(y / shape[0] - 0.5, x / shape[1] - 0.5)
+        rows, columns = valid.any(1).sum(), valid.any(0).sum()
+        powers = [(j, i) for j in range(min(3, rows)) for i in range(min(3 - j, columns))]
+        return np.stack([y**j * x**i for j, i in powers[: 1 if valid.sum() < 1.5 * len(powers) else None]], -1)
+
+    design = terms(*((position * seen).sum(-1) / seen.sum(-1).clip(1) for position in (samples.y, samples.x)))
+    fitted = valid
+    for _ in range(3):
+        trend = np.linalg.lstsq(design[fitted], blocks[fitted], rcond=None)[0]
+        rest = blocks - design @ trend
+        fitted = valid & (np.abs(rest) <= 5 * np.median(np.abs(rest[valid])) + 1e-6)
+    nearest = tuple(ndimage.distance_transform_edt(~valid, return_distances=False, return_indices=True))
+    blocks, rest = blocks[nearest], rest[nearest]
+    # Crossed differences cancel gradients and seams, which leaves the scatter of the estimates.
+    crossed = np.diff(np.diff(np.where(valid, rest, np.nan), axis=0), axis=1) / 2
+    scatter = 1.5 * float(
+        np.nanmedian(np.abs(crossed)) if np.isfinite(crossed).any() else np.median(np.abs(rest[valid]))
+    )
+    smooth = ndimage.gaussian_filter(ndimage.median_filter(rest, 3, mode="mirror"), 0.6, mode="nearest")
+    steady = ndimage.median_filter(blocks, 3, mode="nearest")
+    # A pattern that the trend cannot follow, but that several blocks share, is taken as it is.
+    shared = valid & (np.abs(rest - smooth) > 3 * scatter) & (np.abs(blocks - steady) < 2 * scatter)
+    smooth = np.where(shared, rest, smooth)
+
+    # Smoothing must not understate the noise. A block far noisier than its surroundings keeps its own value,
+    # and one that may straddle a mosaic's seam takes that of the noisier side.
+    floor = np.where(valid & (rest > smooth + 5 * scatter + _SEAM / 4), blocks, -np.inf)
+    seam = ndimage.maximum_filter(smooth, 3) - ndimage.minimum_filter(smooth, 3) > _SEAM + 3 * scatter
+    floor = np.where(seam, np.maximum(floor, ndimage.maximum_filter(steady, 3)), floor)
+
+    y, x = (CoarseGrid.nodes(pixels, samples.block_pixels // 2) for pixels in shape)
+    in_blocks = np.meshgrid(y / samples.block_pixels - 0.5, x / samples.block_pixels - 0.5, indexing="ij")
+    found = terms(y[:, None], x) @ trend + ndimage.map_coordinates(smooth, in_blocks, order=1, mode="nearest")
+    # Nodes lie at the centres and on the edges of blocks, and one on an edge belongs to both sides.
+    sides = [
+        [((np.arange(count) - back) // 2).clip(0, last - 1) for back in (0, 1)]
+        for count, last in zip(found.shape, floor.shape, strict=True)
+    ]
+    return np.max([found, *(floor[np.ix_(rows, columns)] for rows, columns in product(*sides))], 0), scatter

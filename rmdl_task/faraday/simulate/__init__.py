@@ -1,0 +1,1 @@
+"""Simulated sources and observations, for training, injection and the demo."""

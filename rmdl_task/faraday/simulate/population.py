@@ -1,0 +1,171 @@
+"""The prior of the `fast` networks: random bands, and noisy sources of every kind seen through them."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..band import Band
+from ..batched import take
+from ..fitting.common_index import KNOWN_SPREAD, MAX_SPREAD
+from ..fitting.thin_fit import Brightest, Instrument
+from ..spectra import TYPICAL_INDEX, USUAL_INDEX_SCATTER, Spectra
+from ..stokes_i import INDEX_MISMATCH
+from .sources import Draw, Profile, Sources, observe
+
+MAX_COMPONENTS = 5
+FREQUENCY_RATIOS = (1.1, 4.0)
+TRAINED_CHANNELS = (6, 300)  # narrower channels than that look no different to the networks
+
+
+@dataclass(frozen=True)
+class Population:
+    count_odds: tuple[float, ...]  # of 1, 2, ... components
+    thick_chance: float  # that a source has a thick component
+    slight_width: float  # the largest dispersion times lambda0^2 of the other components
+    snr_range: tuple[float, float]
+    unresolved_chance: float = 0.0  # that neighbours are too close for a fit to part them
+    known_index_chance: float = 0.0
+
+
+@dataclass(frozen=True)
+class Simulation:
+    spectra: Spectra
+    present: Tensor  # (component, source), as are the next two
+    depth: Tensor  # in units of the resolution
+    dispersion: Tensor
+    thick: Tensor  # (source)
+
+
+def random_instrument(rng: np.random.Generator, device: torch.device) -> Instrument:
+    """A band with any span, channel count, gaps and noise pattern. Its absolute frequency does not matter."""
+
+    def log_uniform(low: float, high: float) -> float:
+        return float(low * (high / low) ** rng.random())
+
+    ratio = (
+        1 + log_uniform(FREQUENCY_RATIOS[0] - 1, FREQUENCY_RATIOS[1] - 1)
+        if rng.random() < 0.4
+        else rng.uniform(1.3, 2.7)
+    )
+    channels = round(log_uniform(8, 20) if rng.random() < 0.3 else log_uniform(*TRAINED_CHANNELS))
+    channels = max(channels, round(8 * (ratio - 1)))
+    edges_hz = 1e9 * (np.geomspace if rng.random() < 0.3 else np.linspace)(1, ratio, channels + 1)
+    kept = np.ones(channels, bool)
+    for _ in range(rng.integers(0, 4)):
+        first = rng.integers(1, channels)
+        trial = kept.copy()
+        trial[first : first + round(rng.uniform(0.02, 0.25) * channels)] = False
+        kept = trial if trial.sum() >= max(TRAINED_CHANNELS[0], channels / 2) else kept
+    freq_hz = ((edges_hz[1:] + edges_hz[:-1]) / 2)[kept]
+    unevenness = rng.uniform(0, 0.5) * (rng.random() < 0.6)
+    noise = np.exp(unevenness * (rng.standard_normal(len(freq_hz)) + 2 * rng.standard_normal() * np.log(freq_hz / 1e9)))
+    band = Band.of(freq_hz, np.diff(edges_hz)[kept], noise)
+    widest = max(6.0, min(200.0, 2 * band.half_sensitivity_radm2 / band.resolution_radm2))
+    return Instrument(band, log_uniform(3, widest) * band.resolution_radm2, device)
+
+
+def _depths(instrument: Instrument, population: Population, centre: Tensor, present: Tensor, draw: Draw) -> Tensor:
+    shape = present.shape
+    kind = draw.choice([0.6, 0.3, 0.1], *shape)
+    steps = torch.where(kind == 0, draw.uniform(0.1, 1.5, *shape), draw.uniform(1, 3.5, *shape))
+    steps = torch.where(kind == 2, draw.uniform(1, max(2, instrument.limit), *shape), steps)
+    steps = torch.where(draw.chance(population.unresolved_chance, *shape), draw.uniform(0.01, 0.4, *shape), steps)
+    depth = (steps * present).cumsum(0)
+    depth = centre + draw.sign(shape[1]) * (depth - (depth[0] + depth[-1]) / 2)
+    return depth.clamp(-instrument.limit - 0.5, instrument.limit + 0.5)
+
+
+def _index_and_prior(spectra: Spectra, population: Population, draw: Draw, observed: bool) -> tuple[Tensor, Tensor]:
+    """The true polarised index, and what is known of it: nothing, the index of Stokes I, or that of the whole field."""
+    count = len(spectra)
+    mean, spread = spectra.index_prior
+    if not observed:
+        known = draw.chance(0.5, count)
+        mean = torch.where(known, TYPICAL_INDEX + 0.7 * draw.normal(count), mean)
+        spread = torch.where(known, (draw.log_uniform(0.02, 1.2, count).square() + INDEX_MISMATCH**2).sqrt(), spread)
+        common = draw.chance(population.known_index_chance, count)
+        mean = torch.where(common, draw.uniform(-1.5, 0.5, count), mean)
+        spread = torch.where(common, draw.log_uniform(0.7 * KNOWN_SPREAD, MAX_SPREAD, count), spread)
+    scatter = USUAL_INDEX_SCATTER * spread * torch.where(draw.chance(0.15, count), 2.2, 1.0)
+    return mean + scatter * draw.normal(count), torch.stack([mean, spread])
+
+
+def _ripple(band: Band, snr: Tensor, draw: Draw) -> Tensor:
+    """Calibration errors, most often on the brightest sources: standing waves and channel-to-channel scatter."""
+    count = len(snr)
+    position = torch.tensor((band.freq_hz - band.freq_hz[0]) / np.ptp(band.freq_hz), device=draw.device).float()[
+        :, None
+    ]
+    ripple = draw.uniform(0, 0.7, count) * draw.noise(len(band), count)
+    for _ in range(2):
+        turns = draw.log_uniform(0.7, max(2, len(band) / 4), count) * position + draw.uniform(0, 1, count)
+        ripple = ripple + draw.noise(count) * (2 * torch.pi * turns).cos()
+    size = (draw.uniform(0, 1, count) < (snr / 2000).clamp(0.15, 0.7)) * draw.uniform(0.001, 0.013, count)
+    return 1 + size * ripple / ripple.abs().square().mean(0).sqrt()
+
+
+def _channel_noise(band: Band, count: int, draw: Draw) -> Tensor:
+    """The band's noise, with a stretch of channels lost in some pixels."""
+    channels = len(band)
+    lost = draw.chance(0.25, count) * draw.uniform(0, min(0.5 * channels, channels - TRAINED_CHANNELS[0]), count)
+    position = (torch.arange(channels, device=draw.device)[:, None] - draw.integers(channels, count)) % channels
+    sigma = torch.tensor(band.weight**-0.5, device=draw.device).float()[:, None]
+    return torch.where(position < lost.floor(), torch.inf, sigma)
+
+
+def simulate(
+    instrument: Instrument, population: Population, count: int, draw: Draw, like: Brightest | None = None
+) -> Simulation:
+    """Sources from the prior. With `like`, their S/N, depths, flags and indices are those of observed spectra."""
+    band, response = instrument.band, instrument.response
+    shape = (len(population.count_odds), count)
+    slot = torch.arange(shape[0], device=draw.device)[:, None]
+    components = 1 + draw.choice(list(population.count_odds), count)
+    present = slot < components
+    if like is None:
+        zeros = torch.zeros(len(band), count, device=draw.device)
+        empty = Spectra.whiten(zeros, zeros, _channel_noise(band, count, draw))
+        # Half are drawn towards depth 0, where real sources gather and wide channels lose least.
+        centre = instrument.limit * draw.uniform(-1, 1, count) * draw.uniform(0, 2, count).clamp_max(1)
+        snr = draw.log_uniform(*population.snr_range, count)
+    else:
+        rows = draw.integers(len(like.spectra), count)
+        empty = like.spectra.take(rows)
+        centre = take(like.thin.parameters[0], rows) + 0.3 * draw.normal(count)
+        snr = (take(like.snr, rows) * (0.3 * draw.normal(count)).exp()).clamp(*population.snr_range)
+    index, index_prior = _index_and_prior(empty, population, draw, observed=like is not None)
+
+    has_thick = draw.chance(population.thick_chance, count)
+    thick = has_thick & ((slot == draw.integers(60, count) % components) | draw.chance(0.15, *shape))
+    shortest = float(band.lambda_sq_m2.min() / band.lambda0_sq_m2)
+    spread = torch.where(
+        thick,
+        draw.uniform(0.25, min(2.2, 1.3 / shortest), *shape) * draw.uniform(0.6, 1, *shape),
+        draw.uniform(-0.3, 1, *shape).clamp_min(0) * population.slight_width,
+    )
+    # Thick components are brightened to stay visible at the top of the band.
+    flux = (
+        draw.uniform(0.03, 1, *shape)
+        * draw.uniform(0.5, 1, *shape)
+        / (-2 * (spread * (1 + shortest) / 2) ** 2).exp().clamp_min(0.1)
+    )
+    profile = torch.where(thick, draw.choice([0.5, 0.25, 0.1, 0.15], *shape), int(Profile.GAUSSIAN))
+    depth, dispersion = _depths(instrument, population, centre, present, draw), spread / response.reference
+    sources = Sources(
+        flux=flux * present,
+        rm_radm2=depth * band.resolution_radm2,
+        angle_rad=draw.uniform(0, torch.pi, *shape),
+        dispersion_radm2=dispersion * band.resolution_radm2 * draw.sign(*shape),
+        index=index,
+        curvature=(draw.chance(0.15, count) & (index_prior[1] > MAX_SPREAD)) * (0.2 * draw.normal(count) - 0.2),
+        profile=profile,
+    )
+    signal = observe(band, sources, draw.generator) * _ripple(band, snr, draw) * empty.weight
+    signal = signal * snr / signal.abs().square().sum(0).sqrt().clamp_min(1e-12)
+    # The noise is never known exactly, and is sometimes understated.
+    true_noise = (0.02 * draw.normal(count)).exp() * (1 + draw.chance(0.1, count) * draw.uniform(0, 0.3, count))
+    data = signal + true_noise * empty.weight.sign() * draw.noise(len(band), count)
+    spectra = replace(empty, data=torch.stack([data.real, data.imag]), index_prior=index_prior)
+    return Simulation(spectra, present, depth, dispersion, has_thick)

@@ -1,0 +1,107 @@
+"""Simulated sources, averaged over each channel by quadrature. It shares no approximation with the fit."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from ..band import SPEED_OF_LIGHT_M_S, Band
+
+
+class Profile(IntEnum):
+    GAUSSIAN = 0
+    SLAB = 1  # a Burn slab: a top hat in depth
+    SKEWED = 2  # a one-sided exponential; the sign of the dispersion gives the side of its tail
+    TURBULENT = 3  # a screen of a few cells within the beam, at Gaussian depths
+
+
+TURBULENT_CELLS = 12
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Fields are (component, source), except for the spectral shape, which is (source)."""
+
+    flux: Tensor  # at the reference frequency, before Faraday depolarisation
+    rm_radm2: Tensor  # the mean depth
+    angle_rad: Tensor  # at lambda^2 = 0
+    dispersion_radm2: Tensor
+    index: Tensor
+    curvature: Tensor | None = None  # the coefficient of ln(nu / nu0)^2 in the log spectrum
+    break_hz: Tensor | None = None  # of an exponential cut-off
+    profile: Tensor | None = None  # Gaussian if not given
+
+
+def _envelope(sources: Sources, lambda_sq_m2: Tensor, cells: Tensor) -> Tensor:
+    """Each profile's Fourier transform, (component, channel, source)."""
+    spread = 2 * sources.dispersion_radm2[:, None] * lambda_sq_m2
+    gaussian = (-0.5 * spread.square()).exp()
+    if sources.profile is None:
+        return gaussian
+    profile = sources.profile[:, None]
+    envelope = torch.where(profile == Profile.SLAB, (3**0.5 / torch.pi * spread).sinc(), gaussian) + 0j
+    envelope = torch.where(profile == Profile.SKEWED, (-1j * spread).exp() / (1 - 1j * spread), envelope)
+    component, source = (sources.profile == Profile.TURBULENT).nonzero().T
+    phase = spread[component, :, source, None] * cells[component, source, None]
+    envelope[component, :, source] = torch.complex(phase.cos().mean(-1), phase.sin().mean(-1))
+    return envelope
+
+
+def observe(band: Band, sources: Sources, generator: torch.Generator | None = None) -> Tensor:
+    """Noise-free Q + iU, (channel, source). Only turbulent screens draw on the generator."""
+    like = sources.flux
+    cells = like
+    if sources.profile is not None:
+        cells = torch.randn(*like.shape, TURBULENT_CELLS, generator=generator, device=like.device, dtype=like.dtype)
+        cells = (cells - cells.mean(-1, keepdim=True)) / cells.std(-1, keepdim=True, correction=0)
+    nodes_hz, weights = band.quadrature(float((sources.rm_radm2.abs() + 2 * sources.dispersion_radm2.abs()).max()))
+    total = like.new_zeros(())
+    for freq_hz, weight in zip(like.new_tensor(nodes_hz)[..., None], weights.tolist(), strict=True):
+        lambda_sq_m2 = (SPEED_OF_LIGHT_M_S / freq_hz) ** 2
+        log_freq = (freq_hz / band.reference_hz).log()
+        log_size = sources.index * log_freq
+        if sources.curvature is not None:
+            log_size = log_size + sources.curvature * log_freq.square()
+        if sources.break_hz is not None:
+            log_size = log_size - (freq_hz - band.reference_hz) / sources.break_hz
+        phase = 2 * (sources.angle_rad[:, None] + sources.rm_radm2[:, None] * lambda_sq_m2)
+        parts = torch.complex(phase.cos(), phase.sin()) * (
+            sources.flux[:, None] * _envelope(sources, lambda_sq_m2, cells)
+        )
+        total = total + weight * log_size.exp() * parts.sum(0)
+    return total
+
+
+class Draw:
+    """Seeded random tensors on one device."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self.device = device
+        self.generator = torch.Generator(device).manual_seed(seed)
+
+    def uniform(self, low: float | Tensor, high: float | Tensor, *shape: int) -> Tensor:
+        return low + (high - low) * torch.rand(shape, generator=self.generator, device=self.device)
+
+    def log_uniform(self, low: float, high: float, *shape: int) -> Tensor:
+        return low * (high / low) ** self.uniform(0, 1, *shape)
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator, device=self.device)
+
+    def noise(self, *shape: int) -> Tensor:
+        """Complex, with unit variance in each part."""
+        return torch.complex(self.normal(*shape), self.normal(*shape))
+
+    def chance(self, probability: float, *shape: int) -> Tensor:
+        return self.uniform(0, 1, *shape) < probability
+
+    def sign(self, *shape: int) -> Tensor:
+        return 2.0 * self.chance(0.5, *shape) - 1
+
+    def choice(self, odds: list[float], *shape: int) -> Tensor:
+        edges = torch.tensor(odds, device=self.device).cumsum(0) / sum(odds)
+        return torch.bucketize(self.uniform(0, 1, *shape), edges[:-1])
+
+    def integers(self, high: int, *shape: int) -> Tensor:
+        return torch.randint(high, shape, generator=self.generator, device=self.device)

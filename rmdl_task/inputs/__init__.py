@@ -1,0 +1,1 @@
+"""The sources of spectra, and the other files that a run reads."""

@@ -1,0 +1,1 @@
+"""Stokes cubes in any form, opened, checked and measured."""

@@ -1,0 +1,108 @@
+"""Restoring beams: reading them, finding a common one, and smoothing to it.
+
+Beams are arrays of major axis, minor axis and position angle in degrees, NaN where there is none.
+"""
+
+import warnings
+
+import numpy as np
+from astropy import units
+
+from ...errors import InputError
+from ...faraday.band import FWHM_PER_SIGMA
+from .image import Image
+from .sky import SkyGrid
+
+_SAME_BEAM = 2e-3  # of the covariance
+_OUTSIZED = 1.5
+
+
+def read_beams(image: Image, stokes_plane: int) -> np.ndarray:
+    """(plane, 3)."""
+    planes, header = image.length(image.axes.spectral), image.header
+    beams = np.full((planes, 3), np.nan)
+    if image.beam_table is not None:
+        rows = image.beam_table
+        rows = rows[rows[:, 1] == stokes_plane] if len(set(rows[:, 1])) > 1 else rows
+        if len(rows) not in (1, planes):
+            raise InputError(
+                f"{image.path} has {planes} channels but {len(rows)} rows in its BEAMS table. "
+                "Cut the table as the cube was cut."
+            )
+        beams[:] = rows[np.argsort(rows[:, 0]), 2:]
+    elif "BMAJ" in header or "CLEANBMJ" in header:
+        major, minor, angle = ("BMAJ", "BMIN", "BPA") if "BMAJ" in header else ("CLEANBMJ", "CLEANBMN", "CLEANBPA")
+        beams[:] = header[major], header.get(minor, header[major]), header.get(angle, 0)
+    elif any("BMAJ" in line for line in header.get("HISTORY", [])):
+        from radio_beam import Beam
+
+        if beam := Beam.from_fits_history(header):
+            beams[:] = beam.major.to_value("deg"), beam.minor.to_value("deg"), beam.pa.to_value("deg")
+    beams[~(beams[:, :2] > 1e-12).all(1)] = np.nan
+    return beams
+
+
+def outsized(beams: np.ndarray, freq_hz: np.ndarray) -> np.ndarray:
+    """Far larger than the rest, whether those are equal or shrink with frequency."""
+    major = beams[:, 0]
+    return major > _OUTSIZED * np.maximum(np.nanmedian(major), np.nanmedian(major * freq_hz) / freq_hz)
+
+
+def _covariance_deg2(beams: np.ndarray) -> np.ndarray:
+    """In degrees east and north."""
+    major, minor, angle = beams[..., 0] / FWHM_PER_SIGMA, beams[..., 1] / FWHM_PER_SIGMA, np.radians(beams[..., 2])
+    axes = np.stack(
+        [
+            np.stack([major * np.sin(angle), major * np.cos(angle)], -1),
+            np.stack([minor * np.cos(angle), -minor * np.sin(angle)], -1),
+        ],
+        -1,
+    )
+    return axes @ axes.swapaxes(-1, -2)
+
+
+def differs(beams: np.ndarray, common: np.ndarray) -> np.ndarray:
+    target = _covariance_deg2(common)
+    return np.abs(_covariance_deg2(beams) - target).max((-1, -2)) > _SAME_BEAM * np.linalg.eigvalsh(target)[0]
+
+
+def common_beam(beams: np.ndarray) -> np.ndarray:
+    """The smallest beam to which all of these can be smoothed."""
+    largest = beams[(beams[:, 0] * beams[:, 1]).argmax()]
+    if not differs(beams, largest).any():
+        return largest
+    from radio_beam import Beams
+    from radio_beam.utils import BeamError
+
+    major, minor, angle = np.unique(beams, axis=0).T * units.deg
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            beam = Beams(
+                major=np.maximum(major, minor).to("arcsec"), minor=np.minimum(major, minor).to("arcsec"), pa=angle
+            ).common_beam()
+    except BeamError:
+        # Its iteration can fail on nearly equal beams. A circle round the longest axis always holds them all.
+        return np.array([beams[:, :2].max(), beams[:, :2].max(), 0.0])
+    return np.array([beam.major.to_value("deg"), beam.minor.to_value("deg"), beam.pa.to_value("deg")])
+
+
+def smooth(plane: np.ndarray, beam: np.ndarray, common: np.ndarray, grid: SkyGrid, per_beam: bool) -> np.ndarray:
+    """In the Fourier plane, where a kernel narrower than a pixel is still exact. Blanks stay blank."""
+    from scipy import fft
+
+    to_pixels = np.linalg.inv(grid.east_north_deg())
+    kernel = to_pixels @ (_covariance_deg2(common) - _covariance_deg2(beam)) @ to_pixels.T
+    reach = int(5 * np.sqrt(max(kernel.diagonal().max(), 0))) + 2
+    size = [fft.next_fast_len(length + reach, real=True) for length in plane.shape]
+    ky, kx = fft.fftfreq(size[0]).astype(np.float32)[:, None], fft.rfftfreq(size[1]).astype(np.float32)
+    (xx, xy), (_, yy) = (-2 * np.pi**2 * kernel).astype(np.float32)
+    taper = np.exp(np.clip(xx * kx**2 + 2 * xy * kx * ky + yy * ky**2, -40, 0))
+
+    def convolved(values: np.ndarray) -> np.ndarray:
+        return fft.irfft2(fft.rfft2(values, size) * taper, size)[: plane.shape[0], : plane.shape[1]]
+
+    valid = np.isfinite(plane)
+    cover = np.where(valid, convolved(valid.astype(np.float32)), np.nan)
+    gain = float(common[0] * common[1] / (beam[0] * beam[1])) if per_beam else 1.0
+    return gain * convolved(np.where(valid, plane, 0)) / cover

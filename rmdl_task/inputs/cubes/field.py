@@ -1,0 +1,142 @@
+"""The input images, opened, checked and measured: everything that reading a tile needs."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from ...analysis.batch import Pixels
+from ...driver.folder import check_disk_space
+from ...errors import InputError
+from ...faraday.band import Band
+from ...faraday.coarse_grid import CoarseGrid
+from ...faraday.noise.measure import total_intensity_excess
+from ...faraday.noise.model import NoiseModel
+from ...parset.options import Settings
+from .. import galactic
+from .disk_array import Index
+from .field_noise import band_of, blank_channels, find_noise, listed_noise, open_noise_map, sample_lines
+from .image import Planes, scratch_file
+from .maps import open_map
+from .observation import Observation, choose_beam, needs_smoothing, open_observation, smooth_to_common_beam
+from .sky import SkyGrid
+
+
+@dataclass(frozen=True, eq=False)
+class Field:
+    """Pixel positions are those of the input images; `box` is the part that the products cover."""
+
+    observation: Observation
+    band: Band
+    noise: NoiseModel
+    box: tuple[slice, slice]
+    noise_map: tuple[Planes, float] | None = None  # with its median
+    total_excess: np.ndarray | None = None  # the noise of Stokes I over that of Q and U
+    mask: Planes | None = None
+    foreground: float | tuple[Path, int] | None = None  # or a coarse grid over the box, with its step
+    foreground_origin: str = ""
+
+    @property
+    def grid(self) -> SkyGrid:
+        return self.observation.grid.cut(*self.box)
+
+    def sigma(self, ys: Index, xs: Index) -> np.ndarray:
+        rows, columns = (
+            np.arange(length)[part] for length, part in zip(self.observation.grid.shape, (ys, xs), strict=True)
+        )
+        relative = self.noise.relative(rows, columns)
+        if self.noise_map:
+            relative = self.noise_map[0].read(slice(1), ys, xs) / np.float32(self.noise_map[1])
+            relative[~(relative > 0)] = np.nan
+        return self.noise.channel[:, None, None] * relative
+
+    def read(self, ys: slice, xs: slice) -> Pixels:
+        """Rows and columns are counted within the box here."""
+        rows, columns = (np.arange(part.start, part.stop, part.step) for part in (ys, xs))
+        ys, xs = (
+            slice(part.start + edge.start, part.stop + edge.start, part.step)
+            for part, edge in zip((ys, xs), self.box, strict=True)
+        )
+        q, u = self.observation.read(ys, xs)
+        sigma = self.sigma(ys, xs)
+        if self.mask:
+            sigma = np.where(np.abs(self.mask.read(slice(1), ys, xs)) > 0, sigma, np.float32(np.nan))
+        parts = {"q": q, "u": u, "sigma": sigma}
+        if self.total_excess is not None:
+            parts |= {
+                "i": self.observation.stacks["I"].read(ys, xs),
+                "sigma_i": sigma * self.total_excess[:, None, None],
+            }
+        if isinstance(self.foreground, tuple):
+            parts["foreground"] = CoarseGrid(np.load(self.foreground[0], "r"), self.foreground[1]).at(rows, columns)
+        elif self.foreground is not None:
+            parts["foreground"] = np.multiply.outer([self.foreground, 0], np.ones(q.shape[1:])).astype(np.float32)
+        return Pixels(**{name: values.reshape(len(values), -1) for name, values in parts.items()})
+
+
+def _box(settings: Settings, shape: tuple[int, int]) -> tuple[slice, slice]:
+    x_min, y_min, x_max, y_max = settings.region or (0, 0, shape[1] - 1, shape[0] - 1)
+    if x_max >= shape[1] or y_max >= shape[0]:
+        raise InputError(
+            f"region = {[x_min, y_min, x_max, y_max]} goes beyond the image, whose last pixel is x = "
+            f"{shape[1] - 1}, y = {shape[0] - 1}."
+        )
+    return slice(y_min, y_max + 1), slice(x_min, x_max + 1)
+
+
+def _foreground(settings: Settings, grid: SkyGrid, scratch: Path) -> tuple[float | tuple[Path, int] | None, str]:
+    if not isinstance(settings.galactic_rm, str):
+        return settings.galactic_rm, ""
+    if settings.galactic_rm == "none":
+        return None, ""
+    if not grid.on_sky:
+        raise InputError(
+            f"galactic_rm = {settings.galactic_rm} needs sky positions, but the images have no sky WCS. "
+            "Set it to a number, or none."
+        )
+    sky = galactic.open_sky(settings.galactic_rm)
+    coarse, path = sky.on_grid(grid), scratch_file(scratch)
+    with path.open("wb") as file:
+        np.save(file, coarse.values)
+    return (path, coarse.step), f"Galactic map: {sky.origin}"
+
+
+def open_field(settings: Settings, scratch: Path) -> Field:
+    observation = open_observation(settings, scratch)
+    grid, box = observation.grid, _box(settings, observation.grid.shape)
+    listed = listed_noise(settings.noise_file, len(observation.number)) if settings.noise_file else None
+    mask = open_map(settings.mask, "mask", grid, scratch, "nearest-neighbor") if settings.mask else None
+    if mask and not any(
+        (np.abs(mask.read(slice(1), slice(y, min(y + 256, box[0].stop)), box[1])) > 0).any()
+        for y in range(box[0].start, box[0].stop, 256)
+    ):
+        raise InputError(
+            f"mask = {settings.mask} is zero or blank everywhere in the region. "
+            "Its non-zero pixels are the ones processed."
+        )
+    noise_map = open_noise_map(settings, grid, scratch)
+    foreground = _foreground(settings, grid.cut(*box), scratch)
+
+    observation = choose_beam(observation.drop(blank_channels(observation), "blank or zero"))
+    check_disk_space(
+        scratch,
+        4 * len(needs_smoothing(observation)) * len(observation.number) * int(np.prod(grid.shape)),
+        "Smoothing to a common beam",
+    )
+    observation = smooth_to_common_beam(observation, scratch)
+
+    noise = find_noise(observation, listed, noise_map, settings)
+    bad = ~(noise.channel > 0)
+    observation = observation.drop(
+        bad, "too few valid pixels to measure its noise" if listed is None else "no valid noise in noise_file"
+    )
+    noise = noise.select(~bad)
+    field = Field(observation, band_of(observation, noise.channel), noise, box, noise_map, None, mask, *foreground)
+    if "I" not in observation.stacks:
+        return field
+    rows, columns = (line[line >= 0][::2] for line in sample_lines(observation)[:2])
+    total, sigma = (
+        values.reshape(len(values), -1)
+        for values in (observation.stacks["I"].read(rows, columns), field.sigma(rows, columns))
+    )
+    return replace(field, total_excess=total_intensity_excess(total, sigma, field.band).astype(np.float32))

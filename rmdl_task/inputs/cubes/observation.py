@@ -1,0 +1,246 @@
+"""Stokes Q, U and I on one grid, in one band, unit and beam; or a refusal that says why they are not."""
+
+import logging
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from ...errors import InputError
+from ...faraday.band import MIN_CHANNELS
+from ...parset.options import Settings
+from ..files import find_files
+from ..frequencies import check_frequencies
+from ..text import read_list
+from .beams import common_beam, differs, outsized, smooth
+from .channels import same_frequencies
+from .disk_array import DiskArray, Index
+from .image import Axes, Image, Planes, open_image, scratch_file
+from .sky import SkyGrid
+from .stack import Stack, flux_unit, gather_stack
+
+log = logging.getLogger(__name__)
+Sources = dict[str, list[tuple[Image, int]]]
+ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class Observation:
+    """Channels ascend in frequency."""
+
+    stacks: dict[str, Stack]
+    grid: SkyGrid
+    unit: str
+    target: str  # the OBJECT card
+    number: np.ndarray  # each channel's place in the user's own order, from 0
+    noise_factor: np.ndarray  # from the noise of the Q file to the noise of what `read` gives
+    dropped: tuple[tuple[int, float, str], ...] = ()  # number, frequency in Hz, reason
+    beam: np.ndarray | None = None
+
+    @property
+    def freq_hz(self) -> np.ndarray:
+        return self.stacks["Q"].freq_hz
+
+    @property
+    def beam_pixels(self) -> float:
+        return float(self.beam[0] / self.grid.pixel_deg) if self.beam is not None and self.grid.on_sky else 4.0
+
+    def read(self, ys: Index, xs: Index) -> tuple[np.ndarray, np.ndarray]:
+        """Q and U as (channel, y, x). A voxel is flagged if either is NaN."""
+        q, u = self.stacks["Q"].read(ys, xs), self.stacks["U"].read(ys, xs)
+        if self.stacks["Q"].is_integer or self.stacks["U"].is_integer:
+            q[(q == 0) & (u == 0)] = np.nan
+        return q, u
+
+    def select(self, channels: np.ndarray) -> "Observation":
+        stacks = {stokes: stack.select(channels) for stokes, stack in self.stacks.items()}
+        return replace(self, stacks=stacks, number=self.number[channels], noise_factor=self.noise_factor[channels])
+
+    def drop(self, bad: np.ndarray, reason: str) -> "Observation":
+        lost = tuple(
+            (int(number), float(hz), reason) for number, hz in zip(self.number[bad], self.freq_hz[bad], strict=True)
+        )
+        for number, hz, _ in lost:
+            log.info("Dropped channel %d (%.7g MHz): %s.", number, hz / 1e6, reason)
+        if (~bad).sum() < MIN_CHANNELS:
+            raise InputError(
+                f"Only {(~bad).sum()} valid channels are left, and at least {MIN_CHANNELS} are needed; "
+                f"{bad.sum()} were dropped ({reason}). Check that the Q and U images are not blank or flagged."
+            )
+        return replace(self.select(~bad), dropped=self.dropped + lost)
+
+
+def _from_separate_files(settings: Settings, scratch: Path) -> Sources:
+    sources: Sources = {}
+    for stokes in "QUI":
+        key = f"stokes_{stokes.lower()}"
+        for path in find_files(pattern, key) if (pattern := getattr(settings, key)) else []:
+            image = open_image(path, scratch)
+            labels = image.stokes_labels or [stokes]
+            if stokes not in labels and (settings.check_stokes or len(labels) > 1):
+                raise InputError(
+                    f"{key} = {path}, but its header labels it Stokes {', '.join(labels)}. "
+                    "Give the right file; or, if the label is what is wrong, set check_stokes = false."
+                )
+            sources.setdefault(stokes, []).append((image, labels.index(stokes) if stokes in labels else 0))
+    q_planes, u_planes = ({(image.path.resolve(), plane) for image, plane in sources[stokes]} for stokes in "QU")
+    if q_planes & u_planes:
+        raise InputError(
+            f"stokes_q and stokes_u are the same data, {min(q_planes & u_planes)[0]}. Give each its own file."
+        )
+    return sources
+
+
+def _from_one_cube(settings: Settings, scratch: Path) -> Sources:
+    sources: Sources = {}
+    seen: set[str] = set()
+    for path in find_files(str(settings.cube), "cube"):
+        image = open_image(path, scratch)
+        labels = image.stokes_labels or []
+        if not settings.check_stokes and len(labels) > 1:
+            labels = list("QU" if len(labels) == 2 else "IQU")
+        seen.update(labels)
+        for stokes in set(labels) & set("IQU"):
+            sources.setdefault(stokes, []).append((image, labels.index(stokes)))
+    if not {"Q", "U"} <= set(sources):
+        raise InputError(
+            f"cube = {settings.cube} has Stokes {', '.join(sorted(seen)) or 'labels missing'}, but Q and U are needed. "
+            "Use stokes_q and stokes_u for separate files; or, if its labels are wrong, set check_stokes = false."
+        )
+    return {stokes: sources[stokes] for stokes in "QUI" if stokes in sources}
+
+
+def _one_grid_and_unit(sources: Sources) -> tuple[SkyGrid, str]:
+    first = sources["Q"][0][0]
+    grid, images = SkyGrid.of(first), [image for each in sources.values() for image, _ in each]
+    checked = set()
+    for image in images:
+        # Channel images repeat the same sky cards thousands of times.
+        other_axes = [str(axis) for axis in (image.axes.spectral, image.axes.stokes)]
+        sky_keys = ("CTYPE", "CR", "CD", "CUNIT", "PC", "PV", "RADE", "EQUINOX", "EPOCH", "LONPOLE", "LATPOLE")
+        cards = (
+            image.shape,
+            *(
+                (key, image.header[key])
+                for key in image.header
+                if key.startswith(sky_keys) and key[-1] not in other_axes
+            ),
+        )
+        if cards not in checked and not grid.matches(SkyGrid.of(image)):
+            raise InputError(
+                f"{image.path} is on another sky grid than {first.path}: their size or WCS differs. "
+                "Regrid one onto the other."
+            )
+        checked.add(cards)
+    stated = {flux_unit(image)[0]: image for image in images}
+    # A missing BUNIT beside plain Jy/beam means the same; beside mJy/beam it could mean either.
+    if len(stated) > 1 and not (set(stated) == {"", "Jy/beam"} and all(flux_unit(image)[1] == 1 for image in images)):
+        described = " and ".join(
+            f"{image.path} has BUNIT = {image.header.get('BUNIT', '')!r}" for image in stated.values()
+        )
+        raise InputError(f"The units cannot be converted into each other: {described}. Put them in one unit.")
+    return grid, max(stated)
+
+
+def open_observation(settings: Settings, scratch: Path) -> Observation:
+    sources = _from_one_cube(settings, scratch) if settings.cube else _from_separate_files(settings, scratch)
+    grid, unit = _one_grid_and_unit(sources)
+    listed_hz, list_label = None, f"freq_file = {settings.freq_file}"
+    if settings.freq_file:
+        listed_hz = read_list(Path(settings.freq_file), "freq_file")
+        check_frequencies(listed_hz, list_label)
+    labels = {stokes: str(settings.cube or getattr(settings, f"stokes_{stokes.lower()}")) for stokes in sources}
+    stacks = {
+        stokes: gather_stack(stokes, each, labels[stokes], listed_hz, list_label) for stokes, each in sources.items()
+    }
+    number = np.argsort(stacks["Q"].freq_hz)
+    stacks = {stokes: stack.select(np.argsort(stack.freq_hz)) for stokes, stack in stacks.items()}
+
+    def described(stokes: str) -> str:
+        freq_hz = stacks[stokes].freq_hz
+        return f"{labels[stokes]} has {len(freq_hz)} from {freq_hz[0] / 1e6:.7g} to {freq_hz[-1] / 1e6:.7g} MHz"
+
+    for stokes, stack in stacks.items():
+        if not same_frequencies(stacks["Q"].freq_hz, stack.freq_hz):
+            raise InputError(
+                f"The frequency channels differ: {described('Q')}, but {described(stokes)}. "
+                "Image Q, U and I in the same channels."
+            )
+    if len(number) < MIN_CHANNELS:
+        raise InputError(
+            f"At least {MIN_CHANNELS} frequency channels are needed, but {described('Q')}. "
+            "Give a cube, or a glob of channel images."
+        )
+    if np.ptp(stacks["Q"].freq_hz) < 1e-3 * stacks["Q"].freq_hz[0]:
+        raise InputError(
+            f"The channels span under 0.1% in frequency: {described('Q')}. "
+            "If the header is wrong, list them in freq_file."
+        )
+    target = str(sources["Q"][0][0].header.get("OBJECT") or "")
+    return Observation(stacks, grid, unit, target, number, np.abs(stacks["Q"].factor))
+
+
+def choose_beam(observation: Observation) -> Observation:
+    """Drops channels whose beam is missing or outsized, and finds the beam that the rest can share."""
+    with_beams = [stokes for stokes, stack in observation.stacks.items() if np.isfinite(stack.beams).any()]
+    for stokes in [stokes for stokes in with_beams if stokes != "I"]:
+        observation = observation.drop(np.isnan(observation.stacks[stokes].beams).any(1), f"{stokes} has no beam")
+        observation = observation.drop(
+            outsized(observation.stacks[stokes].beams, observation.freq_hz),
+            f"the beam of {stokes} is far larger than the rest",
+        )
+    stacks = dict(observation.stacks)
+    if "I" in with_beams:
+        total = stacks["I"]
+        bad = np.isnan(total.beams).any(1) | outsized(total.beams, total.freq_hz)
+        for number in observation.number[bad]:
+            log.info("Dropped channel %d of Stokes I alone: its beam is missing or far larger than the rest.", number)
+        stacks["I"] = replace(
+            total, factor=np.where(bad, np.nan, total.factor), beams=np.where(bad[:, None], np.nan, total.beams)
+        )
+    if not with_beams:
+        log.info("The images state no beam; all channels are taken to share one.")
+        return observation
+    beams = np.concatenate([stack.beams for stack in stacks.values()])
+    beam = common_beam(beams[np.isfinite(beams).all(1)])
+    if len(with_beams) < len(stacks) and differs(beams, beam).any():
+        missing = ", ".join(set(stacks) - set(with_beams))
+        raise InputError(
+            f"The beam varies with channel, but Stokes {missing} states none. Copy the beams to its header."
+        )
+    return replace(observation, stacks=stacks, beam=beam)
+
+
+def needs_smoothing(observation: Observation) -> list[str]:
+    if observation.beam is None:
+        return []
+    return [stokes for stokes, stack in observation.stacks.items() if differs(stack.beams, observation.beam).any()]
+
+
+def smooth_to_common_beam(observation: Observation, scratch: Path) -> Observation:
+    stacks, common, noise_factor = dict(observation.stacks), observation.beam, observation.noise_factor.copy()
+    if common is None or not (unequal := needs_smoothing(observation)):
+        return observation
+    if not observation.grid.on_sky:
+        raise InputError(
+            "The beam varies with channel, but the images have no sky WCS to smooth them by. Give them one."
+        )
+    log.info("Smoothing %s to a common beam of %.4g x %.4g arcsec.", ", ".join(unequal), *(3600 * common[:2]))
+    for stokes in unequal:
+        stack, count = stacks[stokes], len(observation.number)
+        array = DiskArray.create(scratch_file(scratch), (count, *observation.grid.shape))
+        for channel, beam in enumerate(stack.beams):
+            plane = smoothed = stack.select(np.array([channel])).read(ALL, ALL)[0]
+            if differs(beam, common) and np.isfinite(plane).any():
+                smoothed = smooth(plane, beam, common, observation.grid, per_beam=observation.unit in ("Jy/beam", ""))
+                if stokes == "Q":
+                    thinned = slice(None, None, 1 + plane.size // 10**6)
+                    noise_factor[channel] *= np.nanmedian(np.abs(smoothed[thinned])) / np.nanmedian(
+                        np.abs(plane[thinned])
+                    )
+            array.append(smoothed)
+        planes = Planes(array, Axes(1, 2, 3, None))
+        stacks[stokes] = replace(
+            stack, files=(planes,), file=np.zeros(count, int), plane=np.arange(count), factor=np.ones(count, np.float32)
+        )
+    return replace(observation, stacks=stacks, noise_factor=noise_factor)

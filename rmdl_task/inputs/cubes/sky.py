@@ -1,0 +1,90 @@
+"""The pixel grid of an image on the sky."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+from astropy.coordinates import SkyCoord
+from astropy.io import fits
+from astropy.wcs import WCS
+from astropy.wcs.utils import pixel_to_pixel
+
+from ...errors import InputError
+from .image import Image
+
+_SAME_GRID_PIXELS = 0.01
+
+
+@dataclass(frozen=True, eq=False)
+class SkyGrid:
+    wcs: WCS
+    shape: tuple[int, int]
+
+    @classmethod
+    def of(cls, image: Image) -> "SkyGrid":
+        header, axes = image.header.copy(), image.axes
+        # The other axes are read separately, and wcslib refuses some that surveys write.
+        for number in set(range(1, 8)) - {axes.x, axes.y}:
+            for key in (f"CTYPE{number}", f"CUNIT{number}", f"CDELT{number}"):
+                header.remove(key, ignore_missing=True, remove_all=True)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                wcs = WCS(header, naxis=[axes.x, axes.y])
+                # CD and CROTA become CDELT and PC, which every viewer reads.
+                wcs = WCS(wcs.to_header(relax=True))
+        except (ValueError, KeyError, MemoryError) as error:
+            raise InputError(
+                f"The sky WCS of {image.path} cannot be used: {' '.join(str(error).split())} Mend its header."
+            ) from error
+        matrix = wcs.pixel_scale_matrix
+        scale = np.hypot(*matrix.T) * np.where(matrix.diagonal() < 0, -1, 1)
+        if (wcs.wcs.cdelt == 1).all():
+            wcs.wcs.pc, wcs.wcs.cdelt = matrix / scale[:, None], scale
+        return cls(wcs, image.shape)
+
+    @property
+    def on_sky(self) -> bool:
+        return bool(self.wcs.has_celestial)
+
+    def header(self) -> fits.Header:
+        header = self.wcs.to_header(relax=True)
+        for key in ("WCSAXES", "RESTFRQ", "RESTWAV", "SPECSYS", "SSYSOBS", "VELREF", "VELOSYS", "MJDREF", "DATEREF"):
+            header.remove(key, ignore_missing=True)
+        return header
+
+    def matches(self, other: "SkyGrid") -> bool:
+        if self.shape != other.shape or self.on_sky != other.on_sky:
+            return False
+        if self.header() == other.header():
+            return True
+        y, x = np.meshgrid(*(np.linspace(0, max(1, length - 1), 5) for length in self.shape))
+        found_x, found_y = pixel_to_pixel(self.wcs, other.wcs, x, y)
+        same_north = not self.on_sky or self.wcs.wcs.lngtyp == other.wcs.wcs.lngtyp
+        return bool(same_north and np.nanmax(np.hypot(found_x - x, found_y - y)) < _SAME_GRID_PIXELS)
+
+    def cut(self, ys: slice, xs: slice) -> "SkyGrid":
+        return SkyGrid(self.wcs[ys, xs], (ys.stop - ys.start, xs.stop - xs.start))
+
+    def thinned(self, step: int) -> WCS:
+        """A WCS whose pixel n is pixel n * step of this one."""
+        wcs = self.wcs.deepcopy()
+        wcs.sip = None
+        wcs.wcs.crpix, wcs.wcs.cdelt = (wcs.wcs.crpix - 1) / step + 1, wcs.wcs.cdelt * step
+        return wcs
+
+    def position(self, x: np.ndarray, y: np.ndarray) -> SkyCoord:
+        """ICRS, or NaN without a sky WCS."""
+        if not self.on_sky:
+            return SkyCoord(np.full(np.shape(x), np.nan), np.full(np.shape(x), np.nan), unit="deg")
+        return self.wcs.pixel_to_world(x, y).icrs
+
+    @property
+    def pixel_deg(self) -> float:
+        return float(abs(np.linalg.det(self.wcs.pixel_scale_matrix)) ** 0.5)
+
+    def east_north_deg(self) -> np.ndarray:
+        """The matrix that turns a step (x, y) at the image's centre into degrees east and north."""
+        y, x = (np.array(self.shape) - 1) / 2
+        centre, steps = self.wcs.pixel_to_world(x, y), self.wcs.pixel_to_world([x + 1, x], [y, y + 1])
+        return np.array([offset.deg for offset in centre.spherical_offsets_to(steps)])

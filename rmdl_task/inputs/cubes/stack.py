@@ -1,0 +1,139 @@
+"""The channels of one Stokes parameter, gathered from one file or many."""
+
+import logging
+import re
+from dataclasses import dataclass, replace
+
+import numpy as np
+from astropy import units
+
+from ...errors import InputError
+from ...faraday.band import infer_widths_hz
+from ..frequencies import check_frequencies
+from .beams import read_beams
+from .channels import Channels, apply_frequency_list, read_channels
+from .disk_array import Index
+from .image import Image, Planes
+
+log = logging.getLogger(__name__)
+_JANSKY = re.compile(
+    r"(m|milli|u|mu|micro|\u00b5|\u03bc|n|)(?:jy|jansky)(?:(?:/|per|\.)?(beam|bm|pixel|pix)(?:\^?-1|\*\*-1)?)?"
+)
+_PREFIXES = {"": 1.0, "m": 1e-3, "milli": 1e-3, "n": 1e-9}
+
+
+def flux_unit(image: Image) -> tuple[str, float]:
+    """The unit of the products, and the factor to it. WSClean and AIPS write units in capitals."""
+    written = str(image.header.get("BUNIT") or "").strip()
+    if not written.startswith("MJy") and (match := _JANSKY.fullmatch(written.lower().replace(" ", ""))):
+        per = {"b": "/beam", "p": "/pixel", "": ""}[(match[2] or "")[:1]]
+        return f"Jy{per}", _PREFIXES.get(match[1], 1e-6)
+    unit = units.Unit({"kelvin": "K"}.get(written.lower(), written), parse_strict="silent")
+    for base in ("K", "MJy/sr"):
+        if unit.is_equivalent(base):
+            return base, float(unit.to(base))
+    return "", 1.0
+
+
+@dataclass(frozen=True)
+class Stack:
+    """Arrays have an entry a channel."""
+
+    files: tuple[Planes, ...]
+    file: np.ndarray
+    plane: np.ndarray
+    factor: np.ndarray  # to the unit of the products and the IAU convention
+    freq_hz: np.ndarray
+    width_hz: np.ndarray
+    beams: np.ndarray
+
+    def select(self, channels: np.ndarray) -> "Stack":
+        names = ("file", "plane", "factor", "freq_hz", "width_hz", "beams")
+        return replace(self, **{name: getattr(self, name)[channels] for name in names})
+
+    @property
+    def is_integer(self) -> bool:
+        return any(planes.array.is_integer for planes in self.files)
+
+    def read(self, ys: Index, xs: Index) -> np.ndarray:
+        """(channel, y, x). Exact zeros are blanks, except in integer files, where noise can round to zero."""
+        parts = []
+        for run in np.split(np.arange(len(self.file)), np.flatnonzero(np.diff(self.file)) + 1):
+            planes, wanted = self.files[self.file[run[0]]], self.plane[run]
+            low, high = wanted.min(), wanted.max()
+            if len(wanted) == high - low + 1 and (np.diff(wanted) == 1).all():
+                parts.append(planes.read(slice(low, high + 1), ys, xs))
+            elif isinstance(ys, slice) and high - low < 2 * len(wanted):
+                parts.append(planes.read(slice(low, high + 1), ys, xs)[wanted - low])
+            else:
+                parts.append(planes.read(wanted, ys, xs))
+        values = np.ascontiguousarray(parts[0]) if len(parts) == 1 else np.concatenate(parts)
+        np.copyto(values, np.nan, where=np.isinf(values) if self.is_integer else np.isinf(values) | (values == 0))
+        if (self.factor != 1).any():
+            values *= self.factor[:, None, None]
+        return values
+
+
+def _without_whole_band_images(sources: list[tuple[Image, int]], channels: list[Channels]) -> list[int]:
+    """WSClean's MFS image matches the same glob as its channels."""
+    all_hz = np.concatenate([own.freq_hz for own in channels])
+    kept = []
+    for number, ((image, _), own) in enumerate(zip(sources, channels, strict=True)):
+        covered = (np.abs(all_hz - own.freq_hz[0]) < 0.49 * own.width_hz[0]).sum()
+        named = [
+            re.search(r"(?<![A-Za-z])MFS(?![A-Za-z])", path.name)
+            for path in (image.path, sources[0][0].path, sources[-1][0].path)
+        ]
+        if (
+            len(sources) > 1
+            and len(own.freq_hz) == 1
+            and (covered > max(2, len(all_hz) / 2) or (named[0] and not all(named)))
+        ):
+            log.info("Skipped %s: it is a whole-band image, not a channel.", image.path.name)
+        else:
+            kept.append(number)
+    return kept
+
+
+def gather_stack(
+    stokes: str, sources: list[tuple[Image, int]], label: str, listed_hz: np.ndarray | None, list_label: str
+) -> Stack:
+    """`sources` are images, each with the plane of its Stokes axis to take; `label` names them in messages."""
+    channels = [read_channels(image, listed_hz) for image, _ in sources]
+    kept = _without_whole_band_images(sources, channels)
+    if not kept:
+        raise InputError(
+            f"{label} matches only images of the same frequency. Give a glob that matches each channel once."
+        )
+    sources, channels = [sources[number] for number in kept], [channels[number] for number in kept]
+    file = np.concatenate([np.full(len(own.freq_hz), number) for number, own in enumerate(channels)])
+    plane = np.concatenate([own.first_plane + np.arange(len(own.freq_hz)) for own in channels])
+    beams = np.concatenate(
+        [read_beams(*source)[own.first_plane :] for source, own in zip(sources, channels, strict=True)]
+    )
+    freq_hz, width_hz = (np.concatenate([getattr(own, name) for own in channels]) for name in ("freq_hz", "width_hz"))
+
+    # Lists of channels follow the file's order, or for a glob the order of frequency.
+    known = len(sources) > 1 and len(np.unique(freq_hz[np.isfinite(freq_hz)])) > 1
+    order = np.argsort(freq_hz, kind="stable") if known else np.arange(len(file))
+    found = Channels(0, freq_hz[order], width_hz[order], per_plane=known or channels[0].per_plane)
+    if listed_hz is not None:
+        found = apply_frequency_list(found, listed_hz, list_label, label)
+    if not np.isfinite(found.freq_hz).all():
+        raise InputError(f"The header of {label} does not give the frequency of each channel. List them in freq_file.")
+    check_frequencies(found.freq_hz, f"The header of {label}")
+    width_hz = found.width_hz
+    if len(file) > 1:
+        # A width that overlaps the neighbours, or is a mere placeholder, is not the channel's own.
+        inferred = infer_widths_hz(found.freq_hz)
+        width_hz = np.where((width_hz < 1.5 * inferred) & (width_hz > 1e-4 * inferred), width_hz, inferred)
+
+    signs = [
+        -1 if stokes == "U" and str(image.header.get("POLCCONV", "")).strip().upper().startswith("COSMO") else 1
+        for image, _ in sources
+    ]
+    if -1 in signs:
+        log.info("%s has POLCCONV = COSMO; the sign of U is changed to the IAU convention.", label)
+    factor = np.array([sign * flux_unit(image)[1] for sign, (image, _) in zip(signs, sources, strict=True)], np.float32)
+    files = tuple(Planes(image.array, image.axes, stokes_plane) for image, stokes_plane in sources)
+    return Stack(files, file[order], plane[order], factor[file[order]], found.freq_hz, width_hz, beams[order])

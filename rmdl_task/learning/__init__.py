@@ -1,1 +1,0 @@
-"""What both networks share: the device, the training loop and model files."""

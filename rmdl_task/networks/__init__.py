@@ -1,0 +1,1 @@
+"""Both networks, and what they share: the device, training, and model files."""

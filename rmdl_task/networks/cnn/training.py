@@ -1,0 +1,45 @@
+"""Training the `fast` classifier: on the prior for the shipped weights, and tuned to one band."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ...faraday.fitting.thin_fit import Brightest, Instrument, fit_brightest
+from ...faraday.simulate.population import simulate
+from ...faraday.simulate.sources import Draw
+from ..layers import with_context
+from ..model_file import Trained
+from ..prior_examples import PriorTask, in_one_band
+from ..training import Examples, Schedule, forward, split, train
+from .fast import ARCHITECTURE, KIND, POPULATION, network_inputs
+from .network import Inception
+
+TUNING = Schedule(epochs=4, batch=512, learning_rate=2e-4)
+TUNING_EXAMPLES = 100_000
+
+
+def simulated_examples(instrument: Instrument, count: int, draw: Draw, like: Brightest | None = None) -> list[Tensor]:
+    """Inputs, then the class, counted from 0."""
+    truth = simulate(instrument, POPULATION, count, draw, like)
+    inputs = network_inputs(instrument, fit_brightest(instrument, truth.spectra))
+    return [*(part.half() for part in inputs), torch.where(truth.thick, 2, truth.present[1].long())]
+
+
+def class_loss(network: nn.Module, batch: Examples) -> Tensor:
+    cells, context, label = batch
+    return functional.cross_entropy(forward(network, with_context(cells, context)), label)
+
+
+PRIOR_TASK = PriorTask(KIND, Inception, ARCHITECTURE, simulated_examples, class_loss)
+
+
+def adapt(
+    shipped: Trained, instrument: Instrument, observed: Brightest, seed: int, examples: int = TUNING_EXAMPLES
+) -> Trained:
+    """Goes on training with the prior's sources, at the S/N, depths and flags of the observation."""
+    training, validation = split(in_one_band(simulated_examples, instrument, observed, examples, seed), 0.8)
+    network = copy.deepcopy(shipped.network)
+    history = train(network, class_loss, training, validation, TUNING, seed)
+    return Trained(network, {**shipped.card, "history": history})

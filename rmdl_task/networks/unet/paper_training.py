@@ -1,0 +1,139 @@
+"""Semi-supervised training as in sections 4.1 to 4.3 of Gustafsson et al. (2024)."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ...faraday.band import FWHM_PER_SIGMA
+from ...faraday.operator import FaradayOperator, unwhiten
+from ...faraday.simulate.sources import Draw, Sources, observe
+from ...faraday.spectra import Spectra
+from ...faraday.telescopes import MGCLS
+from ..model_file import Trained
+from ..training import Examples, Schedule, forward, mean_loss, split, train
+from .network import UNet
+from .paper import KIND, architecture, padded, unpadded
+
+BETA = 1e-5
+_CHUNK = 2000
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The defaults are Table 3 and section 4.3."""
+
+    width: int = 64
+    epochs: int = 100
+    observed: int = 80_000
+    simulated: int = 20_000
+    learning_rate: float = 1e-5
+    batch: int = 256
+
+
+def training_pixels(total_intensity: np.ndarray, channel_noise: np.ndarray) -> np.ndarray:
+    """Whether each pixel of (channel, pixel) Stokes I lies between 3 and 30 times the sigma_I of Eq. 7."""
+    valid = np.isfinite(total_intensity) & np.isfinite(channel_noise)
+    count = valid.sum(0).clip(1)
+    level = np.where(valid, total_intensity, 0).sum(0) / count
+    sigma = np.sqrt(np.where(valid, channel_noise**2, 0).sum(0) / count)
+    return (level > 3 * sigma) & (level < 30 * sigma)
+
+
+def simulate_like(
+    operator: FaradayOperator, peak: Tensor, peak_rm_radm2: Tensor, count: int, draw: Draw
+) -> tuple[Tensor, Tensor]:
+    """Table 2: noise-free Q + iU and true Faraday spectra of Gaussian mixtures, drawn from the data's peaks."""
+    band, shape = operator.band, (5, count)
+    components = 1 + draw.integers(5, count)
+    present = torch.arange(5, device=draw.device)[:, None] < components
+    amplitude, rm, angle = (
+        values[draw.integers(len(peak), *shape)] for values in (peak.abs(), peak_rm_radm2, peak.angle() / 2)
+    )
+    fwhm = draw.uniform(1, 10, *shape) * band.resolution_radm2 / MGCLS.resolution_radm2
+    sources = Sources(
+        flux=amplitude * present / components,
+        rm_radm2=rm,
+        angle_rad=angle,
+        dispersion_radm2=fwhm / FWHM_PER_SIGMA,
+        index=draw.uniform(-3, 0, count),
+        break_hz=draw.uniform(1e9, 1e10, count),
+    )
+    distance = (rm.new_tensor(operator.depths_radm2) - rm[..., None]) / sources.dispersion_radm2[..., None]
+    truth = (torch.polar(sources.flux, 2 * angle)[..., None] * (-0.5 * distance.square()).softmax(-1)).sum(0)
+    return observe(band, sources).T, truth
+
+
+def make_examples(operator: FaradayOperator, observed: Spectra, simulated: int, draw: Draw) -> list[Tensor]:
+    """Shuffled: the dirty spectrum, the true one, Q + iU, its unflagged channels, and whether it is simulated."""
+    polarisation, weight = unwhiten(observed)
+    dirty = operator.dirty(polarisation, weight)
+    cell = dirty.abs().argmax(1)
+    peak, peak_rm = dirty.gather(1, cell[:, None])[:, 0], weight.new_tensor(operator.depths_radm2)[cell]
+    sizes = [min(_CHUNK, simulated - start) for start in range(0, simulated, _CHUNK)]
+    mock, truth = (
+        torch.cat(part)
+        for part in zip(*(simulate_like(operator, peak, peak_rm, size, draw) for size in sizes), strict=True)
+    )
+    mock_weight = weight[draw.integers(len(weight), simulated)]
+
+    truth = torch.cat([torch.zeros_like(dirty), truth])
+    dirty = torch.cat([dirty, operator.dirty(mock, mock_weight)])
+    scale = dirty.abs().amax(1, keepdim=True).clamp_min(1e-12)
+    examples = [
+        padded(dirty / scale),
+        padded(truth / scale),
+        torch.cat([polarisation, mock]) / scale,
+        torch.cat([weight, mock_weight]) > 0,
+        torch.arange(len(dirty), device=draw.device) >= len(observed),
+    ]
+    order = draw.uniform(0, 1, len(dirty)).argsort()
+    return [tensor[order] for tensor in examples]
+
+
+def semi_supervised_loss(network: nn.Module, batch: Examples, operator: FaradayOperator) -> Tensor:
+    """Eq. 6, with each squared norm a sum over channels or depths."""
+    dirty, truth, polarisation, unflagged, simulated = batch
+    output = forward(network, dirty)
+    residual = polarisation - operator.forward(unpadded(output, len(operator.depths_radm2)))
+    misfit = (torch.view_as_real(residual).square().sum(2) * unflagged).sum(1)
+    error = (output - truth).square().sum((1, 2))
+    observed = ~simulated
+    return BETA * (misfit * observed).sum() / observed.sum().clamp_min(1) + (
+        error * simulated
+    ).sum() / simulated.sum().clamp_min(1)
+
+
+def train_paper(
+    operator: FaradayOperator, observed: Spectra, recipe: Recipe, seed: int, checkpoint: Path | None = None
+) -> Trained:
+    """Where the observation has fewer pixels than the recipe asks for, the simulations shrink in proportion."""
+    device = observed.data.device
+    observed = observed.take(slice(recipe.observed))
+    simulated = max(10, round(recipe.simulated * len(observed) / recipe.observed))
+    training, validation, test = split(make_examples(operator, observed, simulated, Draw(seed, device)), 0.8, 0.1)
+
+    def loss(network: nn.Module, batch: Examples) -> Tensor:
+        return semi_supervised_loss(network, batch, operator)
+
+    torch.manual_seed(seed)
+    network = UNet(**architecture(recipe.width)).to(device)
+    # Faraday spectra are nearly empty. From a random last layer, the small learning rate is spent on reaching zero.
+    for parameter in network.head.parameters():
+        nn.init.zeros_(parameter)
+    schedule = Schedule(recipe.epochs, recipe.batch, recipe.learning_rate, decay="plateau", clip_gradient=False)
+    data_hash = hashlib.sha256(observed.data.cpu().numpy().tobytes() + operator.depths_radm2.tobytes()).hexdigest()
+    history = train(network, loss, training, validation, schedule, seed, checkpoint, f"{recipe} {data_hash}")
+    card = {"kind": KIND, "architecture": architecture(recipe.width), "history": history}
+    return Trained(
+        network,
+        {
+            **card,
+            "observed": len(observed),
+            "simulated": simulated,
+            "test_loss": mean_loss(network, loss, test, recipe.batch),
+        },
+    )

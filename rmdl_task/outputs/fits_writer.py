@@ -1,0 +1,63 @@
+"""FITS files written piece by piece, so that no product has to fit in memory."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+from astropy.io import fits
+
+from ..inputs.cubes.disk_array import DiskArray
+
+_BLOCK_BYTES = 2880
+
+
+class ImageFile:
+    """An image whose header is known in advance. Opening it again keeps what was written."""
+
+    def __init__(self, path: Path, header: fits.Header) -> None:
+        text = header.tostring().encode("ascii")
+        shape = tuple(header[f"NAXIS{number}"] for number in range(header["NAXIS"], 0, -1))
+        self.array = DiskArray(path, len(text), ">i2" if header["BITPIX"] == 16 else ">f4", shape)
+        path.touch()
+        self._file = path.open("r+b")
+        self._file.write(text)
+        self._file.truncate(
+            len(text) + -(-abs(header["BITPIX"]) // 8 * int(np.prod(shape)) // _BLOCK_BYTES) * _BLOCK_BYTES
+        )
+
+    def write(self, ys: slice, xs: slice, values: np.ndarray) -> None:
+        """`values` is (y, x) or (plane, y, x). Plain writes, because a full disk kills a process that maps the file."""
+        rows, columns = self.array.shape[-2:]
+        values = np.ascontiguousarray(values, self.array.dtype).reshape(-1, ys.stop - ys.start, xs.stop - xs.start)
+        for plane, part in enumerate(values):
+            for row, run in enumerate([part] if part.shape[1] == columns else part, ys.start):
+                self._file.seek(self.array.offset + ((plane * rows + row) * columns + xs.start) * values.itemsize)
+                self._file.write(run.data)
+
+    def sync(self) -> None:
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def write_table(
+    path: Path, dtype: np.dtype, units: dict[str, str], parts: Iterable[np.ndarray], primary: fits.Header
+) -> None:
+    """A binary table of numbers, from structured arrays that arrive one at a time."""
+    header = fits.BinTableHDU(np.zeros(0, dtype)).header
+    for number, name in enumerate(dtype.names or (), 1):
+        if units.get(name):
+            header[f"TUNIT{number}"] = units[name]
+    first = fits.PrimaryHDU().header + primary
+    with path.open("wb") as file:
+        start = file.write(first.tostring().encode("ascii"))
+        file.write(header.tostring().encode("ascii"))
+        for part in parts:
+            file.write(part.astype(dtype.newbyteorder(">")).tobytes())
+            header["NAXIS2"] += len(part)
+        file.write(bytes(-file.tell() % _BLOCK_BYTES))
+        file.seek(start)
+        file.write(header.tostring().encode("ascii"))

@@ -1,0 +1,56 @@
+"""Magnetic-field vectors: choosing them, and writing them as DS9 and CRTF line regions."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from astropy import units
+from astropy.coordinates import SkyCoord
+
+from .maps import Maps
+
+MAX_VECTORS = 5000
+MAX_ANGLE_ERR_DEG = 20.0
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """The two ends of each line, in ICRS. Being on the sky, they are right for any rotation of the image."""
+
+    start: SkyCoord
+    end: SkyCoord
+
+    def rows_deg(self) -> np.ndarray:
+        return np.stack([self.start.ra.deg, self.start.dec.deg, self.end.ra.deg, self.end.dec.deg], 1)
+
+
+def field_vectors(maps: Maps, spacing_pixels: int) -> Vectors:
+    """From the U-Net's angles, or else RMCLEAN's. They are spaced more widely if there would be too many."""
+    name, error, turn_deg = (
+        ("unet_b_angle", "unet_pol_angle_err", 0)
+        if "unet_b_angle" in maps
+        else ("polAngle0Fit_deg", "dPolAngle0Fit_deg", 90)
+    )
+    side = max(1, min(2000, max(maps.shape) // spacing_pixels))
+    while (good := maps.overview(error, side) < MAX_ANGLE_ERR_DEG).sum() > MAX_VECTORS:
+        side = int(0.8 * side)
+    step, grid = maps.step_for(side), maps.grid
+    y, x = np.nonzero(good)
+    # Angles are measured from the north of the image's own frame, so the ends are found in that frame.
+    centre = grid.wcs.pixel_to_world(step * x, step * y)
+    angle = (maps.overview(name, side)[good].astype(float) + turn_deg) * units.deg
+    half = 0.45 * step * grid.pixel_deg * units.deg
+    return Vectors(
+        *(centre.directional_offset_by(angle + turn, half).icrs for turn in (0 * units.deg, 180 * units.deg))
+    )
+
+
+def write_regions(vectors: Vectors, ds9_path: Path, crtf_path: Path) -> None:
+    rows = vectors.rows_deg()
+    ds9 = ["# Region file format: DS9 version 4.1", "global color=white width=1", "icrs"]
+    ds9 += ["line({:.7f},{:.7f},{:.7f},{:.7f}) # line=0 0".format(*row) for row in rows]
+    crtf = ["#CRTFv0"] + [
+        "line [[{:.7f}deg, {:.7f}deg], [{:.7f}deg, {:.7f}deg]] coord=ICRS, color=white".format(*row) for row in rows
+    ]
+    for path, lines in ((ds9_path, ds9), (crtf_path, crtf)):
+        path.write_text("\n".join(lines) + "\n", encoding="ascii")

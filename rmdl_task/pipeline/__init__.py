@@ -1,1 +1,0 @@
-"""A run: plan it, analyse its tiles, and publish the products."""

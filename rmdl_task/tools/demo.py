@@ -1,0 +1,130 @@
+"""The demo: a simulated galaxy cluster as MGCLS would see it, analysed and compared with the truth."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from astropy.io import fits
+from scipy import ndimage
+
+from ..errors import InputError
+from ..faraday.band import FWHM_PER_SIGMA
+from ..faraday.simulate.sources import Sources, observe
+from ..faraday.telescopes import MGCLS
+from ..task import run
+from .mock_cubes import write_mock_cubes
+
+SIZE, BEAM_PIXELS = 256, 3.5
+CHANNEL_NOISE_JY, FOREGROUND_RADM2, SECOND_PEAK_RADM2 = 15e-6, 22.0, 90.0
+MARK = "# The rmdl_task demo: a simulated cluster."
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Maps of the truth."""
+
+    relics: np.ndarray  # polarised intensity, Jy/beam, as is the galaxy's
+    galaxy: np.ndarray
+    rm: np.ndarray
+    b_angle_rad: np.ndarray
+    dispersion: np.ndarray
+
+
+def make_cluster(rng: np.random.Generator) -> Cluster:
+    y, x = np.indices((SIZE, SIZE)) - SIZE / 2
+    radius, azimuth = np.hypot(x, y), np.arctan2(y, x)
+    relics = np.zeros((SIZE, SIZE))
+    for direction, distance, reach, peak_jy in ((0.35, 100, 0.42, 260e-6), (3.6, 92, 0.33, 180e-6)):
+        # Sharp on the outside, where the shock is, and fading inwards.
+        across = np.exp(-0.5 * ((radius - distance) / np.where(radius > distance, 3, 9)) ** 2)
+        relics += peak_jy * across * np.exp(-0.5 * (np.angle(np.exp(1j * (azimuth - direction))) / reach) ** 4)
+    galaxy = sum(400e-6 * np.exp(-0.5 * (((x - x0) / 7) ** 2 + ((y - y0) / 5) ** 2)) for x0, y0 in ((-4, 22), (18, 28)))
+    screen = ndimage.gaussian_filter(rng.standard_normal((SIZE, SIZE)), 14, mode="wrap")
+    # East is towards -x, so the tangent to a circle has the position angle of the azimuth.
+    b_angle = np.where(radius < 55, np.radians(105), azimuth)
+    dispersion = np.where(radius < 55, 0, np.clip((92 - radius) / 2, 0, 9))
+    return Cluster(relics, np.asarray(galaxy), FOREGROUND_RADM2 + 12 * screen / screen.std(), b_angle, dispersion)
+
+
+def observe_cluster(cluster: Cluster, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    """Q + iU and Stokes I, with noise that is correlated within the beam."""
+
+    def pair(first: np.ndarray, second: np.ndarray) -> torch.Tensor:
+        return torch.tensor(np.stack([first.ravel(), second.ravel()]))
+
+    def noise() -> np.ndarray:
+        smooth = ndimage.gaussian_filter(
+            rng.standard_normal((len(MGCLS), SIZE, SIZE)), BEAM_PIXELS / FWHM_PER_SIGMA, mode="wrap", axes=(1, 2)
+        )
+        return CHANNEL_NOISE_JY * smooth / smooth.std()
+
+    angle, index = cluster.b_angle_rad + np.pi / 2, np.where(cluster.galaxy > cluster.relics, -0.7, -1.1)
+    sources = Sources(
+        flux=pair(cluster.relics + cluster.galaxy, 0.6 * cluster.galaxy),
+        rm_radm2=pair(cluster.rm, cluster.rm + SECOND_PEAK_RADM2),
+        angle_rad=pair(angle, angle + 1),
+        dispersion_radm2=pair(cluster.dispersion, 0 * angle),
+        index=torch.tensor(index.ravel()),
+    )
+    polarisation = observe(MGCLS, sources).numpy().reshape(-1, SIZE, SIZE)
+    total = (cluster.relics / 0.4 + cluster.galaxy / 0.1) * (MGCLS.freq_hz[:, None, None] / MGCLS.reference_hz) ** index
+    return polarisation + noise() + 1j * noise(), total + noise()
+
+
+def compare_with_truth(cluster: Cluster, files: dict[str, Path]) -> dict[str, float]:
+    found = {name: fits.getdata(path) for name, path in files.items() if path.suffix == ".fits"}
+    bright = found["snr"] > 10
+    relic, galaxy = bright & (cluster.relics > cluster.galaxy), bright & (cluster.galaxy > 100e-6)
+    thin, empty = relic & (cluster.dispersion == 0), cluster.relics + cluster.galaxy < 1e-6
+    miss = np.abs(found["unet_rm_residual"] - (cluster.rm - FOREGROUND_RADM2))
+    classical_miss = np.abs(found["phiPeakPIfit_rm2"] - cluster.rm)
+    angle_miss = np.abs((found["unet_b_angle"] - np.degrees(cluster.b_angle_rad) + 90) % 180 - 90)
+    return {
+        "Relics: median RM error of the U-Net, rad/m2": np.median(miss[relic]),
+        "Relics: the same for RMCLEAN": np.median(classical_miss[relic]),
+        "Relics: % of RMs within their 1 sigma (ideal 68)": 100 * np.mean(miss[relic] < found["unet_rm_err"][relic]),
+        "Relics: median error of the field direction, deg": np.median(angle_miss[relic]),
+        "Relics: polarised fraction at the shock (true 0.4)": np.median(found["unet_frac_pol"][thin]),
+        "Relics: % of thin pixels called complex": 100 * np.mean(found["cnn_p_complex"][thin] > 0.5),
+        "Galaxy: median RM error of the U-Net, rad/m2": np.median(miss[galaxy]),
+        "Galaxy: the same for RMCLEAN": np.median(classical_miss[galaxy]),
+        "Galaxy: % with both Faraday peaks found": 100 * np.mean(found["unet_n_components"][galaxy] == 2),
+        "Galaxy: % called complex": 100 * np.mean(found["cnn_p_complex"][galaxy] > 0.5),
+        "Empty sky: % detected (expected 0.01)": 100 * np.mean(np.isfinite(found["unet_rm"][empty])),
+        "Measured / true noise": np.median(found["noise"]) / CHANNEL_NOISE_JY * len(MGCLS) ** 0.5,
+    }
+
+
+def run_demo(folder: Path) -> str:
+    parset = folder / "demo.in"
+    if (
+        folder.exists()
+        and any(folder.iterdir())
+        and not (parset.is_file() and parset.read_bytes().startswith(MARK.encode()))
+    ):
+        raise InputError(f"{folder} holds other files, which the demo might replace. Give it a new folder.")
+    folder.mkdir(parents=True, exist_ok=True)
+    keys = {f"stokes_{stokes.lower()}": folder / f"{stokes}.fits" for stokes in "QUI"}
+    settings = {
+        **keys,
+        "phi_max": 256,
+        "galactic_rm": FOREGROUND_RADM2,
+        "out_dir": folder / "products",
+        "overwrite": "true",
+    }
+    parset.write_text(
+        "\n".join([MARK, *(f'{key} = "{value}"' for key, value in settings.items()), ""]), encoding="utf-8"
+    )
+    rng = np.random.default_rng(0)
+    cluster = make_cluster(rng)
+    write_mock_cubes(folder, MGCLS, *observe_cluster(cluster, rng), BEAM_PIXELS)
+    files = run(parset)
+    lines = [f"  {name:<52}{value:7.3g}" for name, value in compare_with_truth(cluster, files).items()]
+    return "\n".join(
+        [
+            "Against the truth, where the S/N is over 10:",
+            *lines,
+            f"The parset is {parset}. Open {files['report.html']}.",
+        ]
+    )
