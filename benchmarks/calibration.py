@@ -6,7 +6,8 @@ import torch
 from matplotlib.figure import Figure
 
 from rmdl_task.faraday import telescopes
-from rmdl_task.faraday.fitting.thin_fit import Instrument, fit_brightest
+from rmdl_task.faraday.fitting.instrument import Instrument
+from rmdl_task.faraday.fitting.thin_fit import fit_thin
 from rmdl_task.faraday.simulate.population import random_instrument, simulate
 from rmdl_task.faraday.simulate.sources import Draw, Sources
 from rmdl_task.networks.cnn import fast
@@ -22,15 +23,15 @@ def reliability(network, seed, folder):
     for _ in range(200):
         instrument = random_instrument(rng, cases.CPU)
         truth = simulate(instrument, fast.POPULATION, 500, draw)
-        brightest = fit_brightest(instrument, truth.spectra)
+        first = fit_thin(instrument, truth.spectra)
         true_class = torch.where(truth.thick, 3, 1 + truth.present[1])
         parts.append(
             torch.stack(
                 [
-                    *fast.classify(network, instrument, brightest),
+                    *fast.classify(network, instrument, first),
                     true_class,
-                    brightest.snr,
-                    fast.complex_prior(brightest.snr),
+                    first.snr,
+                    fast.complex_prior(first.snr),
                 ]
             )
         )
@@ -88,9 +89,9 @@ def against_snr(network, seed):
         shares = []
         for case in map(make, SNRS):
             instrument = Instrument(case.band, case.phi_max, cases.CPU)
-            brightest = fit_brightest(instrument, case.spectra())
-            detected = brightest.snr > case.band.false_alarm_snr(case.phi_max)
-            shares.append(100 * (fast.classify(network, instrument, brightest)[0][detected] > 0.5).float().mean())
+            first = fit_thin(instrument, case.spectra())
+            detected = first.snr > case.band.false_alarm_snr(case.phi_max)
+            shares.append(100 * (fast.classify(network, instrument, first)[0][detected] > 0.5).float().mean())
         print(f"| {name} | {' | '.join(f'{share:.1f}' for share in shares)} |")
 
 

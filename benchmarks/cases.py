@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from rmdl_task.faraday.band import FWHM_PER_SIGMA, Band
-from rmdl_task.faraday.simulate.sources import Draw, Profile, Sources, observe
+from rmdl_task.faraday.response import Response
+from rmdl_task.faraday.simulate.sources import PROFILES, Draw, Sources, observe
 from rmdl_task.faraday.spectra import Spectra
 from rmdl_task.faraday.telescopes import MGCLS
 
@@ -37,7 +38,10 @@ class Case:
     def spectra(self, device=CPU):
         data = self.data.to(device)
         return Spectra.whiten(
-            data.real, data.imag, torch.full((len(self.band), 1), len(self.band) ** 0.5, device=device)
+            Response.of(self.band, device),
+            data.real,
+            data.imag,
+            torch.full((len(self.band), 1), len(self.band) ** 0.5, device=device),
         )
 
     def rm_bound(self):
@@ -86,7 +90,7 @@ def own_indices(draw, count):
     return Case.of(MGCLS, 256, pair, draw, signal=sum(observe(MGCLS, part) for part in parts))
 
 
-def single(draw, count, band, phi_max, snr, spread=(0, 0), profile=Profile.GAUSSIAN):
+def single(draw, count, band, phi_max, snr, spread=(0, 0), profile="screen"):
     """One component, whose dispersion times lambda0^2 lies in the range `spread`."""
     shape = (1, count)
     sources = Sources(
@@ -95,7 +99,7 @@ def single(draw, count, band, phi_max, snr, spread=(0, 0), profile=Profile.GAUSS
         angle_rad=draw.uniform(0, torch.pi, *shape),
         dispersion_radm2=draw.uniform(*spread, *shape) / band.lambda0_sq_m2,
         index=draw.uniform(-1.5, 0, count),
-        profile=None if profile == Profile.GAUSSIAN else torch.full(shape, int(profile)),
+        profile=None if profile == "screen" else torch.full(shape, PROFILES.index(profile)),
     )
     return Case.of(band, phi_max, sources, draw, draw.log_uniform(*snr, count))
 
@@ -112,6 +116,8 @@ def mgcls_cases(seed, count):
         "triples 30-60": blend(draw, count, 3, 30, 60),
         "unequal indices": own_indices(draw, count),
         **{
-            profile.name.lower(): single(draw, count, MGCLS, 128, (30, 100), (0.3, 1.2), profile) for profile in Profile
+            profile: single(draw, count, MGCLS, 128, (30, 100), (0.3, 1.2), profile)
+            for profile in PROFILES
+            if profile != "thin"
         },
     }

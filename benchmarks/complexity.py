@@ -17,10 +17,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rmdl_task.faraday.fitting.common_index import KNOWN_SPREAD, with_index
+from rmdl_task.faraday.fitting.instrument import Instrument
 from rmdl_task.faraday.fitting.least_squares import minimise
-from rmdl_task.faraday.fitting.thin_fit import Instrument, fit_brightest
-from rmdl_task.faraday.models.source_model import Model
+from rmdl_task.faraday.fitting.thin_fit import fit_thin
+from rmdl_task.faraday.models import THIN
+from rmdl_task.faraday.response import Response
 from rmdl_task.faraday.simulate.sources import Draw
 from rmdl_task.faraday.spectra import Spectra
 from rmdl_task.faraday.telescopes import POSSUM_EARLY
@@ -50,27 +51,25 @@ def rm_tools_scores(spectra, table):
     }
 
 
-def likelihood_ratio(instrument, brightest):
+def likelihood_ratio(instrument, first):
     """How far chi^2 falls with a second thin component, from the better of two starts."""
-    (depth, index), model = brightest.thin.parameters, Model(instrument.response, instrument.depth_limit, 2)
-    starts = torch.stack([depth, brightest.leftover.depth, index]), torch.stack([depth - 0.1, depth + 0.1, index])
-    return brightest.thin.cost - torch.stack([minimise(model, brightest.spectra, start).cost for start in starts]).amin(
-        0
-    )
+    (depth, index), model = first.fit.parameters, instrument.model(THIN, THIN)
+    starts = torch.stack([depth, first.leftover.depth, index]), torch.stack([depth - 0.1, depth + 0.1, index])
+    return first.fit.cost - torch.stack([minimise(model, first.spectra, start).cost for start in starts]).amin(0)
 
 
 def make_method(name, options, device):
     instrument = Instrument(POSSUM_EARLY, 100, device)
 
     def flat(spectra):
-        return fit_brightest(instrument, with_index(spectra, 0, KNOWN_SPREAD))
+        return fit_thin(instrument, spectra.with_index(0))
 
     if name == "rm_tools":
         return rm_tools_scores
     if name == "likelihood":
         return lambda spectra, _: {name: likelihood_ratio(instrument, flat(spectra))}
     if name == "paper":
-        recipe, began = paper.Recipe(options.width, options.epochs), time.monotonic()
+        recipe, began = paper.ClassifierTraining(options.width, options.epochs), time.monotonic()
         model = paper.train_paper(POSSUM_EARLY, recipe, options.seed + 1, device, options.out / "cnn.checkpoint")
         notes = {**asdict(recipe), "minutes": (time.monotonic() - began) / 60, "history": model.card["history"]}
         (options.out / "complexity_paper.json").write_text(json.dumps(notes))
@@ -78,9 +77,7 @@ def make_method(name, options, device):
         return lambda spectra, _: {name: paper.classify(model.network, operator, spectra)[0]}
     network = load_model(SHIPPED / "cnn.safetensors", fast.KIND, Inception, device).network
     return lambda spectra, _: {
-        name: fast.classify(
-            network, instrument, flat(spectra) if name == "fast" else fit_brightest(instrument, spectra)
-        )[0]
+        name: fast.classify(network, instrument, flat(spectra) if name == "fast" else fit_thin(instrument, spectra))[0]
     }
 
 
@@ -89,7 +86,12 @@ def run_method(name, options, device):
     for _ in range((min(options.count, RM_TOOLS_COUNT) if name == "rm_tools" else options.count) // CHUNK):
         table = paper.table_one(POSSUM_EARLY, CHUNK, draw)
         data = table.polarisation.T.contiguous().to(device)
-        scores = method(Spectra.whiten(data.real, data.imag, table.channel_noise[None].to(device)), table)
+        scores = method(
+            Spectra.whiten(
+                Response.of(POSSUM_EARLY, device), data.real, data.imag, table.channel_noise[None].to(device)
+            ),
+            table,
+        )
         parts.append(
             {
                 "second": table.second_amplitude,
@@ -140,8 +142,8 @@ def main():
     parser.add_argument("--device", default="auto")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=100_000, help="test sources")
-    parser.add_argument("--width", type=int, default=paper.Recipe.width, help="of `paper`")
-    parser.add_argument("--epochs", type=int, default=paper.Recipe.epochs, help="of `paper`")
+    parser.add_argument("--width", type=int, default=paper.ClassifierTraining.width, help="of `paper`")
+    parser.add_argument("--epochs", type=int, default=paper.ClassifierTraining.epochs, help="of `paper`")
     options = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     options.out.mkdir(parents=True, exist_ok=True)

@@ -20,7 +20,8 @@ import torch
 
 from rmdl_task.faraday import telescopes
 from rmdl_task.faraday.band import FWHM_PER_SIGMA, depth_axis_radm2
-from rmdl_task.faraday.fitting.thin_fit import Instrument, fit_brightest
+from rmdl_task.faraday.fitting.instrument import Instrument
+from rmdl_task.faraday.fitting.thin_fit import fit_thin
 from rmdl_task.faraday.operator import FaradayOperator
 from rmdl_task.faraday.simulate.sources import Draw, Sources, observe
 from rmdl_task.networks.device import choose_device
@@ -54,16 +55,18 @@ def model_channels(found, band):
     rm, sigma, flux, angle = (
         torch.tensor(found[name][:, :EXAMPLES]).nan_to_num(0) for name in ("rm", "fwhm", "pol_int", "pol_angle")
     )
-    sigma = sigma / FWHM_PER_SIGMA * torch.tensor(~found["thin"][:EXAMPLES])
+    sigma = sigma / FWHM_PER_SIGMA * torch.tensor(found["sigma"][:, :EXAMPLES] + found["delta"][:, :EXAMPLES] > 0)
     flux = flux * (2 * (sigma * band.lambda0_sq_m2) ** 2).exp()
-    return observe(band, Sources(flux, rm, angle.deg2rad(), sigma, torch.tensor(found["index"][:EXAMPLES]))).T.numpy()
+    return observe(
+        band, Sources(flux, rm, angle.deg2rad(), sigma, torch.tensor(found["index"][0, :EXAMPLES]))
+    ).T.numpy()
 
 
 def fitting_method(network_for, device):
     def method(case):
         instrument = Instrument(case.band, case.phi_max, device)
-        brightest = fit_brightest(instrument, case.spectra(device))
-        found = fast.deconvolve(network_for(instrument, brightest), instrument, brightest)
+        first = fit_thin(instrument, case.spectra(device))
+        found = fast.deconvolve(network_for(instrument, first), instrument, first)
         depths = torch.tensor(depth_axis_radm2(case.phi_max, case.phi_max / 256), dtype=torch.float32, device=device)
         arrays = as_arrays(found, model_spectrum(found.take(slice(EXAMPLES)), depths, case.band.lambda0_sq_m2))
         return arrays | {"channels": model_channels(arrays, case.band)}
@@ -72,7 +75,7 @@ def fitting_method(network_for, device):
 
 
 def paper_method(options, device, notes):
-    recipe = paper_training.Recipe(
+    recipe = paper_training.UNetTraining(
         options.width, options.epochs, options.observed, options.observed // 4, options.learning_rate
     )
     observed = cases.table_4(Draw(options.seed + 1, cases.CPU), recipe.observed, most=3)
@@ -168,7 +171,7 @@ def score(found, sets):
         f"% of {name} resolved": resolved(found[name], sets[name])
         for name in ("pairs 10-22", "pairs 22-43", "triples 30-60", "unequal indices")
     }
-    for name in ("gaussian", "slab", "skewed", "turbulent"):
+    for name in ("screen", "slab", "skewed", "turbulent"):
         true = truth_of(sets[name])
         rows[f"{name}: median error of the mean RM, rad/m2"] = float(
             np.median(np.abs(found[name]["rm_mean"] - true["rm"][0]))
@@ -230,7 +233,7 @@ def main():
     parser.add_argument("--count", type=int, default=4000, help="spectra in each case")
     parser.add_argument("--label", help="the name under which to keep the result")
     for key in ("width", "epochs", "observed", "learning_rate"):
-        default = getattr(paper_training.Recipe, key)
+        default = getattr(paper_training.UNetTraining, key)
         parser.add_argument(f"--{key}", type=type(default), default=default, help=f"of `paper` (default {default})")
     options = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
@@ -240,10 +243,10 @@ def main():
     def shipped():
         return load_model(SHIPPED / "unet.safetensors", proposals.KIND, UNet, device)
 
-    def adapted(instrument, brightest):
+    def adapted(instrument, first):
         """Adapted afresh to each case that holds blends, which is where a better proposal could help."""
-        blended = (brightest.leftover.snr > 4).float().mean() > 0.3
-        return (training.adapt(shipped(), instrument, brightest, options.seed) if blended else shipped()).network
+        blended = (first.leftover.snr > 4).float().mean() > 0.3
+        return (training.adapt(shipped(), instrument, first, options.seed) if blended else shipped()).network
 
     networks = {"greedy": lambda *_: None, "fast": lambda *_: shipped().network, "adapted": adapted}
     for name in options.methods:

@@ -11,7 +11,8 @@ import time
 
 import torch
 
-from rmdl_task.faraday.fitting.thin_fit import Instrument, beyond_range, fit_brightest
+from rmdl_task.faraday.fitting.instrument import Instrument
+from rmdl_task.faraday.fitting.thin_fit import beyond_range, fit_thin
 from rmdl_task.faraday.simulate.sources import Draw, Sources, observe
 from rmdl_task.faraday.spectra import Spectra
 from rmdl_task.faraday.telescopes import MGCLS, POSSUM
@@ -62,15 +63,17 @@ def measure(band, count, device, repeats):
         data, rm = lit_spectra(band, count, draw)
         q, u = data.real.cpu().contiguous(), data.imag.cpu().contiguous()
         times = [clock(device)]
-        spectra = Spectra.whiten(q.to(device), u.to(device), torch.ones(len(band), 1, device=device))
+        spectra = Spectra.whiten(
+            instrument.response, q.to(device), u.to(device), torch.ones(len(band), 1, device=device)
+        )
         instrument.search.peak(spectra.data, spectra.weight).snr.cpu()
         times.append(clock(device))
-        brightest = fit_brightest(instrument, spectra)
-        beyond_range(instrument, brightest).cpu()
+        first = fit_thin(instrument, spectra)
+        beyond_range(instrument, first).cpu()
         times.append(clock(device))
-        found = {name: values.cpu() for name, values in vars(deconvolve(unet, instrument, brightest)).items()}
+        found = {name: values.cpu() for name, values in vars(deconvolve(unet, instrument, first)).items()}
         times.append(clock(device))
-        cnn.classify(classifier, instrument, brightest)[0].cpu()
+        cnn.classify(classifier, instrument, first)[0].cpu()
         times.append(clock(device))
         rounds.append(torch.tensor(times, dtype=torch.float64).diff().tolist())
     stages = [1e6 * statistics.median(stage) / count for stage in zip(*rounds[1:], strict=True)]

@@ -63,7 +63,7 @@ def _tools_parser() -> argparse.ArgumentParser:
         command.add_argument("out_dir", type=Path, help="the folder of the finished run")
         command.add_argument("--prefix", default="", help="the prefix of that run")
     plot.add_argument(
-        "position", help="a pixel, '120 45'; an ICRS position, '90.43d -39.99d'; or the name of a text spectrum"
+        "position", help="a pixel, '120 45'; an ICRS position, '90.43d -39.99d'; or the name of a spectrum"
     )
     plot.add_argument(
         "--output",
@@ -90,7 +90,7 @@ def _run_tool(options: argparse.Namespace) -> None:
 
         print(run_demo(options.folder))
     elif options.command == "plot":
-        from .tools.finished import plot_position
+        from .tools.plot import plot_position
 
         plot_position(options.out_dir, options.prefix, options.position, options.output)
         print(f"Wrote {options.output}")

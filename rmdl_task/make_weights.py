@@ -46,7 +46,7 @@ def model_card(name: str, model: Trained) -> str:
     return (
         f"# Model card: {card['kind']}\n\n{PURPOSES[name]} One set of weights serves every band.\n\n"
         f"| | |\n|---|---|\n{table}\n\n"
-        "It was trained on simulations alone, from `rmdl_task/faraday/population.py`. "
+        "It was trained on simulations alone, from `rmdl_task/faraday/simulate/population.py`. "
         "`docs/method.md` describes that prior and its limits; "
         f"`docs/{'deconvolution' if name == 'unet' else 'complexity'}.md` has the measured accuracy.\n"
     )

@@ -11,9 +11,17 @@ if TYPE_CHECKING:
 
 
 def run(parset: str | Path | None = None, **keys: Any) -> dict[str, Path]:
-    """Runs the task as `rmdl_task parset key=value ...` would, and returns its files by name.
+    """Runs the task as `rmdl_task parset key=value ...` would, and returns its files.
 
-    Raises `InputError` if the input or the settings are refused.
+    Args:
+        parset: The path of a parset, if any.
+        **keys: Parset keys, which overrule it.
+
+    Returns:
+        The path of each product, by its name without the prefix or `.fits`.
+
+    Raises:
+        InputError: If the input or the settings are refused.
     """
     from .parset.reader import read_settings
 
@@ -21,10 +29,9 @@ def run(parset: str | Path | None = None, **keys: Any) -> dict[str, Path]:
 
 
 def run_settings(settings: "Settings") -> dict[str, Path]:
-    from .analysis.resolve import check_inputs_named
+    """The same as `run`, from settings that have been read."""
     from .driver.job import run_job
 
-    check_inputs_named(settings)
     return run_job(settings)
 
 
@@ -38,12 +45,39 @@ def analyse(
     width_hz: "ArrayLike | None" = None,
     **keys: Any,
 ) -> "dict[str, np.ndarray]":
-    """Runs the stages on arrays whose first axis is the channel, and returns the products by name.
+    """Runs the stages on arrays in memory.
 
-    `noise` is the rms of Q or U: one number, one a channel, or one a voxel. NaN marks a flag. `keys` are parset keys.
+    Args:
+        freq_hz: The channels' centres, in any order.
+        q, u: Stokes Q and U in any one unit, shaped (channel, ...). NaN marks a flag.
+        noise: The rms of Q or U: one number, one a channel, or one a voxel.
+        i: Stokes I, shaped like `q`.
+        i_noise: Its rms, given like `noise`, which is its default.
+        width_hz: The channels' widths; inferred from the centres if not given.
+        **keys: Parset keys. Here `galactic_rm` is none and `workers` is 1 by default.
+
+    Returns:
+        The products by name, each shaped like one channel; cubes have the depths `phi` (rad/m2) as a further first
+        axis. `lambda0_sq` is the reference wavelength squared (m2), and in `unet_components`, `x` counts the
+        flattened pixels.
+
+    Raises:
+        InputError: If the arrays or the settings are refused.
     """
-    from .driver.arrays import analyse_arrays
+    import numpy as np
+
+    from .driver.process import process_in_memory
+    from .inputs.arrays import open_arrays
     from .parset.reader import read_settings
 
-    settings = read_settings(None, {"galactic_rm": "none", **keys})
-    return analyse_arrays(freq_hz, width_hz, {"q": q, "u": u, "noise": noise, "i": i, "i_noise": i_noise}, settings)
+    settings = read_settings(None, {"galactic_rm": "none", "workers": 1, **keys})
+    arrays = {"q": q, "u": u, "noise": noise, "i": i, "i_noise": i_noise}
+    source = open_arrays(freq_hz, width_hz, {name: values for name, values in arrays.items() if values is not None})
+    setup, found = process_in_memory(settings, source)
+    components = found.pop("components")
+    return {
+        "phi": setup.depths_radm2,
+        "lambda0_sq": np.array(setup.band.lambda0_sq_m2),
+        **{name: values.T.reshape((*values.shape[1:], *np.shape(q)[1:])) for name, values in found.items()},
+        **({"unet_components": components} if "unet" in setup.stages else {}),
+    }

@@ -98,12 +98,19 @@ def assert_same_maps(first, second, exact=True):
         if path.suffix == ".fits" and name not in ("unet_components", "catalogue")
     ]
     assert len(names) > 10
+    # Rounding can tip a pixel over to another model only where two are as good, and the mean RM must not show it.
+    tipped = np.nan_to_num(first["unet_n_components"]) != np.nan_to_num(second["unet_n_components"])
+    assert tipped.sum() <= (0 if exact else 1 + np.isfinite(first["unet_rm"]).sum() / 500)
+    assert (np.abs(first["unet_rm_mean"] - second["unet_rm_mean"]) < 0.3 * first["unet_rm_mean_err"])[tipped].all()
     for name in names:
         if exact:
             np.testing.assert_array_equal(first[name], second[name], err_msg=name)
-        else:
-            # Rounding can end a fit a step sooner, or tip a rare pixel over to another model.
-            assert (
-                np.isclose(first[name], second[name], 0.02, 0.02 * np.nanstd(first[name]) + 1e-9, equal_nan=True).mean()
-                > 0.99
-            ), name
+            continue
+        # Elsewhere it can only end a fit a step sooner.
+        tolerance = (
+            0.1 * np.nan_to_num(first[f"{name}_err"])
+            if f"{name}_err" in names
+            else 0.02 * np.nanstd(first[name]) + 1e-9
+        )
+        same = np.isclose(first[name], second[name], 0.02 * (f"{name}_err" not in names), tolerance, equal_nan=True)
+        assert (same | (tipped & name.startswith(("unet", "flags")))).all(), name

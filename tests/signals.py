@@ -3,7 +3,9 @@
 import numpy as np
 import torch
 
-from rmdl_task.faraday.fitting.thin_fit import Instrument, fit_brightest
+from rmdl_task.faraday.fitting.instrument import Instrument
+from rmdl_task.faraday.fitting.thin_fit import fit_thin
+from rmdl_task.faraday.response import Response
 from rmdl_task.faraday.spectra import Spectra
 from rmdl_task.networks.cnn import fast as fast_cnn
 from rmdl_task.networks.cnn.network import Inception
@@ -39,14 +41,14 @@ def observed(signal, snr, rng):
     return signal * scale + noise(rng, *signal.shape), scale
 
 
-def whiten(data, device=CPU):
+def whiten(band, data, device=CPU):
     q, u = (torch.tensor(part, dtype=torch.float32, device=device) for part in (data.real, data.imag))
-    return Spectra.whiten(q, u, torch.ones(len(data), 1, device=device))
+    return Spectra.whiten(Response.of(band, device), q, u, torch.ones(len(data), 1, device=device))
 
 
 def first_look(band, data, phi_max, device=CPU):
     instrument = Instrument(band, phi_max, device)
-    return instrument, fit_brightest(instrument, whiten(data, device))
+    return instrument, fit_thin(instrument, whiten(band, data, device))
 
 
 def unet(device=CPU):

@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 from signals import CPU, classes, cnn, component, first_look, noise, observed
 
-from rmdl_task.faraday.fitting.common_index import common_index, with_index
-from rmdl_task.faraday.fitting.thin_fit import fit_brightest
+from rmdl_task.faraday.fitting.thin_fit import fit_thin
 from rmdl_task.faraday.telescopes import MGCLS, VLA_S, even_band
 from rmdl_task.networks.cnn import fast
 from rmdl_task.networks.cnn.training import simulated_examples
@@ -64,23 +63,11 @@ def test_ripple_on_a_bright_source_is_not_complexity(band):
     assert np.mean(classes(band, data, 256)[0] > 0.5) < 0.1
 
 
-def test_a_common_index_is_found_only_where_there_is_one():
-    rng = np.random.default_rng(3)
-    rm, angle = rng.uniform(-50, 50, 300), rng.uniform(0, np.pi, 300)
-    assert common_index(*first_look(WIDE, observed(component(WIDE, rm, angle, index=-0.4), 200, rng)[0], 100))[
-        0
-    ] == pytest.approx(-0.4, abs=0.005)
-    for index in (rng.normal(-0.7, 0.1, 300), np.where(rng.random(300) < 0.75, 0, -0.7)):
-        assert (
-            common_index(*first_look(WIDE, observed(component(WIDE, rm, angle, index=index), 200, rng)[0], 100)) is None
-        )
-
-
 def test_a_known_index_reveals_closer_pairs():
     rng = np.random.default_rng(4)
     signal = component(WIDE, 10) + 0.5 * component(WIDE, 12, rng.uniform(0, np.pi, 400))
     instrument, free = first_look(WIDE, observed(signal, 200, rng)[0], 100)
-    known = fit_brightest(instrument, with_index(free.spectra, 0, 0.005))
+    known = fit_thin(instrument, free.spectra.with_index(0))
     found_free, found_known = (
         (fast.classify(cnn().network, instrument, look)[0] > 0.5).float().mean() for look in (free, known)
     )

@@ -4,7 +4,7 @@ import torch
 from signals import CPU, angle_offset, component, components, first_look, noise, observed, whiten
 
 from rmdl_task.faraday.band import depth_axis_radm2
-from rmdl_task.faraday.fitting.thin_fit import Instrument
+from rmdl_task.faraday.fitting.instrument import Instrument
 from rmdl_task.faraday.operator import FaradayOperator
 from rmdl_task.faraday.telescopes import MGCLS, VLA_S, even_band
 from rmdl_task.networks.unet import paper
@@ -117,7 +117,9 @@ def test_components_are_read_off_a_dense_spectrum():
         flux * np.exp(2j * angle - 0.5 * ((depths - rm) / sigma) ** 2) / sigma / (2 * np.pi) ** 0.5
         for rm, sigma, flux, angle in truth
     )
-    spectra = whiten(sum(flux * component(MGCLS, rm, angle, sigma) for rm, sigma, flux, angle in truth) / 12**0.5)
+    spectra = whiten(
+        MGCLS, sum(flux * component(MGCLS, rm, angle, sigma) for rm, sigma, flux, angle in truth) / 12**0.5
+    )
     found = paper.read_components(
         torch.tensor(dense[None], dtype=torch.complex64),
         FaradayOperator(MGCLS, depths, CPU),

@@ -41,22 +41,22 @@ def test_no_tensor_is_made_on_the_default_device():
     """With `meta` as the default, a tensor that ignores the requested device is an error, as it would be on a GPU."""
     data, networks = mixed_sources(MGCLS, 300), (unet().network, cnn().network)
     with torch.device("meta"):
-        instrument, brightest = first_look(MGCLS, data, 256, CPU)
-        found = deconvolve(networks[0], instrument, brightest)
+        instrument, first = first_look(MGCLS, data, 256, CPU)
+        found = deconvolve(networks[0], instrument, first)
         operator, depths = (
             FaradayOperator(MGCLS, depth_axis_radm2(256, 4), CPU),
             torch.arange(-256.0, 257, 4, device=CPU),
         )
         results = [
             found.rm,
-            beyond_range(instrument, brightest),
-            *classify(networks[1], instrument, brightest),
-            restored_size(model_spectrum(found, depths, 0.06), 4, 40 * instrument.coarsening(brightest.spectra)),
-            fit_total_intensity(instrument.response, brightest.spectra.data[0].abs(), brightest.spectra.weight).flux,
-            paper.read_components(model_spectrum(found, depths, 0), operator, instrument, brightest.spectra).rm,
+            beyond_range(instrument, first),
+            *classify(networks[1], instrument, first),
+            restored_size(model_spectrum(found, depths, 0.06), 4, 40 * instrument.coarsening(first.spectra)),
+            fit_total_intensity(first.spectra, first.spectra.data[0].abs(), first.spectra.weight).flux,
+            paper.read_components(model_spectrum(found, depths, 0), operator, instrument, first.spectra).rm,
             *unet_training.simulated_examples(instrument, 100, Draw(0, CPU)),
-            *cnn_training.simulated_examples(instrument, 100, Draw(0, CPU), brightest),
-            *paper_training.make_examples(operator, brightest.spectra, 20, Draw(0, CPU)),
+            *cnn_training.simulated_examples(instrument, 100, Draw(0, CPU), first),
+            *paper_training.make_examples(operator, first.spectra, 20, Draw(0, CPU)),
             paper_cnn.table_one(MGCLS, 10, Draw(0, CPU)).polarisation,
         ]
     assert {result.device for result in results} == {CPU}
@@ -111,13 +111,14 @@ def test_gpu_runs_out_of_memory_and_goes_on():
 @needs_gpu
 @pytest.mark.gpu
 def test_gpu_trains_and_resumes():
-    instrument, brightest = first_look(MGCLS, mixed_sources(MGCLS, 1000), 256, CUDA)
-    assert np.isfinite(
-        unet_training.adapt(unet(CUDA), instrument, brightest, 0, 2000).card["history"]["validation"]
-    ).all()
+    instrument, first = first_look(MGCLS, mixed_sources(MGCLS, 1000), 256, CUDA)
+    assert np.isfinite(unet_training.adapt(unet(CUDA), instrument, first, 0, 2000).card["history"]["validation"]).all()
     operator = FaradayOperator(MGCLS, depth_axis_radm2(256, 2), CUDA)
     model = paper_training.train_paper(
-        operator, whiten(mixed_sources(MGCLS, 1000), CUDA), paper_training.Recipe(8, 4, 1000, 1000, 1e-3, 64), 0
+        operator,
+        whiten(MGCLS, mixed_sources(MGCLS, 1000), CUDA),
+        paper_training.UNetTraining(8, 4, 1000, 1000, 1e-3, 64),
+        0,
     )
     assert min(model.card["history"]["validation"]) < model.card["history"]["validation"][0]
 

@@ -6,11 +6,11 @@ from signals import CPU, component, first_look, noise, observed, whiten
 from rmdl_task.faraday import batched
 from rmdl_task.faraday.band import Band, depth_axis_radm2, infer_widths_hz
 from rmdl_task.faraday.coarse_grid import CoarseGrid
-from rmdl_task.faraday.fitting.thin_fit import Instrument, beyond_range
-from rmdl_task.faraday.models.source_model import Gaussians, Model, Slab
+from rmdl_task.faraday.fitting.instrument import Instrument
+from rmdl_task.faraday.fitting.thin_fit import beyond_range
 from rmdl_task.faraday.operator import FaradayOperator
 from rmdl_task.faraday.response import Response
-from rmdl_task.faraday.simulate.sources import Profile, Sources, observe
+from rmdl_task.faraday.simulate.sources import PROFILES, Sources, observe
 from rmdl_task.faraday.stokes_i import fit_total_intensity
 from rmdl_task.faraday.telescopes import LOFAR_HBA, MGCLS, POSSUM, even_band
 
@@ -20,34 +20,30 @@ BANDS = {"mgcls": MGCLS, "lofar": LOFAR_HBA, "eight": even_band(1e9, 2e9, 8)}
 @pytest.mark.parametrize("band", BANDS.values(), ids=BANDS)
 @pytest.mark.parametrize(("depth", "spread", "index"), [(0, 0, 0), (3.3, 0, -2), (-7, 0.4, -0.7), (1, 0.7, 1)])
 def test_closed_form_matches_brute_force_averaging(band, depth, spread, index):
-    response, radm2 = Response(band, CPU), band.resolution_radm2
+    response, radm2 = Response.of(band, CPU), band.resolution_radm2
     variance = torch.tensor([[(spread / response.reference) ** 2]])
-    shape = response.shapes(torch.tensor([[float(depth)]]), variance, torch.tensor([float(index)]), torch.ones(1))[0][0]
+    shape = response.gaussians(torch.tensor([[float(depth)]]), variance, torch.tensor([[float(index)]]), torch.ones(1))[
+        0
+    ][0]
     expected = component(band, depth * radm2, -depth * response.reference, spread / band.lambda0_sq_m2, index) * np.exp(
         2 * spread**2
     )
     assert np.linalg.norm(torch.complex(*shape).numpy() - expected) < 0.004 * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize(("kind", "values"), [(Model, [2.0, -1]), (Gaussians, [2.0, 0.02, -1]), (Slab, [2.0, 0.7, -1])])
-def test_derivatives_match_finite_differences(kind, values):
-    model, parameters = kind(Response(POSSUM, CPU), 10), torch.tensor(values)[:, None]
-    shape, derivatives = model.shapes(parameters, torch.ones(1))
-    columns = torch.cat(derivatives(torch.tensor([[[1.0], [0.0]]]), shape))
-    for column, step in zip(columns, 1e-3 * torch.eye(len(values))[..., None], strict=True):
-        numeric = (
-            model.shapes(parameters + step, torch.ones(1))[0] - model.shapes(parameters - step, torch.ones(1))[0]
-        )[0] / 2e-3
-        assert (column - numeric).norm() < 0.01 * numeric.norm()
-
-
-@pytest.mark.parametrize("profile", [Profile.GAUSSIAN, Profile.SLAB, Profile.SKEWED])
+@pytest.mark.parametrize("profile", ["screen", "slab", "skewed"])
 def test_simulated_profiles_are_the_transforms_of_their_shapes(profile):
     offset = np.arange(-100, 150, 0.02)
-    shapes = np.exp(-0.5 * (offset / 8) ** 2), np.abs(offset) < 8 * 3**0.5, np.exp(-offset / 8) * (offset > -8)
+    shapes = {
+        "screen": np.exp(-0.5 * (offset / 8) ** 2),
+        "slab": np.abs(offset) < 8 * 3**0.5,
+        "skewed": np.exp(-offset / 8) * (offset > -8),
+    }
     expected = component(MGCLS, 40 + offset, 0.3, index=-1) @ (shapes[profile] / shapes[profile].sum())
     one = torch.ones(1, 1)
-    found = observe(MGCLS, Sources(one, 40 * one, 0.3 * one, 8 * one, -one[0], profile=torch.tensor([[profile]])))
+    found = observe(
+        MGCLS, Sources(one, 40 * one, 0.3 * one, 8 * one, -one[0], profile=torch.tensor([[PROFILES.index(profile)]]))
+    )
     np.testing.assert_allclose(found[:, 0], expected, atol=3e-3)
 
 
@@ -70,7 +66,7 @@ def test_batched_inverse_matches_lapack():
 
 @pytest.mark.parametrize(("band", "phi_max"), [(MGCLS, 256), (even_band(800e6, 1088e6, 72), 1500)])
 def test_threshold_gives_the_stated_false_alarm_rate(band, phi_max):
-    spectra = whiten(noise(np.random.default_rng(0), len(band), 40_000))
+    spectra = whiten(band, noise(np.random.default_rng(0), len(band), 40_000))
     snr = Instrument(band, phi_max, CPU).search.peak(spectra.data, spectra.weight).snr
     assert (snr > band.false_alarm_snr(phi_max, 0.01)).float().mean() == pytest.approx(0.01, rel=0.2)
 
@@ -93,7 +89,7 @@ def test_stokes_i_model_is_right_and_only_fitted_to_signal():
     rng, log_freq = np.random.default_rng(0), np.log(MGCLS.freq_hz / MGCLS.reference_hz)[:, None]
     flux = np.repeat([0, -5, 5, 300], 500)
     values = torch.tensor(flux * np.exp(-1.3 * log_freq) + rng.standard_normal((12, 2000))).float()
-    total = fit_total_intensity(Response(MGCLS, CPU), values, torch.ones(12, 1))
+    total = fit_total_intensity(whiten(MGCLS, values.numpy() + 0j), values, torch.ones(12, 1))
     assert total.flux[:1000].isnan().all()
     assert (total.flux[1000:] / torch.tensor(flux[1000:])).median() == pytest.approx(1, abs=0.01)
     assert total.index[1500:].median() == pytest.approx(-1.3, abs=0.01)

@@ -6,8 +6,8 @@ import pytest
 from fields import QUIET, write
 
 from rmdl_task import InputError
-from rmdl_task.analysis.resolve import check_inputs_named
 from rmdl_task.cli import main
+from rmdl_task.driver.job import check_inputs_named
 from rmdl_task.parset.options import OPTIONS, Settings
 from rmdl_task.parset.reader import read_command_line, read_settings
 from rmdl_task.parset.render import parset_text, template

@@ -60,7 +60,7 @@ def test_the_component_table_is_a_whole_model():
     data, table = fits.getdata("Q.fits")[0] + 1j * fits.getdata("U.fits")[0], products["unet_components"]
     assert len(table) == np.nansum(products["unet_n_components"])
     misfit = [
-        data[:, y, x] - component_model(table[(table["y"] == y) & (table["x"] == x)], MGCLS)
+        data[:, y, x] - component_model(table[(table["y"] == y) & (table["x"] == x)], MGCLS, MGCLS.lambda0_sq_m2)
         for y, x in set(zip(table["y"], table["x"], strict=True))
     ]
     assert np.std(np.real(misfit)) == pytest.approx(0.9e-3, rel=0.08)

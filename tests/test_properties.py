@@ -11,11 +11,11 @@ from rmdl_task.driver import plan
 ALL = "rmclean, unet, cnn"
 
 
-@pytest.mark.parametrize("shape", [(7, 32), (5, 11)])
-def test_tiling_changes_nothing(shape, monkeypatch):
+@pytest.mark.parametrize("pixels", [7 * 32, 11])
+def test_tiling_changes_nothing(pixels, monkeypatch):
     keys = {**busy_field(32), "noise_file": None, "stages": ALL, "write_cubes": True, "phi_step": 10}
     whole = run(**keys, out_dir="whole")
-    monkeypatch.setattr(plan, "_tile_shape", lambda *_: shape)
+    monkeypatch.setattr(plan, "tile_size", lambda *_: pixels)
     tiled = run(**keys)
     assert_same_maps(whole, tiled, exact=False)
     first, second = (

@@ -29,7 +29,7 @@ def arguments(keys):
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(plan, "_tile_shape", lambda plan, *_: (4, plan.field.grid.shape[1]))
+    monkeypatch.setattr(plan, "tile_size", lambda setup, products, spectra: 4 * round(spectra**0.5))
 
 
 def test_a_finished_run_is_not_repeated_and_not_replaced_unasked(caplog):
@@ -118,7 +118,7 @@ def test_a_run_that_dies_while_publishing_never_mixes_products(renames, monkeypa
 def test_a_killed_run_resumes_and_a_second_run_is_kept_out(caplog):
     keys = {**busy_field(256, 0.05), "stages": "rmclean, unet", "workers": 2, "overwrite": False}
     with subprocess.Popen([sys.executable, "-m", "rmdl_task", *arguments(keys)], stderr=subprocess.DEVNULL) as process:
-        while not list(Path("out").glob(".rmdl_work/tiles/*.npy")):
+        while not list(Path("out").glob(".rmdl_work/tiles/*.npz")):
             assert process.poll() is None
             time.sleep(0.01)
         process.send_signal(signal.SIGSTOP)  # so that it cannot finish meanwhile
@@ -151,7 +151,7 @@ def test_dask_gives_the_same_products_when_a_worker_is_killed(small_tiles):
 
         def kill():
             deadline = time.monotonic() + 120
-            while not list(Path("out").glob(".rmdl_work/tiles/*.npy")) and time.monotonic() < deadline:
+            while not list(Path("out").glob(".rmdl_work/tiles/*.npz")) and time.monotonic() < deadline:
                 time.sleep(0.01)
             os.kill(victim, signal.SIGKILL)
             killed.append(not Path("out/snr.fits").exists())

@@ -1,14 +1,20 @@
 from pathlib import Path
 
 import numpy as np
+import polspectra
 import pytest
+from astropy.io import fits
 from astropy.table import Table
-from fields import BAND, refusal, run
+from fields import BAND, SIGMA, busy_field, refusal, run
 from signals import component, noise
 
 import rmdl_task
-from rmdl_task.inputs.positions import read_positions
-from rmdl_task.inputs.spectrum import read_spectrum
+from rmdl_task.cli import tools
+from rmdl_task.driver import plan
+from rmdl_task.faraday.flags import Flag
+from rmdl_task.faraday.telescopes import MGCLS
+from rmdl_task.inputs.tables import open_spectra
+from rmdl_task.outputs.table_sink import TableSink
 
 
 def columns(rm=40.0, second=0.0, flux=0.05):
@@ -16,59 +22,6 @@ def columns(rm=40.0, second=0.0, flux=0.05):
         np.random.default_rng(0), len(BAND)
     )
     return np.c_[BAND.freq_hz, np.full(len(BAND), 0.5), data.real, data.imag, np.full((len(BAND), 3), 1e-3)]
-
-
-def lines(separator=" ", table=None):
-    return [separator.join(map(repr, row)) for row in (columns() if table is None else table).tolist()]
-
-
-FORMS = {
-    "windows": "\ufeff" + "\r\n".join(lines()),
-    "commas_and_header": "\n".join(["Freq (Hz),I,Q,U,dI,dQ,dU", *lines(", ")]),
-    "semicolons_and_title": "\n".join(["My source", "", *(line + ";" for line in lines(";")), ";;;;;;;"]),
-    "tabs_and_comments": "\n".join(["# nu I Q U dI dQ dU", *(line + " # ok" for line in lines("\t"))]),
-    "quoted": "\n".join(f'"{line}"' for line in lines('","')),
-    "descending": "\n".join(lines()[::-1]),
-    "columns_reordered": "\n".join(["freq I I_err Q Q_err U U_err", *lines(table=columns()[:, [0, 1, 4, 2, 5, 3, 6]])]),
-    "more_columns_and_units": "\n".join(
-        [
-            ",note,U,dU,Q,dQ,I,dI,freq",
-            ",,Jy,Jy,Jy,Jy,Jy,Jy,Hz",
-            *(f"7,fine,{line}" for line in lines(",", columns()[:, [3, 6, 2, 5, 1, 4, 0]])),
-        ]
-    ),
-    "flagged_rows": "\n".join([*lines(), "1.5125e9 1 nan 1 1 1 1", "1.5375e9 1 1 1 1 0 0", "1.5625e9,1,,,1,1,1"]),
-}
-
-
-@pytest.mark.parametrize("text", FORMS.values(), ids=FORMS)
-def test_saved_forms_read_like_a_clean_file(text):
-    Path("s.txt").write_bytes(text.encode())
-    spectrum = read_spectrum(Path("s.txt"))
-    np.testing.assert_array_equal(
-        np.c_[spectrum.band.freq_hz, spectrum.i, spectrum.q, spectrum.u, spectrum.sigma], columns()[:, :5]
-    )
-    np.testing.assert_allclose(spectrum.band.width_hz, BAND.width_hz)
-
-
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("\n".join(lines(";")).replace(".", ","), "decimal point"),
-        ("\n".join(lines()).replace(".", ","), "decimal point"),
-        ("\n".join(lines(table=columns() / 1e6)), "in Hz"),
-        ("\n".join(lines(table=columns()[:, :6])), "6 columns"),
-        ("\n".join([*lines(), "1 2 3"]), "line 25 has 3 columns"),
-        ("\n".join(lines() + lines()[:1]), "twice"),
-        ("\n".join(["9O0e6 1 1 1 1 1 1", *lines()]), "line 1"),
-        ("\n".join(["freq I Q U V dQ dU", *lines()]), "are needed"),
-        ("# nothing", "no rows"),
-    ],
-    ids=range(9),
-)
-def test_ambiguous_files_are_refused(text, words):
-    Path("s.txt").write_text(text)
-    assert words in refusal(spectra="s.txt")
 
 
 def test_each_spectrum_gets_a_row_with_its_own_band():
@@ -107,26 +60,102 @@ def test_the_map_is_skipped_without_positions(caplog):
     assert "skipped" in caplog.text
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "name,ra,dec\n007,150,-30.5",
-        "\ufeffTargets\r\nID;RAJ2000;DEJ2000\r\n007;10:00:00;-30:30:00\r\n",
-        "# name ra dec\n007 10h00m00s -30d30m00s",
-        "ra\tdec\tname\tnote\ndeg\tdeg\t\t\n---\t---\t---\t---\n150\t-30.5\t007\ta, b; c",
-        None,
-    ],
-)
-def test_tables_of_positions(text):
-    if text:
-        Path("p.csv").write_bytes(text.encode())
-    else:
-        Table({"name": ["007"], "RA": [np.radians(150)], "Dec": [-30.5]}, units={"RA": "rad", "Dec": "deg"}).write(
-            "p.fits"
-        )
-    names, where = read_positions("p.csv" if text else "p.fits")
-    assert names == ["007"]
-    assert (where.ra.deg[0], where.dec.deg[0]) == pytest.approx((150, -30.5))
+def lossy_rows(count):
+    """Thin sources that have each lost their own channels, some of them a third of the band."""
+    rng, rows = np.random.default_rng(1), []
+    for number in range(count):
+        kept = (rng.random(len(BAND)) > 0.15) & (np.arange(len(BAND)) >= 8 * (number % 3 == 0))
+        row = columns(20.0 * number - 100)
+        row[:, 1:4] *= (BAND.freq_hz[:, None] / 1e9) ** -2
+        rows.append(row[kept])
+    return rows
+
+
+def write_polspectra(name, rows, **more):
+    freq, i, q, u, di, dq, du = ([row[:, column] for row in rows] for column in range(7))
+    count = len(rows)
+    where = np.linspace(10, 20, count), np.full(count, -30.0)
+    table = polspectra.from_arrays(*where, freq, i, di, q, dq, u, du, np.arange(count) + 7, 0.01, 0.01, 0, **more)
+    (table.write_FITS if name.endswith("fits") else table.write_VOTable)(name)
+
+
+def test_a_spectrum_has_the_same_answer_alone_and_among_others():
+    rows = lossy_rows(12)
+    for number, row in enumerate(rows):
+        np.savetxt(f"s{number}.txt", row)
+    keys = {"stages": "rmclean, unet, cnn", "write_cubes": True, "phi_step": 2}
+    together = run(spectra="s*.txt", **keys)
+    assert len(open_spectra("s*.txt", None).bands) <= 4
+    for number in (3, 7):
+        alone, row = run(spectra=f"s{number}.txt", **keys, out_dir="alone"), together["spectra"][number]
+        (own,) = alone["spectra"]
+        for name in ("unet_rm", "unet_pol_int", "unet_pol_angle", "unet_frac_pol", "stokes_i_model", "stokes_i_index"):
+            assert row[name] == pytest.approx(own[name], abs=0.05 * float(own[f"{name}_err"])), name
+            assert row[f"{name}_err"] == pytest.approx(own[f"{name}_err"], rel=0.02), name
+        for name in ("lambda0_sq", "resolution", "n_channels", "flags", "phiPeakPIfit_rm2", "ampPeakPIfitEff"):
+            assert row[name] == pytest.approx(own[name], rel=1e-3), name
+        faraday = together["spectra_faraday"][together["spectra_faraday"]["x"] == number]
+        for name in ("FDF_real_dirty", "RMSF_im", "unet_fdf_im"):
+            expected = alone["spectra_faraday"][name]
+            np.testing.assert_allclose(faraday[name], expected, atol=0.02 * np.abs(expected).max(), err_msg=name)
+
+
+@pytest.mark.parametrize("name", ["table.fits", "table.xml"])
+def test_polspectra_tables_give_what_text_files_give(name):
+    rows = lossy_rows(5)
+    rows[2][:, 2] = np.nan
+    for number, row in enumerate(rows):
+        np.savetxt(f"s{number}.txt", row)
+    write_polspectra(name, rows)
+    text, table = run(spectra="s*.txt", out_dir="text")["spectra"], run(spectra=name, catalogue=True)
+    assert table["spectra"]["name"].tolist() == ["7", "8", "9", "10", "11"]
+    assert table["spectra"]["flags"][2] == text["flags"][2] == Flag.NO_DATA
+    np.testing.assert_allclose(table["spectra"]["unet_rm"], [-100, -80, np.nan, -40, -20], atol=1.5)
+    np.testing.assert_allclose(table["spectra"]["unet_pol_int"], text["unet_pol_int"], rtol=1e-5)
+    np.testing.assert_allclose(table["spectra"]["ra"], np.linspace(10, 20, 5))
+    assert tools(["plot", "out", "10", "--output", "one.png"]) == 0
+
+
+def test_table_units_and_identifiers_are_read_and_other_files_refused():
+    row = columns()
+    given = {"freq": row[:, 0] / 1e6, "stokesQ": 1e3 * row[:, 2], "stokesU": 1e3 * row[:, 3]}
+    given |= dict.fromkeys(("stokesQ_error", "stokesU_error"), 1e3 * row[:, 5])
+    table = Table({name: [values] for name, values in given.items()}, units=["MHz", *["mJy/beam"] * 4])
+    table["cat_id"] = "J1234-56"
+    table.write("table.fits")
+    table[["freq", "stokesQ"]].write("other.fits")
+    assert "no column stokesu" in refusal(spectra="other.fits")
+    np.savetxt("blank.txt", row * [1, 1, np.nan, 1, 1, 1, 1])
+    assert "no spectrum with 4 valid channels" in refusal(spectra="blank.txt")
+    (found,) = run(spectra="table.fits")["spectra"]
+    assert (found["name"], found["unet_pol_int"]) == ("J1234-56", pytest.approx(0.05, rel=0.02))
+
+
+def test_channels_that_only_overlap_do_not_share_a_band():
+    np.savetxt("all.txt", columns())
+    np.savetxt("every_other.txt", columns()[::2])
+    np.savetxt("shifted.txt", np.c_[BAND.freq_hz + 5e6, columns()[:, 1:]])
+    assert sorted(band.width_hz[0] for band in open_spectra("*.txt", None).bands) == pytest.approx([25e6, 25e6, 50e6])
+
+
+def test_an_interrupted_run_on_spectra_resumes(monkeypatch, caplog):
+    write_polspectra("table.fits", [columns(10.0 * number) for number in range(6)])
+    monkeypatch.setattr(plan, "tile_size", lambda *_: 2)
+    allowed, add = iter(range(2)), TableSink.add
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(TableSink, "add", lambda *values: 1 / 0 if next(allowed, None) is None else add(*values))
+        run(spectra="table.fits")
+    np.testing.assert_allclose(run(spectra="table.fits", workers=2)["spectra"]["unet_rm"], 10 * np.arange(6), atol=1)
+    assert "Resuming: 2 of 3" in caplog.text
+
+
+def test_arrays_give_what_the_same_cubes_give():
+    products = run(**busy_field(16), stages="rmclean, unet, cnn", galactic_rm=3)
+    q, u, i = (fits.getdata(f"{stokes}.fits")[0] for stokes in "QUI")
+    keys = {"phi_max": 256, "phi_step": 4, "galactic_rm": 3, "workers": 2}
+    found = rmdl_task.analyse(MGCLS.freq_hz, q, u, SIGMA, i, width_hz=MGCLS.width_hz, **keys)
+    for name in ("unet_rm_residual", "rmclean_rm_residual", "cnn_p_complex"):
+        np.testing.assert_allclose(found[name], products[name], atol=0.02, err_msg=name)
 
 
 def test_arrays_in_memory():

@@ -89,15 +89,15 @@ def test_paper_pixels_lie_between_3_and_30_sigma():
 def test_paper_unet_learns():
     rng = np.random.default_rng(0)
     data = observed(component(MGCLS, rng.uniform(-40, 40, 400), rng.uniform(0, 3, 400)), 50, rng)[0]
-    recipe = paper_training.Recipe(width=4, epochs=14, observed=200, simulated=600, learning_rate=1e-2, batch=32)
+    recipe = paper_training.UNetTraining(width=4, epochs=14, observed=200, simulated=600, learning_rate=1e-2, batch=32)
     losses = paper_training.train_paper(
-        FaradayOperator(MGCLS, depth_axis_radm2(64, 2), CPU), whiten(data), recipe, 0
+        FaradayOperator(MGCLS, depth_axis_radm2(64, 2), CPU), whiten(MGCLS, data), recipe, 0
     ).card["history"]["validation"]
     assert min(losses) < 0.9 * losses[0]
 
 
 def test_paper_cnn_learns():
-    recipe = paper_cnn.Recipe(width=8, epochs=4, training=5000, validation=400, batch=32)
+    recipe = paper_cnn.ClassifierTraining(width=8, epochs=4, training=5000, validation=400, batch=32)
     assert min(paper_cnn.train_paper(MGCLS, recipe, 0, CPU).card["history"]["validation"]) < 0.62
 
 

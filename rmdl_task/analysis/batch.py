@@ -1,98 +1,64 @@
-"""What goes into one tile's recipe, and what comes out."""
+"""Spectra on one band, as every source hands them to the stages."""
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, fields, replace
 
 import numpy as np
 import torch
 
 from ..faraday.response import Response
 from ..faraday.spectra import Spectra
-from ..faraday.stokes_i import TotalIntensity, fit_total_intensity, tie_to_total_intensity
-from ..outputs.products import COMPONENT_COLUMNS
-
-COMPONENT_DTYPE = np.dtype(
-    [("x", "i4"), ("y", "i4"), ("ra", "f8"), ("dec", "f8"), ("rank", "i2")]
-    + [(name, "f4") for name in (*COMPONENT_COLUMNS, "index", "index_err", "curvature")]
-    + [("thin", "i2"), ("slab", "i2"), ("leakage", "i2")]
-)
+from ..faraday.stokes_i import TotalIntensity, fit_total_intensity, with_stokes_i_prior
 
 
 def on_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    """As a contiguous float32 tensor, without a copy where none is needed."""
     return torch.from_numpy(np.require(values, np.float32, ["C", "W"])).to(device)
 
 
 @dataclass(frozen=True)
-class Pixels:
-    """Arrays are (channel, pixel), with NaN for flags. The foreground is (2, pixel): its RM and error."""
+class Batch:
+    """Fluxes and their rms are float32 (channel, spectrum) in the source's unit, with NaN for flags."""
 
+    row: np.ndarray  # (spectrum): the place of each in its source; for an image, the flattened pixel
     q: np.ndarray
     u: np.ndarray
-    sigma: np.ndarray
+    sigma: np.ndarray  # of Q or U
     i: np.ndarray | None = None
     sigma_i: np.ndarray | None = None
-    foreground: np.ndarray | None = None
+    foreground: np.ndarray | None = None  # (2, spectrum): the Galactic RM and its error, rad/m2
+    # (spectrum), for those that came with their own channels and only share a band to be analysed together.
+    own_lambda0_sq_m2: np.ndarray | None = None
 
     def __len__(self) -> int:
-        return self.q.shape[1]
+        return len(self.row)
 
-    def _given(self) -> dict[str, np.ndarray]:
-        return {name: values for name, values in vars(self).items() if values is not None}
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {field.name: values for field in fields(self) if (values := getattr(self, field.name)) is not None}
 
-    def take(self, rows: np.ndarray | slice) -> "Pixels":
-        # Indexing with an array would put the pixel axis first in memory.
-        pick = (lambda values: values[:, rows]) if isinstance(rows, slice) else (lambda values: values.take(rows, 1))
-        return Pixels(**{name: pick(values) for name, values in self._given().items()})
+    def take(self, spectra: np.ndarray | slice) -> "Batch":
+        """Those at these places in the batch."""
+        if isinstance(spectra, slice):
+            return Batch(**{name: values[..., spectra] for name, values in self._arrays().items()})
+        # Indexing with an array would put the spectrum axis first in memory.
+        return Batch(**{name: values.take(spectra, -1) for name, values in self._arrays().items()})
 
     @classmethod
-    def join(cls, parts: list["Pixels"]) -> "Pixels":
-        return cls(**{name: np.concatenate([getattr(part, name) for part in parts], 1) for name in parts[0]._given()})
+    def join(cls, parts: list["Batch"]) -> "Batch":
+        """One after the other. They must be on one band."""
+        return cls(**{name: np.concatenate([getattr(part, name) for part in parts], -1) for name in parts[0]._arrays()})
 
-    def whitened(self, device: torch.device) -> Spectra:
-        return Spectra.whiten(*(on_device(values, device) for values in (self.q, self.u, self.sigma)))
+    def whitened(self, response: Response) -> Spectra:
+        """Q and U over their noise, on the device of `response`."""
+        device = response.offset.device
+        spectra = Spectra.whiten(response, *(on_device(values, device) for values in (self.q, self.u, self.sigma)))
+        if self.own_lambda0_sq_m2 is None:
+            return spectra
+        return replace(spectra, own_reference=on_device(self.own_lambda0_sq_m2 * response.resolution_radm2, device))
 
-    def tied(self, response: Response) -> tuple[Spectra, TotalIntensity | None]:
-        """These pixels' whitened spectra, given what their Stokes I says of the spectral shape."""
-        spectra = self.whitened(response.device)
+    def with_stokes_i(self, response: Response) -> tuple[Spectra, TotalIntensity | None]:
+        """The whitened spectra, given what Stokes I says of their shape; and the model of Stokes I, if there is any."""
+        spectra = self.whitened(response)
         if self.i is None or self.sigma_i is None:
             return spectra, None
-        total = fit_total_intensity(
-            response, on_device(self.i, response.device), on_device(self.sigma_i, response.device)
-        )
-        return tie_to_total_intensity(response, spectra, total), total
-
-
-class Timings(dict[str, float]):
-    """Seconds spent, by stage."""
-
-    def add(self, spent: dict[str, float]) -> None:
-        for stage, seconds in spent.items():
-            self[stage] = self.get(stage, 0) + seconds
-
-    @contextmanager
-    def of(self, stage: str) -> Iterator[None]:
-        began = time.perf_counter()
-        yield
-        self.add({stage: time.perf_counter() - began})
-
-
-@dataclass
-class Results:
-    """Named arrays whose first axis is the pixel. Those of detected pixels are kept compact, to travel fast."""
-
-    count: int
-    everywhere: dict[str, np.ndarray] = field(default_factory=dict)
-    lit: np.ndarray = field(default_factory=lambda: np.zeros(0, int))
-    detected: dict[str, np.ndarray] = field(default_factory=dict)
-    components: np.ndarray = field(default_factory=lambda: np.zeros(0, COMPONENT_DTYPE))
-    seconds: Timings = field(default_factory=Timings)
-
-    def dense(self, name: str, *depths: int) -> np.ndarray:
-        if name in self.everywhere:
-            return self.everywhere[name]
-        values = np.full((self.count, *depths), np.nan, np.float32)
-        if name in self.detected:
-            values[self.lit] = self.detected[name]
-        return values
+        total = fit_total_intensity(spectra, *(on_device(part, spectra.data.device) for part in (self.i, self.sigma_i)))
+        return with_stokes_i_prior(spectra, total), total

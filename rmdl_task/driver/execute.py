@@ -22,13 +22,28 @@ from tqdm import tqdm
 from ..errors import InputError
 from ..networks.device import choose_device
 from ..parset.options import Settings
-from .plan import jobs_at_once
+from ..parset.values import size_bytes
 
 log = logging.getLogger(__name__)
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 _CONNECT_TIMEOUT_S = 10
 _LOG_EVERY_S = 10
+_GPU_PROCESSES = 4  # each holds a CUDA context and up to a fifth of the device's memory
+_WORKER_BYTES = 100e6  # the least in which a worker's tiles are still large enough to be fast
+
+
+def worker_count(settings: Settings) -> int:
+    """By default all cores, or as many as the memory limit gives room to work in."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return settings.workers or max(1, min(cores, int(size_bytes(settings.memory_limit) / _WORKER_BYTES)))
+
+
+def jobs_at_once(settings: Settings) -> int:
+    """How many tiles this machine works on at a time."""
+    if choose_device(settings.device).type == "cpu":
+        return worker_count(settings)
+    return min(worker_count(settings), _GPU_PROCESSES) if "synthesis" in settings.stages else 2
 
 
 @contextmanager
@@ -118,7 +133,7 @@ def _executor(settings: Settings, jobs: int, stack: ExitStack) -> tuple[Executor
     elif sys.platform == "linux" and not on_gpu:
         executor = _forked_pool(workers)
     else:
-        from joblib.externals import loky
+        import loky
 
         executor = loky.ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(os.getpid(),))
     stack.enter_context(executor)
@@ -148,16 +163,14 @@ def _completed(
                 yield flying.pop(future), future.result()
 
 
-def execute(
-    function: Callable[[Job], Result], jobs: Sequence[Job], settings: Settings, unit: str
-) -> Iterator[tuple[Job, Result]]:
+def execute(function: Callable[[Job], Result], jobs: Sequence[Job], settings: Settings) -> Iterator[tuple[Job, Result]]:
     """Results in the order in which they finish, with a progress bar on a terminal and log lines elsewhere."""
     logged_at, on_terminal = time.monotonic(), sys.stderr.isatty()
     tqdm.monitor_interval = 0  # its thread must not be alive when workers are forked
-    with tqdm(total=len(jobs), unit=f" {unit}", disable=not on_terminal, leave=False) as bar:
+    with tqdm(total=len(jobs), unit=" tiles", disable=not on_terminal, leave=False) as bar:
         for done, pair in enumerate(_completed(function, jobs, settings) if jobs else (), 1):
             yield pair
             bar.update()
             if not on_terminal and (time.monotonic() - logged_at > _LOG_EVERY_S or done == len(jobs)):
-                log.info("%d of %d %s done.", done, len(jobs), unit)
+                log.info("%d of %d tiles done.", done, len(jobs))
                 logged_at = time.monotonic()

@@ -21,15 +21,6 @@ MANIFEST, PARSET, LOG = "rmdl_run.json", "rmdl_resolved.in", "rmdl.log"
 MANIFEST_FORMAT = 1
 
 
-def check_disk_space(folder: Path, needed_bytes: int, purpose: str) -> None:
-    free = shutil.disk_usage(folder).free
-    if needed_bytes > free:
-        raise InputError(
-            f"{purpose} needs {needed_bytes / 1e9:.3g} GB, but the disk of out_dir has {free / 1e9:.3g} GB free. "
-            "Choose another out_dir, or write less: write_cubes = false, a region, or a larger phi_step."
-        )
-
-
 def read_manifest(path: Path) -> dict | None:
     if not path.exists():
         return None
@@ -48,7 +39,7 @@ class OutputFolder:
     def __init__(self, settings: Settings) -> None:
         self.settings, self.path, self.prefix = settings, Path(settings.out_dir), settings.prefix
         self.work = self.path / f".{self.prefix}rmdl_work"
-        self.stage, self.scratch = self.work / "products", self.work / "scratch"
+        self.stage, self.journal, self.scratch = (self.work / name for name in ("products", "tiles", "scratch"))
         self.inputs = input_files(settings)
         try:
             self._statuses, self.input_stamps = list(map(file_status, self.inputs)), stamps(self.inputs)
@@ -138,11 +129,11 @@ class OutputFolder:
         mark = self.work / "identity"
         if not (mark.exists() and mark.read_text() == identity):
             mark.unlink(missing_ok=True)
-            for folder in (self.work / "tiles", self.stage):
+            for folder in (self.journal, self.stage):
                 if folder.exists():
                     shutil.rmtree(folder)
             mark.write_text(identity or "")
-        for folder in (self.work / "tiles", self.stage):
+        for folder in (self.journal, self.stage):
             folder.mkdir(exist_ok=True)
 
     def publish(self, resolved: Settings, models: Iterable[Path]) -> None:

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ..errors import InputError
 from ..parset.options import Settings
 from ..parset.render import parset_text
 from ..version import VERSION
 from .folder import LOG, PARSET, OutputFolder
 
 log = logging.getLogger(__name__)
+_IMAGE_ONLY = ("freq_file", "noise_file", "noise_map", "region", "mask", "plot_positions")
 
 
 @contextmanager
@@ -31,7 +33,24 @@ def _recorded_log() -> Iterator[io.StringIO]:
         package.setLevel(level)
 
 
+def check_inputs_named(settings: Settings) -> None:
+    """Raises `InputError` unless the settings name one kind of input, and only keys that apply to it."""
+    separate = [key for key in ("stokes_q", "stokes_u", "stokes_i") if getattr(settings, key)]
+    given = separate[:1] + [key for key in ("cube", "spectra") if getattr(settings, key)]
+    if len(given) > 1:
+        raise InputError(f"Both {given[0]} and {given[1]} are set. Give one kind of input.")
+    if not given or (separate and not (settings.stokes_q and settings.stokes_u)):
+        raise InputError(
+            "Give both stokes_q and stokes_u, or cube, or spectra. rmdl_task --template prints a parset to start from."
+        )
+    for key in _IMAGE_ONLY if settings.spectra else ():
+        if getattr(settings, key):
+            raise InputError(f"{key} applies to images, but the input is spectra. Leave it out.")
+
+
 def run_job(settings: Settings) -> dict[str, Path]:
+    """Returns the published files by name."""
+    check_inputs_named(settings)
     folder = OutputFolder(settings)
     with _recorded_log() as record, folder.locked():
         if folder.holds_this_run():
@@ -41,14 +60,13 @@ def run_job(settings: Settings) -> dict[str, Path]:
             return folder.files()
         # Torch is imported only now, so that a repeated or refused run ends at once.
         from ..networks.device import choose_device
-        from .image_run import run_images
-        from .spectra_run import run_spectra
+        from .files import stage_products
 
         log.info("rmdl_task %s: %s on %s.", VERSION, ", ".join(settings.stages), choose_device(settings.device))
-        summary = (run_spectra if settings.spectra else run_images)(settings, folder)
-        text = "\n".join(["Finished.", *summary.lines()])
-        folder.staged(PARSET).write_text(parset_text(summary.settings), encoding="utf-8")
+        delivery, summary = stage_products(settings, folder)
+        text = "\n".join(["Finished.", *summary.lines(folder.path)])
+        folder.staged(PARSET).write_text(parset_text(delivery.settings), encoding="utf-8")
         folder.staged(LOG).write_text(f"{record.getvalue()}{text}\n", encoding="utf-8", errors="backslashreplace")
-        folder.publish(summary.settings, summary.models)
+        folder.publish(delivery.settings, [path for _, path in delivery.models])
         log.info("%s", text)
         return folder.files()

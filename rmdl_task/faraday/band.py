@@ -9,20 +9,23 @@ from numpy.typing import ArrayLike
 SPEED_OF_LIGHT_M_S = 299_792_458.0
 FWHM_PER_SIGMA = 2.354820045
 FALSE_ALARM_RATE = 1e-4
+SPREADS_PER_RESOLUTION = 1.1  # the RMSF's FWHM of 3.8 over the range of lambda^2, which is sqrt(12) of its spread
+TYPICAL_INDEX = -0.7  # of optically thin synchrotron emission
 MIN_CHANNELS = 4
 MAX_CHANNELS = 16_384
 
 
 @dataclass(frozen=True, eq=False)
 class Band:
-    """Channels in ascending frequency, with the relative weight (inverse variance) typical of each."""
+    """Channels in ascending frequency, with the inverse variance typical of each, scaled to sum to 1."""
 
     freq_hz: np.ndarray
     width_hz: np.ndarray
-    weight: np.ndarray
+    inverse_variance: np.ndarray
 
     @classmethod
     def of(cls, freq_hz: ArrayLike, width_hz: ArrayLike | None = None, noise: ArrayLike = 1.0) -> "Band":
+        """From channel centres, their widths (inferred if not given) and their rms noise in any unit."""
         freq = np.asarray(freq_hz, float)
         width = infer_widths_hz(freq) if width_hz is None else np.broadcast_to(np.asarray(width_hz, float), freq.shape)
         weight = np.broadcast_to(np.asarray(noise, float), freq.shape) ** -2.0
@@ -42,7 +45,7 @@ class Band:
 
     @cached_property
     def lambda0_sq_m2(self) -> float:
-        return float(self.weight @ self.lambda_sq_m2)
+        return float(self.inverse_variance @ self.lambda_sq_m2)
 
     @property
     def reference_hz(self) -> float:
@@ -50,12 +53,12 @@ class Band:
 
     @cached_property
     def lambda_sq_spread_m2(self) -> float:
-        return float(self.weight @ (self.lambda_sq_m2 - self.lambda0_sq_m2) ** 2) ** 0.5
+        return float(self.inverse_variance @ (self.lambda_sq_m2 - self.lambda0_sq_m2) ** 2) ** 0.5
 
     @property
     def resolution_radm2(self) -> float:
         """Near the RMSF's FWHM for a filled band, but it follows gaps and weights."""
-        return 1.1 / self.lambda_sq_spread_m2
+        return SPREADS_PER_RESOLUTION / self.lambda_sq_spread_m2
 
     @property
     def half_sensitivity_radm2(self) -> float:

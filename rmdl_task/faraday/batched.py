@@ -4,8 +4,9 @@ The pixel axis is always last, so that every step is one long vector operation o
 A complex spectrum is a real tensor of shape (..., 2, channel, pixel).
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -13,11 +14,11 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class PerPixel:
-    """A record whose fields are tensors, or such records, that end in the pixel axis."""
+    """A record whose tensors, its own and those of records within it, end in the pixel axis."""
 
     def take(self, pixels: Tensor | slice) -> Self:
         parts = (getattr(self, field.name) for field in fields(self))
-        return type(self)(*(part.take(pixels) if isinstance(part, PerPixel) else take(part, pixels) for part in parts))
+        return type(self)(*(_take_part(part, pixels) for part in parts))
 
     def put(self, pixels: Tensor, other: Self) -> None:
         for field in fields(self):
@@ -26,6 +27,17 @@ class PerPixel:
                 mine.put(pixels, theirs)
             else:
                 mine.scatter_(-1, pixels.expand_as(theirs), theirs)
+
+
+def _take_part(part: Any, pixels: Tensor | slice) -> Any:
+    if isinstance(part, PerPixel):
+        return part.take(pixels)
+    return take(part, pixels) if isinstance(part, Tensor) else part
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """`torch.cat`, which does not copy a lone part."""
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
 def take(values: Tensor, pixels: Tensor | slice) -> Tensor:
@@ -50,6 +62,11 @@ def times(spectrum: Tensor, real: Tensor, imag: Tensor) -> Tensor:
     product[..., 0, :, :].addcmul_(im, imag, value=-1)
     product[..., 1, :, :].addcmul_(re, imag)
     return product
+
+
+def scaled(spectra: Tensor, amplitude: Tensor) -> Tensor:
+    """Spectra (component, 2, channel, pixel) times complex amplitudes (component, 2, pixel)."""
+    return times(spectra, amplitude[:, :1], amplitude[:, 1:])
 
 
 def power(spectrum: Tensor) -> Tensor:

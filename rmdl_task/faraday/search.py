@@ -9,7 +9,6 @@ from torch import Tensor
 
 from .batched import PerPixel, times_i
 from .response import Response
-from .spectra import TYPICAL_INDEX
 
 STEPS_PER_RESOLUTION = 5
 _TEMPLATE_BLOCK = 2**21  # channels times depths made at once
@@ -23,22 +22,21 @@ class Peak(PerPixel):
 
 
 class DepthSearch:
-    """Searches depths from -limit to limit, in units of the resolution."""
+    """Searches depths from -max_depth to max_depth, in units of the resolution."""
 
-    def __init__(self, response: Response, limit: float) -> None:
-        self.response, self.limit = response, limit
-        half = max(2, math.ceil(limit * STEPS_PER_RESOLUTION))
-        self.step = limit / half
-        self.depths = self.step * torch.arange(-half, half + 1, device=response.device)
-        self._blocks = self.depths.split(max(1, _TEMPLATE_BLOCK // len(response.band)))
+    def __init__(self, response: Response, max_depth: float) -> None:
+        self.response, self.max_depth = response, max_depth
+        half = max(2, math.ceil(max_depth * STEPS_PER_RESOLUTION))
+        self.step = max_depth / half
+        self.depths = self.step * torch.arange(-half, half + 1, device=response.offset.device)
+        self._blocks = self.depths.split(max(1, _TEMPLATE_BLOCK // len(response.offset)))
         self._kept = [self._templates(block) for block in self._blocks[:_KEPT_BLOCKS]]
         # On a CPU the products of one chunk should stay in cache.
-        cells = 2**26 if response.device.type == "cuda" else 2**17 if len(self.depths) < 512 else 2**22
+        cells = 2**26 if response.offset.device.type == "cuda" else 2**17 if len(self.depths) < 512 else 2**22
         self._chunk = max(64, cells // len(self.depths))
 
     def _templates(self, depths: Tensor) -> tuple[Tensor, Tensor]:
-        index = torch.full_like(depths, TYPICAL_INDEX)
-        shape = self.response.shapes(depths[None], None, index, torch.ones_like(index))[0][0]
+        shape = self.response.template(depths, torch.ones_like(depths))
         return torch.cat([shape, times_i(shape)], -1).flatten(0, 1), shape.square().sum(0).add_(1e-12)
 
     def _all_templates(self) -> Iterator[tuple[Tensor, Tensor]]:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from .band import TYPICAL_INDEX
 from .batched import PerPixel, diagonal, inverse, solve
-from .response import Response
-from .spectra import TYPICAL_INDEX, TYPICAL_INDEX_SPREAD, Spectra
+from .spectra import TYPICAL_INDEX_SPREAD, Spectra
 
 MIN_SNR = 5.0
 INDEX_MISMATCH = 0.7  # how far the polarised index may stray from that of Stokes I, 1 sigma
@@ -28,16 +28,22 @@ class TotalIntensity(PerPixel):
     curvature: Tensor
     poor: Tensor  # whether the model misses the data badly
 
+    def shape(self, spectra: Spectra) -> Tensor:
+        """(channel, pixel): the model over its flux, or 1 where there is none."""
+        log_freq = spectra.response.log_freq - spectra.reference_log_freq
+        return (self.index * log_freq + self.curvature * log_freq.square()).nan_to_num(0.0).exp()
 
-def fit_total_intensity(response: Response, values: Tensor, sigma: Tensor) -> TotalIntensity:
+
+def fit_total_intensity(spectra: Spectra, values: Tensor, sigma: Tensor) -> TotalIntensity:
     """Gauss-Newton on (channel, pixel) values, in linear space so that negative channels count as they should."""
+    response = spectra.response
     weight = (sigma**-2.0 + values * 0).nan_to_num(0.0, 0.0, 0.0)
     values = values.nan_to_num(0.0, 0.0, 0.0)
     typical = (TYPICAL_INDEX * response.log_freq).exp()
     information = (weight * typical.square()).sum(0)
     level = (weight * typical * values).sum(0) / information
-    lit = level * information.sqrt() >= MIN_SNR
-    level = torch.where(lit, level, 1.0)
+    detected = level * information.sqrt() >= MIN_SNR
+    level = torch.where(detected, level, 1.0)
     values = values / level
     weight = 1 / (1 / (weight * level.square()) + (_CALIBRATION_FLOOR * typical).square())
 
@@ -54,16 +60,21 @@ def fit_total_intensity(response: Response, values: Tensor, sigma: Tensor) -> To
         terms = terms + solve(curvature, gradient).clamp(-2, 2)
 
     reduced = (weight * (values - model).square()).sum(0) / (weight.sign().sum(0) - 2).clamp_min(1)
-    errors = (diagonal(inverse(curvature)) * reduced.clamp_min(1)).sqrt()
+    # The terms move from the band's reference frequency to each spectrum's own.
+    x, one = spectra.reference_log_freq, torch.ones_like(level)
+    move = torch.stack([torch.stack([one, x, x * x]), torch.stack([0 * x, one, 2 * x])])
+    errors = (((move[:, :, None] * inverse(curvature)).sum(1) * move).sum(1) * reduced.clamp_min(1)).sqrt()
+    terms = torch.cat([(move * terms).sum(1), terms[2:]])
     flux = level * terms[0].exp()
-    found = torch.where(lit, torch.stack([flux, flux * errors[0], terms[1], errors[1], terms[2]]), torch.nan)
-    return TotalIntensity(found[0], found[1], found[2], found[3], found[4], lit & (reduced > _WORST_REDUCED_CHI2))
+    found = torch.where(detected, torch.stack([flux, flux * errors[0], terms[1], errors[1], terms[2]]), torch.nan)
+    return TotalIntensity(found[0], found[1], found[2], found[3], found[4], detected & (reduced > _WORST_REDUCED_CHI2))
 
 
-def tie_to_total_intensity(response: Response, spectra: Spectra, total: TotalIntensity) -> Spectra:
+def with_stokes_i_prior(spectra: Spectra, total: TotalIntensity) -> Spectra:
     """Centre the prior on the polarised index on that of Stokes I, and give the model its curvature."""
     usable = total.flux.isfinite() & ~total.poor
     spread = (total.index_err.square() + INDEX_MISMATCH**2).sqrt().clamp_max(TYPICAL_INDEX_SPREAD)
     prior = torch.where(usable, torch.stack([total.index, spread]), spectra.index_prior)
-    bend = (torch.where(usable, total.curvature, 0.0) * response.log_freq.square()).exp()
+    log_freq = spectra.response.log_freq - spectra.reference_log_freq
+    bend = (torch.where(usable, total.curvature, 0.0) * log_freq.square()).exp()
     return replace(spectra, weight=spectra.weight * bend, index_prior=prior)

@@ -1,36 +1,47 @@
 """One spectrum with its own channels, from a text file or a row of a table."""
 
 from dataclasses import dataclass
-from pathlib import Path
+from functools import cached_property
 
 import numpy as np
 
-from ..faraday.band import Band
+from ..faraday.band import MIN_CHANNELS, SPEED_OF_LIGHT_M_S, infer_widths_hz
 from .frequencies import check_frequencies
-from .text import read_columns
 
 
-@dataclass(frozen=True)
-class TextSpectrum:
+@dataclass(frozen=True, eq=False)
+class Spectrum:
+    """Its usable channels, in ascending frequency. Fluxes are in Jy."""
+
     name: str
-    band: Band
-    q: np.ndarray
-    u: np.ndarray
-    sigma: np.ndarray
-    i: np.ndarray | None
-    sigma_i: np.ndarray | None
+    freq_hz: np.ndarray
+    width_hz: np.ndarray
+    values: np.ndarray  # (5, channel): Q, U, their rms, and I and its rms, which may be NaN
 
+    @classmethod
+    def of(cls, name: str, columns: dict[str, np.ndarray], origin: str) -> "Spectrum":
+        """From the columns freq, q, u, dq and du, and any of i, di and width; in Hz and Jy, and in any row order.
 
-def read_spectrum(path: Path) -> TextSpectrum:
-    column = read_columns(path)
-    check_frequencies(column["freq"], str(path))
-    column = {name: values[np.argsort(column["freq"])] for name, values in column.items()}
-    sigma = (column["dq"] + column["du"]) / 2
-    good = np.isfinite(column["q"] + column["u"] + sigma) & (np.minimum(column["dq"], column["du"]) > 0)
-    good &= (column["q"] != 0) | (column["u"] != 0)
-    band = Band.of(column["freq"][good], Band.of(column["freq"], column.get("width")).width_hz[good], sigma[good])
-    total = sigma_total = None
-    if "i" in column:
-        total = np.where(column["i"] != 0, column["i"], np.nan)[good]
-        sigma_total = np.where(column["di"] > 0, column["di"], sigma)[good]
-    return TextSpectrum(path.stem, band, column["q"][good], column["u"][good], sigma[good], total, sigma_total)
+        A channel is dropped if it has a blank, no error, or Q and U both exactly 0. `origin` names it in messages.
+        """
+        check_frequencies(columns["freq"], origin)
+        order, blank = np.argsort(columns["freq"]), np.full(len(columns["freq"]), np.nan)
+        keys = ("freq", "width", "q", "u", "dq", "du", "i", "di")
+        freq, width, q, u, dq, du, i, di = np.stack([columns.get(key, blank) for key in keys])[:, order]
+        sigma = (dq + du) / 2
+        good = np.isfinite(q + u + sigma) & (np.minimum(dq, du) > 0) & ((q != 0) | (u != 0))
+        if len(freq) >= MIN_CHANNELS and not (width > 0).all():
+            width = infer_widths_hz(freq)
+        values = np.stack([q, u, sigma, np.where(i != 0, i, np.nan), np.where(di > 0, di, sigma)])
+        return cls(name, freq[good], width[good], values[:, good].astype(np.float32))
+
+    def __len__(self) -> int:
+        return len(self.freq_hz)
+
+    @cached_property
+    def lambda_sq_moments_m2(self) -> tuple[float, float]:
+        """The mean and standard deviation of its channels' lambda^2, weighted by inverse variance."""
+        share, lambda_sq_m2 = self.values[2].astype(float) ** -2, (SPEED_OF_LIGHT_M_S / self.freq_hz) ** 2
+        share /= share.sum()
+        mean = share @ lambda_sq_m2
+        return mean, (share @ (lambda_sq_m2 - mean) ** 2) ** 0.5

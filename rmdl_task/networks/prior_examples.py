@@ -9,14 +9,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..faraday.fitting.thin_fit import Brightest, Instrument
+from ..faraday.fitting.instrument import Instrument
+from ..faraday.fitting.thin_fit import ThinFit
 from ..faraday.simulate.population import random_instrument
 from ..faraday.simulate.sources import Draw
 from .model_file import Trained
 from .training import Loss, Schedule, split, train
 
 log = logging.getLogger(__name__)
-Maker = Callable[[Instrument, int, Draw, Brightest | None], list[Tensor]]
+Maker = Callable[[Instrument, int, Draw, ThinFit | None], list[Tensor]]
 
 
 def across_bands(make: Maker, count: int, bands: int, seed: int, device: torch.device) -> list[Tensor]:
@@ -34,7 +35,7 @@ def across_bands(make: Maker, count: int, bands: int, seed: int, device: torch.d
     return pool
 
 
-def in_one_band(make: Maker, instrument: Instrument, observed: Brightest, count: int, seed: int) -> list[Tensor]:
+def in_one_band(make: Maker, instrument: Instrument, observed: ThinFit, count: int, seed: int) -> list[Tensor]:
     """About `count` examples drawn like the observed spectra; fewer where many channels make each one slow."""
     draw = Draw(seed, instrument.device)
     count = min(count, max(4096, 2**24 // len(instrument.band)))

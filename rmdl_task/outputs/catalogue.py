@@ -8,7 +8,7 @@ import numpy as np
 from astropy.coordinates import SkyCoord
 from rmtable import RMTable
 
-from ..faraday.band import FWHM_PER_SIGMA
+from ..faraday.band import FWHM_PER_SIGMA, Band
 from ..version import VERSION
 from .headers import ascii_text
 from .products import PRODUCTS, unit_of
@@ -49,6 +49,19 @@ _ALWAYS = {
     "galactic_rm": "galactic_rm",
     "galactic_rm_err": "galactic_rm_err",
 }
+
+
+def survey_columns(band: Band) -> dict:
+    """The standard's columns that follow from the band alone."""
+    return {
+        "minfreq": band.freq_hz[0],
+        "maxfreq": band.freq_hz[-1],
+        "channelwidth": np.median(band.width_hz),
+        "Nchan": len(band),
+        "reffreq_pol": band.reference_hz,
+        "reffreq_I": band.reference_hz,
+        "rmsf_fwhm": band.resolution_radm2,
+    }
 
 
 def write_catalogue(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..analysis.results import COMPONENT_VALUES
 from ..parset.options import Settings
 
 FLUX = "flux"  # stands for the unit of the input
@@ -21,6 +22,10 @@ class Product:
 
     def planes(self, depths: int) -> tuple[int, ...]:
         return {"": (), "depth": (depths,), "lag": (2 * depths + 1,)}[self.axis]
+
+    def bytes_each(self, depths: int) -> int:
+        """For one pixel or spectrum."""
+        return np.dtype(self.dtype).itemsize * int(np.prod(self.planes(depths)))
 
 
 def _with_error(name: str, unit: str, meaning: str, *needs: str) -> list[Product]:
@@ -79,23 +84,25 @@ PRODUCTS = {
         ),
     ]
 }
-
-COMPONENT_COLUMNS = {
-    "rm": DEPTH,
-    "rm_err": DEPTH,
-    "fwhm": DEPTH,
-    "fwhm_err": DEPTH,
-    "pol_int": FLUX,
-    "pol_int_err": FLUX,
-    "pol_angle": "deg",
-    "pol_angle_err": "deg",
+# Too dear to make for every pixel of an image.
+EXTRA_PRODUCTS = {
+    product.name: product
+    for product in [
+        Product("sigmaAddC", "", "Scatter about a thin source beyond the noise, in units of it", ("rmclean",)),
+        Product("mom2CCFDF", DEPTH, "Second moment of the clean components", ("rmclean",)),
+    ]
 }
+_COMPONENT_UNITS = {"ra": "deg", "dec": "deg", "sigma": DEPTH, "delta": DEPTH}
 
 
-def planned_products(settings: Settings, has_stokes_i: bool, has_foreground: bool) -> list[Product]:
-    extras = {"stokes_i": has_stokes_i, "galactic": has_foreground, "cubes": settings.write_cubes}
-    available = {*settings.stages, *(name for name, present in extras.items() if present)}
-    return [product for product in PRODUCTS.values() if available.issuperset(product.needs)]
+def planned_products(
+    settings: Settings, has_stokes_i: bool, has_foreground: bool, extras: tuple[str, ...] = ()
+) -> list[Product]:
+    """Those that a run makes. `extras` are the names of the dear ones that its sink wants."""
+    given = {"stokes_i": has_stokes_i, "galactic": has_foreground, "cubes": settings.write_cubes}
+    available = {*settings.stages, *(name for name, present in given.items() if present)}
+    wanted = [*PRODUCTS.values(), *(EXTRA_PRODUCTS[name] for name in extras)]
+    return [product for product in wanted if available.issuperset(product.needs)]
 
 
 def unit_of(unit: str, flux_unit: str) -> str:
@@ -103,15 +110,7 @@ def unit_of(unit: str, flux_unit: str) -> str:
 
 
 def component_units(flux_unit: str) -> dict[str, str]:
-    return {"ra": "deg", "dec": "deg"} | {name: unit_of(unit, flux_unit) for name, unit in COMPONENT_COLUMNS.items()}
-
-
-def complex_parts(pattern: str, values: np.ndarray) -> dict[str, np.ndarray]:
-    return {
-        pattern.format("real"): values.real,
-        pattern.format("im"): values.imag,
-        pattern.format("tot"): np.abs(values),
-    }
+    return _COMPONENT_UNITS | {name: unit_of(PRODUCTS[f"unet_{name}"].unit, flux_unit) for name in COMPONENT_VALUES}
 
 
 def reference_table() -> str:

@@ -1,92 +1,139 @@
-"""The tables that take the place of maps and cubes when the input is text spectra."""
+"""The sink of a run on spectra: tables take the place of maps and cubes."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from astropy.coordinates import SkyCoord
 from astropy.io import fits
-from astropy.table import Table, vstack
+from astropy.table import Table
 
-from ..analysis.batch import COMPONENT_DTYPE, Results
-from ..analysis.recipe import Setup
-from ..driver.folder import OutputFolder
+from ..analysis.results import Results, Timings
+from ..faraday.band import MIN_CHANNELS, SPREADS_PER_RESOLUTION, Band
+from ..inputs.source import Tile
+from ..inputs.tables import TableSource
+from .file_sink import DEFAULT_SPECTRA, Delivery, FileSink, Records
 from .fits_writer import write_table
-from .headers import ascii_text, provenance
-from .products import DEPTH, Product, component_units, planned_products, unit_of
-from .summary import model_notes
-
-UNIT = "Jy"
-EXTRA_COLUMNS = {
-    "ra": "deg",
-    "dec": "deg",
-    "n_channels": "",
-    "lambda0_sq": "m2",
-    "resolution": DEPTH,
-    "phi_max": DEPTH,
-    "threshold": "",
-    "sigmaAddC": "",
-    "mom2CCFDF": DEPTH,
-}
+from .headers import ascii_text
+from .products import DEPTH, unit_of
+from .sink import Record, RowSink
+from .summary import Summary, band_text, count_flags
+from .views import row_view
 
 
-def _table(
-    names: list[str], setups: list[Setup], results: list[Results], products: list[Product], where: SkyCoord | None
-) -> Table:
-    table = Table({"name": [ascii_text(name) for name in names]})
-    for product in products:
-        if not product.axis:
-            table[product.name] = np.concatenate([found.dense(product.name) for found in results])
-            table[product.name].unit = unit_of(product.unit, UNIT) or None
-    table["ra"], table["dec"] = (np.nan, np.nan) if where is None else (where.ra.deg, where.dec.deg)
-    table["n_channels"] = np.array([len(setup.band) for setup in setups], np.int32)
-    table["lambda0_sq"], table["resolution"] = np.array(
-        [(setup.band.lambda0_sq_m2, setup.band.resolution_radm2) for setup in setups]
-    ).T
-    table["phi_max"], table["threshold"] = np.array(
-        [(setup.settings.phi_max, setup.settings.threshold) for setup in setups]
-    ).T
-    for name in ("sigmaAddC", "mom2CCFDF") if "rmclean" in setups[0].settings.stages else ():
-        table[name] = np.concatenate([found.dense(name) for found in results])
-    for name in set(EXTRA_COLUMNS) & set(table.colnames):
-        table[name].unit = EXTRA_COLUMNS[name] or None
-    return table
+class TableSink(FileSink):
+    extras = ("sigmaAddC", "mom2CCFDF")
 
+    def __init__(self, source: TableSource, delivery: Delivery) -> None:
+        self.source, self.delivery = source, delivery
+        self.rows = RowSink(delivery.products, delivery.setups)
 
-def _faraday_table(results: list[Results], products: list[Product]) -> Table:
-    """The cubes' counterpart: a row for each spectrum and depth."""
-    parts = []
-    for row, found in enumerate(results):
-        depths = found.everywhere["phi"][0]
-        part = Table({"x": np.full(len(depths), row, np.int32), "phi": depths}, units={"phi": DEPTH})
-        for product in products:
-            if product.axis:
-                values = found.dense(product.name, len(depths))[0]
-                part[product.name] = values[(len(values) - len(depths)) // 2 :][: len(depths)]
-                part[product.name].unit = unit_of(product.unit, UNIT) or None
-        parts.append(part)
-    return vstack(parts)
+    def file_names(self) -> list[str]:
+        return ["spectra.fits", "spectra_faraday.fits", *super().file_names()]
 
+    def bytes_needed(self) -> int:
+        # The tiles' records hold as much again until the end.
+        return 2 * sum(
+            len(batch) * product.bytes_each(len(setup.depths_radm2))
+            for batch, setup in zip(self.source.batches, self.delivery.setups, strict=True)
+            for product in self.delivery.products
+        )
 
-def _write(path: Path, table: Table, history: fits.Header) -> None:
-    fits.HDUList([fits.PrimaryHDU(header=history), fits.table_to_hdu(table)]).writeto(path)
+    def add(self, tile: Tile, results: Results) -> Record:
+        depths = self.delivery.setups[tile.band_number].depths_radm2
+        return self.rows.add(tile, results) | {"phi": depths}
 
+    def _own_band_columns(self) -> Table:
+        """What is the band's for an image, and each spectrum's own here."""
+        spectra, search = self.source.spectra, np.empty((self.source.count, 2))
+        blank = (np.nan, np.nan)
+        mean, spread = np.array([own.lambda_sq_moments_m2 if len(own) >= MIN_CHANNELS else blank for own in spectra]).T
+        for batch, setup in zip(self.source.batches, self.delivery.setups, strict=True):
+            search[batch.row] = setup.phi_max_radm2, setup.threshold
+        columns = {
+            **dict(zip(("ra", "dec"), self.source.position_deg, strict=True)),
+            "n_channels": np.array(list(map(len, spectra)), np.int32),
+            "lambda0_sq": mean,
+            "resolution": SPREADS_PER_RESOLUTION / spread,
+            "phi_max": search[:, 0],
+            "threshold": search[:, 1],
+        }
+        return Table(
+            columns, units={"ra": "deg", "dec": "deg", "lambda0_sq": "m2", "resolution": DEPTH, "phi_max": DEPTH}
+        )
 
-def write_tables(
-    names: list[str], setups: list[Setup], results: list[Results], where: SkyCoord | None, folder: OutputFolder
-) -> Table:
-    """Returns the main table, with a row for each spectrum."""
-    settings, made = folder.settings, {name for found in results for name in found.everywhere}
-    products = planned_products(settings, "stokes_i_mean" in made, "galactic_rm" in made)
-    table, history = (
-        _table(names, setups, results, products, where),
-        provenance(settings, model_notes(setups[0].models)),
-    )
-    _write(folder.staged("spectra.fits"), table, history)
-    if settings.write_cubes:
-        _write(folder.staged("spectra_faraday.fits"), _faraday_table(results, products), history)
-    if "unet" in settings.stages:
-        parts = [found.components for found in results]
-        for row, part in enumerate(parts):
-            part["x"], part["ra"], part["dec"] = row, table["ra"][row], table["dec"][row]
-        write_table(folder.staged("unet_components.fits"), COMPONENT_DTYPE, component_units(UNIT), parts, history)
-    return table
+    def _write_faraday_spectra(self, records: Records) -> None:
+        """The cubes' counterpart: a row for each spectrum and depth."""
+        cubes = [product for product in self.delivery.products if product.axis]
+        dtype = np.dtype([("x", "i4"), ("phi", "f8"), *((product.name, "f4") for product in cubes)])
+
+        def parts() -> Iterator[np.ndarray]:
+            for record in records():
+                depths = len(record["phi"])
+                part = np.empty((len(record["row"]), depths), dtype)
+                part["x"], part["phi"] = record["row"][:, None], record["phi"]
+                for product in cubes:
+                    values = record[product.name]
+                    part[product.name] = values[:, (values.shape[1] - depths) // 2 :][:, :depths]
+                yield part.ravel()
+
+        units = {"phi": DEPTH} | {product.name: unit_of(product.unit, self.source.unit) for product in cubes}
+        write_table(self.delivery.path("spectra_faraday.fits"), dtype, units, parts(), self.delivery.history)
+
+    def _write_catalogue(self, table: Table) -> None:
+        from .catalogue import survey_columns, write_catalogue
+
+        def value(name: str) -> np.ndarray:
+            return np.asarray(table[name], float) if name in table.colnames else np.full(len(table), np.nan)
+
+        source = self.source
+        blank = dict.fromkeys(survey_columns(source.bands[0]), np.nan) | {"Nchan": 0}
+        survey = Table(
+            [
+                survey_columns(Band.of(own.freq_hz, own.width_hz, own.values[2])) if len(own) >= MIN_CHANNELS else blank
+                for own in source.spectra
+            ]
+        )
+        path, from_unet = self.delivery.path("catalogue.fits"), "unet" in self.delivery.settings.stages
+        write_catalogue(path, source.names, source.positions, value, dict(survey.columns), from_unet, source.unit)
+
+    def _summary(self, table: Table, seconds: Timings) -> Summary:
+        def span(name: str) -> str:
+            return f"{np.nanmin(table[name]):.3g} to {np.nanmax(table[name]):.3g}"
+
+        bands, detected = self.source.bands, int(np.count_nonzero(table["snr"] >= table["threshold"]))
+        facts = {
+            "Band": band_text(bands[0]) + f", and {len(bands) - 1} more" * (len(bands) > 1),
+            "Resolution": f"{span('resolution')} rad/m2",
+            "Noise": f"{span('noise')} {self.source.unit} over the band",
+            "Detected": f"{detected} of {len(table)} spectra",
+        }
+        return Summary(facts, count_flags(np.asarray(table["flags"])), seconds, detected)
+
+    def _draw(self, table: Table, summary: Summary) -> None:
+        from .figures.saving import Gallery
+        from .figures.spectrum import draw_spectrum
+
+        gallery = Gallery(self.delivery.folder, self.delivery.settings.prefix)
+        for number, row in enumerate(np.argsort(-table["snr"])[:DEFAULT_SPECTRA], 1):
+            draw_spectrum(gallery, f"spectrum_{number}", row_view(self.delivery.setups, self.source, row))
+        values = {name: np.asarray(table[name]) for name in table.colnames}
+        self.write_report(gallery, summary, values, Path(str(self.delivery.settings.spectra)).name)
+
+    def finish(self, records: Records, seconds: Timings) -> Summary:
+        delivery, source = self.delivery, self.source
+        units = {product.name: unit_of(product.unit, source.unit) for product in delivery.products if not product.axis}
+        found = self.rows.gather(records(), units)
+        self.write_components([found.pop("components")], source.unit, {})
+        table = Table({"name": list(map(ascii_text, source.names)), **found}, units=units)
+        table.update(self._own_band_columns())
+        fits.HDUList([fits.PrimaryHDU(header=delivery.history), fits.table_to_hdu(table)]).writeto(
+            delivery.path("spectra.fits")
+        )
+        if delivery.settings.write_cubes:
+            self._write_faraday_spectra(records)
+        if delivery.settings.catalogue and source.on_sky and delivery.has_rms:
+            self._write_catalogue(table)
+        summary = self._summary(table, seconds)
+        if delivery.settings.plots:
+            self._draw(table, summary)
+        return summary

@@ -8,11 +8,12 @@ import torch
 from astropy.io import fits
 from scipy import ndimage
 
+from ..driver.job import run_job
 from ..errors import InputError
 from ..faraday.band import FWHM_PER_SIGMA
 from ..faraday.simulate.sources import Sources, observe
 from ..faraday.telescopes import MGCLS
-from ..task import run
+from ..parset.reader import read_settings
 from .mock_cubes import write_mock_cubes
 
 SIZE, BEAM_PIXELS = 256, 3.5
@@ -119,7 +120,7 @@ def run_demo(folder: Path) -> str:
     rng = np.random.default_rng(0)
     cluster = make_cluster(rng)
     write_mock_cubes(folder, MGCLS, *observe_cluster(cluster, rng), BEAM_PIXELS)
-    files = run(parset)
+    files = run_job(read_settings(parset))
     lines = [f"  {name:<52}{value:7.3g}" for name, value in compare_with_truth(cluster, files).items()]
     return "\n".join(
         [

@@ -6,16 +6,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from ..driver.files import open_source
 from ..driver.folder import MANIFEST, PARSET, read_manifest
 from ..driver.identity import input_files, stamps
 from ..driver.plan import Plan, make_plan, with_models
-from ..driver.spectra_run import as_pixel, spectrum_setups
 from ..errors import InputError
-from ..inputs.files import find_files
-from ..inputs.positions import pixel_of
-from ..inputs.spectrum import read_spectrum
-from ..outputs.presentation import pixel_view, spectrum_view
-from ..outputs.table_sink import UNIT
 from ..parset.options import Settings
 from ..parset.reader import read_settings
 
@@ -35,29 +30,6 @@ def finished_settings(out_dir: Path, prefix: str) -> Settings:
 
 @contextmanager
 def reopened(settings: Settings) -> Iterator[Plan]:
+    """The plan of a finished run, whose tiles can be read until the block ends."""
     with tempfile.TemporaryDirectory() as scratch:
-        yield with_models(make_plan(settings, Path(scratch)))
-
-
-def plot_position(out_dir: Path, prefix: str, position: str, output: Path) -> None:
-    from ..outputs.figures.spectrum import spectrum_figure
-
-    settings = finished_settings(out_dir, prefix)
-    if settings.spectra:
-        paths = {path.stem: path for path in find_files(settings.spectra, "spectra")}
-        if position not in paths:
-            raise InputError(
-                f"The run has no spectrum named {position!r}. "
-                f"Give a file's name less its ending, such as {next(iter(paths))!r}."
-            )
-        spectrum = read_spectrum(paths[position])
-        view = spectrum_view(spectrum_setups(settings, [spectrum])[0], as_pixel(spectrum), position, UNIT)
-    else:
-        with reopened(settings) as plan:
-            view = pixel_view(plan, *pixel_of(position, plan.field.grid))
-    if view is None:
-        raise InputError(f"There are no data at {position!r}: it is blank or masked. Choose another position.")
-    try:
-        spectrum_figure(view).savefig(output, dpi=150)
-    except (OSError, ValueError) as error:
-        raise InputError(f"--output {output} cannot be written: {error}.") from error
+        yield with_models(make_plan(settings, open_source(settings, Path(scratch))[0], Path(scratch)))

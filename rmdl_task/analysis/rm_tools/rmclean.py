@@ -42,7 +42,7 @@ def rmclean(
     fwhm = synthesis.fwhm_radm2(spectra)
     dirty, rmsf = synthesis.dirty(spectra) / noise[:, None], synthesis.rmsf(spectra)
     # The restoring beam and the angle's error both assume the pixel's own mean lambda^2, which flags can move.
-    own_lambda0_sq = band.lambda_sq_m2 @ spectra.weight
+    own_lambda0_sq = band.lambda_sq_m2 @ spectra.inverse_variance
     shift = 2 * (own_lambda0_sq - band.lambda0_sq_m2)
     moved = np.flatnonzero(np.abs(shift) > 1e-5 * band.lambda_sq_spread_m2)
     turn = np.exp(1j * np.outer(shift[moved], depths))

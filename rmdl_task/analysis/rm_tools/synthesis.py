@@ -1,6 +1,7 @@
 """RM synthesis by RM-Tools, with a weight for every voxel."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 from RMutils.util_RM import do_rmsynth_planes, make_phi_axes
@@ -44,13 +45,13 @@ class _Transform:
 
 @dataclass(frozen=True)
 class Weighted:
-    """(channel, pixel) spectra, with weights that sum to 1 in each pixel."""
+    """(channel, pixel) spectra, with inverse variances scaled to sum to 1 in each pixel."""
 
     values: np.ndarray  # Q + iU, 0 where flagged
-    weight: np.ndarray
+    inverse_variance: np.ndarray
 
     def take(self, pixels: np.ndarray | slice) -> "Weighted":
-        return Weighted(self.values[:, pixels], self.weight[:, pixels])
+        return Weighted(self.values[:, pixels], self.inverse_variance[:, pixels])
 
     @classmethod
     def of(cls, q: np.ndarray, u: np.ndarray, sigma: np.ndarray) -> "Weighted":
@@ -67,18 +68,24 @@ class Synthesis:
         # A matrix product is fastest in chunks that stay in cache, while each call of RM-Tools costs 0.1 s.
         self.chunk = max(16, (2**21 if self._rmsf.matrix is None else 2**18) // len(self.depths_radm2))
 
+    @staticmethod
+    @lru_cache(maxsize=1)
+    def shared(band: Band, phi_max_radm2: float, phi_step_radm2: float) -> "Synthesis":
+        """The one that both of RM-Tools' stages use."""
+        return Synthesis(band, phi_max_radm2, phi_step_radm2)
+
     def dirty(self, spectra: Weighted) -> np.ndarray:
-        return self._dirty(spectra.values * spectra.weight)
+        return self._dirty(spectra.values * spectra.inverse_variance)
 
     def rmsf(self, spectra: Weighted) -> np.ndarray:
-        return self._rmsf(spectra.weight.astype(np.complex64))
+        return self._rmsf(spectra.inverse_variance.astype(np.complex64))
 
     def counted_channels(self, spectra: Weighted) -> np.ndarray:
-        return spectra.weight > NEGLIGIBLE_WEIGHT * np.median(self.band.weight)
+        return spectra.inverse_variance > NEGLIGIBLE_WEIGHT * np.median(self.band.inverse_variance)
 
     def fwhm_radm2(self, spectra: Weighted) -> np.ndarray:
         """RM-Tools' formula, but over each pixel's own channels; its own ignores flags."""
-        lambda_sq = np.broadcast_to(self.band.lambda_sq_m2[:, None], spectra.weight.shape)
+        lambda_sq = np.broadcast_to(self.band.lambda_sq_m2[:, None], spectra.inverse_variance.shape)
         counted = self.counted_channels(spectra)
         span = lambda_sq.max(0, where=counted, initial=0) - lambda_sq.min(0, where=counted, initial=np.inf)
         return 3.8 / np.maximum(span, np.abs(np.diff(self.band.lambda_sq_m2)).min())

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..batched import PerPixel, diagonal, eliminate, gram, inverse, power, take, where
-from ..models.source_model import Derivatives, Model, scaled
+from ..batched import PerPixel, diagonal, eliminate, gram, inverse, power, scaled, take, where
+from ..models.source_model import SourceModel
+from ..models.term import Derivatives
 from ..spectra import USUAL_INDEX_SCATTER, Spectra
 
-_MAX_DEPTH_STEP = 0.5
+_MAX_DEPTH_STEP = 0.5  # resolutions; a longer step could leave the main lobe
 # In a blend, each component is expected to be about as bright as the whole spectrum, or fainter.
 # Without this, two huge components that nearly cancel can imitate any slope.
 _BLEND_RIDGE = 0.5
@@ -46,8 +47,10 @@ def _ridge(products: Tensor, spectra: Spectra, count: int) -> Tensor:
     return added
 
 
-def _solve_amplitudes(model: Model, spectra: Spectra, parameters: Tensor) -> tuple[Fit, Tensor, Tensor, Derivatives]:
-    shapes, derivatives = model.shapes(parameters, spectra.weight)
+def _solve_amplitudes(
+    model: SourceModel, spectra: Spectra, parameters: Tensor
+) -> tuple[Fit, Tensor, Tensor, Derivatives]:
+    shapes, derivatives = model.shapes(parameters, spectra)
     columns = _amplitude_columns(shapes)
     products = gram(torch.cat([columns, spectra.data[None]]))
     ridge = _ridge(products, spectra, model.count)
@@ -60,14 +63,14 @@ def _solve_amplitudes(model: Model, spectra: Spectra, parameters: Tensor) -> tup
     return Fit(parameters, amplitude, residual, chi2, cost), columns, parts, derivatives
 
 
-def evaluate(model: Model, spectra: Spectra, parameters: Tensor) -> Fit:
+def evaluate(model: SourceModel, spectra: Spectra, parameters: Tensor) -> Fit:
     """The best amplitudes at these parameters."""
     fit = _solve_amplitudes(model, spectra, parameters)[0]
     cost = fit.cost + model.prior(parameters, spectra.index_prior)[0]
     return Fit(parameters, fit.amplitude, fit.residual, fit.chi2, cost.nan_to_num(torch.inf))
 
 
-def linearise(model: Model, spectra: Spectra, parameters: Tensor) -> tuple[Tensor, Tensor]:
+def linearise(model: SourceModel, spectra: Spectra, parameters: Tensor) -> tuple[Tensor, Tensor]:
     """The cost, and the normal equations for a step in the parameters with the amplitudes following."""
     fit, columns, parts, derivatives = _solve_amplitudes(model, spectra, parameters)
     products = gram(torch.cat([columns, *derivatives(fit.amplitude, parts), fit.residual[None]]))
@@ -92,9 +95,9 @@ def _step(state: _Descent, bounds: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return (state.parameters + step).clamp(bounds[0], bounds[1]), gain.abs()
 
 
-def minimise(model: Model, spectra: Spectra, start: Tensor, tolerance: float = 0.01, max_steps: int = 25) -> Fit:
+def minimise(model: SourceModel, spectra: Spectra, start: Tensor, tolerance: float = 0.01, max_steps: int = 25) -> Fit:
     """Descend from `start` until the cost would fall by less than `tolerance`. Converged pixels drop out."""
-    bounds = model.bounds()
+    bounds = model.bounds(start.device)
     best = start.clamp(bounds[0], bounds[1])
     pixel = torch.arange(len(spectra), device=start.device)
     state = _Descent(best.clone(), *linearise(model, spectra, best), torch.full_like(best[0], 1e-4), pixel)
@@ -122,9 +125,9 @@ def minimise(model: Model, spectra: Spectra, start: Tensor, tolerance: float = 0
     return evaluate(model, spectra, best)
 
 
-def covariance(model: Model, spectra: Spectra, parameters: Tensor, amplitude: Tensor) -> Tensor:
+def covariance(model: SourceModel, spectra: Spectra, parameters: Tensor, amplitude: Tensor) -> Tensor:
     """Of the amplitudes (real and imaginary part of each in turn), then the parameters, in float64."""
-    shapes, derivatives = model.shapes(parameters, spectra.weight)
+    shapes, derivatives = model.shapes(parameters, spectra)
     columns = torch.cat([_amplitude_columns(shapes), *derivatives(amplitude, scaled(shapes, amplitude))])
     curvature = gram(columns.double())
     _ridge(curvature, spectra, model.count)

@@ -1,118 +1,110 @@
-"""The source models that are fitted to spectra.
+"""A sum of terms, as it is fitted to spectra.
 
-A model has non-linear parameters (parameter, pixel), of which the last is the spectral index, and one
-complex amplitude a component, which the fit solves for exactly at every step.
+Its non-linear parameters are (parameter, pixel): the depths of all components, then the terms' own parameters, then
+the spectral index. Each component also has a complex amplitude, which the fit solves for exactly at every step.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
 
 import torch
 from torch import Tensor
 
-from ..batched import times, times_i
-from ..response import Response
+from ..batched import joined
+from ..spectra import Spectra
+from .term import Derivatives, Limits, Term
 
-# Turns amplitudes (component, 2, pixel) and each component's spectrum into the Jacobian's columns.
-Derivatives = Callable[[Tensor, Tensor], list[Tensor]]
-
-_MAX_INDEX = 12.0
-_NARROW_VARIANCE = 0.1**2  # in a blend, wider components than this have to be asked for by the data
-_NARROWEST_SLAB = 0.02
-
-
-def scaled(shapes: Tensor, amplitude: Tensor) -> Tensor:
-    return times(shapes, amplitude[:, :1], amplitude[:, 1:])
+_MAX_INDEX = 12.0  # far beyond any source, so that a thin fit to a depolarised one can still converge
+_WEAK_STIFFNESS = 1e-2  # a prior 10 resolutions wide, which keeps an unconstrained parameter's error finite
 
 
 @dataclass(frozen=True)
-class Model:
-    """`count` thin components. Parameters: their depths, then the index."""
+class Run:
+    """Neighbouring components of one term, which are computed together."""
 
-    response: Response
-    depth_limit: float
-    count: int = 1
+    term: Term
+    components: slice
+    rows: slice  # of their own parameters
 
-    def depth(self, parameters: Tensor) -> Tensor:
-        return parameters[: self.count]
+    def own(self, parameters: Tensor) -> Tensor:
+        """A view of those rows, as (parameter, component, pixel)."""
+        count = self.components.stop - self.components.start
+        return parameters[self.rows].unflatten(0, (len(self.term.parameters), count))
+
+
+@dataclass(frozen=True)
+class SourceModel:
+    terms: tuple[Term, ...]  # one for each component
+    limits: Limits
+
+    @property
+    def count(self) -> int:
+        return len(self.terms)
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        runs, component, row = [], 0, self.count
+        for term, group in groupby(self.terms):
+            count = len(list(group))
+            runs.append(Run(term, slice(component, component + count), slice(row, row + count * len(term.parameters))))
+            component, row = runs[-1].components.stop, runs[-1].rows.stop
+        return runs
+
+    @property
+    def index_rows(self) -> slice:
+        return slice(self.runs[-1].rows.stop, None)
+
+    def each_run(self, parameters: Tensor) -> Iterator[tuple[Run, Tensor]]:
+        """Each run with its own parameters."""
+        return ((run, run.own(parameters)) for run in self.runs)
+
+    def start(self, depth: Tensor, variance: Tensor, index: Tensor) -> Tensor:
+        """Parameters from each component's depth and variance (component, pixel) and an index (pixel)."""
+        own = [run.term.with_variance(variance[run.components]).flatten(0, 1) for run in self.runs]
+        return torch.cat([depth, *own, index[None]])
 
     def variance(self, parameters: Tensor) -> Tensor:
-        return torch.zeros_like(parameters[: self.count])
+        """Each component's variance in depth, (component, pixel)."""
+        return joined([run.term.variance(own)[0] for run, own in self.each_run(parameters)])
 
-    def _width_bounds(self) -> list[tuple[float, float]]:
-        return []
-
-    def bounds(self) -> Tensor:
+    def bounds(self, device: torch.device) -> Tensor:
         """(2, parameter, 1): the lowest and highest values."""
-        rows = [(-self.depth_limit, self.depth_limit)] * self.count + self._width_bounds() + [(-_MAX_INDEX, _MAX_INDEX)]
-        return torch.tensor(rows, device=self.response.device).T[..., None]
+        rows = [(-self.limits.depth, self.limits.depth)] * self.count
+        for run in self.runs:
+            rows += [ends for ends in run.term.bounds(self.limits) for _ in self.terms[run.components]]
+        return torch.tensor([*rows, (-_MAX_INDEX, _MAX_INDEX)], device=device).T[..., None]
 
-    def shapes(self, parameters: Tensor, weight: Tensor) -> tuple[Tensor, Derivatives]:
-        shape, slope = self.response.shapes(self.depth(parameters), None, parameters[-1], weight)
-        return shape, lambda amplitude, parts: [scaled(slope, amplitude), self._by_index(parts)]
+    def shapes(self, parameters: Tensor, spectra: Spectra) -> tuple[Tensor, Derivatives]:
+        """Each component's spectrum at unit amplitude as `spectra` would see it, (component, 2, channel, pixel).
 
-    def _by_index(self, parts: Tensor) -> Tensor:
-        return (parts.sum(0, keepdim=True) if len(parts) > 1 else parts) * self.response.log_freq
+        The second result gives the derivatives of their scaled sum, in the order of the parameters.
+        """
+        response, index = spectra.response, parameters[self.index_rows]
+        shapes: list[Tensor] = []
+        makers: list[tuple[slice, Callable]] = []
+        for run, own in self.each_run(parameters):
+            shape, maker = run.term.spectra(response, parameters[run.components], own, index, spectra.weight)
+            shapes.append(shape)
+            makers.append((run.components, maker))
+
+        def derivatives(amplitude: Tensor, parts: Tensor) -> list[Tensor]:
+            each = [maker(amplitude[components], parts[components]) for components, maker in makers]
+            by_index = (parts.sum(0, keepdim=True) if len(parts) > 1 else parts) * response.log_freq
+            return [*(found[0] for found in each), *(by_own for found in each for by_own in found[1:]), by_index]
+
+        return joined(shapes), derivatives
 
     def prior(self, parameters: Tensor, index_prior: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """What the priors add to chi^2, with half its downhill gradient and half its curvature."""
-        pull, stiffness = torch.zeros_like(parameters), torch.full_like(parameters, 1e-2)
+        """What the priors add to chi^2 (pixel), with half its downhill gradient and half its curvature."""
+        pull, stiffness = torch.zeros_like(parameters), torch.full_like(parameters, _WEAK_STIFFNESS)
         stiffness[-1] = index_prior[1] ** -2
         distance = index_prior[0] - parameters[-1]
         pull[-1] = distance * stiffness[-1]
-        return distance * pull[-1], pull, stiffness
-
-
-class Gaussians(Model):
-    """`count` Gaussians in depth. Parameters: their depths, their variances, then the index."""
-
-    def variance(self, parameters: Tensor) -> Tensor:
-        return parameters[self.count : -1]
-
-    def _width_bounds(self) -> list[tuple[float, float]]:
-        return [(0.0, self.response.max_variance)] * self.count
-
-    def shapes(self, parameters: Tensor, weight: Tensor) -> tuple[Tensor, Derivatives]:
-        shape, slope = self.response.shapes(self.depth(parameters), self.variance(parameters), parameters[-1], weight)
-
-        def derivatives(amplitude: Tensor, parts: Tensor) -> list[Tensor]:
-            return [scaled(slope, amplitude), parts * self.response.log_depolarisation, self._by_index(parts)]
-
-        return shape, derivatives
-
-    def prior(self, parameters: Tensor, index_prior: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        cost, pull, stiffness = super().prior(parameters, index_prior)
-        if self.count > 1:
-            scale = self.variance(parameters) + _NARROW_VARIANCE
-            cost = cost + 2 * (scale / _NARROW_VARIANCE).log().sum(0)
-            pull[self.count : -1] = -1 / scale
-            stiffness[self.count : -1] = scale**-2
+        cost = distance * pull[-1]
+        for run, own in self.each_run(parameters):
+            if found := run.term.prior(own, in_blend=self.count > 1):
+                cost = cost + found[0]
+                pull[run.rows], stiffness[run.rows] = (part.flatten(0, 1) for part in found[1:])
         return cost, pull, stiffness
-
-
-class Slab(Model):
-    """One Burn slab, whose amplitude is that before depolarisation. Parameters: centre, full width, index.
-
-    Its spectrum is that of two thin components at its faces, falling as 1 / lambda^2.
-    """
-
-    def variance(self, parameters: Tensor) -> Tensor:
-        return parameters[1:2] ** 2 / 12
-
-    def _width_bounds(self) -> list[tuple[float, float]]:
-        return [(_NARROWEST_SLAB, 2 * self.depth_limit)]
-
-    def shapes(self, parameters: Tensor, weight: Tensor) -> tuple[Tensor, Derivatives]:
-        centre, width, index = parameters
-        side = parameters.new_tensor([[1.0], [-1.0]])
-        faces, slopes = self.response.shapes(centre + side * width / 2, None, index + 2, weight)
-        turn = width * self.response.reference
-        factor = torch.stack([turn.sin().expand(2, -1), -side * turn.cos()], 1) / (2 * turn)
-        faces, slopes = scaled(faces, factor), scaled(slopes, factor)
-        shape = faces.sum(0, keepdim=True)
-        by_width = (slopes[0] - slopes[1]) / 2 + self.response.reference * times_i(faces[0] - faces[1]) - shape / width
-
-        def derivatives(amplitude: Tensor, parts: Tensor) -> list[Tensor]:
-            return [scaled(slopes.sum(0, keepdim=True), amplitude), scaled(by_width, amplitude), self._by_index(parts)]
-
-        return shape, derivatives

@@ -13,11 +13,11 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from ..band import Band
+from ..band import TYPICAL_INDEX, Band
 from ..coarse_grid import CoarseGrid
 from ..response import Response
 from ..search import DepthSearch
-from ..spectra import TYPICAL_INDEX, Spectra
+from ..spectra import Spectra
 from .model import NoiseModel, Samples, smooth_map
 
 MIN_SAMPLES = 30
@@ -56,19 +56,21 @@ def _block_variance(power: np.ndarray, min_count: float = MIN_SAMPLES) -> np.nda
 
 class _SourceRemover:
     def __init__(self, band: Band, phi_max_radm2: float) -> None:
-        self.response = Response(band, torch.device("cpu"))
+        self.response = Response.of(band, torch.device("cpu"))
         limit = min(max(phi_max_radm2, band.default_phi_max_radm2) / band.resolution_radm2, _MAX_SEARCH_RESOLUTIONS)
         self.search = DepthSearch(self.response, limit)
 
     def _whiten(self, values: np.ndarray, sigma: np.ndarray) -> Spectra:
         flat = values.reshape(len(values), -1)
-        return Spectra.whiten(torch.tensor(flat.real), torch.tensor(flat.imag), torch.tensor(sigma)[:, None])
+        return Spectra.whiten(
+            self.response, torch.tensor(flat.real), torch.tensor(flat.imag), torch.tensor(sigma)[:, None]
+        )
 
     def _sources(self, data: torch.Tensor, spectra: Spectra, removed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
         """Whether one depth holds more of each spectrum's power than noise would give it, and that depth."""
         peak = self.search.peak(data, spectra.weight)
         share = peak.snr.square() / data.square().sum((0, 1))
-        trials = 1 + 7 * self.search.limit
+        trials = 1 + 7 * self.search.max_depth
         return trials * (1 - share).clamp_min(0) ** (spectra.channels - 1 - removed).clamp_min(
             1
         ) < _SOURCE_CHANCE, peak.depth
@@ -76,19 +78,19 @@ class _SourceRemover:
     def masked(self, values: np.ndarray, sigma: np.ndarray) -> np.ndarray:
         """|Q + iU|^2, with NaN for the samples that hold a source."""
         spectra = self._whiten(values, sigma)
-        lit = self._sources(spectra.data, spectra)[0].numpy().reshape(values.shape[1:])
-        return np.where(lit, np.float32(np.nan), values.real**2 + values.imag**2)
+        detected = self._sources(spectra.data, spectra)[0].numpy().reshape(values.shape[1:])
+        return np.where(detected, np.float32(np.nan), values.real**2 + values.imag**2)
 
     def projected(self, values: np.ndarray, sigma: np.ndarray) -> np.ndarray:
         """The same, after removing each sample's own component or else its block's strongest."""
         spectra = self._whiten(values, sigma)
-        lit, own_depth = self._sources(spectra.data, spectra)
+        detected, own_depth = self._sources(spectra.data, spectra)
         each = values.shape[-1]
         blocks = zip(spectra.data.split(each, -1), spectra.weight.split(each, -1), strict=True)
         # A depth chosen from the whole block does not chase one sample's noise.
         common = torch.stack([self.search.snr_squared(*block).sqrt_().sum(0).argmax() for block in blocks])
-        depth = torch.where(lit, own_depth, self.search.depths[common].repeat_interleave(each))
-        shape = self.response.shapes(depth[None], None, torch.full_like(depth, TYPICAL_INDEX), spectra.weight)[0][0]
+        depth = torch.where(detected, own_depth, self.search.depths[common].repeat_interleave(each))
+        shape = self.response.template(depth, spectra.weight)
 
         size = shape.square().sum(0)
         size = size / size.sum(0)

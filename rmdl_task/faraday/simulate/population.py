@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..band import Band
+from ..band import TYPICAL_INDEX, Band
 from ..batched import take
-from ..fitting.common_index import KNOWN_SPREAD, MAX_SPREAD
-from ..fitting.thin_fit import Brightest, Instrument
-from ..spectra import TYPICAL_INDEX, USUAL_INDEX_SCATTER, Spectra
+from ..fitting.instrument import Instrument
+from ..fitting.thin_fit import ThinFit
+from ..spectra import STATED_INDEX_SPREAD, USUAL_INDEX_SCATTER, Spectra
 from ..stokes_i import INDEX_MISMATCH
-from .sources import Draw, Profile, Sources, observe
+from .sources import PROFILES, Draw, Sources, observe
 
-MAX_COMPONENTS = 5
+MAX_SPREAD = 0.05
 FREQUENCY_RATIOS = (1.1, 4.0)
 TRAINED_CHANNELS = (6, 300)  # narrower channels than that look no different to the networks
 
@@ -70,11 +70,11 @@ def _depths(instrument: Instrument, population: Population, centre: Tensor, pres
     shape = present.shape
     kind = draw.choice([0.6, 0.3, 0.1], *shape)
     steps = torch.where(kind == 0, draw.uniform(0.1, 1.5, *shape), draw.uniform(1, 3.5, *shape))
-    steps = torch.where(kind == 2, draw.uniform(1, max(2, instrument.limit), *shape), steps)
+    steps = torch.where(kind == 2, draw.uniform(1, max(2, instrument.max_depth), *shape), steps)
     steps = torch.where(draw.chance(population.unresolved_chance, *shape), draw.uniform(0.01, 0.4, *shape), steps)
     depth = (steps * present).cumsum(0)
     depth = centre + draw.sign(shape[1]) * (depth - (depth[0] + depth[-1]) / 2)
-    return depth.clamp(-instrument.limit - 0.5, instrument.limit + 0.5)
+    return depth.clamp(-instrument.max_depth - 0.5, instrument.max_depth + 0.5)
 
 
 def _index_and_prior(spectra: Spectra, population: Population, draw: Draw, observed: bool) -> tuple[Tensor, Tensor]:
@@ -87,7 +87,7 @@ def _index_and_prior(spectra: Spectra, population: Population, draw: Draw, obser
         spread = torch.where(known, (draw.log_uniform(0.02, 1.2, count).square() + INDEX_MISMATCH**2).sqrt(), spread)
         common = draw.chance(population.known_index_chance, count)
         mean = torch.where(common, draw.uniform(-1.5, 0.5, count), mean)
-        spread = torch.where(common, draw.log_uniform(0.7 * KNOWN_SPREAD, MAX_SPREAD, count), spread)
+        spread = torch.where(common, draw.log_uniform(0.7 * STATED_INDEX_SPREAD, MAX_SPREAD, count), spread)
     scatter = USUAL_INDEX_SCATTER * spread * torch.where(draw.chance(0.15, count), 2.2, 1.0)
     return mean + scatter * draw.normal(count), torch.stack([mean, spread])
 
@@ -111,12 +111,12 @@ def _channel_noise(band: Band, count: int, draw: Draw) -> Tensor:
     channels = len(band)
     lost = draw.chance(0.25, count) * draw.uniform(0, min(0.5 * channels, channels - TRAINED_CHANNELS[0]), count)
     position = (torch.arange(channels, device=draw.device)[:, None] - draw.integers(channels, count)) % channels
-    sigma = torch.tensor(band.weight**-0.5, device=draw.device).float()[:, None]
+    sigma = torch.tensor(band.inverse_variance**-0.5, device=draw.device).float()[:, None]
     return torch.where(position < lost.floor(), torch.inf, sigma)
 
 
 def simulate(
-    instrument: Instrument, population: Population, count: int, draw: Draw, like: Brightest | None = None
+    instrument: Instrument, population: Population, count: int, draw: Draw, like: ThinFit | None = None
 ) -> Simulation:
     """Sources from the prior. With `like`, their S/N, depths, flags and indices are those of observed spectra."""
     band, response = instrument.band, instrument.response
@@ -126,14 +126,14 @@ def simulate(
     present = slot < components
     if like is None:
         zeros = torch.zeros(len(band), count, device=draw.device)
-        empty = Spectra.whiten(zeros, zeros, _channel_noise(band, count, draw))
+        empty = Spectra.whiten(response, zeros, zeros, _channel_noise(band, count, draw))
         # Half are drawn towards depth 0, where real sources gather and wide channels lose least.
-        centre = instrument.limit * draw.uniform(-1, 1, count) * draw.uniform(0, 2, count).clamp_max(1)
+        centre = instrument.max_depth * draw.uniform(-1, 1, count) * draw.uniform(0, 2, count).clamp_max(1)
         snr = draw.log_uniform(*population.snr_range, count)
     else:
         rows = draw.integers(len(like.spectra), count)
         empty = like.spectra.take(rows)
-        centre = take(like.thin.parameters[0], rows) + 0.3 * draw.normal(count)
+        centre = take(like.depth, rows) + 0.3 * draw.normal(count)
         snr = (take(like.snr, rows) * (0.3 * draw.normal(count)).exp()).clamp(*population.snr_range)
     index, index_prior = _index_and_prior(empty, population, draw, observed=like is not None)
 
@@ -151,7 +151,10 @@ def simulate(
         * draw.uniform(0.5, 1, *shape)
         / (-2 * (spread * (1 + shortest) / 2) ** 2).exp().clamp_min(0.1)
     )
-    profile = torch.where(thick, draw.choice([0.5, 0.25, 0.1, 0.15], *shape), int(Profile.GAUSSIAN))
+    odds = {"screen": 0.5, "slab": 0.25, "skewed": 0.1, "turbulent": 0.15}
+    profile = torch.where(
+        thick, draw.choice([odds.get(name, 0) for name in PROFILES], *shape), PROFILES.index("screen")
+    )
     depth, dispersion = _depths(instrument, population, centre, present, draw), spread / response.reference
     sources = Sources(
         flux=flux * present,

@@ -1,21 +1,16 @@
 """Simulated sources, averaged over each channel by quadrature. It shares no approximation with the fit."""
 
 from dataclasses import dataclass
-from enum import IntEnum
 
 import torch
 from torch import Tensor
 
 from ..band import SPEED_OF_LIGHT_M_S, Band
+from ..models import SCREEN, TERMS
 
-
-class Profile(IntEnum):
-    GAUSSIAN = 0
-    SLAB = 1  # a Burn slab: a top hat in depth
-    SKEWED = 2  # a one-sided exponential; the sign of the dispersion gives the side of its tail
-    TURBULENT = 3  # a screen of a few cells within the beam, at Gaussian depths
-
-
+# The terms that are fitted, and two profiles that are not: a one-sided exponential, with its tail on the side of the
+# dispersion's sign, and a screen of a few cells within the beam, at Gaussian depths.
+PROFILES = (*TERMS, "skewed", "turbulent")
 TURBULENT_CELLS = 12
 
 
@@ -30,19 +25,21 @@ class Sources:
     index: Tensor
     curvature: Tensor | None = None  # the coefficient of ln(nu / nu0)^2 in the log spectrum
     break_hz: Tensor | None = None  # of an exponential cut-off
-    profile: Tensor | None = None  # Gaussian if not given
+    profile: Tensor | None = None  # its place in PROFILES; a screen if not given
 
 
 def _envelope(sources: Sources, lambda_sq_m2: Tensor, cells: Tensor) -> Tensor:
     """Each profile's Fourier transform, (component, channel, source)."""
-    spread = 2 * sources.dispersion_radm2[:, None] * lambda_sq_m2
-    gaussian = (-0.5 * spread.square()).exp()
+    dispersion = sources.dispersion_radm2[:, None]
     if sources.profile is None:
-        return gaussian
-    profile = sources.profile[:, None]
-    envelope = torch.where(profile == Profile.SLAB, (3**0.5 / torch.pi * spread).sinc(), gaussian) + 0j
-    envelope = torch.where(profile == Profile.SKEWED, (-1j * spread).exp() / (1 - 1j * spread), envelope)
-    component, source = (sources.profile == Profile.TURBULENT).nonzero().T
+        return SCREEN.envelope(dispersion, dispersion, lambda_sq_m2)
+    spread = 2 * dispersion * lambda_sq_m2
+    envelope = (-1j * spread).exp() / (1 - 1j * spread)
+    for number, term in enumerate(TERMS.values()):
+        component, source = (sources.profile == number).nonzero().T
+        sigma, delta = term.widths(term.with_variance(dispersion[component, :, source].square()))
+        envelope[component, :, source] = term.envelope(sigma, delta, lambda_sq_m2.T) + 0j
+    component, source = (sources.profile == PROFILES.index("turbulent")).nonzero().T
     phase = spread[component, :, source, None] * cells[component, source, None]
     envelope[component, :, source] = torch.complex(phase.cos().mean(-1), phase.sin().mean(-1))
     return envelope

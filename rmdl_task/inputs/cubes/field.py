@@ -1,22 +1,21 @@
 """The input images, opened, checked and measured: everything that reading a tile needs."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from ...analysis.batch import Pixels
-from ...driver.folder import check_disk_space
+from ...analysis.batch import Batch
 from ...errors import InputError
 from ...faraday.band import Band
-from ...faraday.coarse_grid import CoarseGrid
 from ...faraday.noise.measure import total_intensity_excess
 from ...faraday.noise.model import NoiseModel
 from ...parset.options import Settings
-from .. import galactic
+from ..disk_space import check_disk_space
 from .disk_array import Index
 from .field_noise import band_of, blank_channels, find_noise, listed_noise, open_noise_map, sample_lines
-from .image import Planes, scratch_file
+from .image import Planes
 from .maps import open_map
 from .observation import Observation, choose_beam, needs_smoothing, open_observation, smooth_to_common_beam
 from .sky import SkyGrid
@@ -33,10 +32,8 @@ class Field:
     noise_map: tuple[Planes, float] | None = None  # with its median
     total_excess: np.ndarray | None = None  # the noise of Stokes I over that of Q and U
     mask: Planes | None = None
-    foreground: float | tuple[Path, int] | None = None  # or a coarse grid over the box, with its step
-    foreground_origin: str = ""
 
-    @property
+    @cached_property
     def grid(self) -> SkyGrid:
         return self.observation.grid.cut(*self.box)
 
@@ -50,7 +47,7 @@ class Field:
             relative[~(relative > 0)] = np.nan
         return self.noise.channel[:, None, None] * relative
 
-    def read(self, ys: slice, xs: slice) -> Pixels:
+    def read(self, ys: slice, xs: slice) -> Batch:
         """Rows and columns are counted within the box here."""
         rows, columns = (np.arange(part.start, part.stop, part.step) for part in (ys, xs))
         ys, xs = (
@@ -67,11 +64,10 @@ class Field:
                 "i": self.observation.stacks["I"].read(ys, xs),
                 "sigma_i": sigma * self.total_excess[:, None, None],
             }
-        if isinstance(self.foreground, tuple):
-            parts["foreground"] = CoarseGrid(np.load(self.foreground[0], "r"), self.foreground[1]).at(rows, columns)
-        elif self.foreground is not None:
-            parts["foreground"] = np.multiply.outer([self.foreground, 0], np.ones(q.shape[1:])).astype(np.float32)
-        return Pixels(**{name: values.reshape(len(values), -1) for name, values in parts.items()})
+        return Batch(
+            (rows[:, None] * self.grid.shape[1] + columns).ravel(),
+            **{name: values.reshape(len(values), -1) for name, values in parts.items()},
+        )
 
 
 def _box(settings: Settings, shape: tuple[int, int]) -> tuple[slice, slice]:
@@ -82,23 +78,6 @@ def _box(settings: Settings, shape: tuple[int, int]) -> tuple[slice, slice]:
             f"{shape[1] - 1}, y = {shape[0] - 1}."
         )
     return slice(y_min, y_max + 1), slice(x_min, x_max + 1)
-
-
-def _foreground(settings: Settings, grid: SkyGrid, scratch: Path) -> tuple[float | tuple[Path, int] | None, str]:
-    if not isinstance(settings.galactic_rm, str):
-        return settings.galactic_rm, ""
-    if settings.galactic_rm == "none":
-        return None, ""
-    if not grid.on_sky:
-        raise InputError(
-            f"galactic_rm = {settings.galactic_rm} needs sky positions, but the images have no sky WCS. "
-            "Set it to a number, or none."
-        )
-    sky = galactic.open_sky(settings.galactic_rm)
-    coarse, path = sky.on_grid(grid), scratch_file(scratch)
-    with path.open("wb") as file:
-        np.save(file, coarse.values)
-    return (path, coarse.step), f"Galactic map: {sky.origin}"
 
 
 def open_field(settings: Settings, scratch: Path) -> Field:
@@ -115,7 +94,6 @@ def open_field(settings: Settings, scratch: Path) -> Field:
             "Its non-zero pixels are the ones processed."
         )
     noise_map = open_noise_map(settings, grid, scratch)
-    foreground = _foreground(settings, grid.cut(*box), scratch)
 
     observation = choose_beam(observation.drop(blank_channels(observation), "blank or zero"))
     check_disk_space(
@@ -131,7 +109,7 @@ def open_field(settings: Settings, scratch: Path) -> Field:
         bad, "too few valid pixels to measure its noise" if listed is None else "no valid noise in noise_file"
     )
     noise = noise.select(~bad)
-    field = Field(observation, band_of(observation, noise.channel), noise, box, noise_map, None, mask, *foreground)
+    field = Field(observation, band_of(observation, noise.channel), noise, box, noise_map, None, mask)
     if "I" not in observation.stacks:
         return field
     rows, columns = (line[line >= 0][::2] for line in sample_lines(observation)[:2])

@@ -5,9 +5,12 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ...faraday.fitting.thin_fit import RIPPLE_FLOOR, WINDOW_CELLS, Brightest, Instrument, misfit_sigma
+from ...faraday.fitting.instrument import WINDOW_CELLS, Instrument
+from ...faraday.fitting.scores import RIPPLE_FLOOR, misfit_sigma
+from ...faraday.fitting.thin_fit import ThinFit
 from ...faraday.simulate.population import FREQUENCY_RATIOS, TRAINED_CHANNELS, Population
 from ..device import predict
+from ..features import regime, windows
 from ..layers import with_context
 
 KIND = "fast CNN"
@@ -36,36 +39,36 @@ _SNR_CEILING = 1000.0  # no calibration is good enough to show more
 _CALIBRATOR_SNR, _UNDECIDED = 4000.0, 0.45
 
 
-def _effective_noise(brightest: Brightest) -> Tensor:
+def _effective_noise(thin: ThinFit) -> Tensor:
     """Over the stated noise. Scatter between channels can mean ripple, whose smooth part does not average down."""
-    excess, snr = brightest.noise_excess, brightest.snr
-    ripple = torch.minimum(((excess.square() - 1) * brightest.spectra.channels).sqrt(), RIPPLE_FLOOR * snr / 3)
+    excess, snr = thin.noise_excess, thin.snr
+    ripple = torch.minimum(((excess.square() - 1) * thin.spectra.channels).sqrt(), RIPPLE_FLOOR * snr / 3)
     return torch.stack([excess, ripple, snr / _SNR_CEILING]).amax(0)
 
 
-def network_inputs(instrument: Instrument, brightest: Brightest) -> tuple[Tensor, Tensor]:
+def network_inputs(instrument: Instrument, thin: ThinFit) -> tuple[Tensor, Tensor]:
     """(spectrum, cell, feature) and (spectrum, feature), all of order 1 and free of units."""
-    noise = _effective_noise(brightest)
-    dirty, residual, rmsf = (window[:, ::2] for window in brightest.windows(instrument))
+    noise = _effective_noise(thin)
+    dirty, residual, rmsf = (window[:, ::2] for window in windows(instrument, thin))
     residual = residual / noise[:, None, None]
     size = residual.square().sum(2, keepdim=True).sqrt().clamp_min(1e-6)
     # Compressing the modulus alone keeps the phase.
     compressed = (size / 3).asinh()
-    cells = torch.cat([residual * (compressed / size), compressed, dirty / brightest.snr[:, None, None], rmsf], 2)
+    cells = torch.cat([residual * (compressed / size), compressed, dirty / thin.snr[:, None, None], rmsf], 2)
 
-    log_trials = math.log(1 + 2 * instrument.limit)
-    misfit = misfit_sigma(brightest.thin.chi2 / noise.square(), 2 * brightest.spectra.channels - 4)
-    index, (index_mean, index_spread) = brightest.thin.parameters[-1], brightest.spectra.index_prior
+    log_trials = math.log(1 + 2 * instrument.max_depth)
+    misfit = misfit_sigma(thin.fit.chi2 / noise.square(), 2 * thin.spectra.channels - 4)
+    index, (index_mean, index_spread) = thin.fit.parameters[-1], thin.spectra.index_prior
     context = [
-        (brightest.snr / noise / 50).log() / 2,
-        ((brightest.leftover.snr / noise).square() / 6 - log_trials / 3).asinh() / 2,
+        (thin.snr / noise / 50).log() / 2,
+        ((thin.leftover.snr / noise).square() / 6 - log_trials / 3).asinh() / 2,
         torch.full_like(noise, min(log_trials, 6) / 2 - 1.5),
         (misfit / 2).asinh(),
         noise.log().clamp_max(0.7),
         ((index - index_mean) / index_spread).asinh(),
         (index_spread.log() / 3).clamp_max(0),
         (size.square().sum((1, 2)) / 40).log1p() / 2,
-        *brightest.context(instrument),
+        *regime(instrument, thin),
     ]
     return cells, torch.stack(context, 1)
 
@@ -83,28 +86,24 @@ def probabilities(logits: Tensor, snr: Tensor) -> Tensor:
     return (logits + shift[:, None] * logits.new_tensor([1, 0, 0])).softmax(1)
 
 
-def classify(network: nn.Module, instrument: Instrument, brightest: Brightest) -> tuple[Tensor, Tensor]:
+def classify(network: nn.Module, instrument: Instrument, thin: ThinFit) -> tuple[Tensor, Tensor]:
     """The probability of being complex, and the class: thin, unless that probability is over one half."""
-    logits = predict(network, with_context(*network_inputs(instrument, brightest)))
-    thin, several, thick = probabilities(logits, brightest.snr).T
+    logits = predict(network, with_context(*network_inputs(instrument, thin)))
+    simple, several, thick = probabilities(logits, thin.snr).T
     # On a calibrator, what lies under the ripple floor may be real or not. The data cannot tell.
-    under_floor = (brightest.snr > _CALIBRATOR_SNR) & (brightest.leftover.snr < RIPPLE_FLOOR * brightest.snr)
-    p_complex = torch.where(under_floor, (1 - thin).clamp_max(_UNDECIDED), 1 - thin)
+    under_floor = (thin.snr > _CALIBRATOR_SNR) & (thin.leftover.snr < RIPPLE_FLOOR * thin.snr)
+    p_complex = torch.where(under_floor, (1 - simple).clamp_max(_UNDECIDED), 1 - simple)
     return p_complex, torch.where(p_complex > 0.5, 2.0 + (thick > several), 1.0)
 
 
-def outside_training(instrument: Instrument, brightest: Brightest) -> Tensor:
-    band, spectra = instrument.band, brightest.spectra
+def outside_training(instrument: Instrument, thin: ThinFit) -> Tensor:
+    band, spectra = instrument.band, thin.spectra
     short, long = band.lambda_sq_edges_m2
     odd_band = not FREQUENCY_RATIOS[0] <= (long.max() / short.min()) ** 0.5 <= FREQUENCY_RATIOS[1]
     narrowed = instrument.coarsening(spectra) > 4
-    smeared = (brightest.thin.parameters[0].abs() - 1) * band.resolution_radm2 > max(
+    smeared = (thin.depth.abs() - 1) * band.resolution_radm2 > max(
         2 * band.half_sensitivity_radm2, 6 * band.resolution_radm2
     )
     return (
-        narrowed
-        | smeared
-        | (spectra.channels < TRAINED_CHANNELS[0])
-        | (brightest.snr < POPULATION.snr_range[0])
-        | odd_band
+        narrowed | smeared | (spectra.channels < TRAINED_CHANNELS[0]) | (thin.snr < POPULATION.snr_range[0]) | odd_band
     )

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...faraday.band import Band
-from ...faraday.fitting.thin_fit import Brightest
+from ...faraday.fitting.thin_fit import ThinFit
 from ...faraday.operator import FaradayOperator, unwhiten
 from ...faraday.simulate.sources import Draw, Sources, observe
 from ...faraday.spectra import Spectra
@@ -26,7 +26,7 @@ _CHUNK = 2000
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ClassifierTraining:
     """The defaults are the paper's. It does not give the batch size or the learning rate."""
 
     width: int = 64
@@ -63,7 +63,7 @@ def table_one(band: Band, count: int, draw: Draw) -> TableOne:
     rm = draw.uniform(-MAX_RM_RADM2, MAX_RM_RADM2, 2, count) * depth_scale(band)
     flux, noise = torch.stack([torch.ones_like(second), second]), draw.uniform(0.01, MAX_CHANNEL_NOISE, count)
     sources = Sources(flux, rm, draw.uniform(0, torch.pi, 2, count), torch.zeros_like(rm), torch.zeros_like(second))
-    relative_noise = second.new_tensor((band.weight * len(band)) ** -0.5)[:, None]
+    relative_noise = second.new_tensor((band.inverse_variance * len(band)) ** -0.5)[:, None]
     data = observe(band, sources) + noise * relative_noise * draw.noise(len(band), count)
     return TableOne(data.T, second, (rm[0] - rm[1]).abs(), noise)
 
@@ -73,9 +73,11 @@ def network_input(operator: FaradayOperator, polarisation: Tensor, weight: Tenso
     return torch.view_as_real(dirty / dirty.abs().amax(1, keepdim=True).clamp_min(1e-12))
 
 
-def train_paper(band: Band, recipe: Recipe, seed: int, device: torch.device, checkpoint: Path | None = None) -> Trained:
+def train_paper(
+    band: Band, design: ClassifierTraining, seed: int, device: torch.device, checkpoint: Path | None = None
+) -> Trained:
     operator, draw = make_operator(band, device), Draw(seed, device)
-    weight = torch.tensor(band.weight, dtype=torch.float32, device=device)[None]
+    weight = torch.tensor(band.inverse_variance, dtype=torch.float32, device=device)[None]
 
     def examples(count: int) -> list[Tensor]:
         tables = (table_one(band, min(_CHUNK, count - start), draw) for start in range(0, count, _CHUNK))
@@ -89,15 +91,15 @@ def train_paper(band: Band, recipe: Recipe, seed: int, device: torch.device, che
         return functional.cross_entropy(forward(network, batch[0]), batch[1])
 
     torch.manual_seed(seed)
-    network = Inception(**architecture(recipe.width)).to(device)
+    network = Inception(**architecture(design.width)).to(device)
     schedule = Schedule(
-        recipe.epochs, recipe.batch, recipe.learning_rate, decay="none", optimiser="sgd", clip_gradient=False
+        design.epochs, design.batch, design.learning_rate, decay="none", optimiser="sgd", clip_gradient=False
     )
-    identity = f"{recipe} {band.freq_hz.sum()} {band.lambda0_sq_m2}"
+    identity = f"{design} {band.freq_hz.sum()} {band.lambda0_sq_m2}"
     history = train(
-        network, loss, examples(recipe.training), examples(recipe.validation), schedule, seed, checkpoint, identity
+        network, loss, examples(design.training), examples(design.validation), schedule, seed, checkpoint, identity
     )
-    return Trained(network, {"kind": KIND, "architecture": architecture(recipe.width), "history": history})
+    return Trained(network, {"kind": KIND, "architecture": architecture(design.width), "history": history})
 
 
 def classify(network: nn.Module, operator: FaradayOperator, spectra: Spectra) -> tuple[Tensor, Tensor]:
@@ -106,8 +108,8 @@ def classify(network: nn.Module, operator: FaradayOperator, spectra: Spectra) ->
     return p_complex, 1.0 + (p_complex > 0.5)
 
 
-def outside_training(band: Band, brightest: Brightest) -> Tensor:
-    rm_radm2 = brightest.thin.parameters[0] * band.resolution_radm2
-    channels = brightest.spectra.channels
-    faint = brightest.snr < channels.sqrt() / MAX_CHANNEL_NOISE
+def outside_training(band: Band, thin: ThinFit) -> Tensor:
+    rm_radm2 = thin.depth * band.resolution_radm2
+    channels = thin.spectra.channels
+    faint = thin.snr < channels.sqrt() / MAX_CHANNEL_NOISE
     return faint | (rm_radm2.abs() > MAX_RM_RADM2 * depth_scale(band)) | (channels < 0.9 * len(band))

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...faraday.fitting.thin_fit import Brightest, Instrument, fit_brightest
+from ...faraday.fitting.instrument import Instrument
+from ...faraday.fitting.thin_fit import ThinFit, fit_thin
 from ...faraday.simulate.population import simulate
 from ...faraday.simulate.sources import Draw
 from ..layers import with_context
@@ -20,10 +21,10 @@ TUNING = Schedule(epochs=4, batch=512, learning_rate=2e-4)
 TUNING_EXAMPLES = 100_000
 
 
-def simulated_examples(instrument: Instrument, count: int, draw: Draw, like: Brightest | None = None) -> list[Tensor]:
+def simulated_examples(instrument: Instrument, count: int, draw: Draw, like: ThinFit | None = None) -> list[Tensor]:
     """Inputs, then the class, counted from 0."""
     truth = simulate(instrument, POPULATION, count, draw, like)
-    inputs = network_inputs(instrument, fit_brightest(instrument, truth.spectra))
+    inputs = network_inputs(instrument, fit_thin(instrument, truth.spectra))
     return [*(part.half() for part in inputs), torch.where(truth.thick, 2, truth.present[1].long())]
 
 
@@ -36,7 +37,7 @@ PRIOR_TASK = PriorTask(KIND, Inception, ARCHITECTURE, simulated_examples, class_
 
 
 def adapt(
-    shipped: Trained, instrument: Instrument, observed: Brightest, seed: int, examples: int = TUNING_EXAMPLES
+    shipped: Trained, instrument: Instrument, observed: ThinFit, seed: int, examples: int = TUNING_EXAMPLES
 ) -> Trained:
     """Goes on training with the prior's sources, at the S/N, depths and flags of the observation."""
     training, validation = split(in_one_band(simulated_examples, instrument, observed, examples, seed), 0.8)

@@ -5,12 +5,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...faraday.batched import power, where
+from ...faraday.fitting.instrument import Instrument
 from ...faraday.fitting.least_squares import Fit
-from ...faraday.fitting.measure import Components, measure
-from ...faraday.fitting.thin_fit import Instrument
-from ...faraday.models.source_model import Gaussians
+from ...faraday.fitting.measure import MAX_COMPONENTS, Components, measure
+from ...faraday.models import SCREEN
 from ...faraday.operator import FaradayOperator, unwhiten
-from ...faraday.simulate.population import MAX_COMPONENTS
 from ...faraday.spectra import Spectra
 from ..device import predict
 
@@ -77,8 +76,8 @@ def read_components(
     dense: Tensor, operator: FaradayOperator, instrument: Instrument, spectra: Spectra, leakage_radm2: float = 0.0
 ) -> Components:
     """Nothing is fitted. The errors are those that the noise and the misfit would give a fit with these values."""
-    response = instrument.response
-    depths = torch.tensor(operator.depths_radm2 / response.resolution_radm2, dtype=torch.float32, device=dense.device)
+    response, radm2 = instrument.response, instrument.band.resolution_radm2
+    depths = torch.tensor(operator.depths_radm2 / radm2, dtype=torch.float32, device=dense.device)
     depth, variance, flux = _peaks(dense, depths, response.reference)
     counts = (flux.abs() > (_WEAKEST_SHARE * flux[0].abs()).clamp_min(_WEAKEST_SNR)).sum(0).clamp_min(1)
     residual = spectra.data - torch.view_as_real(operator.forward(dense)).permute(2, 1, 0) * spectra.weight
@@ -86,12 +85,10 @@ def read_components(
 
     def measured(count: int, pixel: Tensor) -> Components:
         parameters = torch.cat(
-            [depth[:count], variance[:count].clamp_max(response.max_variance), spectra.index_prior[:1]]
+            [depth[:count], variance[:count].clamp_max(instrument.limits.variance), spectra.index_prior[:1]]
         )
         fit = Fit(parameters, torch.view_as_real(flux[:count]).transpose(1, 2), residual, chi2, chi2)
-        return measure(
-            Gaussians(response, instrument.depth_limit, count), spectra.take(pixel), fit.take(pixel), leakage_radm2
-        )
+        return measure(instrument.model(*[SCREEN] * count), spectra.take(pixel), fit.take(pixel), leakage_radm2)
 
     found = measured(1, where(counts > 0))
     for count in range(2, MAX_COMPONENTS + 1):

@@ -23,7 +23,7 @@ _CHUNK = 2000
 
 
 @dataclass(frozen=True)
-class Recipe:
+class UNetTraining:
     """The defaults are Table 3 and section 4.3."""
 
     width: int = 64
@@ -108,32 +108,32 @@ def semi_supervised_loss(network: nn.Module, batch: Examples, operator: FaradayO
 
 
 def train_paper(
-    operator: FaradayOperator, observed: Spectra, recipe: Recipe, seed: int, checkpoint: Path | None = None
+    operator: FaradayOperator, observed: Spectra, design: UNetTraining, seed: int, checkpoint: Path | None = None
 ) -> Trained:
-    """Where the observation has fewer pixels than the recipe asks for, the simulations shrink in proportion."""
+    """Where the observation has fewer pixels than the design asks for, the simulations shrink in proportion."""
     device = observed.data.device
-    observed = observed.take(slice(recipe.observed))
-    simulated = max(10, round(recipe.simulated * len(observed) / recipe.observed))
+    observed = observed.take(slice(design.observed))
+    simulated = max(10, round(design.simulated * len(observed) / design.observed))
     training, validation, test = split(make_examples(operator, observed, simulated, Draw(seed, device)), 0.8, 0.1)
 
     def loss(network: nn.Module, batch: Examples) -> Tensor:
         return semi_supervised_loss(network, batch, operator)
 
     torch.manual_seed(seed)
-    network = UNet(**architecture(recipe.width)).to(device)
+    network = UNet(**architecture(design.width)).to(device)
     # Faraday spectra are nearly empty. From a random last layer, the small learning rate is spent on reaching zero.
     for parameter in network.head.parameters():
         nn.init.zeros_(parameter)
-    schedule = Schedule(recipe.epochs, recipe.batch, recipe.learning_rate, decay="plateau", clip_gradient=False)
+    schedule = Schedule(design.epochs, design.batch, design.learning_rate, decay="plateau", clip_gradient=False)
     data_hash = hashlib.sha256(observed.data.cpu().numpy().tobytes() + operator.depths_radm2.tobytes()).hexdigest()
-    history = train(network, loss, training, validation, schedule, seed, checkpoint, f"{recipe} {data_hash}")
-    card = {"kind": KIND, "architecture": architecture(recipe.width), "history": history}
+    history = train(network, loss, training, validation, schedule, seed, checkpoint, f"{design} {data_hash}")
+    card = {"kind": KIND, "architecture": architecture(design.width), "history": history}
     return Trained(
         network,
         {
             **card,
             "observed": len(observed),
             "simulated": simulated,
-            "test_loss": mean_loss(network, loss, test, recipe.batch),
+            "test_loss": mean_loss(network, loss, test, design.batch),
         },
     )

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from ...faraday.batched import PerPixel
-from ...faraday.fitting.thin_fit import CELLS_PER_RESOLUTION, WINDOW_CELLS, Brightest, Instrument
-from ...faraday.simulate.population import MAX_COMPONENTS
+from ...faraday.fitting.instrument import CELLS_PER_RESOLUTION, WINDOW_CELLS, Instrument
+from ...faraday.fitting.measure import MAX_COMPONENTS
+from ...faraday.fitting.thin_fit import ThinFit
 from ..device import predict
+from ..features import regime, windows
 from ..layers import with_context
 
 Count = TypeVar("Count", int, Tensor)
@@ -26,13 +28,13 @@ def first_map(count: Count) -> Count:
     return count * (count - 1) // 2
 
 
-def network_inputs(instrument: Instrument, brightest: Brightest) -> tuple[Tensor, Tensor]:
+def network_inputs(instrument: Instrument, thin: ThinFit) -> tuple[Tensor, Tensor]:
     """(spectrum, cell, feature) and (spectrum, feature), all of order 1 and free of units."""
-    dirty, residual, rmsf = brightest.windows(instrument)
+    dirty, residual, rmsf = windows(instrument, thin)
     residual_snr = residual.square().sum(2).amax(1).sqrt().clamp_min(1)
-    cells = torch.cat([dirty / brightest.snr[:, None, None], residual / residual_snr[:, None, None], rmsf], 2)
+    cells = torch.cat([dirty / thin.snr[:, None, None], residual / residual_snr[:, None, None], rmsf], 2)
     position = (instrument.cells / 2)[:, None].expand(len(cells), -1, 1)
-    context = [(brightest.snr / 50).log() / 2, (residual_snr / 10).log() / 2, *brightest.context(instrument)]
+    context = [(thin.snr / 50).log() / 2, (residual_snr / 10).log() / 2, *regime(instrument, thin)]
     return torch.cat([cells, position], 2), torch.stack(context, 1)
 
 
@@ -63,6 +65,6 @@ class Proposals(PerPixel):
         return torch.cat([self.depth[maps], self.variance[maps], index[None]])
 
 
-def propose(network: nn.Module, instrument: Instrument, brightest: Brightest) -> Proposals:
-    output = predict(network, with_context(*network_inputs(instrument, brightest)))
-    return Proposals.decode(output, brightest.thin.parameters[0], instrument.response.reference)
+def propose(network: nn.Module, instrument: Instrument, thin: ThinFit) -> Proposals:
+    output = predict(network, with_context(*network_inputs(instrument, thin)))
+    return Proposals.decode(output, thin.depth, instrument.response.reference)

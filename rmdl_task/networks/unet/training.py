@@ -6,11 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ...faraday.batched import power
+from ...faraday.batched import power, scaled
+from ...faraday.fitting.instrument import CELLS_PER_RESOLUTION, WINDOW_CELLS, Instrument
 from ...faraday.fitting.least_squares import evaluate
-from ...faraday.fitting.thin_fit import CELLS_PER_RESOLUTION, WINDOW_CELLS, Brightest, Instrument, fit_brightest
-from ...faraday.models.source_model import Gaussians, scaled
-from ...faraday.simulate.population import MAX_COMPONENTS, Population, simulate
+from ...faraday.fitting.measure import MAX_COMPONENTS
+from ...faraday.fitting.thin_fit import ThinFit, fit_thin
+from ...faraday.models import SCREEN
+from ...faraday.simulate.population import Population, simulate
 from ...faraday.simulate.sources import Draw
 from ..layers import with_context
 from ..model_file import Trained
@@ -25,15 +27,15 @@ ADAPTATION_EXAMPLES = 60_000
 MISFIT_WEIGHT = 0.1  # beta of the paper's Eq. 6, for a misfit that is ln(1 + reduced chi^2)
 
 
-def simulated_examples(instrument: Instrument, count: int, draw: Draw, like: Brightest | None = None) -> list[Tensor]:
+def simulated_examples(instrument: Instrument, count: int, draw: Draw, like: ThinFit | None = None) -> list[Tensor]:
     """Inputs, then the cell and spread of each component in the window, in order of depth, and their number."""
     truth = simulate(instrument, POPULATION, count, draw, like)
-    brightest = fit_brightest(instrument, truth.spectra)
-    cell = (truth.depth - brightest.thin.parameters[0]) * CELLS_PER_RESOLUTION + WINDOW_CELLS // 2
+    thin = fit_thin(instrument, truth.spectra)
+    cell = (truth.depth - thin.depth) * CELLS_PER_RESOLUTION + WINDOW_CELLS // 2
     inside = truth.present & (cell > 0) & (cell < WINDOW_CELLS - 1)
     cell, order = torch.where(inside, cell, torch.inf).sort(0)
     spread = truth.dispersion.gather(0, order) * instrument.response.reference
-    inputs = [part.half() for part in network_inputs(instrument, brightest)]
+    inputs = [part.half() for part in network_inputs(instrument, thin)]
     return [*inputs, cell.nan_to_num(posinf=0).T, spread.T, inside.sum(0)]
 
 
@@ -52,19 +54,19 @@ def supervised_loss(network: nn.Module, batch: Examples) -> Tensor:
     return ((position + 2 * width) * present).sum(1).mean() + number
 
 
-def observed_misfit(network: nn.Module, instrument: Instrument, observed: Brightest) -> Tensor:
+def observed_misfit(network: nn.Module, instrument: Instrument, observed: ThinFit) -> Tensor:
     """How badly the network's own components, passed through the operator, match observed spectra."""
     output = forward(network, with_context(*network_inputs(instrument, observed)))
-    proposals = Proposals.decode(output, observed.thin.parameters[0], instrument.response.reference)
+    proposals = Proposals.decode(output, observed.depth, instrument.response.reference)
     spectra, total = observed.spectra, output.new_zeros(len(output))
     for count in range(1, 4):
-        model = Gaussians(instrument.response, instrument.depth_limit, count)
-        start = proposals.start(count, spectra.index_prior[0]).clamp(*model.bounds())
+        model = instrument.model(*[SCREEN] * count)
+        start = proposals.start(count, spectra.index_prior[0]).clamp(*model.bounds(output.device))
         with torch.no_grad():
             # At their optimum the amplitudes add nothing to the gradient.
             amplitude = evaluate(model, spectra, start).amplitude
             chosen = proposals.odds.argmax(0) == count - 1
-        residual = spectra.data - scaled(model.shapes(start, spectra.weight)[0], amplitude).sum(0)
+        residual = spectra.data - scaled(model.shapes(start, spectra)[0], amplitude).sum(0)
         total = total + chosen * (power(residual) / (2 * spectra.channels)).log1p()
     return total.mean()
 
@@ -73,7 +75,7 @@ PRIOR_TASK = PriorTask(KIND, UNet, ARCHITECTURE, simulated_examples, supervised_
 
 
 def adapt(
-    shipped: Trained, instrument: Instrument, observed: Brightest, seed: int, examples: int = ADAPTATION_EXAMPLES
+    shipped: Trained, instrument: Instrument, observed: ThinFit, seed: int, examples: int = ADAPTATION_EXAMPLES
 ) -> Trained:
     """The paper's Eq. 6: simulations drawn like the data, plus beta times the misfit to the data themselves."""
     training, validation = split(in_one_band(simulated_examples, instrument, observed, examples, seed), 0.9)

@@ -7,27 +7,26 @@ import jinja2
 
 from ...faraday.flags import MEANINGS, Flag
 from ...version import VERSION
+from ..summary import Summary
 from .saving import Gallery
 
 
 def write_report(
     path: Path,
     title: str,
-    facts: dict[str, str],
-    flags: dict[Flag, int],
+    summary: Summary,
     dropped: tuple,
     agreement: dict[str, str],
     gallery: Gallery,
     parset: str,
-    warnings: list[str],
 ) -> None:
     source = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
     page = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
         title=title,
         version=VERSION,
-        facts=facts,
-        warnings=warnings,
-        flags=[(flag, MEANINGS[flag], count) for flag, count in flags.items()],
+        facts=summary.facts,
+        warnings=summary.warnings(),
+        flags=[(flag, MEANINGS[flag], summary.flags[flag]) for flag in Flag],
         dropped=dropped,
         agreement=agreement,
         figures=[

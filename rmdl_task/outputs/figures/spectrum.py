@@ -1,47 +1,30 @@
 """One position's Q, U and Faraday spectrum, with the U-Net beside RMCLEAN."""
 
-from dataclasses import dataclass
-
 import numpy as np
+import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from ...faraday.band import FWHM_PER_SIGMA, SPEED_OF_LIGHT_M_S, Band
+from ...faraday.band import SPEED_OF_LIGHT_M_S, Band
+from ...faraday.models import TERMS
+from ..views import SpectrumView
 from .saving import DEPTH_LABEL, DIRTY, RMCLEAN, UNET, Gallery, flux_scale, new_figure
 
 _Q, _U = "#009e73", "#cc79a7"
 
 
-@dataclass(frozen=True, eq=False)
-class SpectrumView:
-    title: str
-    unit: str
-    band: Band
-    polarisation: np.ndarray
-    sigma: np.ndarray
-    depths_radm2: np.ndarray
-    found: dict[str, np.ndarray]  # the products of this one pixel, cubes included
-    components: np.ndarray
-
-
-def component_model(components: np.ndarray, band: Band) -> np.ndarray:
-    """Q + iU in each channel, from rows of the component table."""
+def component_model(components: np.ndarray, band: Band, lambda0_sq_m2: float) -> np.ndarray:
+    """Q + iU in each channel, from one spectrum's rows of the component table and its reference wavelength."""
     freq_hz, weights = band.quadrature(float(np.abs(components["rm"]).max()))
-    lambda_sq, log_freq = (SPEED_OF_LIGHT_M_S / freq_hz) ** 2, np.log(freq_hz / band.reference_hz)
-    total = np.zeros(freq_hz.shape, complex)
+    lambda_sq = (SPEED_OF_LIGHT_M_S / freq_hz) ** 2
+    log_freq, total = -0.5 * np.log(lambda_sq / lambda0_sq_m2), np.zeros(freq_hz.shape, complex)
     for row in components:
-        sigma = float(row["fwhm"]) / FWHM_PER_SIGMA
-        if row["slab"]:
-            envelope = np.sinc(12**0.5 * sigma * lambda_sq / np.pi) / abs(
-                np.sinc(12**0.5 * sigma * band.lambda0_sq_m2 / np.pi)
-            )
-        else:
-            # A lone component's intensity and index come from a thin fit, unless its width is significant.
-            envelope = np.exp(-2 * sigma**2 * (lambda_sq**2 - band.lambda0_sq_m2**2) * (not row["thin"]))
-        spectrum = np.exp(row["index"] * log_freq + row["curvature"] * log_freq**2)
-        total += (
-            row["pol_int"] * envelope * spectrum * np.exp(2j * (np.radians(row["pol_angle"]) + row["rm"] * lambda_sq))
+        term, widths = TERMS[np.asarray(row["term"], str).item()], torch.tensor([row["sigma"], row["delta"]])
+        envelope, at_reference = (
+            term.envelope(widths[0], widths[1], torch.tensor(where)).numpy() for where in (lambda_sq, [lambda0_sq_m2])
         )
+        size = row["pol_int"] * np.exp(row["index"] * log_freq + row["curvature"] * log_freq**2) / np.abs(at_reference)
+        total += size * envelope * np.exp(2j * (np.radians(row["pol_angle"]) + row["rm"] * lambda_sq))
     return weights @ total
 
 
@@ -69,7 +52,7 @@ def spectrum_figure(view: SpectrumView) -> Figure:
     factor, unit = flux_scale(float(found["FDF_maxPI"]), view.unit)
     clean_components = found["FDF_CC_real"] + 1j * found["FDF_CC_im"]
     used = np.flatnonzero(clean_components)
-    clean_model = np.exp(2j * np.outer(band.lambda_sq_m2 - band.lambda0_sq_m2, depths[used])) @ clean_components[used]
+    clean_model = np.exp(2j * np.outer(band.lambda_sq_m2 - view.lambda0_sq_m2, depths[used])) @ clean_components[used]
     rows = [
         (
             "RMCLEAN",
@@ -91,7 +74,7 @@ def spectrum_figure(view: SpectrumView) -> Figure:
                 found["unet_restored_tot"],
                 parts["rm"],
                 parts["pol_int"],
-                component_model(parts, band),
+                component_model(parts, band, view.lambda0_sq_m2),
                 "unet_rm",
                 "unet_rm_err",
             ),

@@ -1,0 +1,85 @@
+"""What the stages make of a batch: arrays named as the products are."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+from ..faraday.flags import Flag
+
+# Those that the maps give for the brightest component.
+COMPONENT_VALUES = tuple(f"{name}{end}" for name in ("rm", "fwhm", "pol_int", "pol_angle") for end in ("", "_err"))
+COMPONENT_DTYPE = np.dtype(
+    [("x", "i4"), ("y", "i4"), ("ra", "f8"), ("dec", "f8"), ("rank", "i2")]
+    + [(name, "f4") for name in (*COMPONENT_VALUES, "index", "index_err", "curvature")]
+    + [("thin", "i2"), ("slab", "i2"), ("leakage", "i2"), ("term", "S8"), ("sigma", "f4"), ("delta", "f4")]
+)
+Found = Mapping[str, np.ndarray | Tensor]
+
+
+def on_host(values: np.ndarray | Tensor) -> np.ndarray:
+    return values.cpu().numpy() if isinstance(values, Tensor) else values
+
+
+def complex_parts(pattern: str, values: np.ndarray) -> dict[str, np.ndarray]:
+    """The three products of a complex Faraday spectrum, named by filling in `pattern`."""
+    parts = {"real": values.real, "im": values.imag, "tot": np.abs(values)}
+    return {pattern.format(name): part for name, part in parts.items()}
+
+
+class Timings(dict[str, float]):
+    """Seconds spent, by stage."""
+
+    def add(self, spent: dict[str, float]) -> None:
+        for stage, seconds in spent.items():
+            self[stage] = self.get(stage, 0) + seconds
+
+    @contextmanager
+    def of(self, stage: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self.add({stage: time.perf_counter() - began})
+
+
+def _store(target: dict[str, np.ndarray], count: int, places: np.ndarray | slice, found: Found) -> None:
+    for name, values in found.items():
+        if name not in target:
+            target[name] = np.full((count, *values.shape[1:]), np.nan, np.float32)
+        target[name][places] = on_host(values)
+
+
+@dataclass
+class Results:
+    """The first axis of each array is the spectrum. Those of detections alone are kept compact, to travel fast."""
+
+    row: np.ndarray  # as in the batch
+    everywhere: dict[str, np.ndarray]
+    detected: np.ndarray  # places in the batch
+    at_detections: dict[str, np.ndarray] = field(default_factory=dict)
+    components: np.ndarray = field(default_factory=lambda: np.zeros(0, COMPONENT_DTYPE))  # `x` is the place too
+    seconds: Timings = field(default_factory=Timings)
+
+    def store(self, places: np.ndarray, found: Found) -> None:
+        """Values for these places in the batch. The others are NaN until they are given."""
+        _store(self.everywhere, len(self.row), places, found)
+
+    def store_detected(self, detections: np.ndarray | slice, found: Found) -> None:
+        """Values for these places in `detected`."""
+        _store(self.at_detections, len(self.detected), detections, found)
+
+    def flag(self, detections: np.ndarray | slice, flags: Mapping[Flag, np.ndarray | Tensor]) -> None:
+        """Sets each flag at those of these places in `detected` where its mask is true."""
+        bits = sum(mask * flag.value for flag, mask in flags.items())
+        self.everywhere["flags"][self.detected[detections]] |= on_host(bits).astype(np.int16)  # type: ignore[arg-type]
+
+    def dense(self, name: str, *depths: int) -> np.ndarray:
+        """(spectrum, *depths), with NaN where there is no value."""
+        if name in self.everywhere:
+            return self.everywhere[name]
+        values = np.full((len(self.row), *depths), np.nan, np.float32)
+        if name in self.at_detections:
+            values[self.detected] = self.at_detections[name]
+        return values

@@ -1,0 +1,90 @@
+"""The settings of an analysis, resolved once for a band."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import InputError
+from ..faraday.band import Band, depth_axis_radm2
+from ..parset.options import Settings
+
+MAX_DEPTHS = 200_001
+MAX_SEARCH_RESOLUTIONS = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class Setup:
+    """All that a recipe is made from, with no blanks. It is small, and travels to the workers."""
+
+    band: Band
+    stages: tuple[str, ...]
+    phi_max_radm2: float
+    phi_step_radm2: float
+    threshold: float
+    leakage_window_radm2: float
+    clean_cutoff_sigma: float
+    clean_gain: float
+    clean_max_iter: int
+    presets: dict[str, str]  # by stage, as are the models
+    cnn_spectral_index: float | str  # or "free"
+    device: str
+    write_cubes: bool
+    extras: tuple[str, ...] = ()  # dear products that only some sinks want
+    models: dict[str, Path] = field(default_factory=dict)
+    batch_bytes: int = 500_000_000
+
+    @property
+    def depths_radm2(self) -> np.ndarray:
+        return depth_axis_radm2(self.phi_max_radm2, self.phi_step_radm2)
+
+    @property
+    def secure_threshold(self) -> float:
+        """The threshold, or the default one if it was set lower: for what needs real sources."""
+        return max(self.threshold, round(self.band.false_alarm_snr(self.phi_max_radm2), 3))
+
+
+def _depth_range_radm2(settings: Settings, band: Band) -> tuple[float, float]:
+    resolution = band.resolution_radm2
+    phi_max = settings.phi_max or float(f"{band.default_phi_max_radm2:.3g}")
+    # The paper samples 45 cells a resolution. RM-Tools' 10 can shift a bright source's cleaned peak by several sigma,
+    # so the step grows to that only where the range would make the finer one slow.
+    step = min(max(resolution / 45, phi_max / 2000), resolution / 10, phi_max / 4)
+    phi_step = settings.phi_step or float(f"{step:.2g}")
+    if phi_max > MAX_SEARCH_RESOLUTIONS * resolution:
+        raise InputError(
+            f"phi_max = {phi_max:g} is over {MAX_SEARCH_RESOLUTIONS} times the resolution of {resolution:.3g} "
+            "rad/m2. Lower it."
+        )
+    if 2 * phi_max / phi_step + 1 > MAX_DEPTHS:
+        raise InputError(
+            f"phi_max = {phi_max:g} and phi_step = {phi_step:g} give over {MAX_DEPTHS} depths. "
+            "Raise phi_step, or lower phi_max."
+        )
+    coarsest = min(resolution, phi_max) / 2
+    if phi_step > coarsest and ("synthesis" in settings.stages or settings.write_cubes):
+        raise InputError(
+            f"phi_step = {phi_step:g} would miss peaks, with a resolution of {resolution:.3g} rad/m2 and phi_max = "
+            f"{phi_max:g}. Set it under {coarsest:.3g}, or leave it out."
+        )
+    return phi_max, phi_step
+
+
+def resolve(settings: Settings, band: Band) -> Setup:
+    """Fills in the defaults that follow from the band. Raises `InputError` for settings that do not suit it."""
+    phi_max, phi_step = _depth_range_radm2(settings, band)
+    return Setup(
+        band=band,
+        stages=settings.stages,
+        phi_max_radm2=phi_max,
+        phi_step_radm2=phi_step,
+        threshold=round(band.false_alarm_snr(phi_max), 3) if settings.threshold is None else settings.threshold,
+        leakage_window_radm2=settings.leakage_window,
+        clean_cutoff_sigma=settings.clean_cutoff,
+        clean_gain=settings.clean_gain,
+        clean_max_iter=settings.clean_max_iter,
+        presets={"unet": settings.unet_preset, "cnn": settings.cnn_preset},
+        cnn_spectral_index=settings.cnn_spectral_index,
+        device=settings.device,
+        write_cubes=settings.write_cubes,
+    )

@@ -1,0 +1,44 @@
+"""The `cnn` stage of either preset: each detection's Faraday complexity."""
+
+from functools import cached_property
+
+from torch import Tensor
+
+from ...faraday.fitting.instrument import Instrument
+from ...faraday.fitting.thin_fit import ThinFit, fit_thin
+from ...faraday.flags import Flag
+from ...faraday.operator import FaradayOperator
+from ...networks.cnn import fast, paper
+from ...networks.store import load_stage_model
+from ..batch import Batch
+from ..detection import Detections
+from ..results import Results, on_host
+from ..setup import Setup
+from .stage import Stage, on_each
+
+
+class ClassifierStage(Stage):
+    def __init__(self, setup: Setup, instrument: Instrument) -> None:
+        super().__init__(setup, instrument)
+        self.network = load_stage_model(setup.models["cnn"], "cnn", setup.presets["cnn"], instrument.device).network
+
+    @cached_property
+    def _operator(self) -> FaradayOperator:
+        return paper.make_operator(self.setup.band, self.instrument.device)
+
+    def _classify(self, thin: ThinFit) -> tuple[Tensor, Tensor, Tensor]:
+        """The probability of being complex, the class, and whether the spectrum is outside the trained range."""
+        if self.setup.presets["cnn"] == "paper":
+            return *paper.classify(self.network, self._operator, thin.spectra), paper.outside_training(
+                self.setup.band, thin
+            )
+        if not isinstance(index := self.setup.cnn_spectral_index, str):
+            thin = fit_thin(self.instrument, thin.spectra.with_index(index))
+        return *fast.classify(self.network, self.instrument, thin), fast.outside_training(self.instrument, thin)
+
+    def run(self, batch: Batch, detections: list[Detections], results: Results) -> None:
+        for place, p_complex, kind, untrained in on_each(
+            lambda part: (part.place, *self._classify(part.thin)), detections
+        ):
+            results.store_detected(on_host(place), {"cnn_p_complex": p_complex, "cnn_class": kind})
+            results.flag(on_host(place), {Flag.CNN_UNTRAINED: untrained})

@@ -1,0 +1,51 @@
+"""The `rmclean` stage: RM-Tools' RMCLEAN, peak fit and complexity measures at the detections."""
+
+import numpy as np
+
+from ...faraday.flags import Flag
+from ..batch import Batch
+from ..detection import Detections
+from ..results import Results, on_host
+from ..rm_tools.complexity import second_moment_radm2, sigma_add
+from ..rm_tools.rmclean import rmclean
+from ..rm_tools.synthesis import Weighted
+from .synthesis import RMToolsStage
+
+
+class RMCleanStage(RMToolsStage):
+    def _sigma_add(self, batch: Batch, maps: dict[str, np.ndarray]) -> np.ndarray:
+        # RM-Tools compares Q/I and U/I with a flat thin source. The smooth model stands in for I.
+        spectra, total = batch.with_stokes_i(self.instrument.response)
+        shape = np.ones_like(batch.q) if total is None else on_host(total.shape(spectra))
+        weighted = Weighted.of(batch.q, batch.u, batch.sigma)
+        amplitude = maps["ampPeakPIfitEff"] / (weighted.inverse_variance * shape).sum(0)
+        peaks = zip(amplitude, maps["polAngle0Fit_deg"], maps["phiPeakPIfit_rm2"], strict=True)
+        columns = zip(
+            weighted.inverse_variance.T > 0, (weighted.values / shape).T, (batch.sigma / shape).T, strict=True
+        )
+        return np.array(
+            [
+                sigma_add(self.setup.band.freq_hz[used], values[used], sigma[used], *peak)
+                for (used, values, sigma), peak in zip(columns, peaks, strict=True)
+            ]
+        )
+
+    def run(self, batch: Batch, detections: list[Detections], results: Results) -> None:
+        setup = self.setup
+        for chunk in self.chunks(results.detected):
+            part, noise = batch.take(results.detected[chunk]), results.everywhere["noise"][results.detected[chunk]]
+            spectra = Weighted.of(part.q, part.u, part.sigma)
+            cleaned = rmclean(
+                self.synthesis, spectra, noise, setup.clean_cutoff_sigma, setup.clean_gain, setup.clean_max_iter
+            )
+            found = dict(cleaned.maps)
+            if setup.write_cubes:
+                found |= self.cubes("FDF_clean_{}", cleaned.spectrum, part)
+                found |= self.cubes("FDF_CC_{}", cleaned.components, part)
+            if "sigmaAddC" in setup.extras:
+                found["sigmaAddC"] = self._sigma_add(part, found)
+            if "mom2CCFDF" in setup.extras:
+                depths = self.synthesis.depths_radm2
+                found["mom2CCFDF"] = np.array([second_moment_radm2(depths, row) for row in cleaned.components])
+            results.store_detected(chunk, found)
+            results.flag(chunk, {Flag.CLEAN_LIMIT: found["CLEAN_nIter"] >= setup.clean_max_iter})

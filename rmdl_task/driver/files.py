@@ -1,0 +1,78 @@
+"""A run from files to files: its source and sink, and the steps between them."""
+
+import logging
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from ..analysis.results import Timings
+from ..inputs.cubes.field import open_field
+from ..inputs.cubes.source import CubeSource
+from ..inputs.disk_space import check_disk_space
+from ..inputs.source import Source
+from ..inputs.tables import open_spectra
+from ..outputs.file_sink import Delivery, FileSink
+from ..outputs.map_sink import MapSink
+from ..outputs.summary import Summary
+from ..outputs.table_sink import TableSink
+from ..parset.options import PRESENTATION_KEYS, Settings
+from .execute import threads
+from .folder import OutputFolder
+from .identity import content_hash, fingerprint
+from .journal import Journal
+from .plan import Plan, make_plan, trains, with_models
+from .process import process
+
+log = logging.getLogger(__name__)
+
+
+def open_source(settings: Settings, scratch: Path) -> tuple[Source, Any]:
+    """The source that the settings name, and the class of the `FileSink` that suits it."""
+    with threads(1):
+        if settings.spectra:
+            return open_spectra(settings.spectra, settings.positions), TableSink
+        return CubeSource(open_field(settings, scratch)), MapSink
+
+
+def _delivery(plan: Plan, folder: OutputFolder) -> Delivery:
+    return Delivery(folder.stage, plan.settings, plan.setups, plan.products, plan.foreground_origin)
+
+
+def _check_before_work(sink: FileSink, folder: OutputFolder) -> None:
+    sink.check()
+    folder.check_names(sink.file_names())
+    # An interrupted run's files are either reused or removed.
+    staged = sum(512 * path.stat().st_blocks for path in folder.work.glob("*/*") if path.parent != folder.scratch)
+    check_disk_space(folder.path, sink.bytes_needed() - staged, "Writing the products")
+
+
+def _run_tiles(plan: Plan, sink: FileSink, folder: OutputFolder, seconds: Timings) -> Journal:
+    models = [content_hash(path) for _, path in sink.delivery.models]
+    marks = [*folder.input_stamps, *models, *(tile.key for tile in plan.tiles), sink.layout()]
+    folder.begin(fingerprint(plan.settings, marks, PRESENTATION_KEYS))
+    journal = Journal(folder.journal, plan.tiles, sink)
+    with ExitStack() as stack:
+        stack.callback(sink.close)
+        if not sink.begin():
+            journal.forget()
+        stack.callback(journal.sync)
+        if len(remaining := journal.remaining()) < len(plan.tiles):
+            log.info("Resuming: %d of %d tiles are already done.", len(plan.tiles) - len(remaining), len(plan.tiles))
+        for tile, record in process(plan, remaining, sink, seconds):
+            journal.add(tile, record)
+    return journal
+
+
+def stage_products(settings: Settings, folder: OutputFolder) -> tuple[Delivery, Summary]:
+    """Does the whole run, or the rest of an interrupted one, and leaves its products ready to be published."""
+    seconds = Timings()
+    with seconds.of("planning"):
+        source, sink_class = open_source(settings, folder.scratch)
+        plan = make_plan(settings, source, folder.scratch, sink_class.extras)
+        _check_before_work(sink_class(plan.source, _delivery(plan, folder)), folder)
+    with seconds.of("training" if trains(settings) else "planning"):
+        plan = with_models(plan)
+    sink = sink_class(plan.source, _delivery(plan, folder))
+    journal = _run_tiles(plan, sink, folder, seconds)
+    with seconds.of("catalogue and figures"), threads(1):
+        return sink.delivery, sink.finish(journal.records, seconds)

@@ -1,0 +1,56 @@
+"""Which tiles are finished, kept on disk so that an interrupted run can go on from them."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..inputs.source import Tile
+from ..outputs.sink import Record, Sink
+
+_SYNC_EVERY_S = 0.5
+_SYNC_SHARE = 0.05  # of the time, at most, on a slow disk
+
+
+class Journal:
+    def __init__(self, folder: Path, tiles: Sequence[Tile], sink: Sink) -> None:
+        self.folder, self.tiles, self.sink = folder, tiles, sink
+        self._unsynced: list[tuple[Tile, Record]] = []
+        self._sync_due = time.monotonic()
+
+    def _path(self, tile: Tile) -> Path:
+        return self.folder / f"{tile.key}.npz"
+
+    def forget(self) -> None:
+        for tile in self.tiles:
+            self._path(tile).unlink(missing_ok=True)
+
+    def remaining(self) -> list[Tile]:
+        return [tile for tile in self.tiles if not self._path(tile).exists()]
+
+    def add(self, tile: Tile, record: Record) -> None:
+        self._unsynced.append((tile, record))
+        if time.monotonic() >= self._sync_due:
+            self.sync()
+
+    def sync(self) -> None:
+        """A tile counts as finished only once all that the sink wrote of it is on the disk."""
+        began = time.monotonic()
+        self.sink.sync()
+        for tile, record in self._unsynced:
+            draft = self._path(tile).with_suffix(".part")
+            with draft.open("wb") as stream:
+                np.savez(stream, **record)  # type: ignore[arg-type]
+                stream.flush()
+                os.fsync(stream.fileno())
+            draft.replace(self._path(tile))
+        self._unsynced = []
+        self._sync_due = time.monotonic() + max(_SYNC_EVERY_S, (time.monotonic() - began) / _SYNC_SHARE)
+
+    def records(self) -> Iterator[Record]:
+        """Of all tiles, in their order, read one at a time."""
+        for tile in self.tiles:
+            with np.load(self._path(tile)) as stored:
+                yield stored

@@ -1,0 +1,41 @@
+"""The observed spectra on which a network is trained, drawn alike from any source."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from ..analysis.batch import Batch
+from ..analysis.detection import Detector
+from ..analysis.recipe import Recipe
+from ..analysis.setup import Setup
+from ..faraday.spectra import Spectra
+from ..inputs.source import Tile
+from ..networks.unet.paper_training import training_pixels
+
+
+def sample_key(rows: np.ndarray, seed: int) -> np.ndarray:
+    """A random number for each row, which makes the draw the same however the source is tiled."""
+    salt, *multipliers = np.random.default_rng(seed).integers(2**63, size=3, dtype=np.uint64) | np.uint64(1)
+    key = rows.astype(np.uint64) + salt
+    for multiplier in multipliers:
+        key = (key ^ key >> np.uint64(31)) * multiplier
+    return key
+
+
+@torch.no_grad()
+def sample_spectra(setup: Setup, tiles: Sequence[Tile], seed: int, count: int, as_in_paper: bool) -> Spectra:
+    """Up to `count` spectra of these tiles in random order: from those detected, or those the paper would train on."""
+    detector = Detector(replace(setup, threshold=setup.secure_threshold))
+    kept: list[Batch] = []
+    for tile in tiles:
+        batch = Recipe.corrected(tile.read())
+        results = detector.survey(batch)
+        places = results.detected
+        if as_in_paper and batch.i is not None and batch.sigma_i is not None:
+            places = np.flatnonzero(training_pixels(batch.i, batch.sigma_i) & np.isfinite(results.everywhere["snr"]))
+        both = Batch.join([*kept, batch.take(places)])
+        kept = [both.take(np.argsort(sample_key(both.row, seed))[:count])]
+    response = detector.instrument.response
+    return kept[0].whitened(response) if as_in_paper else kept[0].with_stokes_i(response)[0]

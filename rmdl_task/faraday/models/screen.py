@@ -1,0 +1,48 @@
+"""A source behind a turbulent screen (Burn 1966): a Gaussian in depth. Its amplitude is what survives at lambda0^2."""
+
+import torch
+from torch import Tensor
+
+from ..batched import scaled
+from ..response import Response
+from .term import Derivatives, Limits, Term
+
+# In a blend, a dispersion over a tenth of a resolution (a FWHM of a quarter) has to be asked for by the data.
+_NARROW_VARIANCE = 0.1**2
+
+
+class Screen(Term):
+    name = "screen"
+    parameters = ("variance",)
+
+    def spectra(
+        self, response: Response, depth: Tensor, own: Tensor, index: Tensor, weight: Tensor
+    ) -> tuple[Tensor, Derivatives]:
+        shape, slope = response.gaussians(depth, own[0], index, weight)
+        return shape, lambda amplitude, parts: [scaled(slope, amplitude), parts * response.log_depolarisation]
+
+    def envelope(self, sigma: Tensor, delta: Tensor, lambda_sq: Tensor) -> Tensor:
+        return (-2 * (sigma * lambda_sq).square()).exp()
+
+    def bounds(self, limits: Limits) -> list[tuple[float, float]]:
+        return [(0.0, limits.variance)]
+
+    def prior(self, own: Tensor, in_blend: bool) -> tuple[Tensor, Tensor, Tensor] | None:
+        if not in_blend:
+            return None
+        scale = own + _NARROW_VARIANCE
+        return 2 * (scale[0] / _NARROW_VARIANCE).log().sum(0), -1 / scale, scale**-2
+
+    def with_variance(self, variance: Tensor) -> Tensor:
+        return variance[None]
+
+    def variance(self, own: Tensor) -> tuple[Tensor, Tensor]:
+        return own[0], torch.ones_like(own)
+
+    def widths(self, own: Tensor) -> tuple[Tensor, Tensor]:
+        return own[0].sqrt(), torch.zeros_like(own[0])
+
+    def surviving(self, own: Tensor, reference: float, lambda_sq: Tensor) -> tuple[Tensor, Tensor]:
+        log_depolarisation = -2 * (lambda_sq - reference) * (lambda_sq + reference)
+        size = (own * log_depolarisation).exp()
+        return size[0], size * log_depolarisation

@@ -1,0 +1,77 @@
+"""Cubes as a source: tiles of whole rows where those fit, because they lie together in the files."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from ...analysis.batch import Batch
+from ...faraday.band import Band
+from ...faraday.coarse_grid import CoarseGrid
+from ..foreground import Foreground
+from ..source import TileSize
+from .field import Field
+from .image import scratch_file
+
+
+@dataclass(frozen=True, eq=False)
+class CubeTile:
+    """Rows and columns are those of the products."""
+
+    source: "CubeSource"
+    ys: slice
+    xs: slice
+    band_number: int = 0
+
+    @property
+    def key(self) -> str:
+        return f"{self.ys.start}-{self.ys.stop}_{self.xs.start}-{self.xs.stop}"
+
+    def read(self) -> Batch:
+        batch = self.source.field.read(self.ys, self.xs)
+        if self.source.foreground is None:
+            return batch
+        path, step = self.source.foreground
+        values = CoarseGrid(np.load(path, "r"), step).at(np.r_[self.ys], np.r_[self.xs])
+        return replace(batch, foreground=values.reshape(2, -1))
+
+    def locate(self, places: np.ndarray) -> dict[str, np.ndarray]:
+        y, x = np.divmod(places, self.xs.stop - self.xs.start)
+        y, x = y + self.ys.start, x + self.xs.start
+        position = self.source.field.grid.position(x, y)
+        return {"x": x, "y": y, "ra": position.ra.deg, "dec": position.dec.deg}
+
+
+@dataclass(frozen=True, eq=False)
+class CubeSource:
+    field: Field
+    foreground: tuple[Path, int] | None = None  # the file of a coarse grid, which is too large to travel, and its step
+
+    @property
+    def bands(self) -> list[Band]:
+        return [self.field.band]
+
+    @property
+    def has_stokes_i(self) -> bool:
+        return self.field.total_excess is not None
+
+    @property
+    def on_sky(self) -> bool:
+        return self.field.grid.on_sky
+
+    def with_foreground(self, foreground: Foreground, scratch: Path) -> Self:
+        coarse, path = foreground.on_grid(self.field.grid), scratch_file(scratch)
+        with path.open("wb") as file:
+            np.save(file, coarse.values)
+        return replace(self, foreground=(path, coarse.step))
+
+    def tiles(self, size: TileSize) -> list[CubeTile]:
+        rows, columns = self.field.grid.shape
+        pixels = size(self.field.band, rows * columns)
+        height, width = max(1, pixels // columns), min(columns, pixels)
+        return [
+            CubeTile(self, slice(y, min(y + height, rows)), slice(x, min(x + width, columns)))
+            for y in range(0, rows, height)
+            for x in range(0, columns, width)
+        ]

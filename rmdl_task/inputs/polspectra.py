@@ -1,0 +1,93 @@
+"""Tables of spectra in the PolSpectra standard (Van Eck et al. 2023), as FITS or VOTable."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+from astropy import units
+from astropy.coordinates import SkyCoord
+from astropy.table import Column, Table
+
+from ..errors import InputError
+from .spectrum import Spectrum
+
+_FORMATS = {
+    ".fits": "fits",
+    ".fit": "fits",
+    ".fts": "fits",
+    ".xml": "votable",
+    ".vot": "votable",
+    ".votable": "votable",
+}
+_REQUIRED = {"freq": "freq", "q": "stokesq", "u": "stokesu", "dq": "stokesq_error", "du": "stokesu_error"}
+_OPTIONAL = {"i": "stokesi", "di": "stokesi_error", "width": "channel_width"}
+
+
+def table_format(path: Path) -> str | None:
+    """astropy's name for the format that the file's ending stands for, or None for a text spectrum."""
+    return _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+
+
+def _scale(column: Column, target: str) -> float:
+    """To Hz or Jy, which a column without a unit is taken to be in. A peak value per beam counts as a flux."""
+    unit = units.Unit(str(column.unit or "") or target)
+    return float((unit * units.beam if unit.is_equivalent("Jy/beam") else unit).to(target))
+
+
+def _arrays(column: Column, target: str) -> list[np.ndarray]:
+    scale = _scale(column, target)
+    return [
+        scale
+        * np.ma.filled(np.ma.asanyarray(cell, float) if np.ma.is_masked(cell) else np.asarray(cell, float), np.nan)
+        for cell in column.data
+    ]
+
+
+def _names(columns: dict[str, Column], count: int) -> list[str]:
+    numbers = columns.get("source_number", range(count))
+    given = columns.get("cat_id", [""] * count)
+    return [
+        ("" if name is np.ma.masked else str(name).strip()) or str(number)
+        for name, number in zip(given, numbers, strict=True)
+    ]
+
+
+def _positions(columns: dict[str, Column]) -> SkyCoord | None:
+    if not {"ra", "dec"} <= set(columns):
+        return None
+    ra, dec = (
+        np.ma.filled(columns[key].data.astype(float), np.nan) * (columns[key].unit or units.deg)
+        for key in ("ra", "dec")
+    )
+    return SkyCoord(ra, dec) if np.isfinite(ra + dec).any() else None
+
+
+def read_polspectra(path: Path) -> tuple[list[Spectrum], SkyCoord | None]:
+    """Each row's spectrum, named by its `cat_id` or else its `source_number`; and their ICRS positions, if given."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            table = Table.read(path, format=table_format(path))
+        table.convert_bytestring_to_unicode()
+        columns = {name.lower(): column for name, column in table.columns.items()}
+        if missing := [name for name in _REQUIRED.values() if name not in columns]:
+            raise ValueError(f"it has no column {missing[0]}")
+        arrays = {
+            key: _arrays(columns[name], "Hz" if key in ("freq", "width") else "Jy")
+            for key, name in (_REQUIRED | _OPTIONAL).items()
+            if name in columns
+        }
+        spectra = []
+        for row, name in enumerate(_names(columns, len(table))):
+            freq_hz = arrays["freq"][row].ravel()
+            if odd := [key for key, values in arrays.items() if values[row].size not in (1, freq_hz.size)]:
+                raise ValueError(f"in row {row}, {(_REQUIRED | _OPTIONAL)[odd[0]]} and freq differ in length")
+            # Tables of fixed length pad their shorter rows.
+            listed = np.isfinite(freq_hz) & (freq_hz != 0)
+            own = {key: np.broadcast_to(values[row].ravel(), listed.shape)[listed] for key, values in arrays.items()}
+            spectra.append(Spectrum.of(name, own, f"{path}, row {row}"))
+        return spectra, _positions(columns)
+    except (OSError, ValueError, TypeError) as error:
+        raise InputError(
+            f"spectra = {path} cannot be read as a PolSpectra table: {str(error).rstrip('.')}. It needs the columns "
+            "freq, stokesQ, stokesU, stokesQ_error and stokesU_error. Give cubes as stokes_q and stokes_u, or as cube."
+        ) from error

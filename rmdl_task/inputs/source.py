@@ -1,0 +1,108 @@
+"""What every source of spectra provides, and the source whose spectra are all in memory."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol, Self
+
+import numpy as np
+from astropy.coordinates import SkyCoord
+
+from ..analysis.batch import Batch
+from ..faraday.band import Band
+from .foreground import Foreground
+
+# Given a band and how many spectra it has, how many of them a tile should hold.
+TileSize = Callable[[Band, int], int]
+
+
+class Tile(Protocol):
+    """A part of a source on one band. It travels to a worker, which reads it."""
+
+    @property
+    def key(self) -> str:
+        """Tells it from the other tiles of its source, and can be a file's name."""
+
+    @property
+    def band_number(self) -> int:
+        """The place of its band in `Source.bands`."""
+
+    def read(self) -> Batch: ...
+
+    def locate(self, places: np.ndarray) -> dict[str, np.ndarray]:
+        """`x`, `y`, and ICRS `ra` and `dec` in degrees, of the spectra at these places in its batch."""
+
+
+class Source(Protocol):
+    @property
+    def bands(self) -> Sequence[Band]: ...
+
+    @property
+    def has_stokes_i(self) -> bool: ...
+
+    @property
+    def on_sky(self) -> bool:
+        """Whether its spectra have sky positions."""
+
+    def with_foreground(self, foreground: Foreground, scratch: Path) -> Self:
+        """The same source, whose batches carry the Galactic RM."""
+
+    def tiles(self, size: TileSize) -> Sequence[Tile]:
+        """Tiles that cover it once."""
+
+
+@dataclass(frozen=True, eq=False)
+class HeldTile:
+    band_number: int
+    batch: Batch
+    position_deg: np.ndarray  # (2, spectrum)
+
+    @property
+    def key(self) -> str:
+        return str(self.batch.row[0])
+
+    def read(self) -> Batch:
+        return self.batch
+
+    def locate(self, places: np.ndarray) -> dict[str, np.ndarray]:
+        ra, dec = self.position_deg[:, places]
+        return {"x": self.batch.row[places], "y": np.zeros_like(places), "ra": ra, "dec": dec}
+
+
+@dataclass(frozen=True, eq=False)
+class HeldSource:
+    """Spectra in memory: arrays, text files, the rows of a table, or an injection. `x` of a component is its row."""
+
+    bands: list[Band]
+    batches: list[Batch]  # one a band
+    positions: SkyCoord | None = None  # ICRS, one a row
+
+    @property
+    def count(self) -> int:
+        return sum(map(len, self.batches))
+
+    @property
+    def has_stokes_i(self) -> bool:
+        return any(batch.i is not None for batch in self.batches)
+
+    @property
+    def on_sky(self) -> bool:
+        return self.positions is not None
+
+    @property
+    def position_deg(self) -> np.ndarray:
+        """(2, row): right ascension and declination, or NaN."""
+        where = self.positions
+        return np.full((2, self.count), np.nan) if where is None else np.stack([where.ra.deg, where.dec.deg])
+
+    def with_foreground(self, foreground: Foreground, scratch: Path) -> Self:
+        values = foreground.at(SkyCoord(*self.position_deg, unit="deg")).astype(np.float32)
+        return replace(self, batches=[replace(batch, foreground=values[:, batch.row]) for batch in self.batches])
+
+    def tiles(self, size: TileSize) -> list[HeldTile]:
+        tiles, position_deg = [], self.position_deg
+        for number, (band, batch) in enumerate(zip(self.bands, self.batches, strict=True)):
+            step = size(band, len(batch))
+            parts = [batch.take(slice(start, start + step)) for start in range(0, len(batch), step)]
+            tiles += [HeldTile(number, part, position_deg[:, part.row]) for part in parts]
+        return tiles

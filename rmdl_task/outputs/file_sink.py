@@ -1,0 +1,122 @@
+"""What the sinks that write a run's files share: where they go, their provenance, the components and the report."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from astropy.io import fits
+
+from ..analysis.results import COMPONENT_DTYPE, Timings
+from ..analysis.setup import Setup
+from ..networks.model_file import SHIPPED
+from ..networks.store import load_stage_model
+from ..parset.options import Settings
+from ..parset.render import parset_text
+from .fits_writer import write_table
+from .headers import provenance
+from .products import Product, component_units
+from .sink import Record, Sink
+from .summary import Summary
+
+if TYPE_CHECKING:
+    from .figures.saving import Gallery
+
+DEFAULT_SPECTRA = 3  # drawn where no positions are asked for
+_FIGURES = ("b_vectors", "rm", "frac_pol", "complexity", "width", "band", "comparison", "loss")
+Records = Callable[[], Iterator[Record]]  # each call goes through those of all tiles, in order
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """What a run is to write, and where."""
+
+    folder: Path
+    settings: Settings  # as the resolved parset will have them
+    setups: list[Setup]
+    products: list[Product]
+    foreground_origin: str
+
+    def path(self, name: str) -> Path:
+        return self.folder / f"{self.settings.prefix}{name}"
+
+    @property
+    def models(self) -> list[tuple[str, Path]]:
+        """Each stage's model files, once each."""
+        return list(dict.fromkeys(pair for setup in self.setups for pair in setup.models.items()))
+
+    @property
+    def history(self) -> fits.Header:
+        notes = [f"{stage} model: {'shipped' if path.parent == SHIPPED else path}" for stage, path in self.models]
+        return provenance(
+            self.settings, notes + [f"Galactic map: {self.foreground_origin}"] * bool(self.foreground_origin)
+        )
+
+    @property
+    def has_rms(self) -> bool:
+        return "unet" in self.settings.stages or "rmclean" in self.settings.stages
+
+
+class FileSink(Sink):
+    delivery: Delivery
+
+    def check(self) -> None:
+        """Raises now the `InputError` that would otherwise come after long work."""
+
+    def file_names(self) -> list[str]:
+        """Of all that it may write, without the prefix."""
+        settings = self.delivery.settings
+        spectra = [f"spectrum_{number + 1}" for number in range(len(settings.plot_positions or ()) or DEFAULT_SPECTRA)]
+        figures = [f"fig_{name}.{kind}" for name in (*_FIGURES, *spectra) for kind in ("png", "pdf")]
+        return [
+            "unet_components.fits",
+            *["catalogue.fits"] * settings.catalogue,
+            *["report.html", *figures] * settings.plots,
+        ]
+
+    @abstractmethod
+    def bytes_needed(self) -> int:
+        """About how much it will write."""
+
+    def layout(self) -> str:
+        """Whatever else must be the same for an interrupted run's files to be of use."""
+        return ""
+
+    def begin(self) -> bool:
+        """Readies the folder. Returns whether what an interrupted run wrote there is whole."""
+        for stray in self.delivery.folder.iterdir():
+            stray.unlink()
+        return True
+
+    def close(self) -> None:
+        """Called once no more tiles will come, whether or not all did."""
+
+    @abstractmethod
+    def finish(self, records: Records, seconds: Timings) -> Summary:
+        """Writes all that is made from the finished tiles."""
+
+    def write_components(self, parts: Iterable[np.ndarray], flux_unit: str, cards: dict) -> None:
+        if "unet" in self.delivery.settings.stages:
+            path, primary = self.delivery.path("unet_components.fits"), fits.Header(cards) + self.delivery.history
+            write_table(path, COMPONENT_DTYPE, component_units(flux_unit), parts, primary)
+
+    def write_report(
+        self, gallery: "Gallery", summary: Summary, values: dict[str, np.ndarray], title: str, dropped: tuple = ()
+    ) -> None:
+        """Adds the figures that every kind of run has, and writes the page. `values` are a sample of the products."""
+        from .figures import charts
+        from .figures.report import write_report
+
+        settings, presets = self.delivery.settings, self.delivery.setups[0].presets
+        agreement = charts.compare_methods(gallery, values) if {"unet", "rmclean"} <= set(settings.stages) else {}
+        cards = [
+            load_stage_model(path, stage, presets[stage], torch.device("cpu")).card
+            for stage, path in self.delivery.models
+        ]
+        charts.draw_losses(gallery, {card["kind"]: card["history"] for card in cards})
+        write_report(
+            self.delivery.path("report.html"), title, summary, dropped, agreement, gallery, parset_text(settings)
+        )

@@ -1,0 +1,168 @@
+"""The sink of a run on images: tiles go straight into the FITS files, and the rest is made from those."""
+
+import logging
+from collections import Counter
+from functools import cached_property
+
+import numpy as np
+from astropy.io import fits
+
+from ..analysis.results import Results, Timings
+from ..faraday.flags import Flag
+from ..inputs.cubes.source import CubeSource, CubeTile
+from ..inputs.positions import pixel_of, read_positions
+from .file_sink import DEFAULT_SPECTRA, Delivery, FileSink, Records
+from .fits_writer import ImageFile
+from .headers import field_header, product_header
+from .islands import island_peaks
+from .maps import Maps
+from .products import Product
+from .sink import Record
+from .summary import Summary, band_text, count_flags
+from .vectors import field_vectors, write_regions
+from .views import pixel_view
+
+log = logging.getLogger(__name__)
+_COMPARED_SIDE_PIXELS = 700
+
+
+class MapSink(FileSink):
+    def __init__(self, source: CubeSource, delivery: Delivery) -> None:
+        self.field, self.delivery = source.field, delivery
+        self.positions = read_positions(delivery.settings.positions) if delivery.settings.positions else None
+        self.files: dict[str, ImageFile] = {}
+
+    def _planes(self, product: Product) -> tuple[int, ...]:
+        return product.planes(len(self.delivery.setups[0].depths_radm2))
+
+    def _header(self) -> fits.Header:
+        observation = self.field.observation
+        return (
+            field_header(self.field.grid, self.field.band, observation.beam, observation.target) + self.delivery.history
+        )
+
+    def check(self) -> None:
+        for position in self.delivery.settings.plot_positions or ():
+            pixel_of(position, self.field.grid)
+
+    def file_names(self) -> list[str]:
+        images = [f"{product.name}.fits" for product in self.delivery.products]
+        return [*images, "b_vectors.reg", "b_vectors.crtf", *super().file_names()]
+
+    def bytes_needed(self) -> int:
+        depths = len(self.delivery.setups[0].depths_radm2)
+        return int(np.prod(self.field.grid.shape)) * sum(
+            product.bytes_each(depths) for product in self.delivery.products
+        )
+
+    def layout(self) -> str:
+        # The header's length fixes where in the files the finished tiles lie.
+        return self._header().tostring()
+
+    def begin(self) -> bool:
+        delivery, shared = self.delivery, self._header()
+        paths = {product: delivery.path(f"{product.name}.fits") for product in delivery.products}
+        for stray in set(delivery.folder.iterdir()) - set(paths.values()):
+            stray.unlink()
+        whole = all(path.exists() for path in paths.values())
+        for product, path in paths.items():
+            shape = (*self._planes(product), *self.field.grid.shape)
+            header = product_header(
+                product, shared, shape, self.field.observation.unit, delivery.setups[0].phi_step_radm2
+            )
+            self.files[product.name] = ImageFile(path, header)
+        return whole
+
+    def add(self, tile: CubeTile, results: Results) -> Record:  # type: ignore[override]
+        for product in self.delivery.products:
+            self.files[product.name].write(tile.ys, tile.xs, results.dense(product.name, *self._planes(product)).T)
+        return {"components": results.components}
+
+    def sync(self) -> None:
+        for file in self.files.values():
+            file.sync()
+
+    def close(self) -> None:
+        for file in self.files.values():
+            file.close()
+
+    @cached_property
+    def _maps(self) -> Maps:
+        return Maps(self.delivery.folder, self.delivery.settings.prefix)
+
+    @cached_property
+    def _island_peaks(self) -> tuple[np.ndarray, np.ndarray]:
+        # With a threshold set low, islands would merge into one.
+        return island_peaks(self._maps, self.delivery.setups[0].secure_threshold)
+
+    def _summary(self, seconds: Timings) -> Summary:
+        field, maps, setup, flags = self.field, self._maps, self.delivery.setups[0], Counter[Flag]()
+        detected = valid = 0
+        for ys in maps.strips():
+            snr = maps.read("snr", ys)
+            detected += int(np.count_nonzero(snr >= setup.threshold))
+            valid += int(np.count_nonzero(np.isfinite(snr)))
+            flags.update(count_flags(maps.read("flags", ys)))
+        noise = maps.overview("noise", 500)
+        low, typical, high = np.nanpercentile(noise, [1, 50, 99]) if np.isfinite(noise).any() else [np.nan] * 3
+        searched = f"searched to +-{setup.phi_max_radm2:g} in steps of {setup.phi_step_radm2:g}"
+        facts = {
+            "Band": f"{band_text(field.band)}; {len(field.observation.dropped)} dropped",
+            "Resolution": f"{field.band.resolution_radm2:.3g} rad/m2; {searched}",
+            "Noise": f"{typical:.3g} {field.observation.unit} over the band ({low:.3g} to {high:.3g} across the field)",
+            "Detected": f"{detected} of {valid} pixels at S/N {setup.threshold:g} or more",
+        }
+        return Summary(facts, flags, seconds, detected)
+
+    def _write_catalogue(self) -> None:
+        from .catalogue import survey_columns, write_catalogue
+
+        grid, observation = self.field.grid, self.field.observation
+        if self.positions:
+            names, where = self.positions
+            x, y = (
+                np.nan_to_num(pixel, nan=-1).clip(-1, 2**30).round().astype(int)
+                for pixel in grid.wcs.world_to_pixel(where)
+            )
+        else:
+            y, x = self._island_peaks
+            names, where = [str(number + 1) for number in range(len(y))], grid.position(x, y)
+        survey = {**survey_columns(self.field.band), "x": x, "y": y}
+        if observation.beam is not None:
+            survey.update(beam_maj=observation.beam[0], beam_min=observation.beam[1], beam_pa=observation.beam[2] % 180)
+        path, from_unet = self.delivery.path("catalogue.fits"), "unet" in self.delivery.settings.stages
+        write_catalogue(path, names, where, lambda name: self._maps.at(name, y, x), survey, from_unet, observation.unit)
+
+    def _draw(self, summary: Summary) -> None:
+        from .figures import charts, sky_maps
+        from .figures.saving import Gallery
+        from .figures.spectrum import draw_spectrum
+
+        field, maps, settings, setup = self.field, self._maps, self.delivery.settings, self.delivery.setups[0]
+        observation, gallery = field.observation, Gallery(self.delivery.folder, settings.prefix)
+        charts.draw_band(
+            gallery, field.band, field.noise.channel, observation.dropped, observation.unit, setup.phi_max_radm2
+        )
+        total_excess = None if field.total_excess is None else float(np.median(field.total_excess))
+        sky_maps.draw_maps(gallery, maps, observation.beam_pixels, total_excess)
+        chosen = [pixel_of(position, field.grid) for position in settings.plot_positions or ()]
+        for number, (x, y) in enumerate(chosen or np.transpose(self._island_peaks)[:DEFAULT_SPECTRA, ::-1].tolist(), 1):
+            draw_spectrum(gallery, f"spectrum_{number}", pixel_view(setup, field, x, y))
+        values = {name: maps.overview(name, _COMPARED_SIDE_PIXELS).ravel() for name in charts.COMPARED if name in maps}
+        self.write_report(gallery, summary, values, observation.target, observation.dropped)
+
+    def finish(self, records: Records, seconds: Timings) -> Summary:
+        delivery, field = self.delivery, self.field
+        cards = {"LAMSQ0": field.band.lambda0_sq_m2, "RADESYS": "ICRS"}
+        self.write_components((record["components"] for record in records()), field.observation.unit, cards)
+        summary = self._summary(seconds)
+        if delivery.has_rms and not field.grid.on_sky:
+            log.info("The images have no sky WCS, so there is no catalogue and there are no region files.")
+        elif delivery.has_rms:
+            vectors = field_vectors(self._maps, max(1, round(field.observation.beam_pixels)))
+            write_regions(vectors, delivery.path("b_vectors.reg"), delivery.path("b_vectors.crtf"))
+            if delivery.settings.catalogue:
+                self._write_catalogue()
+        if delivery.settings.plots:
+            self._draw(summary)
+        return summary

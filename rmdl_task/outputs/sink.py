@@ -1,0 +1,51 @@
+"""What every sink of results is, and the one that keeps them in memory."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import ClassVar
+
+import numpy as np
+
+from ..analysis.results import COMPONENT_DTYPE, Results
+from ..analysis.setup import Setup
+from ..inputs.source import Tile
+from .products import Product
+
+# What a sink needs back of a finished tile at the end. A run that writes files keeps these on disk, to resume from.
+Record = dict[str, np.ndarray]
+
+
+class Sink(ABC):
+    """Only the main process calls it, so workers need no write access and no locks."""
+
+    extras: ClassVar[tuple[str, ...]] = ()  # the dear products that it wants: see `Setup.extras`
+
+    @abstractmethod
+    def add(self, tile: Tile, results: Results) -> Record: ...
+
+    def sync(self) -> None:  # noqa: B027 (a sink that writes nothing itself has nothing to do)
+        """Returns once whatever `add` wrote is on the disk."""
+
+
+class RowSink(Sink):
+    """Gathers each product into one array with an entry for each row of the source."""
+
+    def __init__(self, products: list[Product], setups: list[Setup]) -> None:
+        self.products, self.setups = products, setups
+
+    def add(self, tile: Tile, results: Results) -> Record:
+        depths = len(self.setups[tile.band_number].depths_radm2)
+        values = {product.name: results.dense(product.name, *product.planes(depths)) for product in self.products}
+        return values | {"row": results.row, "components": results.components}
+
+    @staticmethod
+    def gather(records: Iterable[Record], names: Iterable[str]) -> dict[str, np.ndarray]:
+        """These products and `components`, in the order of the rows. Cubes must all have the same depths."""
+        parts: dict[str, list[np.ndarray]] = {name: [] for name in ("row", *names, "components")}
+        for record in records:
+            for name, values in parts.items():
+                values.append(record[name])
+        order = np.argsort(np.concatenate(parts.pop("row")))
+        components = np.concatenate(parts.pop("components"), dtype=COMPONENT_DTYPE)
+        found = {name: np.concatenate(values)[order] for name, values in parts.items()}
+        return found | {"components": components[np.argsort(components["x"], kind="stable")]}

@@ -1,0 +1,51 @@
+"""One spectrum analysed again for a figure, now with its Faraday spectra, which runs do not keep."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..analysis.batch import Batch
+from ..analysis.recipe import Recipe
+from ..analysis.setup import Setup
+from ..faraday.band import Band
+from ..inputs.cubes.field import Field
+from ..inputs.tables import TableSource
+
+
+@dataclass(frozen=True, eq=False)
+class SpectrumView:
+    title: str
+    unit: str
+    band: Band
+    lambda0_sq_m2: float  # that of its products
+    polarisation: np.ndarray  # Q + iU in each channel
+    sigma: np.ndarray
+    depths_radm2: np.ndarray
+    found: dict[str, np.ndarray]  # the products of this one spectrum, cubes included
+    components: np.ndarray
+
+
+def _view(setup: Setup, one: Batch, title: str, unit: str) -> SpectrumView | None:
+    stages = tuple(dict.fromkeys(("synthesis", "rmclean", *setup.stages)))
+    results = Recipe(replace(setup, stages=stages, write_cubes=True, threshold=0.0, extras=()))(one)
+    if not len(results.detected):
+        return None
+    found = {name: values[0] for name, values in (results.everywhere | results.at_detections).items()}
+    band, own, one = setup.band, one.own_lambda0_sq_m2, Recipe.corrected(one)
+    data = (one.q + 1j * one.u)[:, 0], one.sigma[:, 0]
+    lambda0_sq_m2 = band.lambda0_sq_m2 if own is None else own[0]
+    return SpectrumView(title, unit, band, lambda0_sq_m2, *data, setup.depths_radm2, found, results.components)
+
+
+def pixel_view(setup: Setup, field: Field, x: int, y: int) -> SpectrumView | None:
+    """Of a pixel of the products; None if it is blank."""
+    title = f"Pixel {x} {y}"
+    if field.grid.on_sky:
+        title += ", ICRS " + field.grid.position(np.array(x), np.array(y)).to_string("hmsdms", precision=1)
+    return _view(setup, field.read(slice(y, y + 1), slice(x, x + 1)), title, field.observation.unit)
+
+
+def row_view(setups: list[Setup], source: TableSource, row: int) -> SpectrumView | None:
+    """Of a row of `spectra.fits`; None if it is blank. `setups` are those of the source's bands."""
+    setup, batch = next(pair for pair in zip(setups, source.batches, strict=True) if row in pair[1].row)
+    return _view(setup, batch.take(np.flatnonzero(batch.row == row)), source.spectra[row].name, source.unit)
