@@ -1,16 +1,44 @@
 """The files that a parset key names."""
 
 import glob
+import os
 import re
 from pathlib import Path
 
 from ..errors import InputError
+from .text_table import read_lines
+
+_LIST_ENDINGS = (".lis", ".list", ".lst")
+# The endings that mark a file as a list of other files. A spectrum is itself a text file.
+_LISTS = {
+    **dict.fromkeys(("stokes_q", "stokes_u", "stokes_i", "cube", "noise_map"), (*_LIST_ENDINGS, ".txt", ".dat")),
+    "spectra": _LIST_ENDINGS,
+}
+
+
+def _listed_files(listing: Path, key: str) -> list[Path]:
+    found: list[Path] = []
+    for number, line in enumerate(read_lines(listing), 1):
+        if not (name := line.strip().strip("\"'")) or name.startswith("#"):
+            continue
+        places = [(folder / Path(name).expanduser()).absolute() for folder in (listing.parent, Path())]
+        existing = {path.resolve(): path for path in places if os.path.exists(path)}  # noqa: PTH110 (never raises)
+        if len(existing) != 1:
+            cause = "is both beside the list and in the working directory" if existing else "is no file"
+            raise InputError(
+                f"{key} = {listing} is read as a list of files, but {name[:200]!r} on line {number} {cause}. "
+                "Give one full path a line."
+            )
+        found += existing.values()
+    if not found:
+        raise InputError(f"{key} = {listing} lists no files. Give one path a line.")
+    return found
 
 
 def find_files(pattern: str, key: str) -> list[Path]:
-    """The file itself, or a glob's matches in natural order."""
-    if Path(pattern).exists():
-        return [Path(pattern)]
+    """The file itself, the files that it lists in their order, or a glob's matches in natural order."""
+    if (path := Path(pattern)).exists():
+        return _listed_files(path, key) if path.is_file() and path.suffix.lower() in _LISTS.get(key, ()) else [path]
     # Folders that exist are meant literally, whatever brackets their names hold.
     root = next(parent for parent in Path(pattern).absolute().parents if parent.exists())
     matches = glob.glob(str(Path(pattern).absolute().relative_to(root)), root_dir=root)  # noqa: PTH207 (it skips hidden files)

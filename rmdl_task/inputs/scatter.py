@@ -1,0 +1,52 @@
+"""The noise of a single spectrum that comes without errors."""
+
+import numpy as np
+
+from ..faraday.band import Band
+
+MIN_CHANNELS_FOR_NOISE = 8
+# A block of this many channels gives its own level to 5%, so that the noise may change across the band.
+_BLOCK_CHANNELS = 96
+# With fewer channels than this, a complex source cannot be told from noise, and Stokes V is trusted alone.
+_FEW_CHANNELS = 32
+_FALSE_COMPONENT_RATE = 0.05
+
+
+def _residual_rms(freq_hz: np.ndarray, values: np.ndarray) -> float:
+    """The rms of the real and of the imaginary part, once all that stands out has been projected out.
+
+    Differences between channels would count Faraday rotation as noise. So thin components and single bad channels
+    are removed in turn, by orthogonal least squares, for as long as the best one passes an F test.
+    """
+    band, count = Band.of(freq_hz), len(freq_hz)
+    reach = 2 * band.default_phi_max_radm2
+    depths = np.arange(-reach, reach, band.resolution_radm2 / 4)
+    atoms = np.r_[np.exp(2j * np.outer(depths, band.lambda_sq_m2)) / count**0.5, np.eye(count)]
+    residual, dof = values.astype(complex), count
+    while dof > count // 2 and (power := np.vdot(residual, residual).real) > 0:
+        norms = np.linalg.norm(atoms, axis=1)
+        gains = np.abs(atoms @ residual.conj()) ** 2 / np.maximum(norms, 1e-6) ** 2
+        best = gains.argmax()
+        # Half of the atoms count as independent trials, since the depths are oversampled.
+        if len(atoms) / 2 * max(0, 1 - gains[best] / power) ** (dof - 1) > _FALSE_COMPONENT_RATE:
+            break
+        direction = atoms[best] / norms[best]
+        residual = residual - direction * np.vdot(direction, residual)
+        atoms, dof = atoms - np.outer(atoms @ direction.conj(), direction), dof - 1
+    return float(np.linalg.norm(residual) / (2 * dof) ** 0.5)
+
+
+def noise_from_scatter(freq_hz: np.ndarray, polarisation: np.ndarray, v: np.ndarray | None) -> np.ndarray:
+    """The rms of Q and of U in each channel, in their unit.
+
+    `freq_hz` (distinct), `polarisation` (Q + iU) and Stokes `v` are (channel,), in any order, and all finite.
+    V gives the level, unless Q and U scatter more, as they do around a bright source.
+    """
+    noise = np.empty(len(freq_hz))
+    for block in np.array_split(np.argsort(freq_hz), max(1, len(freq_hz) // _BLOCK_CHANNELS)):
+        levels = [] if v is None else [2**0.5 * _residual_rms(freq_hz[block], v[block])]
+        if v is None or len(block) >= _FEW_CHANNELS:
+            levels.append(_residual_rms(freq_hz[block], polarisation[block]))
+        # A model has no noise, but the analysis has only single precision.
+        noise[block] = max(*levels, 1e-5 * np.abs(polarisation[block]).mean())
+    return noise
