@@ -10,8 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from astropy.io import fits
-from fields import BAND, FLUX, RM, Products, X, Y, assert_source, edit, point_source, refusal, run, write
+from astropy.wcs import WCS
+from fields import BAND, FLUX, RM, Products, X, Y, assert_source, edit, point_source, refusal, run, set_cards, write
 
+from rmdl_task.inputs.cubes.image import Planes
+from rmdl_task.inputs.cubes.opening import open_image
+from rmdl_task.inputs.cubes.sky import SkyGrid
 from rmdl_task.outputs.products import PRODUCTS
 from rmdl_task.tools.mock_cubes import PIXEL_DEG
 
@@ -19,12 +23,18 @@ pytestmark = pytest.mark.programs
 
 
 @pytest.fixture(scope="module")
-def environment(tmp_path_factory):
+def casa_alone(tmp_path_factory):
     home = tmp_path_factory.mktemp("casa")
     data = Path(importlib.util.find_spec("casadata").origin).parent / "__data__"
     (home / "casasiteconfig.py").write_text(
         f"measurespath = {str(data)!r}\nmeasures_auto_update = False\ndata_auto_update = False\n"
     )
+    return {**os.environ, "HOME": str(home), "CASASITECONFIG": str(home / "casasiteconfig.py")}
+
+
+@pytest.fixture(scope="module")
+def environment(casa_alone):
+    home = Path(casa_alone["HOME"])
     build = [
         sys.executable,
         "-m",
@@ -34,7 +44,7 @@ def environment(tmp_path_factory):
         os.environ["RMDL_CASAGUI_WHEEL"],
     ]
     subprocess.run(build, check=True)
-    return {**os.environ, "HOME": str(home), "CASASITECONFIG": str(home / "casasiteconfig.py"), "PYTHONPATH": str(home)}
+    return {**casa_alone, "PYTHONPATH": str(home)}
 
 
 def in_casa(environment, script, shell=False):
@@ -110,12 +120,12 @@ go()
     assert fits.getdata("rmdl_out/unet_rm.fits")[Y, X] == pytest.approx(RM, abs=2)
 
 
-def test_casa_images_with_masks_beams_gaps_and_stokes_axes(environment):
+def test_casa_images_with_masks_beams_gaps_and_stokes_axes(casa_alone):
     beams = 4 * BAND.freq_hz[0] / BAND.freq_hz
     write(*point_source(beam_pixels=beams))
     edit("Q", lambda file: file[0].data[0, 3, :, 15:].fill(99))
     in_casa(
-        environment,
+        casa_alone,
         f"""
 from casatasks import importfits, imsubimage, imtrans
 from casatools import image
@@ -131,6 +141,7 @@ for name in "QU":
     for part, channels in (("low", "0~9"), ("high", "14~23")):
         imsubimage(name, f"{{name}}_{{part}}", chans=channels)
     tool.imageconcat(f"{{name}}.gap", [f"{{name}}_low", f"{{name}}_high"], axis=2, relax=True).done()
+imsubimage("Q.gap", "Q.cut", chans="7~12")
 tool.imageconcat("QU", ["Q", "U"], axis=3).done()
 imtrans("QU", "QU.turned", "0132")
 imsubimage("U", "U.three", dropdeg=True)
@@ -149,4 +160,53 @@ plane.done()
         products = run(**keys, out_dir="good")
         assert_source(products)
         assert_source(products, (Y, X + 2), FLUX / 2)
+    np.testing.assert_allclose(
+        open_image(Path("Q.cut"), Path("scratch")).tabulated_hz, BAND.freq_hz[[7, 8, 9, 14, 15, 16]]
+    )
     assert "labels it Stokes U" in refusal(stokes_q="U", stokes_u="Q")
+
+
+def test_the_mask_in_force_the_projection_and_the_labels(casa_alone):
+    write()
+    data, header = fits.getdata("Q.fits", header=True)
+    grids = {
+        "ncp": {"CTYPE1": "RA---NCP", "CTYPE2": "DEC--NCP", "CRVAL2": 50.0},
+        "turned": {"CROTA2": 30.0},
+        "azp": {"CTYPE1": "RA---AZP", "CTYPE2": "DEC--AZP", "PV2_1": 2.0, "PV2_2": 30.0},
+        "galactic": {"CTYPE1": "GLON-SIN", "CTYPE2": "GLAT-SIN", "PV2_1": 0.0, "PV2_2": 0.5},
+        "tan": {"CTYPE1": "RA---TAN", "CTYPE2": "DEC--TAN"},
+        "shown_in_b1950": {},
+    }
+    for name, cards in grids.items():
+        fits.writeto(f"{name}.fits", data, header)
+        set_cards([name], CDELT1=-0.04, CDELT2=0.04, **cards)
+    in_casa(
+        casa_alone,
+        f"""
+from casatools import image
+tool = image()
+for name in {list(grids)}:
+    tool.fromfits(name, name + ".fits")
+system = tool.coordsys()
+system.setconversiontype(direction="B1950")
+tool.setcoordsys(system.torecord())
+for name, default in (("second", "flags"), ("none", "")):
+    tool.fromfits(name, "Q.fits")
+    tool.calcmask(f"'{{name}}' > 0", name="mask0")
+    tool.calcmask(f"'{{name}}' < 0.001", name="flags")
+    tool.maskhandler("set", [default])
+tool.fromshape("feeds", [8, 8, 4, 24])
+system = tool.coordsys()
+system.setstokes("XX XY YX YY")
+tool.setcoordsys(system.torecord())
+tool.close()
+""",
+    )
+    for name in grids:
+        found = SkyGrid.of(open_image(Path(name), Path("scratch"))).wcs.pixel_to_world(0, 29)
+        assert found.separation(WCS(fits.getheader(f"{name}.fits")).celestial.pixel_to_world(0, 29)).arcsec < 0.1, name
+    for name, limit in (("second", 0.001), ("none", np.inf)):
+        image = open_image(Path(name), Path("scratch"))
+        values = Planes(image.array, image.axes).read(slice(None), slice(None), slice(None))
+        np.testing.assert_array_equal(values, np.where(data[0] < limit, data[0], np.nan))
+    assert "feed correlations XX, XY, YX, YY" in refusal(cube="feeds", check_stokes=False)

@@ -15,6 +15,9 @@ from rmdl_task.faraday.band import Band
 from rmdl_task.faraday.flags import Flag
 from rmdl_task.faraday.telescopes import MGCLS
 from rmdl_task.inputs.cubes import disk_array
+from rmdl_task.inputs.cubes.observation import open_observation
+from rmdl_task.inputs.units import FLUX_UNITS, convert_unit
+from rmdl_task.parset.reader import read_settings
 from rmdl_task.tools.mock_cubes import PIXEL_DEG, mock_header
 
 AXIS_KEYS = ("CTYPE", "CRVAL", "CDELT", "CRPIX", "CUNIT")
@@ -121,6 +124,21 @@ def spoil(name, where, value):
     edit(name, lambda file: file[0].data[0].__setitem__(where, value))
 
 
+def one_frequency_in_every_header():
+    for name in "QUI":
+        data, header = fits.getdata(f"{name}.fits", header=True)
+        for channel, label in enumerate([*range(24), "MFS"]):
+            fits.writeto(f"{name}_{label}.fits", data[:, channel % 24, None], header)
+    return {f"stokes_{name.lower()}": f"{name}_*.fits" for name in "QUI"}
+
+
+def listed_images():
+    channel_images()
+    for name in "QUI":
+        Path(f"{name}.txt").write_text("\n".join(f"im-{channel}-{name}.fits" for channel in range(24)))
+    return {f"stokes_{name.lower()}": f"{name}.txt" for name in "QUI"}
+
+
 STEP_HZ = BAND.width_hz[0]
 READABLE = {
     "gzip": lambda: compress("gz"),
@@ -137,6 +155,8 @@ READABLE = {
     "label_overruled": lambda: set_cards("QU", CRVAL4=1) or {"check_stokes": False},
     "channel_images": channel_images,
     "channel_images_as_cube": lambda: {**dict.fromkeys(channel_images()), "cube": "im-*.fits"},
+    "one_frequency_in_every_header": lambda: one_frequency_in_every_header() | listed("freq", BAND.freq_hz),
+    "listed_images": listed_images,
     "sub_band_cubes": sub_band_cubes,
     "obit_basic": obit_basic,
     "miriad_axis": lambda: set_cards("QUI", CTYPE3="FREQ-OBS") or without_cards("CUNIT3"),
@@ -180,9 +200,22 @@ def test_readable_forms(change):
 
 
 REFUSED = {
-    "swapped": (lambda: {"stokes_q": "U.fits", "stokes_u": "Q.fits"}, "check_stokes"),
+    "swapped": (lambda: {"stokes_q": "U.fits", "stokes_u": "Q.fits"}, "labels it Stokes U"),
     "same_file_twice": (lambda: {"stokes_u": "Q.fits", "check_stokes": False}, "same data"),
-    "correlations": (lambda: set_cards("Q", CRVAL4=-5), "code -5"),
+    "correlations": (lambda: set_cards("Q", CRVAL4=-5) or {"check_stokes": False}, "feed correlations XX"),
+    "cube_of_correlations": (
+        lambda: (one_cube("IQU", "I"), set_cards(["all"], CRVAL4=-1, CDELT4=-1))[0] | {"check_stokes": False},
+        "feed correlations RR, LL, RL",
+    ),
+    "cube_of_i_and_v": (
+        lambda: (one_cube("QU", "I"), set_cards(["all"], CDELT4=3))[0] | {"check_stokes": False},
+        "Q and U are needed",
+    ),
+    "q_as_i": (lambda: {"stokes_i": "Q.fits", "check_stokes": False}, "same data"),
+    "unknown_units": (lambda: set_cards("QI", BUNIT="Jy/PSF") or set_cards("U", BUNIT="mJy/PSF"), "units"),
+    "images_without_frequencies": (one_frequency_in_every_header, "in the order from Q_0.fits to Q_23.fits"),
+    "beams_of_other_channels": (lambda: set_cards("Q", BMAJ0=0.01, BMAJ1=0.02), "beams for 2"),
+    "table_of_frequencies_lost": (lambda: set_cards("QUI", CTYPE3="FREQ-TAB"), "freq_file"),
     "cube_without_u": (lambda: one_cube("QU", "I"), "Q and U are needed"),
     "other_grid": (lambda: set_cards("I", CRPIX1=19.1), "sky grid"),
     "other_frame": (lambda: set_cards("U", RADESYS="FK4", EQUINOX=1950.0), "sky grid"),
@@ -283,3 +316,68 @@ def test_reading_in_pieces_changes_nothing(index, monkeypatch):
     array.append(values)
     monkeypatch.setattr(disk_array, "_MAX_MAPPED_BYTES", 50)
     np.testing.assert_array_equal(array.read(index), values[index[0]][:, index[1]][:, :, index[2]])
+
+
+def opened(keys):
+    return open_observation(read_settings(None, keys), Path("scratch"))
+
+
+def test_overruling_the_labels_is_advised_only_where_they_say_nothing():
+    keys = write()
+    assert "check_stokes" not in refusal(stokes_q="U.fits", stokes_u="Q.fits")
+    assert "check_stokes" not in refusal(stokes_q="I.fits", stokes_u="U.fits")
+    assert "check_stokes" not in refusal(cube="Q.fits")
+    set_cards("QU", CRVAL4=1)
+    assert "check_stokes = false" in refusal(**keys)
+
+
+@pytest.mark.parametrize(
+    ("spellings", "unit", "factor"),
+    [
+        ("beam-1 Jy; JY/BEAM; Jy beam^-1; Jy.beam-1; Jy per beam; Jy/bm; JYBEAM; Jansky/Beam", "Jy/beam", 1),
+        (
+            "beam-1 mJy; MJY/BEAM; mJy / beam; milliJy/beam; 10**-3 beam-1 Jy; 1e-3 Jy/beam; mJy beam**-1",
+            "Jy/beam",
+            1e-3,
+        ),
+        ("\u00b5Jy/beam; UJY/BEAM; microJy/beam; muJy/beam; beam-1 uJy", "Jy/beam", 1e-6),
+        ("JY/PIXEL; pix-1 Jy; pixel-1 Jy", "Jy/pixel", 1),
+        ("MJy/sr; MJY/SR; MJy sr-1", "MJy/sr", 1),
+        ("mK; millikelvin", "K", 1e-3),
+    ],
+)
+def test_spellings_of_units(spellings, unit, factor):
+    for written in spellings.split("; "):
+        assert convert_unit(written, FLUX_UNITS) == (unit, pytest.approx(factor)), written
+
+
+@pytest.mark.parametrize("key", ["{}{}", "{}{:04}"])
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_beam_for_each_channel_in_numbered_cards(first, key):
+    keys, beams = write(), np.c_[np.linspace(9e-3, 6e-3, 24), np.linspace(7e-3, 5e-3, 24), np.arange(24)]
+    names = ("BMAJ", "BMIN", "BPA")
+    set_cards("QU", **{key.format(names[k], first + channel): beams[channel, k] for channel, k in np.ndindex(24, 3)})
+    np.testing.assert_allclose(opened(keys).stacks["U"].beams, beams)
+
+
+@pytest.mark.parametrize("with_list", [False, True])
+def test_flagged_sub_bands_are_moved_and_narrowed(with_list):
+    keys, moved = write(band=MGCLS), np.r_[0, 0.4, 0, -0.25, np.zeros(8)]
+    effective = MGCLS.freq_hz + moved * MGCLS.width_hz
+    set_cards("QUI", **{f"FEFF{number:04}": hz for number, hz in enumerate(effective[:-1], 1)}, FEFF0012=0.0)
+    stack = opened(keys | (listed("freq", MGCLS.freq_hz) if with_list else {})).stacks["Q"]
+    np.testing.assert_allclose(stack.freq_hz, effective)
+    np.testing.assert_allclose(stack.width_hz, MGCLS.width_hz * (1 - 2 * np.abs(moved)))
+
+
+@pytest.mark.parametrize(("kind", "unit"), [("FREQ", "Hz"), ("FREQ", "MHz"), ("WAVE", "m")])
+def test_frequencies_in_a_table(kind, unit):
+    keys, freq_hz = write(), BAND.freq_hz + 1e8 * (np.arange(24) > 9)
+    values = {"Hz": freq_hz, "MHz": freq_hz / 1e6, "m": C / freq_hz}[unit]
+    column = fits.Column("COORDS", "24D", unit, dim="(1,24)", array=values.reshape(1, -1, 1))
+    set_cards("QUI", CTYPE3=f"{kind}-TAB", CUNIT3=unit, CRVAL3=1, CDELT3=1, PS3_0="WCS-TAB", PS3_1="COORDS")
+    edit("QUI", lambda file: file.append(fits.BinTableHDU.from_columns([column], name="WCS-TAB")))
+    observation = opened(keys)
+    np.testing.assert_allclose(observation.freq_hz, freq_hz)
+    np.testing.assert_allclose(observation.stacks["Q"].width_hz, STEP_HZ)
+    assert "TAB" not in str(observation.grid.header())

@@ -3,6 +3,7 @@
 Beams are arrays of major axis, minor axis and position angle in degrees, NaN where there is none.
 """
 
+import re
 import warnings
 
 import numpy as np
@@ -14,11 +15,31 @@ from .image import Image
 from .sky import SkyGrid
 
 _SAME_BEAM = 2e-3  # of the covariance
-_OUTSIZED = 1.5
+_OUTSIZED = 1.5  # times the usual beam; smoothing to more would cost over half of the independent beams
+
+
+def _numbered_beams(image: Image, planes: int) -> np.ndarray | None:
+    """DDFacet gives the beam of each channel as BMAJ0, BMIN0, BPA0, ..., beside a mean beam in BMAJ."""
+    header = image.header
+    numbers = sorted((key[4:] for key in header if re.fullmatch(r"BMAJ\d+", key)), key=int)
+    if not numbers or (planes == 1 and len(numbers) > 1 and "BMAJ" in header):  # a whole-band image keeps the cards
+        return None
+    beams = np.array(
+        [[header[f"BMAJ{n}"], header.get(f"BMIN{n}", header[f"BMAJ{n}"]), header.get(f"BPA{n}", 0)] for n in numbers],
+        float,
+    )
+    if len(beams) == planes:
+        return beams
+    if (beams == beams[0]).all():
+        return beams[:1]
+    raise InputError(
+        f"{image.path} has {planes} channels but beams for {len(beams)} (BMAJ{numbers[0]} to BMAJ{numbers[-1]}). "
+        "Give the whole cube, or keep only the cards of the channels that are left."
+    )
 
 
 def read_beams(image: Image, stokes_plane: int) -> np.ndarray:
-    """(plane, 3)."""
+    """The beam of each channel, (channel, 3), in one plane of the Stokes axis."""
     planes, header = image.length(image.axes.spectral), image.header
     beams = np.full((planes, 3), np.nan)
     if image.beam_table is not None:
@@ -30,6 +51,8 @@ def read_beams(image: Image, stokes_plane: int) -> np.ndarray:
                 "Cut the table as the cube was cut."
             )
         beams[:] = rows[np.argsort(rows[:, 0]), 2:]
+    elif (numbered := _numbered_beams(image, planes)) is not None:
+        beams[:] = numbered
     elif "BMAJ" in header or "CLEANBMJ" in header:
         major, minor, angle = ("BMAJ", "BMIN", "BPA") if "BMAJ" in header else ("CLEANBMJ", "CLEANBMN", "CLEANBPA")
         beams[:] = header[major], header.get(minor, header[major]), header.get(angle, 0)

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from astropy import units
 from astropy.io import fits
+from astropy.wcs import WCS
 from casa_formats_io import coordsys_to_astropy_wcs, getdesc, image_to_dask
 from spectral_cube import DaskSpectralCube
 
 from ...errors import InputError
 from .disk_array import DiskArray
-from .image import STOKES_NAMES, Image, scratch_file
+from .image import Image, scratch_file
 
 
 def _coordinate(coordinates: dict, kind: str) -> dict:
@@ -38,53 +39,83 @@ def _beam_table(info: dict, channels: int, planes: int) -> np.ndarray | None:
     return np.c_[np.array(list(np.ndindex(planes, channels)))[:, ::-1], sizes]
 
 
-def _masked_values(path: Path) -> Any:
-    """A lazy array in the image's own axis order, with NaN where its mask is false."""
+def _wcs(coordinates: dict) -> WCS:
+    """casa-formats-io drops the parameters of the projection, and takes the frame of display for that of the data."""
+    direction = _coordinate(coordinates, "direction")
+    # SIN stands in until the parameters are set, because some projections are invalid without theirs.
+    mended = {**direction, "conversionSystem": direction.get("system"), "projection": "SIN"}
+    wcs = coordsys_to_astropy_wcs(
+        {name: mended if value is direction else value for name, value in coordinates.items()}
+    )
+    header = wcs.to_header()
+    if direction:
+        projection, latitude = direction["projection"], wcs.wcs.lat + 1
+        del header["PV*"]
+        for number, value in enumerate(direction["projection_parameters"], 0 if projection == "ZPN" else 1):
+            header[f"PV{latitude}_{number}"] = float(value)
+        for axis in (wcs.wcs.lng + 1, latitude):
+            header[f"CTYPE{axis}"] = header[f"CTYPE{axis}"].replace("SIN", projection)
+    return WCS(header)
+
+
+def _tabulated_hz(table: dict, channels: int) -> np.ndarray:
+    world = np.interp(np.arange(channels), table["pixelvalues"], table["worldvalues"], left=np.nan, right=np.nan)
+    return world * units.Unit(table["units"][0]).to("Hz")
+
+
+def _stokes_planes(values: Any, wcs: WCS) -> tuple[list[Any], WCS]:
+    if "STOKES" not in (kinds := list(wcs.wcs.ctype)):
+        return [values], wcs
+    axis = kinds.index("STOKES")
+    return list(np.moveaxis(values, -1 - axis, 0)), wcs.dropaxis(axis)
+
+
+def _masked_planes(path: Path, mask: str, whole_wcs: WCS) -> tuple[list[Any], WCS, tuple[int, ...]]:
+    """Lazy arrays (channel, y, x), one for each Stokes plane and NaN where `mask` is false, with their WCS and shape.
+
+    spectral-cube's own loader always takes mask0, names Stokes planes by position, and fails where they share their
+    beams. So it is given the planes and the mask here.
+    """
     values = image_to_dask(str(path))
-    try:
-        return np.where(image_to_dask(str(path), mask=True), values, np.nan)
-    except FileNotFoundError:
-        return values
+    planes, wcs = _stokes_planes(values, whole_wcs)
+    masks, _ = _stokes_planes(image_to_dask(str(path), mask=mask) if mask else np.ones_like(values, bool), whole_wcs)
+    if wcs.naxis == 2:
+        return (
+            [np.where(valid, plane, np.nan)[None] for plane, valid in zip(planes, masks, strict=True)],
+            wcs,
+            (1, *planes[0].shape),
+        )
+    cubes = [
+        DaskSpectralCube(plane, wcs).with_mask(DaskSpectralCube(valid.astype(np.float32), wcs) > 0)
+        for plane, valid in zip(planes, masks, strict=True)
+    ]
+    return [cube.unitless_filled_data for cube in cubes], cubes[0].wcs, cubes[0].shape
 
 
 def _read(path: Path, scratch: Path) -> Image:
     keywords = getdesc(str(path))["_keywords_"]
-    coordinates, values = keywords["coords"], _masked_values(path)
-    wcs = coordsys_to_astropy_wcs(coordinates)
-    labels, spectral = list(_coordinate(coordinates, "stokes").get("stokes", [])), _coordinate(coordinates, "spectral")
-    # spectral-cube's own loader names Stokes planes by position, and fails where they share their beams.
-    planes = [values]
-    if labels:
-        axis = list(wcs.wcs.ctype).index("STOKES")
-        planes, wcs = list(np.moveaxis(values, -1 - axis, 0)), wcs.dropaxis(axis)
-    if spectral:
-        cubes = [DaskSpectralCube(plane, wcs) for plane in planes]
-        planes, shape, wcs = [cube.unitless_filled_data for cube in cubes], cubes[0].shape, cubes[0].wcs
-    else:
-        planes, shape = [plane[None] for plane in planes], (1, *planes[0].shape)
-
-    array, step = (
-        DiskArray.create(scratch_file(scratch), (len(planes), *shape)),
-        max(1, 2**22 // int(np.prod(shape[1:]))),
-    )
+    coordinates = keywords["coords"]
+    labels, spectral = tuple(_coordinate(coordinates, "stokes").get("stokes", [])), _coordinate(coordinates, "spectral")
+    # An image may hold several masks, of which one or none is in force.
+    planes, wcs, shape = _masked_planes(path, keywords.get("Image_defaultmask", ""), _wcs(coordinates))
+    array = DiskArray.create(scratch_file(scratch), (len(planes), *shape))
+    step = max(1, 2**22 // int(np.prod(shape[1:])))
     for plane in planes:
         for start in range(0, shape[0], step):
             array.append(plane[start : start + step])
-    header = wcs.to_header()
+    header = fits.Header(wcs.to_header())
     header["BUNIT"] = keywords.get("units", "")
-    codes = [next((code for code, name in STOKES_NAMES.items() if name == label), 0) for label in labels]
-    if codes:
-        header.update(CTYPE4="STOKES", CRPIX4=1, CRVAL4=codes[0], CDELT4=codes[1] - codes[0] if len(codes) > 1 else 1)
-        if len(set(np.diff(codes))) > 1:
-            raise InputError(f"{path} has Stokes planes {', '.join(labels)}. Split out Q and U with imsubimage.")
+    if labels:
+        header["CTYPE4"] = "STOKES"
     # Concatenated images list their frequencies, and the linear axis is then wrong.
-    for number, hz in enumerate(spectral.get("tabular", {}).get("worldvalues", []), 1):
-        header[f"FREQ{number:04}"] = hz
+    tabulated = spectral.get("tabular")
+    tabulated_hz = _tabulated_hz(tabulated, shape[0]) if tabulated and len(tabulated["worldvalues"]) > 1 else None
     beams = _beam_table(keywords.get("imageinfo", {}), array.shape[1], array.shape[0])
-    return Image(path, fits.Header(header), array, beams)
+    return Image(path, header, array, beams, tabulated_hz, tuple(map(str, labels)))
 
 
 def open_casa_image(path: Path, scratch: Path) -> Image:
+    """Unpacked into `scratch` as (Stokes, channel, y, x), with NaN where the mask in force is false."""
     if not (path / "table.dat").is_file():
         raise InputError(
             f"{path} is a folder, not a CASA image. For channel images give a glob, such as {path / '*-Q-image.fits'}."
@@ -94,4 +125,7 @@ def open_casa_image(path: Path, scratch: Path) -> Image:
             warnings.simplefilter("ignore")
             return _read(path, scratch)
     except (ValueError, KeyError, NotImplementedError, FileNotFoundError) as error:
-        raise InputError(f"{path} cannot be read as a CASA image ({error!r}). Export it with exportfits.") from error
+        raise InputError(
+            f"{path} cannot be read as a CASA image ({error!r}). "
+            "Export it with exportfits, and give freq_file if its channels are unevenly spaced."
+        ) from error

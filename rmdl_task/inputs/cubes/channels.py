@@ -24,7 +24,12 @@ class Channels:
     first_plane: int  # Obit puts fitted planes before the sub-bands
     freq_hz: np.ndarray
     width_hz: np.ndarray
+    edges_hz: np.ndarray  # (channel, 2): those of Obit's sub-bands, before any flagging
     per_plane: bool = False  # whether each was written down, and not just implied by a linear axis
+
+
+def _without_edges(first_plane: int, freq_hz: np.ndarray, width_hz: np.ndarray, per_plane: bool = False) -> Channels:
+    return Channels(first_plane, freq_hz, width_hz, np.full((len(freq_hz), 2), np.nan), per_plane)
 
 
 def _from_cards(image: Image, planes: int, listed_hz: np.ndarray | None) -> Channels | None:
@@ -32,15 +37,21 @@ def _from_cards(image: Image, planes: int, listed_hz: np.ndarray | None) -> Chan
     numbers = list(takewhile(lambda number: f"FREQ{number:04}" in header, count(1)))
     if not numbers:
         return None
-    freq_hz, low, high = (
-        np.array([float(header.get(f"{key}{n:04}", np.nan)) for n in numbers]) for key in ("FREQ", "FREL", "FREH")
+    nominal, effective, *edges = (
+        np.array([float(header.get(f"{key}{n:04}", np.nan)) for n in numbers])
+        for key in ("FREQ", "FEFF", "FREL", "FREH")
     )
-    width_hz = np.where(high != low, np.abs(high - low), np.nan)
+    low, high = np.sort(np.where(edges[0] != edges[1], edges, np.nan), axis=0)
+    # FEFF is the weighted frequency of what flagging left, and 0 in a lost sub-band. What is left is taken to reach
+    # as far on both sides of it as on the nearer one.
+    moved = (effective > 0) & ~(effective <= low) & ~(effective >= high)
+    freq_hz = np.where(moved, effective, nominal)
+    width_hz = np.where(moved, 2 * np.minimum(effective - low, high - effective), high - low)
     if planes in (len(numbers), len(numbers) + int(header.get("NTERM", 0))):
-        return Channels(planes - len(numbers), freq_hz, width_hz, per_plane=True)
+        return Channels(planes - len(numbers), freq_hz, width_hz, np.c_[low, high], per_plane=True)
     if listed_hz is not None and len(listed_hz) == planes:
-        nearest = np.abs(listed_hz[:, None] - freq_hz).argmin(1)
-        return Channels(0, freq_hz[nearest], width_hz[nearest], per_plane=True)
+        nearest = np.abs(listed_hz[:, None] - nominal).argmin(1)
+        return Channels(0, freq_hz[nearest], width_hz[nearest], np.c_[low, high][nearest], per_plane=True)
     raise InputError(
         f"{image.path} has {planes} planes but frequency cards (FREQ0001, ...) for {len(numbers)}. "
         "If planes were removed, list the frequencies of the rest in freq_file."
@@ -53,9 +64,9 @@ def _from_axis(image: Image, axis: int | None, planes: int) -> tuple[np.ndarray,
         return np.array([float(header.get("FREQ", header.get("REFFREQ", np.nan)))]), unknown
     # Obit's SPECL axes are not linear, and their one plane is a whole-band image.
     incomplete = planes > 1 and not (image.step(axis) and f"CRPIX{axis}" in header)
-    if not kind.startswith(SPECTRAL_TYPES) or kind.startswith("SPECL") or incomplete:
+    if not kind.startswith(SPECTRAL_TYPES) or kind.startswith("SPECL") or kind.endswith("TAB") or incomplete:
         return unknown, unknown
-    if kind.startswith("FREQ") and not kind.endswith(("LOG", "TAB", "2F")) and "2" not in kind:
+    if kind.startswith("FREQ") and not kind.endswith(("LOG", "2F")) and "2" not in kind:
         unit = str(header.get(f"CUNIT{axis}") or "").strip()
         if unit.lower() not in _HZ:
             raise InputError(
@@ -76,14 +87,17 @@ def _from_axis(image: Image, axis: int | None, planes: int) -> tuple[np.ndarray,
 
 
 def read_channels(image: Image, listed_hz: np.ndarray | None) -> Channels:
+    """The channels of one image, in its own order. `listed_hz` serves only to tell which sub-bands a cut cube has."""
     axis = image.axes.spectral
     planes = image.length(axis)
+    if image.tabulated_hz is not None:
+        return _without_edges(0, image.tabulated_hz, np.full(planes, np.nan), per_plane=True)
     if channels := _from_cards(image, planes, listed_hz):
         return channels
     fitted = int(image.header.get("NTERM", 0))
     first = fitted if planes == fitted + int(image.header.get("NSPEC", -1)) else 0
     freq_hz, width_hz = _from_axis(image, axis, planes)
-    return Channels(first, freq_hz[first:], width_hz[first:])
+    return _without_edges(first, freq_hz[first:], width_hz[first:])
 
 
 def same_frequencies(first_hz: np.ndarray, second_hz: np.ndarray, share: float = SAME_CHANNEL) -> bool:
@@ -102,7 +116,8 @@ def apply_frequency_list(channels: Channels, listed_hz: np.ndarray, origin: str,
             "List every channel, flagged ones too."
         )
     if np.isfinite(header_hz).all():
-        if same_frequencies(header_hz, listed_hz, SAME_CHANNEL if channels.per_plane else 1e-3):
+        share, nominal_hz = SAME_CHANNEL if channels.per_plane else 1e-3, channels.edges_hz.mean(1)
+        if same_frequencies(header_hz, listed_hz, share) or same_frequencies(nominal_hz, listed_hz):
             return channels
         if channels.per_plane:
             worst = np.abs(header_hz - listed_hz).argmax()
@@ -120,4 +135,4 @@ def apply_frequency_list(channels: Channels, listed_hz: np.ndarray, origin: str,
             cube,
             np.abs(header_hz - listed_hz).max() / 1e6,
         )
-    return Channels(channels.first_plane, listed_hz, np.full(len(listed_hz), np.nan))
+    return _without_edges(channels.first_plane, listed_hz, np.full(len(listed_hz), np.nan))

@@ -7,7 +7,8 @@ from pathlib import Path
 from ...errors import InputError
 from ..files import find_files
 from .disk_array import DiskArray
-from .image import Axes, Planes, open_image, scratch_file
+from .image import Axes, Planes, scratch_file
+from .opening import open_image
 from .sky import SkyGrid
 
 log = logging.getLogger(__name__)

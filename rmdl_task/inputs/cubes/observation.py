@@ -9,18 +9,17 @@ import numpy as np
 from ...errors import InputError
 from ...faraday.band import MIN_CHANNELS
 from ...parset.options import Settings
-from ..files import find_files
 from ..frequencies import check_frequencies
 from ..text import read_list
 from .beams import common_beam, differs, outsized, smooth
 from .channels import same_frequencies
 from .disk_array import DiskArray, Index
-from .image import Axes, Image, Planes, open_image, scratch_file
+from .image import Axes, Planes, scratch_file
 from .sky import SkyGrid
-from .stack import Stack, flux_unit, gather_stack
+from .stack import Stack, flux_unit, gather_stack, written_unit
+from .stokes import Sources, find_stokes
 
 log = logging.getLogger(__name__)
-Sources = dict[str, list[tuple[Image, int]]]
 ALL = slice(None)
 
 
@@ -70,46 +69,6 @@ class Observation:
         return replace(self.select(~bad), dropped=self.dropped + lost)
 
 
-def _from_separate_files(settings: Settings, scratch: Path) -> Sources:
-    sources: Sources = {}
-    for stokes in "QUI":
-        key = f"stokes_{stokes.lower()}"
-        for path in find_files(pattern, key) if (pattern := getattr(settings, key)) else []:
-            image = open_image(path, scratch)
-            labels = image.stokes_labels or [stokes]
-            if stokes not in labels and (settings.check_stokes or len(labels) > 1):
-                raise InputError(
-                    f"{key} = {path}, but its header labels it Stokes {', '.join(labels)}. "
-                    "Give the right file; or, if the label is what is wrong, set check_stokes = false."
-                )
-            sources.setdefault(stokes, []).append((image, labels.index(stokes) if stokes in labels else 0))
-    q_planes, u_planes = ({(image.path.resolve(), plane) for image, plane in sources[stokes]} for stokes in "QU")
-    if q_planes & u_planes:
-        raise InputError(
-            f"stokes_q and stokes_u are the same data, {min(q_planes & u_planes)[0]}. Give each its own file."
-        )
-    return sources
-
-
-def _from_one_cube(settings: Settings, scratch: Path) -> Sources:
-    sources: Sources = {}
-    seen: set[str] = set()
-    for path in find_files(str(settings.cube), "cube"):
-        image = open_image(path, scratch)
-        labels = image.stokes_labels or []
-        if not settings.check_stokes and len(labels) > 1:
-            labels = list("QU" if len(labels) == 2 else "IQU")
-        seen.update(labels)
-        for stokes in set(labels) & set("IQU"):
-            sources.setdefault(stokes, []).append((image, labels.index(stokes)))
-    if not {"Q", "U"} <= set(sources):
-        raise InputError(
-            f"cube = {settings.cube} has Stokes {', '.join(sorted(seen)) or 'labels missing'}, but Q and U are needed. "
-            "Use stokes_q and stokes_u for separate files; or, if its labels are wrong, set check_stokes = false."
-        )
-    return {stokes: sources[stokes] for stokes in "QUI" if stokes in sources}
-
-
 def _one_grid_and_unit(sources: Sources) -> tuple[SkyGrid, str]:
     first = sources["Q"][0][0]
     grid, images = SkyGrid.of(first), [image for each in sources.values() for image, _ in each]
@@ -129,25 +88,27 @@ def _one_grid_and_unit(sources: Sources) -> tuple[SkyGrid, str]:
         if cards not in checked and not grid.matches(SkyGrid.of(image)):
             raise InputError(
                 f"{image.path} is on another sky grid than {first.path}: their size or WCS differs. "
-                "Regrid one onto the other."
+                "Image them on one grid, or regrid one onto the other if they share a frame."
             )
         checked.add(cards)
-    stated = {flux_unit(image)[0]: image for image in images}
+    # Units that are not understood are compared as they are written.
+    stated = {flux_unit(image)[0] or written_unit(image).lower(): image for image in images}
     # A missing BUNIT beside plain Jy/beam means the same; beside mJy/beam it could mean either.
     if len(stated) > 1 and not (set(stated) == {"", "Jy/beam"} and all(flux_unit(image)[1] == 1 for image in images)):
         described = " and ".join(
             f"{image.path} has BUNIT = {image.header.get('BUNIT', '')!r}" for image in stated.values()
         )
         raise InputError(f"The units cannot be converted into each other: {described}. Put them in one unit.")
-    return grid, max(stated)
+    return grid, max(flux_unit(image)[0] for image in stated.values())
 
 
 def open_observation(settings: Settings, scratch: Path) -> Observation:
-    sources = _from_one_cube(settings, scratch) if settings.cube else _from_separate_files(settings, scratch)
+    """The images that the settings name, checked against each other. Packed ones are unpacked into `scratch`."""
+    sources = find_stokes(settings, scratch)
     grid, unit = _one_grid_and_unit(sources)
     listed_hz, list_label = None, f"freq_file = {settings.freq_file}"
     if settings.freq_file:
-        listed_hz = read_list(Path(settings.freq_file), "freq_file")
+        listed_hz = read_list(Path(settings.freq_file), "freq_file", "Hz")
         check_frequencies(listed_hz, list_label)
     labels = {stokes: str(settings.cube or getattr(settings, f"stokes_{stokes.lower()}")) for stokes in sources}
     stacks = {
@@ -206,7 +167,8 @@ def choose_beam(observation: Observation) -> Observation:
     if len(with_beams) < len(stacks) and differs(beams, beam).any():
         missing = ", ".join(set(stacks) - set(with_beams))
         raise InputError(
-            f"The beam varies with channel, but Stokes {missing} states none. Copy the beams to its header."
+            f"The beam varies with channel, but Stokes {missing} states none. "
+            "Give it its own beams, or smooth all images to one beam."
         )
     return replace(observation, stacks=stacks, beam=beam)
 

@@ -5,34 +5,26 @@ import re
 from dataclasses import dataclass, replace
 
 import numpy as np
-from astropy import units
 
 from ...errors import InputError
 from ...faraday.band import infer_widths_hz
 from ..frequencies import check_frequencies
+from ..units import FLUX_UNITS, convert_unit
 from .beams import read_beams
 from .channels import Channels, apply_frequency_list, read_channels
 from .disk_array import Index
 from .image import Image, Planes
 
 log = logging.getLogger(__name__)
-_JANSKY = re.compile(
-    r"(m|milli|u|mu|micro|\u00b5|\u03bc|n|)(?:jy|jansky)(?:(?:/|per|\.)?(beam|bm|pixel|pix)(?:\^?-1|\*\*-1)?)?"
-)
-_PREFIXES = {"": 1.0, "m": 1e-3, "milli": 1e-3, "n": 1e-9}
+
+
+def written_unit(image: Image) -> str:
+    return str(image.header.get("BUNIT") or "").strip()
 
 
 def flux_unit(image: Image) -> tuple[str, float]:
-    """The unit of the products, and the factor to it. WSClean and AIPS write units in capitals."""
-    written = str(image.header.get("BUNIT") or "").strip()
-    if not written.startswith("MJy") and (match := _JANSKY.fullmatch(written.lower().replace(" ", ""))):
-        per = {"b": "/beam", "p": "/pixel", "": ""}[(match[2] or "")[:1]]
-        return f"Jy{per}", _PREFIXES.get(match[1], 1e-6)
-    unit = units.Unit({"kelvin": "K"}.get(written.lower(), written), parse_strict="silent")
-    for base in ("K", "MJy/sr"):
-        if unit.is_equivalent(base):
-            return base, float(unit.to(base))
-    return "", 1.0
+    """The unit of the products and the factor to it; or no unit and 1, if BUNIT is missing or of another kind."""
+    return convert_unit(written_unit(image), FLUX_UNITS) or ("", 1.0)
 
 
 @dataclass(frozen=True)
@@ -77,9 +69,10 @@ class Stack:
 def _without_whole_band_images(sources: list[tuple[Image, int]], channels: list[Channels]) -> list[int]:
     """WSClean's MFS image matches the same glob as its channels."""
     all_hz = np.concatenate([own.freq_hz for own in channels])
+    placeholders = len(np.unique(all_hz)) == 1  # every header has the frequency of the whole band
     kept = []
     for number, ((image, _), own) in enumerate(zip(sources, channels, strict=True)):
-        covered = (np.abs(all_hz - own.freq_hz[0]) < 0.49 * own.width_hz[0]).sum()
+        covered = 0 if placeholders else (np.abs(all_hz - own.freq_hz[0]) < 0.49 * own.width_hz[0]).sum()
         named = [
             re.search(r"(?<![A-Za-z])MFS(?![A-Za-z])", path.name)
             for path in (image.path, sources[0][0].path, sources[-1][0].path)
@@ -116,7 +109,17 @@ def gather_stack(
     # Lists of channels follow the file's order, or for a glob the order of frequency.
     known = len(sources) > 1 and len(np.unique(freq_hz[np.isfinite(freq_hz)])) > 1
     order = np.argsort(freq_hz, kind="stable") if known else np.arange(len(file))
-    found = Channels(0, freq_hz[order], width_hz[order], per_plane=known or channels[0].per_plane)
+    edges_hz = np.concatenate([own.edges_hz for own in channels])[order]
+    found = Channels(0, freq_hz[order], width_hz[order], edges_hz, per_plane=known or channels[0].per_plane)
+    if len(sources) > 1 and not known:
+        ends = f"{sources[0][0].path.name} to {sources[-1][0].path.name}"
+        if listed_hz is None:
+            raise InputError(
+                f"The headers of {label} do not tell its {len(sources)} images apart in frequency. "
+                f"If each is one channel, list their frequencies in freq_file, in the order from {ends}."
+            )
+        log.info("The frequencies of freq_file are given to the images in the order from %s.", ends)
+        found = replace(found, freq_hz=np.full(len(file), np.nan))
     if listed_hz is not None:
         found = apply_frequency_list(found, listed_hz, list_label, label)
     if not np.isfinite(found.freq_hz).all():
@@ -126,7 +129,10 @@ def gather_stack(
     if len(file) > 1:
         # A width that overlaps the neighbours, or is a mere placeholder, is not the channel's own.
         inferred = infer_widths_hz(found.freq_hz)
-        width_hz = np.where((width_hz < 1.5 * inferred) & (width_hz > 1e-4 * inferred), width_hz, inferred)
+        plausible = (width_hz < 1.5 * inferred) & (width_hz > 1e-4 * inferred)
+        # Flagging can bring the centres of sub-bands close together, but their edges still do not overlap.
+        low, high = found.edges_hz[np.argsort(found.freq_hz)].T
+        width_hz = np.where(plausible | (low[1:] > high[:-1] - 0.1 * (high - low)[1:]).all(), width_hz, inferred)
 
     signs = [
         -1 if stokes == "U" and str(image.header.get("POLCCONV", "")).strip().upper().startswith("COSMO") else 1
