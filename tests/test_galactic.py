@@ -7,12 +7,14 @@ import h5py
 import numpy as np
 import pytest
 from astropy.io import fits
+from astropy.utils.data import is_url_in_cache
 from astropy.wcs import WCS
 from astropy_healpix import HEALPix
 from fields import SHAPE, X, Y, refusal, run, set_cards, write
 
+from rmdl_task import InputError
 from rmdl_task.cli import tools
-from rmdl_task.inputs.galactic import MIRROR_VARIABLE, NAMES
+from rmdl_task.inputs.galactic import MIRROR_VARIABLE, NAMES, URL, open_sky
 
 
 def foreground(longitude, latitude):
@@ -82,7 +84,63 @@ def test_the_map_is_downloaded_once(server):
     server.unlink()
     products = run(**keys)
     assert np.isfinite(products["galactic_rm"]).all()
-    assert "SHA-256" in str(products.header("galactic_rm")["HISTORY"])
+    history = "".join(products.header("galactic_rm")["HISTORY"]).replace(" ", "")
+    assert all(words in history for words in ("127.0.0.1", "SHA-256", "notthatofthepublishedmap"))
+
+
+def test_each_mirror_has_its_own_place_in_the_cache(monkeypatch):
+    mirror = Path(write_sky("sky.fits")).absolute().as_uri()
+    monkeypatch.setenv(MIRROR_VARIABLE, mirror)
+    assert open_sky("hutschenreuter").origin.startswith(mirror)
+    assert not is_url_in_cache(URL)
+    monkeypatch.setenv(MIRROR_VARIABLE, f"{mirror}.other")
+    with pytest.raises(InputError, match="cannot be downloaded"):
+        open_sky("hutschenreuter")
+
+
+def write_maps(*extensions, unit="rad m-2"):
+    hdus = [
+        fits.BinTableHDU.from_columns(
+            [fits.Column(title, "E", unit, array=np.full(48, value)) for title, value in columns.items()], name=name
+        )
+        for name, columns in extensions
+    ]
+    fits.HDUList([fits.PrimaryHDU(), *hdus]).writeto("maps.fits")
+    return "maps.fits"
+
+
+@pytest.mark.parametrize(
+    ("extensions", "error"),
+    [
+        ([("", {"RM_ERR": 3, "RM": 20})], 3),
+        ([("xtension", {"TEMPERATURE": 20, "Q_POLARISATION": 3})], 3),
+        ([("", {"e_GRM": 3, "nsources": 9, "GRM": 20})], 3),
+        ([("", {"T": 20})], 0),
+        (
+            [
+                (name, {"T": value})
+                for name, value in {"s": 1, "phi": 20, "uncertainty/s": 2, "uncertainty/phi": 3}.items()
+            ],
+            3,
+        ),
+    ],
+)
+def test_maps_under_other_names(extensions, error):
+    assert open_sky(write_maps(*extensions)).values.T.tolist() == [[20, error]] * 48
+
+
+@pytest.mark.parametrize(
+    ("columns", "unit", "words"),
+    [
+        ({"rm_a": 1, "rm_b": 2, "std": 1}, "", "any of rm_a, rm_b"),
+        ({"rm": 1, "variance": 4}, "", "named as an error"),
+        ({"a": 1, "b": -2}, "", "negative"),
+        ({"T": 1}, "K_CMB", "is in K_CMB"),
+    ],
+)
+def test_doubtful_maps_are_refused(columns, unit, words):
+    with pytest.raises(InputError, match=words):
+        open_sky(write_maps(("", columns), unit=unit))
 
 
 def test_other_files_are_not_taken_for_the_map():
