@@ -36,6 +36,7 @@ def read(text, encoding="utf-8"):
         ("stages = ['cnn', \"RMCLEAN\"]", "stages", ("synthesis", "rmclean", "cnn")),
         ("stages = 'unet', 'cnn'", "stages", ("unet", "cnn")),
         ('stages = "unet, cnn"', "stages", ("unet", "cnn")),
+        ("stages = [unet,\u00a0cnn]", "stages", ("unet", "cnn")),
         ("stages = unet,cnn,", "stages", ("unet", "cnn")),
         ("region = (1, 2, 30, 40)", "region", (1, 2, 30, 40)),
         ("cube = '/a #1/b.fits'  # it's here", "cube", "/a #1/b.fits"),

@@ -11,13 +11,13 @@
         <value type="string" />
       </param>
       <param type="string" name="stokes_q">
-        <shortdescription>Stokes Q: a FITS cube, a CASA image, or a glob of channel images</shortdescription>
-        <description>Stokes Q: a FITS cube, a CASA image, or a glob of channel images.</description>
+        <shortdescription>Stokes Q: a FITS cube, a CASA image, or a glob or a text list of channel images</shortdescription>
+        <description>Stokes Q: a FITS cube, a CASA image, or a glob or a text list of channel images.</description>
         <value type="string" />
       </param>
       <param type="string" name="stokes_u">
-        <shortdescription>Stokes U: a FITS cube, a CASA image, or a glob of channel images</shortdescription>
-        <description>Stokes U: a FITS cube, a CASA image, or a glob of channel images.</description>
+        <shortdescription>Stokes U: a FITS cube, a CASA image, or a glob or a text list of channel images</shortdescription>
+        <description>Stokes U: a FITS cube, a CASA image, or a glob or a text list of channel images.</description>
         <value type="string" />
       </param>
       <param type="string" name="stokes_i">
@@ -31,8 +31,8 @@
         <value type="string" />
       </param>
       <param type="string" name="spectra">
-        <shortdescription>Instead of images: a file or glob of RM-Tools text spectra, of 7 or 5 columns</shortdescription>
-        <description>Instead of images: a file or glob of RM-Tools text spectra, of 7 or 5 columns.</description>
+        <shortdescription>Instead of images: a file or glob of text spectra, or of PolSpectra tables</shortdescription>
+        <description>Instead of images: a file or glob of text spectra, or of PolSpectra tables.</description>
         <value type="string" />
       </param>
       <param type="string" name="freq_file">

@@ -20,9 +20,6 @@ class Vectors:
     start: SkyCoord
     end: SkyCoord
 
-    def rows_deg(self) -> np.ndarray:
-        return np.stack([self.start.ra.deg, self.start.dec.deg, self.end.ra.deg, self.end.dec.deg], 1)
-
 
 def field_vectors(maps: Maps, spacing_pixels: int) -> Vectors:
     """From the U-Net's angles, or else RMCLEAN's. They are spaced more widely if there would be too many."""
@@ -46,11 +43,12 @@ def field_vectors(maps: Maps, spacing_pixels: int) -> Vectors:
 
 
 def write_regions(vectors: Vectors, ds9_path: Path, crtf_path: Path) -> None:
-    rows = vectors.rows_deg()
-    ds9 = ["# Region file format: DS9 version 4.1", "global color=white width=1", "icrs"]
-    ds9 += ["line({:.7f},{:.7f},{:.7f},{:.7f}) # line=0 0".format(*row) for row in rows]
-    crtf = ["#CRTFv0"] + [
-        "line [[{:.7f}deg, {:.7f}deg], [{:.7f}deg, {:.7f}deg]] coord=ICRS, color=white".format(*row) for row in rows
-    ]
-    for path, lines in ((ds9_path, ds9), (crtf_path, crtf)):
-        path.write_text("\n".join(lines) + "\n", encoding="ascii")
+    """A line region for each vector, in ICRS, for DS9 and for CASA and CARTA."""
+    from regions import LineSkyRegion, Regions
+
+    lines = Regions(
+        [LineSkyRegion(*ends, visual={"color": "white"}) for ends in zip(vectors.start, vectors.end, strict=True)]
+    )
+    # With no regions the library writes no header, which viewers need.
+    ds9_path.write_text(lines.serialize("ds9") or "# Region file format: DS9\n", encoding="ascii")
+    crtf_path.write_text(lines.serialize("crtf", coordsys="icrs", fmt=".7f"), encoding="ascii")

@@ -33,7 +33,7 @@ def _section(name: str) -> Callable[..., Any]:
 _input, _search, _clean = _section("input"), _section("search"), _section("rmclean")
 _networks, _output, _execution = _section("networks"), _section("output"), _section("execution")
 _PAPER_UNET, _PAPER_CNN = ("unet_preset", "paper"), ("cnn_preset", "paper")
-_IMAGE = "a FITS cube, a CASA image, or a glob of channel images"
+_IMAGE = "a FITS cube, a CASA image, or a glob or a text list of channel images"
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Settings:
     )
     cube: str | None = _input(None, "path", path, "Instead of the three above: a file or glob with a Stokes axis")
     spectra: str | None = _input(
-        None, "path", path, "Instead of images: a file or glob of RM-Tools text spectra, of 7 or 5 columns"
+        None, "path", path, "Instead of images: a file or glob of text spectra, or of PolSpectra tables"
     )
     freq_file: str | None = _input(
         None,

@@ -1,9 +1,11 @@
 """Reading a parset, and what overrules it on the command line or in Python."""
 
+import argparse
 import difflib
 import re
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -68,7 +70,14 @@ class _Parser(configargparse.ArgumentParser):
         raise InputError(f"{message}. See rmdl_task --help.")
 
 
+class _PrintTemplate(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        print(template(), end="")
+        parser.exit()
+
+
 def make_parser() -> configargparse.ArgumentParser:
+    """It merges the parset with what overrules it, converts each value, and writes the help."""
     parser = _Parser(
         prog="rmdl_task",
         usage="rmdl_task parset.in [key=value ...] [--key value ...]\n       rmdl_task --template > parset.in",
@@ -78,16 +87,27 @@ def make_parser() -> configargparse.ArgumentParser:
         add_config_file_help=False,
         allow_abbrev=False,
     )
-    parser.add_argument("--template", action="store_true", help="print a parset with every key")
+    parser.add_argument(
+        "--template", action=_PrintTemplate, nargs=0, default=argparse.SUPPRESS, help="print a parset with every key"
+    )
     parser.add_argument("--version", action="version", version=VERSION)
     for section, options in SECTIONS.items():
         group = parser.add_argument_group(section)
         for option in options:
-            group.add_argument(f"--{option.name}", metavar=option.kind.upper(), default="", help=describe(option))
+            # The parser converts a default that is text too, and an empty one comes out as the option's own.
+            group.add_argument(
+                f"--{option.name}",
+                type=partial(_convert, option),
+                default="",
+                metavar=option.kind.upper(),
+                help=describe(option),
+            )
     return parser
 
 
 def _convert(option: Option, typed: str) -> Any:
+    if option.kind != "path":
+        typed = typed.replace("\u00a0", " ")
     # A list of quoted items starts and ends with a quote too.
     text = typed.strip() if option.kind == "list" and len(re.findall("[\"']", typed)) > 2 else unquote(typed.strip())
     unset = not text or (text.lower() == "none" and option.name not in _NONE_IS_A_VALUE)
@@ -117,11 +137,11 @@ def _read_text(parset: Path) -> str:
 def _settings(parset: str | Path | None, overrides: Iterable[tuple[str, str, str]]) -> Settings:
     arguments = [f"--{key}={value or ' '}" for key, value in _once_each(overrides).items()]
     contents = _read_text(Path(parset).expanduser()) if parset else ""
-    found = vars(make_parser().parse_args(arguments, config_file_contents=contents, env_vars={}))
-    return Settings(**{name: _convert(option, found[name]) for name, option in OPTIONS.items()})
+    return Settings(**vars(make_parser().parse_args(arguments, config_file_contents=contents, env_vars={})))
 
 
 def read_settings(parset: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Settings:
+    """The settings of a parset file, overruled by keys with Python values."""
     return _settings(parset, ((key, as_text(value), "argument") for key, value in (overrides or {}).items()))
 
 
@@ -129,10 +149,7 @@ def read_command_line(arguments: list[str]) -> Settings:
     """argparse would take a value such as -1e-05 for an option, so keys are paired with values here."""
     parset, overrides, rest = None, [], iter(arguments)
     for argument in rest:
-        if argument == "--template":
-            print(template(), end="")
-            raise SystemExit(0)
-        if argument in ("-h", "--help", "--version"):
+        if argument in ("-h", "--help", "--version", "--template"):
             make_parser().parse_args([argument])
         key, equals, value = argument.removeprefix("--").partition("=")
         if argument.startswith("--") and not equals:
