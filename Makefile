@@ -1,5 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
+# A package index to take torch from, such as PyTorch's own for CPU-only builds.
+TORCH_INDEX ?=
 
 .PHONY: demo test lint generated
 
@@ -20,5 +22,6 @@ generated: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
+	$(if $(TORCH_INDEX),$(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --index-url $(TORCH_INDEX) torch)
 	$(VENV)/bin/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
