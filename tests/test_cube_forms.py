@@ -15,6 +15,7 @@ from rmdl_task.faraday.band import Band
 from rmdl_task.faraday.flags import Flag
 from rmdl_task.faraday.telescopes import MGCLS
 from rmdl_task.inputs.cubes import disk_array
+from rmdl_task.inputs.cubes.field import open_field
 from rmdl_task.inputs.cubes.observation import open_observation
 from rmdl_task.inputs.units import FLUX_UNITS, convert_unit
 from rmdl_task.parset.reader import read_settings
@@ -290,6 +291,35 @@ def test_noise_map_gives_the_shape_only():
     shape = np.broadcast_to(np.linspace(50, 150, SHAPE[1]), SHAPE)
     fits.writeto("rms.fits", shape)
     np.testing.assert_allclose(run(**keys, noise_map="rms.fits")["noise"], SIGMA / 24**0.5 * shape / 100, rtol=1e-5)
+
+
+@pytest.mark.parametrize("form", ["plain", "millijansky", "descending", "bare_array", "coarse_grid"])
+def test_a_noise_cube_gives_the_rms_of_each_voxel(form):
+    rms = SIGMA * np.linspace(1, 2, 24)[:, None, None] * np.ones(SHAPE) * (1 + np.arange(SHAPE[1]) / 50)
+    rms[3] = 0
+    keys, values = write(), rms[None]
+    multiply("QU", np.maximum(rms / SIGMA, 1))
+    header = mock_header(BAND, "Q", rms.shape)
+    if form == "millijansky":
+        values, header["BUNIT"] = 1e3 * values, "mJy/beam"
+    elif form == "descending":
+        values, header["CRPIX3"], header["CDELT3"] = values[:, ::-1], 24, -STEP_HZ
+    elif form == "bare_array":
+        values, header = rms, None
+    elif form == "coarse_grid":
+        values = values[:, :, ::3]
+        header.update(CDELT2=3 * header["CDELT2"], CRPIX2=(header["CRPIX2"] - 1) / 3 + 1)
+    fits.writeto("rms.fits", values, header)
+    field = open_field(read_settings(None, {**keys, "noise_map": "rms.fits"}), Path())
+    np.testing.assert_allclose(field.sigma(slice(27), slice(None)), np.delete(rms, 3, 0)[:, :27], rtol=1e-4)
+
+
+def test_other_cubes_are_not_taken_for_the_rms():
+    keys = write()
+    for values, cards, words in ((SIGMA**2, {}, "not a variance"), (SIGMA, {"CRPIX3": 2}, "same channels")):
+        fits.writeto("rms.fits", np.full((1, 24, *SHAPE), values), fits.getheader("Q.fits"), overwrite=True)
+        set_cards(["rms"], **cards)
+        assert words in refusal(**keys, noise_map="rms.fits")
 
 
 def test_beams_are_smoothed_to_a_common_one_and_bad_ones_dropped(caplog):

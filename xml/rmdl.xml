@@ -46,8 +46,8 @@
         <value type="string" />
       </param>
       <param type="string" name="noise_map">
-        <shortdescription>An image of the noise over the field; only its shape is used</shortdescription>
-        <description>An image of the noise over the field; only its shape is used. Default: measured, or uniform with noise_file.</description>
+        <shortdescription>An image of the noise over the field, of which only the shape is used; or a cube with the rms of each voxel</shortdescription>
+        <description>An image of the noise over the field, of which only the shape is used; or a cube with the rms of each voxel. Default: measured, or uniform with noise_file.</description>
         <value type="string" />
       </param>
       <param type="any" name="region">
@@ -101,8 +101,8 @@
         <value type="double">0.0</value>
       </param>
       <param type="any" name="galactic_rm">
-        <shortdescription>The foreground: hutschenreuter, the path of a HEALPix map, a number, or none</shortdescription>
-        <description>The foreground: hutschenreuter, the path of a HEALPix map, a number, or none (rad/m2). Default: hutschenreuter.</description>
+        <shortdescription>The foreground: hutschenreuter, the path of a HEALPix map, a number such as 12.5 or 12.5 +- 3, or none</shortdescription>
+        <description>The foreground: hutschenreuter, the path of a HEALPix map, a number such as 12.5 or 12.5 +- 3, or none (rad/m2). Default: hutschenreuter.</description>
         <any type="variant" />
         <value type="string">hutschenreuter</value>
       </param>

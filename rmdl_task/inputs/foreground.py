@@ -32,7 +32,10 @@ class Foreground(Protocol):
 class UniformForeground:
     rm_radm2: float
     error_radm2: float = 0.0
-    origin: str = ""
+
+    @property
+    def origin(self) -> str:
+        return ""
 
     def at(self, positions: SkyCoord) -> np.ndarray:
         return np.outer([self.rm_radm2, self.error_radm2], np.ones(len(positions)))
@@ -44,6 +47,8 @@ class UniformForeground:
 
 def open_foreground(settings: Settings, on_sky: bool) -> Foreground | None:
     """None if there is none. `on_sky` says whether the source's spectra have positions."""
+    if isinstance(settings.galactic_rm, tuple):
+        return UniformForeground(*settings.galactic_rm)
     if not isinstance(settings.galactic_rm, str):
         return UniformForeground(settings.galactic_rm)
     if settings.galactic_rm == "none":

@@ -16,7 +16,7 @@ from .positions import read_positions
 from .shared_bands import share_bands
 from .source import HeldSource
 from .spectrum import Spectrum
-from .text import read_columns
+from .text import read_columns, remark
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +52,7 @@ def _positions_by_name(file: str, names: list[str]) -> SkyCoord:
 
 def open_spectra(pattern: str, positions_file: str | None) -> TableSource:
     """The spectra of the files that `pattern` matches. Positions come from `positions_file`, or else the tables."""
+    remark.cache_clear()
     files = [_read_file(path) for path in find_files(pattern, "spectra")]
     spectra = [spectrum for own, _ in files for spectrum in own]
     unusable = [spectrum.name for spectrum in spectra if len(spectrum) < MIN_CHANNELS]

@@ -62,7 +62,7 @@ class Settings:
         None,
         "path",
         path,
-        "An image of the noise over the field; only its shape is used",
+        "An image of the noise over the field, of which only the shape is used; or a cube with the rms of each voxel",
         unset="measured, or uniform with noise_file",
     )
     region: tuple[int, ...] | None = _input(
@@ -121,11 +121,11 @@ class Settings:
         "U-Net components nearer to RM 0 than this are taken as instrumental leakage",
         unit="rad/m2",
     )
-    galactic_rm: str | float = _search(
+    galactic_rm: str | float | tuple[float, float] = _search(
         "hutschenreuter",
         "text",
         values.galactic_rm,
-        "The foreground: hutschenreuter, the path of a HEALPix map, a number, or none",
+        "The foreground: hutschenreuter, the path of a HEALPix map, a number such as 12.5 or 12.5 +- 3, or none",
         unit="rad/m2",
     )
 

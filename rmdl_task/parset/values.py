@@ -114,10 +114,19 @@ def device(text: str) -> str:
     return text.lower()
 
 
-def galactic_rm(text: str) -> str | float:
+def galactic_rm(text: str) -> str | float | tuple[float, float]:
     if text.lower() in ("hutschenreuter", "none"):
         return text.lower()
-    return as_float(text) if math.isfinite(as_float(text)) else path(text)
+    if math.isfinite(as_float(text)):
+        return as_float(text)
+    parts = re.split(r"\s*(?:\+/?[-\u2212]|\u00b1|,)\s*|\s+", text.strip("[]() "))
+    numbers = [as_float(unquote(part)) for part in parts]
+    if not all(map(math.isfinite, numbers)):
+        return path(text)
+    # 12,5 may have a decimal comma.
+    if len(numbers) != 2 or numbers[1] < 0 or re.fullmatch(r"[-+]?\d+,\d+", text):
+        raise ValueError("a number with a decimal point, or one with its error as in 12.5 +- 3")
+    return numbers[0], numbers[1]
 
 
 def spectral_index(text: str) -> str | float:

@@ -14,11 +14,14 @@ from ...faraday.noise.model import NoiseModel
 from ...parset.options import Settings
 from ..disk_space import check_disk_space
 from .disk_array import Index
-from .field_noise import band_of, blank_channels, find_noise, listed_noise, open_noise_map, sample_lines
+from .field_noise import band_of, blank_channels, find_noise, listed_noise, sample_lines
 from .image import Planes
 from .maps import open_map
+from .noise_map import NoiseMap, open_noise_map
 from .observation import Observation, choose_beam, needs_smoothing, open_observation, smooth_to_common_beam
 from .sky import SkyGrid
+
+_PIXELS_AT_ONCE = 32  # all crossings of their rows and columns are read
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +32,7 @@ class Field:
     band: Band
     noise: NoiseModel
     box: tuple[slice, slice]
-    noise_map: tuple[Planes, float] | None = None  # with its median
+    noise_map: NoiseMap | None = None
     total_excess: np.ndarray | None = None  # the noise of Stokes I over that of Q and U
     mask: Planes | None = None
 
@@ -43,9 +46,21 @@ class Field:
         )
         relative = self.noise.relative(rows, columns)
         if self.noise_map:
-            relative = self.noise_map[0].read(slice(1), ys, xs) / np.float32(self.noise_map[1])
-            relative[~(relative > 0)] = np.nan
+            relative = self.noise_map.relative(self.observation.number, ys, xs)
         return self.noise.channel[:, None, None] * relative
+
+    def sigma_at(self, y: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """The rms at pixels of the box, (channel, pixel); NaN for flagged voxels and for pixels outside it."""
+        found = np.full((len(self.band), len(y)), np.nan, np.float32)
+        inside = np.flatnonzero((y >= 0) & (y < self.grid.shape[0]) & (x >= 0) & (x < self.grid.shape[1]))
+        inside = inside[np.argsort(y[inside], kind="stable")]
+        for start in range(0, len(inside), _PIXELS_AT_ONCE):
+            pixels = inside[start : start + _PIXELS_AT_ONCE]
+            ys, row = np.unique(y[pixels] + self.box[0].start, return_inverse=True)
+            xs, column = np.unique(x[pixels] + self.box[1].start, return_inverse=True)
+            q, u = (values[:, row, column] for values in self.observation.read(ys, xs))
+            found[:, pixels] = np.where(np.isfinite(q + u), self.sigma(ys, xs)[:, row, column], np.nan)
+        return found
 
     def read(self, ys: slice, xs: slice) -> Batch:
         """Rows and columns are counted within the box here."""
@@ -93,7 +108,11 @@ def open_field(settings: Settings, scratch: Path) -> Field:
             f"mask = {settings.mask} is zero or blank everywhere in the region. "
             "Its non-zero pixels are the ones processed."
         )
-    noise_map = open_noise_map(settings, grid, scratch)
+    noise_map = (
+        open_noise_map(settings.noise_map, observation, bool(settings.freq_file), scratch)
+        if settings.noise_map
+        else None
+    )
 
     observation = choose_beam(observation.drop(blank_channels(observation), "blank or zero"))
     check_disk_space(
@@ -105,8 +124,9 @@ def open_field(settings: Settings, scratch: Path) -> Field:
 
     noise = find_noise(observation, listed, noise_map, settings)
     bad = ~(noise.channel > 0)
+    given = "noise_file" if listed is not None else "noise_map" if noise_map and noise_map.is_cube else None
     observation = observation.drop(
-        bad, "too few valid pixels to measure its noise" if listed is None else "no valid noise in noise_file"
+        bad, f"no valid noise in {given}" if given else "too few valid pixels to measure its noise"
     )
     noise = noise.select(~bad)
     field = Field(observation, band_of(observation, noise.channel), noise, box, noise_map, None, mask)

@@ -12,15 +12,15 @@ from ...faraday.noise.model import NoiseModel, Samples
 from ...parset.options import Settings
 from ..text import read_list
 from .disk_array import Index
-from .image import Planes
-from .maps import open_map
+from .noise_map import NoiseMap
 from .observation import ALL, Observation
-from .sky import SkyGrid
 
 log = logging.getLogger(__name__)
 _SAMPLE_VOXELS = 1_500_000
 _MAX_BLOCKS_A_SIDE = 32
 _MIN_INDEPENDENT_BEAMS = 20
+# A variance, a weight or another unit is further off than this; ways to measure an rms differ by far less.
+_MAX_NOISE_MISMATCH = 4.0
 
 
 def sample_lines(observation: Observation) -> tuple[np.ndarray, np.ndarray, int]:
@@ -42,7 +42,7 @@ def sample_lines(observation: Observation) -> tuple[np.ndarray, np.ndarray, int]
     return lines[0], lines[1], block
 
 
-def _samples(observation: Observation, noise_map: tuple[Planes, float] | None) -> Samples:
+def _samples(observation: Observation, noise_map: NoiseMap | None) -> Samples:
     rows, columns, block = sample_lines(observation)
     width, lag = observation.grid.shape[1], int(np.ceil(2 * observation.beam_pixels))
 
@@ -53,7 +53,7 @@ def _samples(observation: Observation, noise_map: tuple[Planes, float] | None) -
     def read(columns: np.ndarray) -> np.ndarray:
         q, u = observation.read(rows.ravel(), columns.ravel().clip(0))
         scale = (
-            noise_map[0].read(slice(1), rows.ravel(), columns.ravel().clip(0)) / np.float32(noise_map[1])
+            noise_map.relative(observation.number, rows.ravel(), columns.ravel().clip(0))
             if noise_map
             else np.float32(1)
         )
@@ -81,20 +81,6 @@ def blank_channels(observation: Observation) -> np.ndarray:
     return found
 
 
-def open_noise_map(settings: Settings, grid: SkyGrid, scratch: Path) -> tuple[Planes, float] | None:
-    if not settings.noise_map:
-        return None
-    planes, thinned = (
-        open_map(settings.noise_map, "noise_map", grid, scratch, "bilinear"),
-        slice(None, None, 1 + min(grid.shape) // 1024),
-    )
-    values = planes.read(slice(1), thinned, thinned)
-    usable = np.isfinite(values) & (values > 0)
-    if not usable.any() or (values < 0).mean() > 0.1:
-        raise InputError(f"noise_map = {settings.noise_map} is blank or partly negative. Give an image of the rms.")
-    return planes, float(np.median(values[usable]))
-
-
 def listed_noise(path: str, channels: int) -> np.ndarray:
     listed = read_list(Path(path), "noise_file")
     if len(listed) != channels:
@@ -113,9 +99,14 @@ def band_of(observation: Observation, noise: np.ndarray | float = 1.0) -> Band:
     return Band.of(observation.freq_hz, observation.stacks["Q"].width_hz, noise)
 
 
-def _noise_from_file(observation: Observation, listed: np.ndarray, samples: Samples, path: str | None) -> NoiseModel:
+def _as_read(observation: Observation, listed: np.ndarray) -> np.ndarray:
+    """From the rms of the user's channels, in the unit of the Q file, to that of the channels that are read."""
     sigma = (listed[observation.number] * observation.noise_factor).astype(np.float32)
-    sigma[~(np.isfinite(sigma) & (sigma > 0))] = np.nan
+    return np.where(np.isfinite(sigma) & (sigma > 0), sigma, np.float32(np.nan))
+
+
+def _noise_from_file(observation: Observation, listed: np.ndarray, samples: Samples, path: str | None) -> NoiseModel:
+    sigma = _as_read(observation, listed)
     ratio = np.abs(samples.values.reshape(len(sigma), -1)) / sigma[:, None]
     if np.isfinite(ratio).sum() > 1000 and (typical := np.nanmedian(ratio) / 1.177) < 0.1:
         log.warning(
@@ -143,10 +134,28 @@ def _measured_noise(observation: Observation, samples: Samples, settings: Settin
         ) from None
 
 
+def _noise_from_cube(observation: Observation, noise_map: NoiseMap, samples: Samples, settings: Settings) -> NoiseModel:
+    """The cube's own values, unless the noise can be measured and is far from them."""
+    sigma = _as_read(observation, noise_map.median)
+    try:
+        ratio = np.nanmedian(_measured_noise(observation, samples, settings).channel / sigma)
+    except InputError:
+        ratio = 1.0
+    if ratio > _MAX_NOISE_MISMATCH or ratio < 1 / _MAX_NOISE_MISMATCH:
+        raise InputError(
+            f"The noise of Q and U is {ratio:.3g} times what noise_map = {settings.noise_map} says. "
+            "It must hold the rms, not a variance or a weight, in the unit of its BUNIT or else of the Q cube."
+        )
+    return NoiseModel(sigma, np.zeros_like(sigma))
+
+
 def find_noise(
-    observation: Observation, listed: np.ndarray | None, noise_map: tuple[Planes, float] | None, settings: Settings
+    observation: Observation, listed: np.ndarray | None, noise_map: NoiseMap | None, settings: Settings
 ) -> NoiseModel:
+    """Each channel's level from `listed`, else from a noise cube, else measured; and its pattern, without a map."""
     samples = _samples(observation, noise_map)
+    if listed is None and noise_map and noise_map.is_cube:
+        return _noise_from_cube(observation, noise_map, samples, settings)
     if listed is None:
         return _measured_noise(observation, samples, settings)
     return _noise_from_file(observation, listed, samples, settings.noise_file)

@@ -4,10 +4,11 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
+from astropy import units
 from astropy.coordinates import SkyCoord
 from astropy.io import fits
 from astropy.wcs import WCS
-from astropy.wcs.utils import pixel_to_pixel
+from astropy.wcs.utils import pixel_to_pixel, wcs_to_celestial_frame
 
 from ...errors import InputError
 from .image import Image
@@ -78,6 +79,11 @@ class SkyGrid:
         if not self.on_sky:
             return SkyCoord(np.full(np.shape(x), np.nan), np.full(np.shape(x), np.nan), unit="deg")
         return self.wcs.pixel_to_world(x, y).icrs
+
+    def north_deg(self, positions: SkyCoord) -> np.ndarray:
+        """The position angle, east of ICRS north, of the north of this grid's own frame at each position."""
+        own = positions.transform_to(wcs_to_celestial_frame(self.wcs))
+        return positions.icrs.position_angle(own.directional_offset_by(0 * units.deg, 1 * units.arcsec).icrs).deg
 
     @property
     def pixel_deg(self) -> float:
