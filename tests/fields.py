@@ -95,7 +95,7 @@ def assert_same_maps(first, second, exact=True):
     names = [
         name
         for name, path in first["files"].items()
-        if path.suffix == ".fits" and name not in ("unet_components", "catalogue")
+        if path.suffix == ".fits" and not name.startswith(("unet_components", "catalogue"))
     ]
     assert len(names) > 10
     # Rounding can tip a pixel over to another model only where two are as good, and the mean RM must not show it.

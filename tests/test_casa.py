@@ -74,7 +74,7 @@ for name in "IQU":
     importfits(f"{name}.fits", f"{name}.image")
 files = rmdl(stokes_i="I.image", stokes_q="Q.image", stokes_u="U.image", phi_max=300, galactic_rm=5.0, write_cubes=True,
              stages=["rmclean", "unet", "cnn"], plots=False, region=[0, 0, 35, 29], workers=2)
-tables = ("catalogue", "unet_components")
+tables = ("catalogue", "catalogue_components", "unet_components")
 highest = {name: imstat(path)["max"][0] for name, path in files.items() if path[-4:] == "fits" and name not in tables}
 tool = image()
 tool.open(files["FDF_clean_tot"])

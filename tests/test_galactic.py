@@ -68,8 +68,9 @@ def test_foreground_is_interpolated_and_subtracted(sky, pixel_deg):
 
 def test_a_number_shifts_the_residual_but_not_the_angle():
     keys = write()
-    without, shifted = run(**keys, out_dir="without"), run(**keys, galactic_rm=-20)
+    without, shifted = run(**keys, out_dir="without"), run(**keys, galactic_rm="-20 +- 3")
     assert shifted["unet_rm_residual"][Y, X] == pytest.approx(without["unet_rm"][Y, X] + 20)
+    assert shifted["unet_rm_residual_err"][Y, X] == pytest.approx(np.hypot(without["unet_rm_err"][Y, X], 3))
     np.testing.assert_array_equal(shifted["unet_pol_angle"], without["unet_pol_angle"])
 
 
@@ -82,10 +83,11 @@ def test_the_map_is_downloaded_once(server):
     write_sky(str(server))
     assert tools(["fetch-map"]) == 0
     server.unlink()
-    products = run(**keys)
+    products = run(**keys, catalogue=True)
     assert np.isfinite(products["galactic_rm"]).all()
-    history = "".join(products.header("galactic_rm")["HISTORY"]).replace(" ", "")
-    assert all(words in history for words in ("127.0.0.1", "SHA-256", "notthatofthepublishedmap"))
+    for name in ("galactic_rm", "unet_rm_residual", "catalogue", "catalogue_components"):
+        history = "".join(products.header(name)["HISTORY"]).replace(" ", "")
+        assert all(words in history for words in ("127.0.0.1", "SHA-256", "notthatofthepublishedmap"))
 
 
 def test_each_mirror_has_its_own_place_in_the_cache(monkeypatch):

@@ -9,11 +9,12 @@ from astropy.coordinates import SkyCoord
 from astropy.io import fits
 from astropy.table import Table
 from astropy.wcs import WCS
-from fields import ANGLE_DEG, BAND, FLUX, RM, X, Y, busy_field, run, set_cards, write
+from fields import ANGLE_DEG, BAND, FLUX, RM, X, Y, busy_field, point_source, run, set_cards, write
 from matplotlib.patches import Ellipse
 from regions import Regions
 from rmtable import RMTable
 from scipy import ndimage
+from signals import component
 
 from rmdl_task.cli import tools
 from rmdl_task.faraday.telescopes import MGCLS
@@ -79,9 +80,65 @@ def test_catalogue_round_trips_through_rmtable():
     np.testing.assert_array_equal(RMTable.read("again.fits")["rm"], table["rm"])
 
     Path("mine.csv").write_text(f"name,ra,dec\nfar,270,40\nnear,{where.icrs.ra.deg},{where.icrs.dec.deg}\n")
-    listed = run(**keys, stages="rmclean", catalogue=True, positions="mine.csv")["catalogue"]
+    products = run(**keys, stages="rmclean", catalogue=True, positions="mine.csv")
+    listed = products["catalogue"]
+    assert products["catalogue_components"]["cat_id"].tolist() == ["near"]
     assert listed["cat_id"].tolist() == ["far", "near"]
     assert listed["rm"].tolist() == pytest.approx([np.nan, RM], abs=1, nan_ok=True)
+
+
+def conforming(products, name, capsys):
+    table = RMTable.read(products["files"][name])
+    table.verify_limits()
+    table.verify_standard_strings()
+    assert capsys.readouterr().out.count("\n") == 2  # a line from each, that all is well
+    return table
+
+
+@pytest.mark.parametrize(
+    "cards",
+    [{"CTYPE1": "GLON-SIN", "CTYPE2": "GLAT-SIN"}, {"RADESYS": "FK4", "EQUINOX": 1950.0, "CRVAL2": 88.0}],
+    ids=str,
+)
+def test_catalogues_follow_the_standard(cards, capsys):
+    polarisation, total = point_source()
+    polarisation[:, Y, X] += 0.5 * FLUX * component(BAND, RM + 150, 0.2)[:, 0]
+    polarisation[:6, :, : X - 1] = np.nan
+    keys = write(polarisation, total)
+    set_cards("QUI", **cards, BPA=170.0)
+    where = WCS(fits.getheader("Q.fits")).celestial.pixel_to_world([X, X - 2, 3, X, 99], [Y, Y, 25, Y, 5])
+    Table(
+        {"name": ["double", "flagged", "empty", "again", "off"], "ra": where.icrs.ra.deg, "dec": where.icrs.dec.deg}
+    ).write("p.csv")
+    products = run(**keys, catalogue=True, positions="p.csv", galactic_rm="7 +- 2", region=[1, 2, 35, 29])
+    sources, components = (conforming(products, name, capsys) for name in ("catalogue", "catalogue_components"))
+
+    assert (sources["Ncomp"].tolist(), "".join(sources["complex_flag"])) == ([2, 1, 1, 2, 1], "YNUYU")
+    assert sources["Nchan"].tolist() == [24, 18, 18, 24, 0]
+    assert sources["minfreq"][:2].tolist() == pytest.approx(BAND.freq_hz[[0, 6]])
+    assert sources["rmsf_fwhm"][1] > 1.5 * sources["rmsf_fwhm"][0]
+    assert (sources["aperture"][0], sources["reffreq_beam"][0]) == (0, 0)
+
+    def on_sky(angle_deg):
+        end = where[0].directional_offset_by(angle_deg * units.deg, 1 * units.arcsec)
+        return where[0].icrs.position_angle(end.icrs).deg % 180
+
+    assert abs(on_sky(ANGLE_DEG) - ANGLE_DEG) > 5
+    assert sources["beam_pa"][0] == pytest.approx(on_sky(170), abs=0.01)
+    assert sources["derot_polangle"][0] == pytest.approx(on_sky(products["unet_pol_angle"][Y - 2, X - 1]), abs=0.01)
+    assert components["cat_id"].tolist() == ["double", "double", "flagged", "again", "again"]
+    for name in ("rm", "rm_err", "derot_polangle", "polint", "fracpol", "fracpol_err", "rm_residual_err", "rm_width"):
+        assert components[name][[0, 2]].tolist() == pytest.approx(sources[name][:2].tolist(), rel=1e-4), name
+    second = components[1]
+    assert (second["rank"], second["rm_residual"], 100 * second["fracpol"]) == pytest.approx(
+        (2, RM + 143, 12.5), abs=1.5
+    )
+
+
+def test_catalogues_without_a_source(capsys):
+    products = run(**write(), catalogue=True, threshold=1e4)
+    assert not any(len(conforming(products, name, capsys)) for name in ("catalogue", "catalogue_components"))
+    assert not Regions.read(products["files"]["b_vectors.crtf"], format="crtf")
 
 
 def test_islands_are_joined_across_strips(monkeypatch):

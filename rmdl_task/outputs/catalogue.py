@@ -1,18 +1,22 @@
-"""The source catalogue, in the RMTable standard (Van Eck et al. 2023)."""
+"""The catalogues of sources and of their components, in the RMTable standard (Van Eck et al. 2023)."""
 
 import warnings
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import numpy as np
 from astropy.coordinates import SkyCoord
+from astropy.io import fits
 from rmtable import RMTable
 
-from ..faraday.band import FWHM_PER_SIGMA, Band
+from ..analysis.results import COMPONENT_DTYPE
+from ..faraday.band import FWHM_PER_SIGMA, MIN_CHANNELS, Band
 from ..version import VERSION
+from .file_sink import Delivery
 from .headers import ascii_text
 from .products import PRODUCTS, unit_of
 
+Columns = dict[str, np.ndarray]
 _FROM_UNET = {
     "rm": "unet_rm",
     "rm_err": "unet_rm_err",
@@ -49,58 +53,144 @@ _ALWAYS = {
     "galactic_rm": "galactic_rm",
     "galactic_rm_err": "galactic_rm_err",
 }
+_BAND_COLUMNS = ("minfreq", "maxfreq", "channelwidth", "Nchan", "reffreq_pol", "reffreq_I", "rmsf_fwhm", "noise_chan")
 
 
-def survey_columns(band: Band) -> dict:
-    """The standard's columns that follow from the band alone."""
+@dataclass(frozen=True, eq=False)
+class Entries:
+    """The sources of a catalogue. Arrays have a value for each."""
+
+    names: list[str]
+    positions: SkyCoord  # ICRS
+    x: np.ndarray  # with `y`, as in the table of components
+    y: np.ndarray
+    value: Callable[[str], np.ndarray]  # of a product, by its name; NaN if the run did not make it
+    columns: dict  # further ones, each one value or one a source
+    flux_unit: str
+    north_deg: np.ndarray | float = 0.0  # the position angle, from ICRS north, of the north that the products use
+
+
+def band_columns(channels: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Columns:
+    """The standard's columns that follow from each source's unflagged channels: centres and widths in Hz, and rms."""
+    rows = []
+    for freq_hz, width_hz, sigma in channels:
+        row = dict.fromkeys(_BAND_COLUMNS, np.nan) | {"Nchan": len(freq_hz)}
+        if len(freq_hz) >= MIN_CHANNELS:
+            band = Band.of(freq_hz, width_hz, sigma)
+            row.update(minfreq=freq_hz[0], maxfreq=freq_hz[-1], channelwidth=np.median(width_hz))
+            row.update(reffreq_pol=band.reference_hz, reffreq_I=band.reference_hz, rmsf_fwhm=band.resolution_radm2)
+            row.update(noise_chan=np.median(sigma))
+        rows.append(row)
     return {
-        "minfreq": band.freq_hz[0],
-        "maxfreq": band.freq_hz[-1],
-        "channelwidth": np.median(band.width_hz),
-        "Nchan": len(band),
-        "reffreq_pol": band.reference_hz,
-        "reffreq_I": band.reference_hz,
-        "rmsf_fwhm": band.resolution_radm2,
+        name: np.array([row[name] for row in rows], np.int32 if name == "Nchan" else float) for name in _BAND_COLUMNS
     }
 
 
-def write_catalogue(
-    path: Path,
-    names: list[str],
-    positions: SkyCoord,
-    value: Callable[[str], np.ndarray],
-    survey: dict,
-    from_unet: bool,
-    flux_unit: str,
-) -> None:
-    """`value` gives a product at each position, and `survey` further columns, each one value or one a row."""
-    count, sources = len(names), {**(_FROM_UNET if from_unet else _FROM_RMCLEAN), **_ALWAYS}
-    p_complex, galactic = value("cnn_p_complex"), positions.galactic
-    columns = {"ra": positions.ra.deg, "dec": positions.dec.deg, "l": galactic.l.deg, "b": galactic.b.deg}
-    columns |= {column: value(product) for column, product in sources.items()}
-    columns |= {
-        "cat_id": np.array([ascii_text(name) for name in names], str),
+def _components_of(entries: Entries, parts: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """The sources' components but for leakage, in their order and then by rank; and the source of each."""
+
+    def keys(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return y.astype(np.int64) * 2**32 + x
+
+    wanted = keys(entries.x, entries.y)
+    kept = [part[np.isin(keys(part["x"], part["y"]), wanted) & (part["leakage"] == 0)] for part in parts]
+    found = np.concatenate([np.zeros(0, COMPONENT_DTYPE), *kept])
+    found = found[np.lexsort((found["rank"], found["x"], found["y"]))]
+    start, stop = (np.searchsorted(keys(found["x"], found["y"]), wanted, side) for side in ("left", "right"))
+    rows = np.concatenate([np.zeros(0, int), *map(np.arange, start, stop)])
+    return found[rows], np.repeat(np.arange(len(wanted)), stop - start)
+
+
+def _kind_columns(p_complex: np.ndarray, components: np.ndarray, source: np.ndarray) -> Columns:
+    """A source is complex if the fit found several components or a significant width, or if the classifier says so."""
+
+    def count(chosen: np.ndarray | None = None) -> np.ndarray:
+        return np.bincount(source, chosen, len(p_complex))
+
+    several, wide = count() > 1, count(components["thin"] == 0) > 0
+    by_fit = several | wide | ((count() > 0) & np.isnan(p_complex))
+    return {
+        "Ncomp": count().clip(1).astype(np.int32),  # 1 is also the standard's blank
+        "complex_flag": np.select([several | wide | (p_complex > 0.5), by_fit | (p_complex >= 0)], ["Y", "N"], "U"),
+        "complex_test": np.select(
+            [by_fit, p_complex >= 0], ["QU-fitting", "Convolutional neural networks - Brown 2019"], "None"
+        ),
+        "rm_method": np.select(
+            [several, count(components["slab"]) > 0, wide, count() > 0],
+            ["QUfit - Multiple", "QUfit - Burn slab", "QUfit - Gaussian", "QUfit - Delta function"],
+            "QUfit",
+        ),
+    }
+
+
+def _source_columns(entries: Entries, products: dict[str, str], kinds: Columns) -> Columns:
+    value, positions, galactic = entries.value, entries.positions, entries.positions.galactic
+    columns = {
+        **{"ra": positions.ra.deg, "dec": positions.dec.deg, "l": galactic.l.deg, "b": galactic.b.deg},
+        **{column: value(product) for column, product in products.items()},
+        "cat_id": np.array([ascii_text(name) for name in entries.names], str),
         "rm_width": value("unet_fwhm") / FWHM_PER_SIGMA,
         "rm_width_err": value("unet_fwhm_err") / FWHM_PER_SIGMA,
-        "Ncomp": np.nan_to_num(value("unet_n_components") if from_unet else np.isfinite(columns["rm"])).astype(
-            np.int32
-        ),
         "flags": np.nan_to_num(value("flags"), nan=1).astype(np.int16),
-        "complex_flag": np.where(np.isnan(p_complex), "U", np.where(p_complex > 0.5, "Y", "N")),
-        "complex_test": np.where(np.isnan(p_complex), "None", "Convolutional neural networks - Brown 2019"),
-        "rm_method": "QUfit - Multiple" if from_unet else "RM Synthesis - Pol. Int",
         "pol_bias": "2012PASA...29..214G",
-        "flux_type": "Peak",
         "catalog_name": f"rmdl_task {VERSION}",
-        **survey,
+        **kinds,
+        **entries.columns,
     }
+    return {name: np.broadcast_to(values, len(entries.names)) for name, values in columns.items()}
+
+
+def _own_columns(components: np.ndarray, shared: Columns) -> Columns:
+    """What each component has for itself. `shared` are the columns of its source."""
+    own = {
+        column: components[product.removeprefix("unet_")]
+        for column, product in _FROM_UNET.items()
+        if product.removeprefix("unet_") in COMPONENT_DTYPE.names  # type: ignore[operator]
+    }
+    fraction = own["polint"] / shared["stokesI"]
+    return own | {
+        "rank": components["rank"],
+        "rm_width": components["fwhm"] / FWHM_PER_SIGMA,
+        "rm_width_err": components["fwhm_err"] / FWHM_PER_SIGMA,
+        "fracpol": fraction,
+        "fracpol_err": np.hypot(own["polint_err"], fraction * shared["stokesI_err"]) / np.abs(shared["stokesI"]),
+        "rm_residual": own["rm"] - shared["galactic_rm"],
+        "rm_residual_err": np.hypot(own["rm_err"], shared["galactic_rm_err"]),
+    }
+
+
+def _table(columns: Columns, north_deg: np.ndarray, products: dict[str, str], flux_unit: str) -> fits.BinTableHDU:
+    columns = {name: np.array(values) for name, values in columns.items()}
+    for name in {"derot_polangle", "beam_pa"} & set(columns):
+        columns[name] = ((columns[name] + north_deg) % 180).astype(np.float32) % 180  # rounding can make it 180
+    # The standard has no negative Stokes I, which a bowl in an interferometer's image can give.
+    for name in {"stokesI", "stokesI_err", "fracpol", "fracpol_err"} & set(columns):
+        columns[name] = np.where(columns["stokesI"] > 0, columns[name], np.float32(np.nan))
+    table = RMTable(columns)
+    table.add_missing_columns()
+    for name in table.colnames:
+        unit = table.standard_units.get(name, PRODUCTS[products[name]].unit if name in products else "")
+        # The standard's Jy means Jy/beam for a peak value. Data in another unit must not pass for it.
+        unit = flux_unit if unit == "Jy" and not flux_unit.startswith("Jy") else unit_of(unit, flux_unit)
+        table[name].unit = unit.replace(".m-2", "/m2") or None
+    return fits.table_to_hdu(table)
+
+
+def write_catalogues(delivery: Delivery, entries: Entries, parts: Iterable[np.ndarray]) -> None:
+    """Writes catalogue.fits and catalogue_components.fits. `parts` are the pieces of the run's table of components."""
+    from_unet = "unet" in delivery.settings.stages
+    products = (_FROM_UNET if from_unet else _FROM_RMCLEAN) | _ALWAYS
+    components, source = _components_of(entries, parts)
+    kinds = _kind_columns(entries.value("cnn_p_complex"), components, source)
+    if not from_unet:
+        kinds["rm_method"] = np.array("RM Synthesis - Pol. Int")
+    by_source = _source_columns(entries, products, kinds)
+    if not from_unet:
+        source = np.flatnonzero(np.isfinite(by_source["rm"]))
+    by_component = {name: values[source] for name, values in by_source.items()}
+    by_component |= _own_columns(components, by_component) if from_unet else {"rank": np.ones(len(source), np.int16)}
+    north_deg = np.broadcast_to(entries.north_deg, len(entries.names))
     with warnings.catch_warnings(action="ignore"):
-        table = RMTable({name: np.array(np.broadcast_to(values, count)) for name, values in columns.items()})
-        table.add_missing_columns()
-        for name in table.colnames:
-            unit = table.standard_units.get(name, PRODUCTS[sources[name]].unit if name in sources else "")
-            # The standard's Jy means Jy/beam for a peak value. Data in another unit must not pass for it.
-            table[name].unit = (
-                flux_unit if unit == "Jy" and not flux_unit.startswith("Jy") else unit_of(unit, flux_unit)
-            ).replace(".m-2", "/m2") or None
-        table.write(path, format="fits")
+        for name, columns, north in (("", by_source, north_deg), ("_components", by_component, north_deg[source])):
+            hdus = [fits.PrimaryHDU(header=delivery.history), _table(columns, north, products, entries.flux_unit)]
+            fits.HDUList(hdus).writeto(delivery.path(f"catalogue{name}.fits"))

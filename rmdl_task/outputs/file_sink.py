@@ -73,7 +73,7 @@ class FileSink(Sink):
         figures = [f"fig_{name}.{kind}" for name in (*_FIGURES, *spectra) for kind in ("png", "pdf")]
         return [
             "unet_components.fits",
-            *["catalogue.fits"] * settings.catalogue,
+            *["catalogue.fits", "catalogue_components.fits"] * settings.catalogue,
             *["report.html", *figures] * settings.plots,
         ]
 

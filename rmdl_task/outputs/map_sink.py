@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from astropy.io import fits
@@ -114,10 +114,10 @@ class MapSink(FileSink):
         }
         return Summary(facts, flags, seconds, detected)
 
-    def _write_catalogue(self) -> None:
-        from .catalogue import survey_columns, write_catalogue
+    def _write_catalogue(self, records: Records) -> None:
+        from .catalogue import Entries, band_columns, write_catalogues
 
-        grid, observation = self.field.grid, self.field.observation
+        grid, band, observation = self.field.grid, self.field.band, self.field.observation
         if self.positions:
             names, where = self.positions
             x, y = (
@@ -127,11 +127,18 @@ class MapSink(FileSink):
         else:
             y, x = self._island_peaks
             names, where = [str(number + 1) for number in range(len(y))], grid.position(x, y)
-        survey = {**survey_columns(self.field.band), "x": x, "y": y}
+        columns: dict = band_columns(
+            (band.freq_hz[sigma > 0], band.width_hz[sigma > 0], sigma[sigma > 0])
+            for sigma in self.field.sigma_at(y, x).T
+        )
+        # All pixels' values are given at the band's reference frequency, whatever their own flags.
+        columns.update(reffreq_pol=band.reference_hz, reffreq_I=band.reference_hz)
+        columns.update(x=x, y=y, flux_type="Peak", aperture=0.0)
         if observation.beam is not None:
-            survey.update(beam_maj=observation.beam[0], beam_min=observation.beam[1], beam_pa=observation.beam[2] % 180)
-        path, from_unet = self.delivery.path("catalogue.fits"), "unet" in self.delivery.settings.stages
-        write_catalogue(path, names, where, lambda name: self._maps.at(name, y, x), survey, from_unet, observation.unit)
+            columns.update(zip(("beam_maj", "beam_min", "beam_pa"), observation.beam, strict=True), reffreq_beam=0.0)
+        value = partial(self._maps.at, y=y, x=x)
+        entries = Entries(names, where, x, y, value, columns, observation.unit, grid.north_deg(where))
+        write_catalogues(self.delivery, entries, (record["components"] for record in records()))
 
     def _draw(self, summary: Summary) -> None:
         from .figures import charts, sky_maps
@@ -162,7 +169,7 @@ class MapSink(FileSink):
             vectors = field_vectors(self._maps, max(1, round(field.observation.beam_pixels)))
             write_regions(vectors, delivery.path("b_vectors.reg"), delivery.path("b_vectors.crtf"))
             if delivery.settings.catalogue:
-                self._write_catalogue()
+                self._write_catalogue(records)
         if delivery.settings.plots:
             self._draw(summary)
         return summary

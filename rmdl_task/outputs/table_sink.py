@@ -8,7 +8,7 @@ from astropy.io import fits
 from astropy.table import Table
 
 from ..analysis.results import Results, Timings
-from ..faraday.band import MIN_CHANNELS, SPREADS_PER_RESOLUTION, Band
+from ..faraday.band import MIN_CHANNELS, SPREADS_PER_RESOLUTION
 from ..inputs.source import Tile
 from ..inputs.tables import TableSource
 from .file_sink import DEFAULT_SPECTRA, Delivery, FileSink, Records
@@ -79,22 +79,16 @@ class TableSink(FileSink):
         units = {"phi": DEPTH} | {product.name: unit_of(product.unit, self.source.unit) for product in cubes}
         write_table(self.delivery.path("spectra_faraday.fits"), dtype, units, parts(), self.delivery.history)
 
-    def _write_catalogue(self, table: Table) -> None:
-        from .catalogue import survey_columns, write_catalogue
+    def _write_catalogue(self, table: Table, components: np.ndarray) -> None:
+        from .catalogue import Entries, band_columns, write_catalogues
 
         def value(name: str) -> np.ndarray:
             return np.asarray(table[name], float) if name in table.colnames else np.full(len(table), np.nan)
 
-        source = self.source
-        blank = dict.fromkeys(survey_columns(source.bands[0]), np.nan) | {"Nchan": 0}
-        survey = Table(
-            [
-                survey_columns(Band.of(own.freq_hz, own.width_hz, own.values[2])) if len(own) >= MIN_CHANNELS else blank
-                for own in source.spectra
-            ]
-        )
-        path, from_unet = self.delivery.path("catalogue.fits"), "unet" in self.delivery.settings.stages
-        write_catalogue(path, source.names, source.positions, value, dict(survey.columns), from_unet, source.unit)
+        source, rows = self.source, np.arange(len(table))
+        columns = band_columns((own.freq_hz, own.width_hz, own.values[2]) for own in source.spectra)
+        entries = Entries(source.names, source.positions, rows, 0 * rows, value, columns, source.unit)
+        write_catalogues(self.delivery, entries, [components])
 
     def _summary(self, table: Table, seconds: Timings) -> Summary:
         def span(name: str) -> str:
@@ -123,7 +117,7 @@ class TableSink(FileSink):
         delivery, source = self.delivery, self.source
         units = {product.name: unit_of(product.unit, source.unit) for product in delivery.products if not product.axis}
         found = self.rows.gather(records(), units)
-        self.write_components([found.pop("components")], source.unit, {})
+        self.write_components([components := found.pop("components")], source.unit, {})
         table = Table({"name": list(map(ascii_text, source.names)), **found}, units=units)
         table.update(self._own_band_columns())
         fits.HDUList([fits.PrimaryHDU(header=delivery.history), fits.table_to_hdu(table)]).writeto(
@@ -132,7 +126,7 @@ class TableSink(FileSink):
         if delivery.settings.write_cubes:
             self._write_faraday_spectra(records)
         if delivery.settings.catalogue and source.on_sky and delivery.has_rms:
-            self._write_catalogue(table)
+            self._write_catalogue(table, components)
         summary = self._summary(table, seconds)
         if delivery.settings.plots:
             self._draw(table, summary)
