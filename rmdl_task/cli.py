@@ -3,17 +3,29 @@
 import argparse
 import errno
 import logging
+import os
+import re
 import sys
 import traceback
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
 from pathlib import Path
 
-from .errors import InputError
+from .errors import InputError, RunError
 from .parset.reader import read_command_line
 from .task import run_settings
 
 RESUME = "Earlier products are untouched, and the same command goes on from the finished tiles."
+
+
+def _full_disk(error: BaseException | None) -> str | None:
+    """By the words, and down the chain of causes, because numpy, astropy and safetensors drop the error's number."""
+    causes = "|".join(os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
+    while error is not None:
+        if match := re.search(rf"({causes})|\d+ requested and \d+ written|Not enough space on disk", str(error)):
+            return match[1] or "the disk took only part of a file"
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def _exit_code(program: str, work: Callable[[], object]) -> int:
@@ -23,9 +35,9 @@ def _exit_code(program: str, work: Callable[[], object]) -> int:
     package.setLevel(logging.INFO)
     try:
         work()
-    except InputError as error:
+    except (InputError, RunError) as error:
         print(f"{program}: {error}", file=sys.stderr)
-        return 2
+        return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         print(f"{program}: interrupted. {RESUME}", file=sys.stderr)
     except BrokenExecutor:
@@ -34,8 +46,8 @@ def _exit_code(program: str, work: Callable[[], object]) -> int:
             file=sys.stderr,
         )
     except Exception as error:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            print(f"{program}: cannot write ({error.strerror}). Make room on the disk. {RESUME}", file=sys.stderr)
+        if cause := _full_disk(error):
+            print(f"{program}: cannot write ({cause}). Make room on the disk. {RESUME}", file=sys.stderr)
         else:
             traceback.print_exc()
     else:

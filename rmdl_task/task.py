@@ -22,6 +22,7 @@ def run(parset: str | Path | None = None, **keys: Any) -> dict[str, Path]:
 
     Raises:
         InputError: If the input or the settings are refused.
+        RunError: If an input changes during the run.
     """
     from .parset.reader import read_settings
 

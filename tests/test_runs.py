@@ -2,6 +2,7 @@
 
 import errno
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -17,6 +18,7 @@ import rmdl_task
 from rmdl_task.cli import main
 from rmdl_task.driver import execute, plan
 from rmdl_task.outputs.fits_writer import ImageFile
+from rmdl_task.outputs.map_sink import MapSink
 
 
 def contents(folder="out"):
@@ -95,6 +97,52 @@ def test_a_full_disk_keeps_old_products_and_only_the_same_run_resumes(then, smal
     assert main(arguments(keys | then)) == 0
     assert ("Resuming: 3 of 6" in capsys.readouterr().err) == (not then)
     assert_same_maps(run(**keys | then), run(**keys | then, out_dir="unbroken"))
+
+
+@pytest.mark.parametrize("limit_bytes", [20_000, 26_000])
+def test_a_disk_that_fills_after_the_last_tile_loses_nothing(limit_bytes, monkeypatch, capsys):
+    """The limit cuts the catalogue short in its header, or in its rows, where numpy gives no error number."""
+    keys, finish = {**busy_field(24), "stages": "unet", "catalogue": True}, MapSink._write_catalogue
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def limited(*values):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit_bytes, before[1]))
+        try:
+            finish(*values)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MapSink, "_write_catalogue", limited)
+        assert main(arguments(keys)) == 1
+    message = capsys.readouterr().err
+    assert "Make room on the disk" in message
+    assert "Traceback" not in message
+    assert main(arguments(keys)) == 0
+    assert "Resuming: 1 of 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("change", ["rewritten", "cut", "removed"])
+def test_an_input_that_changes_stops_the_run_and_spoils_no_tile(change, small_tiles, monkeypatch, capsys):
+    keys, add, tiles = {**busy_field(24), "stages": "unet"}, MapSink.add, []
+    original = Path("U.fits").read_bytes()
+
+    def adding(*values):
+        tiles.append(None)
+        if len(tiles) == 2 and change == "removed":
+            Path("U.fits").unlink()
+        elif len(tiles) == 2:
+            Path("U.fits").write_bytes(Path("Q.fits").read_bytes()[: 5000 if change == "cut" else None])
+        return add(*values)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(MapSink, "add", adding)
+        assert main(arguments(keys)) == 1
+    message = capsys.readouterr().err
+    assert "U.fits was changed or removed" in message
+    assert "Traceback" not in message
+    Path("U.fits").write_bytes(original)
+    assert_same_maps(run(**keys), run(**keys, out_dir="unbroken"))
 
 
 @pytest.mark.parametrize("renames", [5, 45])
@@ -177,6 +225,19 @@ def test_cluster_files():
         "{n_workers: 1, host: 127.0.0.1, dashboard_address: null}"
     )
     assert_same_maps(run(**keys, scheduler="cluster.yaml"), run(**keys, out_dir="serial"))
+
+
+@pytest.mark.parametrize("scaling", ["", "adapt_kwargs: {minimum_jobs: 2, maximum_jobs: 2, interval: 0.1s}"])
+def test_a_refused_job_ends_the_run(scaling, monkeypatch, capfd):
+    Path("sbatch").write_text("#!/bin/sh\necho 'invalid partition' >&2\nexit 1\n")
+    Path("sbatch").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{Path.cwd()}:{os.environ['PATH']}")
+    Path("cluster.yaml").write_text(
+        f"cluster_class: dask_jobqueue.SLURMCluster\n{scaling}\n"
+        "cluster_kwargs: {cores: 1, memory: 1GB, scheduler_options: {host: 127.0.0.1, dashboard_address: null}}"
+    )
+    assert "invalid partition" in refusal(**write(), scheduler="cluster.yaml")
+    assert "Traceback" not in capfd.readouterr().err
 
 
 def test_the_slurm_example_makes_a_job_script():

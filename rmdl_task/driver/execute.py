@@ -1,6 +1,5 @@
 """Running one function on many jobs: in this process, in local processes, or on a Dask cluster."""
 
-import importlib
 import logging
 import multiprocessing
 import os
@@ -12,22 +11,21 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from itertools import islice
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-from ..errors import InputError
 from ..networks.device import choose_device
 from ..parset.options import Settings
 from ..parset.values import size_bytes
+from .cluster import DaskCluster
 
 log = logging.getLogger(__name__)
 Job = TypeVar("Job")
 Result = TypeVar("Result")
-_CONNECT_TIMEOUT_S = 10
+_POLL_S = 1  # how soon a cluster that grows or fails is noticed
 _LOG_EVERY_S = 10
 _GPU_PROCESSES = 4  # each holds a CUDA context and up to a fifth of the device's memory
 _WORKER_BYTES = 100e6  # the least in which a worker's tiles are still large enough to be fast
@@ -82,46 +80,11 @@ def _forked_pool(workers: int) -> Executor:
     return pool
 
 
-def _dask_client(scheduler: str, stack: ExitStack) -> Any:
-    try:
-        import yaml
-        from distributed import Client
-        from distributed.deploy import Cluster
-
-        if not Path(scheduler).is_absolute():
-            return stack.enter_context(Client(scheduler, timeout=_CONNECT_TIMEOUT_S, set_as_default=False))
-        described = yaml.safe_load(Path(scheduler).read_text(encoding="utf-8-sig"))
-        if (
-            not isinstance(described, dict)
-            or "cluster_class" not in described
-            or set(described) - {"cluster_class", "cluster_kwargs", "adapt_kwargs"}
-        ):
-            raise ValueError("it must hold cluster_class, and may hold cluster_kwargs and adapt_kwargs")
-        module, _, name = str(described["cluster_class"]).rpartition(".")
-        kind = getattr(importlib.import_module(module), name)
-        if not (isinstance(kind, type) and issubclass(kind, Cluster)):
-            raise ValueError(f"{described['cluster_class']} is not a Dask cluster class")
-        cluster = stack.enter_context(kind(**described.get("cluster_kwargs") or {}))
-        if described.get("adapt_kwargs"):
-            cluster.adapt(**described["adapt_kwargs"])
-        elif not getattr(cluster, "worker_spec", True):
-            cluster.scale(1)
-        return stack.enter_context(Client(cluster, set_as_default=False))
-    except ImportError as error:
-        raise InputError(
-            f"scheduler = {scheduler} needs {error.name}. Install the cluster extra: pip install '.[cluster]'."
-        ) from error
-    except (OSError, ValueError, TypeError, AttributeError, yaml.YAMLError) as error:
-        raise InputError(
-            f"scheduler = {scheduler} cannot be used: {error}. Give a running scheduler's address or a cluster file."
-        ) from error
-
-
 def _executor(settings: Settings, jobs: int, stack: ExitStack) -> tuple[Executor | None, Callable[[], int]]:
     """With a function that gives how many jobs it can run at once just now."""
     if settings.scheduler:
-        client = _dask_client(settings.scheduler, stack)
-        return client.get_executor(pure=False), lambda: max(1, sum(client.nthreads().values()))
+        cluster = DaskCluster(settings.scheduler, stack)
+        return cluster.client.get_executor(pure=False), cluster.threads
     on_gpu = choose_device(settings.device).type == "cuda"
     workers = min(jobs_at_once(settings), jobs)
     executor: Executor
@@ -159,7 +122,7 @@ def _completed(
             }
             if not flying:
                 return
-            for future in wait(flying, _LOG_EVERY_S, FIRST_COMPLETED).done:
+            for future in wait(flying, _POLL_S, FIRST_COMPLETED).done:
                 yield flying.pop(future), future.result()
 
 

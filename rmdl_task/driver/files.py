@@ -48,9 +48,9 @@ def _check_before_work(sink: FileSink, folder: OutputFolder) -> None:
 
 def _run_tiles(plan: Plan, sink: FileSink, folder: OutputFolder, seconds: Timings) -> Journal:
     models = [content_hash(path) for _, path in sink.delivery.models]
-    marks = [*folder.input_stamps, *models, *(tile.key for tile in plan.tiles), sink.layout()]
+    marks = [*folder.input_stamps, *models, plan.foreground_origin, *(tile.key for tile in plan.tiles), sink.layout()]
     folder.begin(fingerprint(plan.settings, marks, PRESENTATION_KEYS))
-    journal = Journal(folder.journal, plan.tiles, sink)
+    journal = Journal(folder.journal, plan.tiles, sink, folder.check_inputs)
     with ExitStack() as stack:
         stack.callback(sink.close)
         if not sink.begin():

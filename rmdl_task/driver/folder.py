@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..errors import InputError
+from ..errors import InputError, RunError
 from ..parset.options import Settings
 from ..version import VERSION
 from .identity import content_hash, file_status, fingerprint, input_files, stamps
@@ -45,6 +45,26 @@ class OutputFolder:
             self._statuses, self.input_stamps = list(map(file_status, self.inputs)), stamps(self.inputs)
         except OSError as error:
             raise InputError(f"{error.filename} cannot be read: {error.strerror}. Check its permissions.") from None
+
+    def check_inputs(self) -> None:
+        """Raises `RunError` if an input is no longer what it was at the start, as `stamps` judges that."""
+        try:
+            statuses = list(map(file_status, self.inputs))
+            if statuses == self._statuses:
+                return
+            changed = [
+                path
+                for path, *marks in zip(self.inputs, stamps(self.inputs), self.input_stamps, strict=True)
+                if len(set(marks)) > 1
+            ]
+        except OSError as error:
+            changed = [error.filename]
+        if changed:
+            raise RunError(
+                f"The input {changed[0]} was changed or removed during the run, so nothing was published. "
+                "Earlier products are untouched. Run again once it is as it should be."
+            )
+        self._statuses = statuses
 
     def staged(self, name: str) -> Path:
         return self.stage / f"{self.prefix}{name}"
@@ -80,6 +100,9 @@ class OutputFolder:
             self.scratch.mkdir(parents=True)
             try:
                 yield
+            except Exception:
+                self.check_inputs()  # a file that changes while it is read can cause any error
+                raise
             finally:
                 shutil.rmtree(self.scratch, ignore_errors=True)
                 if not ((self.work / "identity").exists() or self.staged(MANIFEST).exists()):
@@ -137,8 +160,7 @@ class OutputFolder:
             folder.mkdir(exist_ok=True)
 
     def publish(self, resolved: Settings, models: Iterable[Path]) -> None:
-        if list(map(file_status, self.inputs)) != self._statuses and stamps(self.inputs) != self.input_stamps:
-            raise RuntimeError("An input file changed during the run, so nothing was published. Run again.")
+        self.check_inputs()
         files = {path.name: path.stat().st_size for path in sorted(self.stage.iterdir())}
         self.check_names(name.removeprefix(self.prefix) for name in files)
         manifest = {

@@ -31,6 +31,8 @@ def _files(path: Path) -> list[Path]:
     """CASA rewrites an image's lock and log whenever it is opened, so those do not count."""
     if not path.is_dir():
         return [path]
+    if not (path / "table.dat").exists():
+        return []  # not an image, so it will be refused
     inside = (file for file in sorted(path.rglob("*")) if file.is_file())
     return [file for file in inside if file.name != "table.lock" and "logtable" not in file.relative_to(path).parts]
 

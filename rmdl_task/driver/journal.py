@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +15,8 @@ _SYNC_SHARE = 0.05  # of the time, at most, on a slow disk
 
 
 class Journal:
-    def __init__(self, folder: Path, tiles: Sequence[Tile], sink: Sink) -> None:
-        self.folder, self.tiles, self.sink = folder, tiles, sink
+    def __init__(self, folder: Path, tiles: Sequence[Tile], sink: Sink, check_inputs: Callable[[], None]) -> None:
+        self.folder, self.tiles, self.sink, self.check_inputs = folder, tiles, sink, check_inputs
         self._unsynced: list[tuple[Tile, Record]] = []
         self._sync_due = time.monotonic()
 
@@ -38,6 +38,7 @@ class Journal:
     def sync(self) -> None:
         """A tile counts as finished only once all that the sink wrote of it is on the disk."""
         began = time.monotonic()
+        self.check_inputs()  # a tile read from a changed file must never be resumed
         self.sink.sync()
         for tile, record in self._unsynced:
             draft = self._path(tile).with_suffix(".part")

@@ -1,0 +1,117 @@
+"""A Dask cluster: a running one by its address, or one started from a YAML file."""
+
+import importlib
+import logging
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+
+log = logging.getLogger(__name__)
+_CONNECT_TIMEOUT_S = 10
+_REMIND_EVERY_S = 60
+
+
+class _WithoutTracebacks(logging.Filter):
+    """dask-jobqueue submits in the background, where a failure is only logged, with its traceback."""
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.exc_info and record.exc_info[1]:
+            log.warning("Warning from the cluster: %s", _one_line(record.exc_info[1]))
+        return not record.exc_info
+
+
+def _one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:1000]
+
+
+def _close(cluster: Any) -> None:
+    # Dask asserts that every job has closed, which one that was never submitted has not.
+    with suppress(AssertionError):
+        cluster.close()
+
+
+def _start(path: Path, stack: ExitStack) -> Any:
+    import yaml
+    from distributed.deploy import Cluster
+
+    try:
+        described = yaml.safe_load(path.read_text(encoding="utf-8-sig"))
+    except yaml.YAMLError as error:
+        raise ValueError(error) from error
+    if (
+        not isinstance(described, dict)
+        or "cluster_class" not in described
+        or set(described) - {"cluster_class", "cluster_kwargs", "adapt_kwargs"}
+    ):
+        raise ValueError("it must hold cluster_class, and may hold cluster_kwargs and adapt_kwargs")
+    module, _, name = str(described["cluster_class"]).rpartition(".")
+    kind = getattr(importlib.import_module(module), name)
+    if not (isinstance(kind, type) and issubclass(kind, Cluster)):
+        raise ValueError(f"{described['cluster_class']} is not a Dask cluster class")
+    for logger in map(logging.getLogger, ("tornado.application", "asyncio")):
+        logger.addFilter(quiet := _WithoutTracebacks())
+        stack.callback(logger.removeFilter, quiet)
+    cluster = kind(**described.get("cluster_kwargs") or {})
+    stack.callback(_close, cluster)
+    if described.get("adapt_kwargs"):
+        cluster.adapt(**described["adapt_kwargs"])
+    elif not getattr(cluster, "worker_spec", True):
+        cluster.scale(1)
+    return cluster
+
+
+class DaskCluster:
+    """A client that lives as long as `stack`. Raises `InputError` if `scheduler` cannot be used."""
+
+    def __init__(self, scheduler: str, stack: ExitStack) -> None:
+        self.scheduler, self._reminded_at = scheduler, time.monotonic()
+        try:
+            from distributed import Client
+
+            self._started = _start(Path(scheduler), stack) if Path(scheduler).is_absolute() else None
+            self.client = stack.enter_context(
+                Client(
+                    scheduler if self._started is None else self._started,
+                    timeout=_CONNECT_TIMEOUT_S,
+                    set_as_default=False,
+                )
+            )
+        except ImportError as error:
+            raise InputError(
+                f"scheduler = {scheduler} needs {error.name}. Install the cluster extra: pip install '.[cluster]'."
+            ) from error
+        except (OSError, ValueError, TypeError, AttributeError, RuntimeError) as error:
+            raise InputError(
+                f"scheduler = {scheduler} cannot be used: {_one_line(error)}. "
+                "Give a running scheduler's address or a cluster file."
+            ) from error
+
+    def _check_submissions(self) -> None:
+        """A job that is listed but still only created was not submitted. Awaiting it tries again, in the open."""
+        jobs = list(getattr(self._started, "workers", {}).values())
+        if not jobs or any(job.status.name != "created" for job in jobs):
+            return
+
+        async def submit() -> None:
+            await jobs[0]
+
+        try:
+            self.client.sync(submit)
+        except (OSError, RuntimeError, ValueError) as error:
+            raise InputError(
+                f"scheduler = {self.scheduler} could not submit a job: {_one_line(error)} "
+                "Mend cluster_kwargs, such as the queue and the account, and run where jobs can be submitted."
+            ) from error
+
+    def threads(self) -> int:
+        """How many tiles its workers can take just now; at least 1, so that an adaptive cluster has cause to grow."""
+        if count := sum(self.client.nthreads().values()):
+            return int(count)
+        self._check_submissions()
+        if time.monotonic() - self._reminded_at > _REMIND_EVERY_S:
+            log.info("Waiting for Dask workers. If their jobs are no longer queued, their own logs say why they ended.")
+            self._reminded_at = time.monotonic()
+        return 1
