@@ -66,6 +66,7 @@ FORMS = {
     "plain_error_after_each": ["freq I err Q err U err", *lines(PAIRED)],
     "titles_of_two_words": ["Frequency (Hz) Stokes I I error Stokes Q Q error Stokes U U error", *lines(PAIRED)],
     "error_of": ["nu,I,sigma(I),Q,\u0394Q,U,rms_U", *lines(PAIRED, ",")],
+    "flux_densities": ["nu S_I e_S_I S_U S_U_err S_Q e_Q", *lines("freq i di u du q dq")],
     "numbered": ["# 1:freq 2:I 3:dI 4:Q 5:dQ 6:U 7:dU", *lines(PAIRED)],
     "one_title_a_line": [
         *(f"# Column {at}: {name} [{'mJy' if at > 1 else 'Hz'}]" for at, name in enumerate(PAIRED.split(), 1)),
@@ -108,6 +109,11 @@ def test_tables_that_astropy_writes(kind):
         np.testing.assert_allclose(values, CLEAN[name], rtol=1e-12)
 
 
+def test_fractions_without_stokes_i_go_by_their_titles():
+    found = read(["freq U/I d(U/I) Q/I d(Q/I)", *lines("freq u du q dq")])
+    assert all(np.array_equal(found[name], CLEAN[name]) for name in ("q", "u", "dq", "du"))
+
+
 def test_flags_and_order_are_kept():
     found = read([*lines()[::-1], "1.5125e9 1 nan 1 1 1 1", "1.5375e9 1 1 1 -1 -1 -1", "1.5625e9,1,,,1,1,1"])
     np.testing.assert_array_equal(found["q"], [*CLEAN["q"][::-1], np.nan, 1, np.nan])
@@ -125,6 +131,11 @@ AMBIGUOUS = {
     "garbled_number": (["9O0e6 1 1 1 1 1 1", *lines()], "line 1"),
     "garbled_start": (["\ufffd8e8 1 1 1 1 1 1", *lines()], "line 1"),
     "garbled_start_under_titles": ([USUAL, "#REF! 1 1 1 1 1 1", *lines()], "line 2"),
+    "word_in_the_first_row": (["about " + lines(separator=",")[0], *lines(separator=",")[1:]], "line 1"),
+    "word_after_the_first_row": ([USUAL, lines(separator=",")[0] + " bad", *lines(separator=",")[1:]], "line 2"),
+    "fractions_by_name": (["freq I frac_U frac_Q dI dU dQ", *lines()], "fraction"),
+    "fractions": (["freq I Q/I U/I dI d(Q/I) d(U/I)", *lines()], "fraction"),
+    "fractions_in_small_letters": (["freq I q u dI dq du", *lines()], "fraction"),
     "no_u": (["freq I Q V dI dQ dV", *lines()], "freq, Q and U"),
     "titles_for_other_columns": (["freq Q dQ U dU", *lines()], "One title for each"),
     "title_twice": (["freq Q Q U dI dQ dU", *lines()], "mean the same"),

@@ -19,6 +19,7 @@ from .untitled import ORDERS, doubt_on_order
 log = logging.getLogger(__name__)
 _HOW_TO_TITLE = "Put a line of titles above the rows, in their order, such as: # freq(Hz) I(Jy) dI Q dQ U dU"
 _JANSKY = ("Jy", "Jy/beam", "Jy/pixel")
+_FRACTION = re.compile(r"(?i)(/|over)[\s_]*(stokes)?[\s_]*i(?![a-z])|frac|norm")
 # A unit after a number belongs to that number, as in "rms 20 uJy".
 _FLUX_UNIT_IN_A_REMARK = re.compile(
     r"(?i)(\d[\s(\[]*|\b(?:in|units?)\b[\s:=(\[]*(?:of |are )?)?"
@@ -78,6 +79,20 @@ def _places_by_order(table: NumberTable, titles: list[Title]) -> dict[str, int]:
             f"{table.path} has {width} columns and no titles, which is no order of RM-Tools. {_HOW_TO_TITLE}"
         )
     return {name: at for at, name in enumerate(order)}
+
+
+def _check_other_titles(path: Path, titles: list[Title], places: dict[str, int]) -> None:
+    """Fractions would be divided by Stokes I a second time, and a column of flags has no agreed meaning."""
+    texts = {name: titles[at].text for name, at in places.items() if at < len(titles)}
+    by_case = [texts.get(name) for name in "iqu"] == ["I", "q", "u"]
+    if "i" in places and (by_case or _FRACTION.search(texts.get("q", ""))):
+        raise InputError(
+            f"{path} has Stokes I beside {texts['q']}, which reads as a fraction of it. "
+            "Give Q and U as fluxes under those titles, or remove the columns of I."
+        )
+    for title in titles:
+        if re.match(r"(?i)flag|mask|weight|wt|quality|good|bad|valid", title.text):
+            remark(f"Warning: the column {title.text} is not used. To flag a channel, set its Q to nan.")
 
 
 def _factor(path: Path, title: Title, name: str) -> float:
@@ -174,6 +189,7 @@ def read_columns(path: Path) -> dict[str, np.ndarray]:
     fits = _filled_width(table) <= len(titles) <= table.width
     titled = fits and {"freq", "q", "u"} <= {title.name for title in titles}
     places = _places_by_title(path, titles) if titled else _places_by_order(table, titles)
+    _check_other_titles(path, titles, places)
     factors = _factors(table, titles, places)
     column = {name: table.column(at) * factors[name] for name, at in places.items()}
     with np.errstate(all="ignore"):

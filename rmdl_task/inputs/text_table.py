@@ -129,6 +129,13 @@ def _first_row(rows: list[list[str]]) -> int | None:
     return None
 
 
+def _count_numbers(line: str) -> int:
+    """Whatever separates them; none if they only number the titles."""
+    numbers = [number_in(word) for word in re.split(r'[\s,;|"]+', line[:10_000]) if re.search(r"\d", word)]
+    numbers = [number for number in numbers if number is not None]
+    return 0 if numbers == list(range(1, len(numbers) + 1)) else len(numbers)
+
+
 def _ecsv_units(path: Path, lines: list[str]) -> str:
     """ECSV keeps its units in a YAML header. They become a row under the titles."""
     try:
@@ -155,8 +162,14 @@ def read_numbers(path: Path) -> NumberTable:
     ]
     if not rows or (first := _first_row(rows)) is None:
         raise InputError(f"{path} holds no rows of numbers. Give a plain UTF-8 text table.")
+    width = len(rows[first])
+    # A stray word changes how a line is split, and must not turn a row into a title.
+    if first and width > 1 and 2 * _count_numbers(data[used[first - 1]]) > width:
+        raise InputError(
+            f"{path}, line {used[first - 1] + 1} is mostly numbers, but is no row of {width} of them. "
+            "Mend it, or start it with # if it is a remark."
+        )
     rows, used = rows[first:], used[first:]
-    width = len(rows[0])
     for at, cells in zip(used, rows, strict=True):
         if len(cells) != width:
             raise InputError(

@@ -29,21 +29,22 @@ class Title:
 
 def _name(text: str) -> str:
     text = re.sub(r"stokes|flux|density|array|arr\b|[\W_]", "", text.lower().replace("/", "over"))
+    text = re.sub(r"(?<=[qu])overi|frac(tion(al)?)?", "", text)
     if re.fullmatch(rf"(chan(nel)?|cent(re|er|ral)|obs|eff|mid|ref)?({_FREQUENCY})(cent(re|er)|obs|eff|mid)?", text):
         return "freq"
     if re.fullmatch(rf"(ch|chan|channel|band|freq)?(widths?|bw)|(d|delta|\u03b4)({_FREQUENCY})", text):
         return "width"
     if re.fullmatch(rf"({_ERROR}|[de])qu|(qu)?({_ERROR})|\u00b1", text):
         return "error"
-    if match := re.fullmatch(rf"(?:{_ERROR}|[de])([iquv])|([iquv])(?:{_ERROR}|e)", text):
+    if match := re.fullmatch(rf"(?:{_ERROR}|[de])s?([iquv])|s?([iquv])(?:{_ERROR}|e)", text):
         return f"d{match[1] or match[2]}"
-    return match[1] if (match := re.fullmatch(r"([iquv])(?:obs|data|peak|src)?", text)) else ""
+    return match[1] if (match := re.fullmatch(r"s?([iquv])(?:obs|data|peak|src|mean)?", text)) else ""
 
 
 def split_unit(title: str) -> tuple[str, str]:
     """A title without its unit, and the unit, from such as Q (mJy), Q[mJy], Q_mJy or nu/GHz."""
     # The brackets of err(Q) and Q(err) hold part of the name.
-    title = re.sub(rf"(?i)[(\[]([iquv]|{_ERROR})[)\]]", r"_\1", title)
+    title = re.sub(rf"(?i)[(\[]([iquv]|[qu]/i|{_ERROR})[)\]]", r"_\1", title)
     if match := _BRACKETS.search(title):
         return _BRACKETS.sub("", title).strip(), re.sub(r"^(all |in )+", "", match[1].strip())
     if match := _UNIT_SUFFIX.search(title):
