@@ -13,8 +13,8 @@ from rmdl_task.parset import values
 
 ROOT = Path(__file__).parent.parent
 # Each may import those before it.
-LAYERS = ["errors", "version", "faraday", "networks", "parset", "analysis", "inputs", "outputs", "driver", "tools"]
-LAYERS += ["make_weights", "task", "casa", "cli", "__main__", "__init__"]
+LAYERS = ["errors", "version", "garbage", "faraday", "networks", "parset", "analysis", "inputs", "outputs", "driver"]
+LAYERS += ["tools", "make_weights", "task", "casa", "cli", "__main__", "__init__"]
 BARE = {"errors", "faraday", "networks", "make_weights"}
 
 

@@ -1,5 +1,6 @@
 """Our RM-Tools stages against RM-Tools' own commands, and past its traps."""
 
+import gc
 import subprocess
 import sys
 from pathlib import Path
@@ -8,12 +9,19 @@ import numpy as np
 import pytest
 from astropy.io import fits
 from fields import BAND, RM, SIGMA, X, Y, edit, point_source, run, write
-from signals import angle_offset, component
+from RMutils import util_RM
+from signals import angle_offset, component, observed
 
-from rmdl_task.analysis.rm_tools import synthesis as synthesis_module
+from rmdl_task.analysis.rm_tools import transform
+from rmdl_task.analysis.rm_tools.complexity import sigma_add
+from rmdl_task.analysis.rm_tools.hogbom import Loop
 from rmdl_task.analysis.rm_tools.rmclean import rmclean
 from rmdl_task.analysis.rm_tools.synthesis import Synthesis, Weighted
+from rmdl_task.faraday.band import Band
 from rmdl_task.faraday.flags import Flag
+from rmdl_task.faraday.telescopes import LOFAR_HBA, MGCLS, POSSUM, even_band
+
+LOOP = Loop(3, 0.1, 1000)
 
 
 def test_products_equal_those_of_the_rm_tools_commands():
@@ -58,12 +66,110 @@ def spectra(values, sigma=1.0):
     return Weighted.of(values.real, values.imag, np.broadcast_to(sigma, values.shape))
 
 
-@pytest.mark.parametrize("pixels", [1, 5])
+@pytest.mark.parametrize("pixels", [2, 5])
 def test_matrix_and_direct_calls_agree(pixels, monkeypatch):
     data = spectra(component(BAND, np.linspace(40, 90, pixels)).astype(np.complex64))
     by_matrix = Synthesis(BAND, 200, 2).dirty(data)
-    monkeypatch.setattr(synthesis_module, "_MATRIX_CHANNELS", 0)
+    monkeypatch.setattr(transform, "_MATRIX_CHANNELS", 0)
     np.testing.assert_allclose(Synthesis(BAND, 200, 2).dirty(data), by_matrix, atol=1e-5)
+
+
+BANDS = {
+    "few channels": (MGCLS, 5, 45),  # with the range, and the cells a resolution
+    "POSSUM": (POSSUM, 150, 13),
+    "a narrow range": (POSSUM, 1.5, 45),
+    "LOFAR": (LOFAR_HBA, 60, 10),
+    "high sidelobes": (Band.of(1e6 * np.r_[700.5:760, 900.5:1000], 1e6), 40, 20),
+    "too many for a matrix": (even_band(856e6, 1712e6, 600), 60, 5),
+}
+
+
+def hard_cases(band, phi_max, rng, each=8):
+    """Noise, faint, bright, blended and far-apart sources, and some at or beyond the ends; every other has flags."""
+    resolution = band.resolution_radm2
+    rm = rng.uniform(-phi_max, phi_max, (6, each))
+    rm[5] = phi_max * np.sign(rm[5]) + resolution * rng.uniform(-0.5, 2, each) * np.sign(rm[5])
+    other = rm + resolution * rng.uniform(0.5, 3, rm.shape)
+    other[4] = rng.uniform(-phi_max, phi_max, each)
+    snr, share = np.repeat([[1e-6, 6, 300, 60, 60, 40], [0, 0, 0, 0.5, 0.95, 0]], each, 1)
+    signal = component(band, rm.ravel()) + share * component(band, other.ravel(), rng.uniform(0, np.pi, rm.size))
+    data = observed(signal, snr, rng)[0].astype(np.complex64)
+    data[:, ::2][rng.random(data[:, ::2].shape) < 0.2] = np.nan
+    return data
+
+
+def full_run(band, depths, doubled, spectrum):
+    """RM-Tools as it is installed, on every depth of one spectrum with unit noise in each channel."""
+    lambda_sq, spectrum = band.lambda_sq_m2[np.isfinite(spectrum)], spectrum[np.isfinite(spectrum)].astype(complex)
+    fwhm, noise, mean = 3.8 / np.ptp(lambda_sq), len(spectrum) ** -0.5, lambda_sq.mean()
+    dirty, rmsf = (
+        util_RM.do_rmsynth_planes(values.real, values.imag, lambda_sq, axis, nBits=64, eps=1e-9).FDFcube
+        for values, axis in ((spectrum, depths), (np.ones_like(spectrum), doubled))
+    )
+    cleaned = util_RM.do_rmclean_hogbom(dirty, depths, rmsf, doubled, np.array(fwhm), 3 * noise, window=np.nan)
+    found = util_RM.measure_FDF_parms(cleaned.cleanFDF, depths, fwhm, noise, lambda_sq, mean)
+    peak = np.abs(dirty).argmax()
+    return found | {"CLEAN_nIter": cleaned.iterCountArr, "FDF_maxPI": abs(dirty[peak]), "FDF_peakRM": depths[peak]}
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("name", BANDS)
+def test_peak_maps_equal_those_of_a_full_run(name, monkeypatch):
+    monkeypatch.setattr(gc, "collect", lambda *_: 0)
+    band, resolutions, cells = BANDS[name]
+    phi_max = resolutions * band.resolution_radm2
+    synthesis = Synthesis(band, phi_max, band.resolution_radm2 / cells)
+    data = hard_cases(band, phi_max, np.random.default_rng(0))
+    noise = np.isfinite(data).sum(0) ** -0.5
+    rows = [full_run(band, synthesis.depths_radm2, synthesis.doubled_depths_radm2, column) for column in data.T]
+    theirs = {key: np.array([row[key] for row in rows]) for key in rows[0]}
+    errors = {"FDF_maxPI": noise, "ampPeakPIfitEff": noise, "snrPIfit": 1}
+    errors |= dict.fromkeys(("phiPeakPIfit_rm2", "dPhiPeakPIfit_rm2"), theirs["dPhiPeakPIfit_rm2"])
+    errors |= dict.fromkeys(("polAngle0Fit_deg", "dPolAngle0Fit_deg"), theirs["dPolAngle0Fit_deg"])
+
+    for every_depth, share in ((True, 0.03), (False, 0.1)):
+        for pixels in (slice(0, None, 2), slice(1, None, 2)):  # with flags, and without
+            part = spectra(data[:, pixels])
+            ours = synthesis.dirty_peak(part) | rmclean(synthesis, part, noise[pixels], LOOP, every_depth).maps
+            assert (ours["FDF_peakRM"] == theirs["FDF_peakRM"][pixels]).all()
+            assert not every_depth or (ours["CLEAN_nIter"] == theirs["CLEAN_nIter"][pixels]).all()
+            for key, error in errors.items():
+                error = np.abs(np.broadcast_to(error, len(rows))[pixels])
+                np.testing.assert_allclose(ours[key] / error, theirs[key][pixels] / error, 0, share, err_msg=key)
+
+
+def test_only_the_stretch_with_signal_is_cleaned_unless_there_is_more():
+    rng, synthesis = np.random.default_rng(3), Synthesis(POSSUM, 8000, 4)
+    signal = component(POSSUM, np.full(20, 3000.0)) + (np.arange(20) < 5) * 0.3 * component(POSSUM, np.full(20, -2000))
+    data, noise = spectra(observed(signal, 50, rng)[0].astype(np.complex64)), np.full(20, len(POSSUM) ** -0.5)
+    near, whole = (rmclean(synthesis, data, noise, LOOP, every_depth) for every_depth in (False, True))
+    far = np.abs(synthesis.depths_radm2 - 3000) > 1000
+    assert (near.components[:5] == whole.components[:5]).all()
+    assert near.components[5:, far].any(1).mean() < 0.3 < whole.components[5:, far].any(1).mean()
+    assert np.abs(near.spectrum - whole.spectrum).max() < noise[0]
+
+
+@pytest.mark.parametrize("step", [1.1, 3.3, 4.1, 6, 11])
+@pytest.mark.parametrize("phi_max", [30, 297, 1000])
+def test_interpolation_gives_every_depth_and_the_highest(phi_max, step):
+    data = hard_cases(POSSUM, phi_max, np.random.default_rng(1), each=50)
+    fast, full = (Synthesis(POSSUM, phi_max, step, every_depth) for every_depth in (False, True))
+    dirty, scale = full.dirty(spectra(data)), np.nanmean(np.abs(data), 0)
+    assert (np.abs(fast.dirty(spectra(data)) - dirty).max(1) < 3e-6 * scale).all()
+    peak = fast.dirty_peak(spectra(data))
+    at_peak = np.abs(dirty[np.arange(len(dirty)), np.searchsorted(full.depths_radm2, peak["FDF_peakRM"])])
+    for height in (at_peak, peak["FDF_maxPI"]):
+        assert (np.abs(height - np.abs(dirty).max(1)) < 3e-6 * scale).all()
+
+
+@pytest.mark.parametrize("second", [0, 0.05, 0.5])
+@pytest.mark.parametrize("band", [MGCLS, POSSUM])
+def test_sigma_add_equals_that_of_rm_tools(band, second):
+    values, scale = observed(component(band, 30, 0.4) + second * component(band, 120), 200, np.random.default_rng(2))
+    values, sigma, peak = values[:, 0], np.linspace(0.8, 1.3, len(band)), (scale[0], np.degrees(0.4), 30)
+    theirs = util_RM.measure_qu_complexity(band.freq_hz, values.real, values.imag, sigma, sigma, *peak)[0]
+    assert sigma_add(band.freq_hz, values, sigma, *peak) == pytest.approx(theirs["sigmaAddC"], rel=1e-9)
+    assert np.isnan(sigma_add(band.freq_hz, values, sigma, np.nan, np.nan, np.nan))
 
 
 def test_depth_axis_is_symmetric_so_that_40_reads_40():
@@ -73,7 +179,7 @@ def test_depth_axis_is_symmetric_so_that_40_reads_40():
 
 def test_cleaning_stops_at_each_pixels_own_cutoff():
     noise = np.array([1, 1e-6])
-    maps = rmclean(Synthesis(BAND, 200, 1), spectra(30 * component(BAND, [0, 0]) * noise), noise, 3, 0.1, 1000).maps
+    maps = rmclean(Synthesis(BAND, 200, 1), spectra(30 * component(BAND, [0, 0]) * noise), noise, LOOP, False).maps
     assert maps["CLEAN_nIter"].tolist() == [22, 22]
     assert maps["ampPeakPIfitEff"] == pytest.approx((900 - 2.3) ** 0.5 * noise, rel=1e-3)
 
@@ -81,9 +187,9 @@ def test_cleaning_stops_at_each_pixels_own_cutoff():
 def test_errors_and_angles_follow_each_pixels_own_channels():
     values = 30 * component(BAND, [20, 20], 0.6)
     values[12:, 1] = np.inf
-    both = rmclean(Synthesis(BAND, 300, 1), spectra(values), np.ones(2), 3, 0.1, 1000).maps
+    both = rmclean(Synthesis(BAND, 300, 1), spectra(values), np.ones(2), LOOP, False).maps
     low_band = type(BAND).of(BAND.freq_hz[:12])
-    alone = rmclean(Synthesis(low_band, 300, 1), spectra(values[:12, 1:]), np.ones(1), 3, 0.1, 1000).maps
+    alone = rmclean(Synthesis(low_band, 300, 1), spectra(values[:12, 1:]), np.ones(1), LOOP, False).maps
     for name, expected in alone.items():
         assert both[name][1] == pytest.approx(expected[0], rel=1e-3), name
     assert both["dPhiPeakPIfit_rm2"][1] > 1.4 * both["dPhiPeakPIfit_rm2"][0]

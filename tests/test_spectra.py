@@ -65,7 +65,7 @@ def lossy_rows(count):
     rng, rows = np.random.default_rng(1), []
     for number in range(count):
         kept = (rng.random(len(BAND)) > 0.15) & (np.arange(len(BAND)) >= 8 * (number % 3 == 0))
-        row = columns(20.0 * number - 100)
+        row = columns(20.0 * number - 99.7)  # off the cells, where RMCLEAN would meet ties that rounding decides
         row[:, 1:4] *= (BAND.freq_hz[:, None] / 1e9) ** -2
         rows.append(row[kept])
     return rows

@@ -1,10 +1,11 @@
 """RMCLEAN and the peak fit by RM-Tools, with each pixel's own noise and channels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from RMutils.util_RM import do_rmclean_hogbom, measure_FDF_parms
+from RMutils.util_RM import measure_FDF_parms
 
+from .hogbom import Loop, clean_signal, clean_whole
 from .synthesis import Synthesis, Weighted
 
 MEASURES = (
@@ -28,34 +29,50 @@ def _measure_peak(
     spectrum: np.ndarray, depths_radm2: np.ndarray, fwhm_radm2: float, lambda_sq_m2: np.ndarray, lambda0_sq_m2: float
 ) -> list[float]:
     # RM-Tools spends most of its time on a noise estimate that it ignores, so it gets only the cells at the peak.
-    # Its guard against a peak beyond the edge needs the largest depth, so the two ends stay.
-    peak, last = 1 + int(np.abs(spectrum[1:-1]).argmax()), len(spectrum) - 1
-    cells = sorted({0, peak - 1, peak, peak + 1, last})
+    size = np.abs(spectrum)
+    peak = 1 + int(size[1:-1].argmax())
+    # Where an end of the axis is higher still, its parabola can peak anywhere.
+    cells = slice(peak - 1, peak + 2) if size[peak] >= max(size[peak - 1], size[peak + 1]) else slice(None)
     found = measure_FDF_parms(spectrum[cells], depths_radm2[cells], fwhm_radm2, 1.0, lambda_sq_m2, lambda0_sq_m2)
     return [found[name] for name in MEASURES]
 
 
-def rmclean(
-    synthesis: Synthesis, spectra: Weighted, noise: np.ndarray, cutoff_sigma: float, gain: float, max_iterations: int
-) -> Cleaned:
+def _turns(shift_m2: np.ndarray, depths_radm2: np.ndarray) -> np.ndarray:
+    """exp(i shift depth) on an even axis, as products of a few exponentials, which is much faster."""
+    run = int(len(depths_radm2) ** 0.5) + 1
+    coarse, fine = (
+        np.exp(1j * np.outer(shift_m2, part)).astype(np.complex64)
+        for part in (depths_radm2[::run], depths_radm2[:run] - depths_radm2[0])
+    )
+    return (coarse[:, :, None] * fine[:, None]).reshape(len(coarse), coarse.shape[1] * run)[:, : len(depths_radm2)]
+
+
+def rmclean(synthesis: Synthesis, spectra: Weighted, noise: np.ndarray, loop: Loop, every_depth: bool) -> Cleaned:
+    """Cleans each spectrum down to the cutoff, and fits its highest peak.
+
+    Args:
+        noise: (pixel), the rms of each Faraday spectrum, in the unit of `spectra`.
+        every_depth: Whether the whole of each cleaned spectrum is wanted, or only its peak.
+    """
     band, depths, doubled = synthesis.band, synthesis.depths_radm2, synthesis.doubled_depths_radm2
     fwhm = synthesis.fwhm_radm2(spectra)
-    dirty, rmsf = synthesis.dirty(spectra) / noise[:, None], synthesis.rmsf(spectra)
+    # RM-Tools' cutoff is one number, hence the division by the noise.
+    dirty, rmsf = synthesis.dirty(replace(spectra, values=spectra.values / noise)), synthesis.rmsf(spectra)
     # The restoring beam and the angle's error both assume the pixel's own mean lambda^2, which flags can move.
     own_lambda0_sq = band.lambda_sq_m2 @ spectra.inverse_variance
     shift = 2 * (own_lambda0_sq - band.lambda0_sq_m2)
     moved = np.flatnonzero(np.abs(shift) > 1e-5 * band.lambda_sq_spread_m2)
-    turn = np.exp(1j * np.outer(shift[moved], depths))
+    turn = _turns(shift[moved], doubled)
+    rmsf[moved] *= turn
+    turn = turn[:, (len(doubled) - len(depths)) // 2 :][:, : len(depths)]
     dirty[moved] *= turn
-    rmsf[moved] *= np.exp(1j * np.outer(shift[moved], doubled))
 
-    # The cutoff is one number, hence the division by the noise. Any window but NaN cleans on to the last iteration.
-    result = do_rmclean_hogbom(
-        dirty.T, depths, rmsf.T, doubled, fwhm, cutoff_sigma, max_iterations, gain, window=np.nan
-    )
-    spectrum, components = (
-        np.ascontiguousarray(part.reshape(len(depths), -1).T) for part in (result.cleanFDF, result.ccArr)
-    )
+    step = depths[1] - depths[0]
+    if every_depth:
+        found = clean_whole(dirty, rmsf, fwhm / step, loop)
+    else:
+        found = clean_signal(dirty, rmsf, fwhm / step, loop, band.resolution_radm2 / step)
+    spectrum, components = found.restored, found.components
     counted = synthesis.counted_channels(spectra)
     with np.errstate(divide="ignore", invalid="ignore"):
         rows = [
@@ -66,7 +83,7 @@ def rmclean(
         ]
     maps = dict(zip(MEASURES, np.array(rows, float).T, strict=True))
     maps["ampPeakPIfitEff"] *= noise
-    maps["CLEAN_nIter"] = result.iterCountArr.reshape(-1)
-    spectrum[moved] /= turn
-    components[moved] /= turn
+    maps["CLEAN_nIter"] = found.iterations
+    spectrum[moved] *= turn.conj()
+    components[moved] *= turn.conj()
     return Cleaned(spectrum * noise[:, None], components * noise[:, None], maps)

@@ -4,43 +4,15 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
-from RMutils.util_RM import do_rmsynth_planes, make_phi_axes
+from RMutils.util_RM import make_phi_axes
 
 from ...faraday.band import Band
+from .transform import Transform, fastest_transform, highest
 
-_MATRIX_CHANNELS, _MATRIX_CELLS = 512, 2**22
+# Chunks are fastest if they stay in cache, yet hold enough pixels to repay a pass over the matrix or the NUFFT's plan.
+_CACHED_VALUES, _LEAST_CHUNK = 2**18, 48
+_VALUE_BYTES = 200  # the peak memory for each channel and depth of a pixel, with its RMSF and RM-Tools' copies
 NEGLIGIBLE_WEIGHT = 0.01  # of the median; such a channel adds nothing to the resolution
-
-
-class _Transform:
-    """RM-Tools' weighted sum over channels, at given depths."""
-
-    def __init__(self, band: Band, depths_radm2: np.ndarray) -> None:
-        self.band, self.depths_radm2 = band, depths_radm2
-        # The transform is linear, so RM-Tools' answer for each unit spectrum turns it into a matrix product.
-        # For few channels that is some 20 times faster than its NUFFT on every pixel.
-        small = len(band) <= _MATRIX_CHANNELS and len(band) * len(depths_radm2) <= _MATRIX_CELLS
-        self.matrix = self._by_rm_tools(np.eye(len(band), dtype=complex)) if small else None
-
-    def _by_rm_tools(self, weighted: np.ndarray) -> np.ndarray:
-        band = self.band
-        # Its depth axis must be symmetric about 0, and lambda0^2 must be given, or each tile would get its own.
-        result = do_rmsynth_planes(
-            weighted.real,
-            weighted.imag,
-            band.lambda_sq_m2,
-            self.depths_radm2,
-            np.ones(len(band)),
-            band.lambda0_sq_m2,
-            64,
-            1e-7,
-        )
-        # It takes the mean where we need the sum, and drops the pixel axis if there is one pixel.
-        return (len(band) * result.FDFcube.reshape(len(self.depths_radm2), -1).T).astype(np.complex64, order="C")
-
-    def __call__(self, weighted: np.ndarray) -> np.ndarray:
-        """(channel, pixel) to (pixel, depth)."""
-        return self._by_rm_tools(weighted.astype(complex)) if self.matrix is None else weighted.T @ self.matrix
 
 
 @dataclass(frozen=True)
@@ -50,29 +22,34 @@ class Weighted:
     values: np.ndarray  # Q + iU, 0 where flagged
     inverse_variance: np.ndarray
 
-    def take(self, pixels: np.ndarray | slice) -> "Weighted":
-        return Weighted(self.values[:, pixels], self.inverse_variance[:, pixels])
-
     @classmethod
     def of(cls, q: np.ndarray, u: np.ndarray, sigma: np.ndarray) -> "Weighted":
-        valid = np.isfinite(q) & np.isfinite(u) & np.isfinite(sigma)
-        weight = np.where(valid, sigma**-2, 0)
-        return cls(np.where(valid, q, 0) + 1j * np.where(valid, u, 0), weight / weight.sum(0))
+        flagged = ~(np.isfinite(q) & np.isfinite(u) & np.isfinite(sigma))
+        values, weight = np.empty(q.shape, np.result_type(q, np.complex64)), np.square(1 / sigma)
+        values.real, values.imag = q, u
+        values[flagged] = weight[flagged] = 0
+        return cls(values, weight / weight.sum(0))
 
 
 class Synthesis:
-    def __init__(self, band: Band, phi_max_radm2: float, phi_step_radm2: float) -> None:
+    """Dirty spectra and RMSFs on RM-Tools' depth axes. With `every_depth`, none of their values is interpolated."""
+
+    def __init__(self, band: Band, phi_max_radm2: float, phi_step_radm2: float, every_depth: bool = False) -> None:
         self.band = band
         self.depths_radm2, self.doubled_depths_radm2 = make_phi_axes(phi_max_radm2, phi_step_radm2)
-        self._dirty, self._rmsf = _Transform(band, self.depths_radm2), _Transform(band, self.doubled_depths_radm2)
-        # A matrix product is fastest in chunks that stay in cache, while each call of RM-Tools costs 0.1 s.
-        self.chunk = max(16, (2**21 if self._rmsf.matrix is None else 2**18) // len(self.depths_radm2))
+        transform = Transform if every_depth else fastest_transform
+        self._dirty, self._rmsf = transform(band, self.depths_radm2), transform(band, self.doubled_depths_radm2)
 
     @staticmethod
     @lru_cache(maxsize=1)
-    def shared(band: Band, phi_max_radm2: float, phi_step_radm2: float) -> "Synthesis":
+    def shared(band: Band, phi_max_radm2: float, phi_step_radm2: float, every_depth: bool) -> "Synthesis":
         """The one that both of RM-Tools' stages use."""
-        return Synthesis(band, phi_max_radm2, phi_step_radm2)
+        return Synthesis(band, phi_max_radm2, phi_step_radm2, every_depth)
+
+    def chunk(self, most_bytes: int, peaks_only: bool) -> int:
+        """How many pixels to take at once, for `dirty_peak` alone or for whole spectra."""
+        values = len(self.band) + (self._dirty.samples if peaks_only else len(self.depths_radm2))
+        return max(2, min(max(_LEAST_CHUNK, _CACHED_VALUES // values), most_bytes // (_VALUE_BYTES * values)))
 
     def dirty(self, spectra: Weighted) -> np.ndarray:
         return self._dirty(spectra.values * spectra.inverse_variance)
@@ -90,7 +67,13 @@ class Synthesis:
         span = lambda_sq.max(0, where=counted, initial=0) - lambda_sq.min(0, where=counted, initial=np.inf)
         return 3.8 / np.maximum(span, np.abs(np.diff(self.band.lambda_sq_m2)).min())
 
+    def _peak_maps(self, cell: np.ndarray, height: np.ndarray) -> dict[str, np.ndarray]:
+        return {"FDF_maxPI": height, "FDF_peakRM": self.depths_radm2[cell]}
+
     def peak(self, dirty: np.ndarray) -> dict[str, np.ndarray]:
-        size = np.abs(dirty)
-        cell = size.argmax(1)
-        return {"FDF_maxPI": size[np.arange(len(size)), cell], "FDF_peakRM": self.depths_radm2[cell]}
+        """`FDF_maxPI` and `FDF_peakRM` of (pixel, depth) spectra."""
+        return self._peak_maps(*highest(dirty))
+
+    def dirty_peak(self, spectra: Weighted) -> dict[str, np.ndarray]:
+        """The same as `peak(dirty(spectra))`, without making the whole of each spectrum."""
+        return self._peak_maps(*self._dirty.peak(spectra.values * spectra.inverse_variance))

@@ -7,6 +7,7 @@ from ..batch import Batch
 from ..detection import Detections
 from ..results import Results, on_host
 from ..rm_tools.complexity import second_moment_radm2, sigma_add
+from ..rm_tools.hogbom import Loop
 from ..rm_tools.rmclean import rmclean
 from ..rm_tools.synthesis import Weighted
 from .synthesis import RMToolsStage
@@ -32,12 +33,12 @@ class RMCleanStage(RMToolsStage):
 
     def run(self, batch: Batch, detections: list[Detections], results: Results) -> None:
         setup = self.setup
+        loop = Loop(setup.clean_cutoff_sigma, setup.clean_gain, setup.clean_max_iter)
+        every_depth = setup.write_cubes or "mom2CCFDF" in setup.extras
         for chunk in self.chunks(results.detected):
             part, noise = batch.take(results.detected[chunk]), results.everywhere["noise"][results.detected[chunk]]
             spectra = Weighted.of(part.q, part.u, part.sigma)
-            cleaned = rmclean(
-                self.synthesis, spectra, noise, setup.clean_cutoff_sigma, setup.clean_gain, setup.clean_max_iter
-            )
+            cleaned = rmclean(self.synthesis, spectra, noise, loop, every_depth)
             found = dict(cleaned.maps)
             if setup.write_cubes:
                 found |= self.cubes("FDF_clean_{}", cleaned.spectrum, part)

@@ -14,10 +14,11 @@ from .stage import Stage
 class RMToolsStage(Stage):
     def __init__(self, setup: Setup, instrument: Instrument) -> None:
         super().__init__(setup, instrument)
-        self.synthesis = Synthesis.shared(setup.band, setup.phi_max_radm2, setup.phi_step_radm2)
+        self.synthesis = Synthesis.shared(setup.band, setup.phi_max_radm2, setup.phi_step_radm2, setup.write_cubes)
 
-    def chunks(self, places: np.ndarray) -> list[slice]:
-        return [slice(start, start + self.synthesis.chunk) for start in range(0, len(places), self.synthesis.chunk)]
+    def chunks(self, places: np.ndarray, peaks_only: bool = False) -> list[slice]:
+        size = self.synthesis.chunk(self.setup.batch_bytes, peaks_only)
+        return [slice(start, start + size) for start in range(0, len(places), size)]
 
     def cubes(self, pattern: str, values: np.ndarray, batch: Batch) -> dict[str, np.ndarray]:
         """The products of (spectrum, depth) values, with the phases of each spectrum's own reference wavelength."""
@@ -32,13 +33,14 @@ class SynthesisStage(RMToolsStage):
 
     def run(self, batch: Batch, detections: list[Detections], results: Results) -> None:
         valid = np.flatnonzero(np.isfinite(results.everywhere["snr"]))
-        for chunk in self.chunks(valid):
+        for chunk in self.chunks(valid, peaks_only=not self.setup.write_cubes):
             part = batch.take(valid[chunk])
             spectra = Weighted.of(part.q, part.u, part.sigma)
-            dirty = self.synthesis.dirty(spectra)
-            found = self.synthesis.peak(dirty)
             if self.setup.write_cubes:
-                found |= self.cubes("FDF_{}_dirty", dirty, part)
+                dirty = self.synthesis.dirty(spectra)
+                found = self.synthesis.peak(dirty) | self.cubes("FDF_{}_dirty", dirty, part)
                 found |= self.cubes("RMSF_{}", self.synthesis.rmsf(spectra), part)
                 found["RMSF_FWHM"] = self.synthesis.fwhm_radm2(spectra)
+            else:
+                found = self.synthesis.dirty_peak(spectra)
             results.store(valid[chunk], found)

@@ -1,0 +1,16 @@
+"""Keeping Python's garbage collector off the million lasting objects that torch, astropy and scipy define."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def old_objects_spared() -> Iterator[None]:
+    """Within the block, a collection looks only at the objects made there."""
+    gc.collect(1)  # young garbage would otherwise count as old from now on
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
