@@ -68,12 +68,14 @@ def analyse(
     import numpy as np
 
     from .driver.process import process_in_memory
-    from .inputs.arrays import open_arrays
+    from .inputs.arrays import calibrated_arrays, open_arrays
     from .parset.reader import read_settings
 
     settings = read_settings(None, {"galactic_rm": "none", "workers": 1, **keys})
     arrays = {"q": q, "u": u, "noise": noise, "i": i, "i_noise": i_noise}
     source = open_arrays(freq_hz, width_hz, {name: values for name, values in arrays.items() if values is not None})
+    if settings.corrects_leakage or settings.ionosphere is not None:
+        source = calibrated_arrays(source, settings)
     setup, found = process_in_memory(settings, source)
     components = found.pop("components")
     return {

@@ -71,6 +71,34 @@
         <description>Refuse files whose Stokes label contradicts their key; false takes the planes of a cube as Q, U or I, Q, U. Default: true.</description>
         <value type="bool">True</value>
       </param>
+      <param type="string" name="sources">
+        <shortdescription>A table of sky positions, or DS9 points: only their spectra are taken from the cubes, for an RM grid</shortdescription>
+        <description>A table of sky positions, or DS9 points: only their spectra are taken from the cubes, for an RM grid. Default: every pixel.</description>
+        <value type="string" />
+      </param>
+      <param type="string" name="background">
+        <shortdescription>With sources, what is subtracted from each: annulus or none</shortdescription>
+        <description>With sources, what is subtracted from each: annulus or none. Default: annulus.</description>
+        <value type="string">annulus</value>
+      </param>
+      <param type="any" name="leakage_q">
+        <shortdescription>The share of Stokes I that leaks into Q: a number, an image or a cube</shortdescription>
+        <description>The share of Stokes I that leaks into Q: a number, an image or a cube.</description>
+        <any type="variant" />
+        <value type="string" />
+      </param>
+      <param type="any" name="leakage_u">
+        <shortdescription>The same for U</shortdescription>
+        <description>The same for U.</description>
+        <any type="variant" />
+        <value type="string" />
+      </param>
+      <param type="any" name="ionosphere">
+        <shortdescription>The RM of the ionosphere, or a FRion prediction file; it is removed after the leakage</shortdescription>
+        <description>The RM of the ionosphere, or a FRion prediction file; it is removed after the leakage (rad/m2).</description>
+        <any type="variant" />
+        <value type="string" />
+      </param>
       <param type="any" name="stages">
         <shortdescription>Any of synthesis, rmclean, unet and cnn; rmclean implies synthesis</shortdescription>
         <description>Any of synthesis, rmclean, unet and cnn; rmclean implies synthesis. Default: [synthesis, rmclean, unet, cnn].</description>
@@ -224,8 +252,8 @@
         <value type="bool">True</value>
       </param>
       <param type="any" name="plot_positions" subparam="true">
-        <shortdescription>Where to draw spectra: each is a pixel, 120 45, or an ICRS position, 90.43d -39.99d</shortdescription>
-        <description>Where to draw spectra: each is a pixel, 120 45, or an ICRS position, 90.43d -39.99d. Default: the brightest islands.</description>
+        <shortdescription>Where to draw spectra: each is a pixel, 120 45, an ICRS position, 90.43d -39.99d, or the name of a source</shortdescription>
+        <description>Where to draw spectra: each is a pixel, 120 45, an ICRS position, 90.43d -39.99d, or the name of a source. Default: the brightest.</description>
         <any type="variant" />
         <value type="string" />
       </param>

@@ -26,6 +26,10 @@ class Batch:
     i: np.ndarray | None = None
     sigma_i: np.ndarray | None = None
     foreground: np.ndarray | None = None  # (2, spectrum): the Galactic RM and its error, rad/m2
+    # Complex, and gone once they are removed: the share of I in Q + iU, (channel or 1, spectrum); and the factor Theta
+    # by which the ionosphere has multiplied Q + iU, (channel, spectrum).
+    leakage: np.ndarray | None = None
+    ionosphere: np.ndarray | None = None
     # (spectrum), for those that came with their own channels and only share a band to be analysed together.
     own_lambda0_sq_m2: np.ndarray | None = None
 

@@ -1,5 +1,7 @@
 """What is known to lie between a source and the data. Each correction acts only on batches that carry its values."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from .batch import Batch
@@ -13,6 +15,30 @@ class Correction:
 
     def after(self, batch: Batch, results: Results) -> None:
         """Adds to what the stages found."""
+
+
+class LeakageCorrection(Correction):
+    """Subtracts a share of the measured Stokes I. A voxel where either is blank cannot be corrected, and is flagged."""
+
+    def before(self, batch: Batch) -> Batch:
+        if (share := batch.leakage) is None:
+            return batch
+        total, sigma_i = (np.float32(np.nan) if values is None else values for values in (batch.i, batch.sigma_i))
+        # Q and U have one rms, so each gets half of the added variance.
+        sigma = np.hypot(batch.sigma, np.abs(share) * sigma_i * np.float32(0.5**0.5))
+        return replace(batch, q=batch.q - share.real * total, u=batch.u - share.imag * total, sigma=sigma, leakage=None)
+
+
+class IonosphereCorrection(Correction):
+    """Divides by Theta, which undoes both the mean rotation and the depolarisation by its change with time."""
+
+    def before(self, batch: Batch) -> Batch:
+        if (theta := batch.ionosphere) is None:
+            return batch
+        with np.errstate(invalid="ignore"):
+            turned = (batch.q + np.complex64(1j) * batch.u) / theta
+        q, u = np.ascontiguousarray(turned.real), np.ascontiguousarray(turned.imag)
+        return replace(batch, q=q, u=u, sigma=batch.sigma / np.abs(theta), ionosphere=None)
 
 
 class GalacticForeground(Correction):
@@ -31,4 +57,13 @@ class GalacticForeground(Correction):
                 found[f"{stage}_rm_residual_err"] = np.hypot(found[error_name], error)
 
 
-CORRECTIONS: tuple[Correction, ...] = (GalacticForeground(),)  # in the order in which they are applied
+# In the order in which they are applied, which is back along the signal's path.
+_CALIBRATION = (LeakageCorrection(), IonosphereCorrection())
+CORRECTIONS: tuple[Correction, ...] = (*_CALIBRATION, GalacticForeground())
+
+
+def calibrated(batch: Batch) -> Batch:
+    """Without the leakage and the ionosphere that it carries. A second call changes nothing."""
+    for correction in _CALIBRATION:
+        batch = correction.before(batch)
+    return batch

@@ -5,6 +5,7 @@ import torch
 from .batch import Batch
 from .corrections import CORRECTIONS
 from .detection import Detector
+from .limits import LIMITS, add_limits
 from .results import Results, Timings
 from .setup import Setup
 from .stages import stage_class
@@ -16,6 +17,7 @@ class Recipe:
     def __init__(self, setup: Setup) -> None:
         self.detector = Detector(setup)
         self.stages = {name: stage_class(name)(setup, self.detector.instrument) for name in setup.stages}
+        self.gives_limits = LIMITS[0] in setup.extras
 
     @staticmethod
     def corrected(batch: Batch) -> Batch:
@@ -35,6 +37,8 @@ class Recipe:
         for name, stage in self.stages.items():
             with seconds.of(name):
                 stage.run(batch, detections, results)
+        if self.gives_limits:
+            add_limits(batch, self.detector.instrument.response, results)
         for correction in CORRECTIONS:
             correction.after(batch, results)
         results.seconds = seconds

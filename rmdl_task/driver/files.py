@@ -2,21 +2,26 @@
 
 import logging
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ..analysis.results import Timings
+from ..inputs.calibration import open_calibration
 from ..inputs.cubes.field import open_field
 from ..inputs.cubes.source import CubeSource
 from ..inputs.disk_space import check_disk_space
 from ..inputs.source import Source
+from ..inputs.source_list.source import open_source_list
 from ..inputs.tables import open_spectra
 from ..outputs.file_sink import Delivery, FileSink
+from ..outputs.list_sink import ListSink
 from ..outputs.map_sink import MapSink
 from ..outputs.summary import Summary
 from ..outputs.table_sink import TableSink
 from ..parset.options import PRESENTATION_KEYS, Settings
-from .execute import threads
+from .execute import execute, threads
 from .folder import OutputFolder
 from .identity import content_hash, fingerprint
 from .journal import Journal
@@ -30,7 +35,11 @@ def open_source(settings: Settings, scratch: Path) -> tuple[Source, Any]:
     """The source that the settings name, and the class of the `FileSink` that suits it."""
     with threads(1):
         if settings.spectra:
-            return open_spectra(settings.spectra, settings.positions), TableSink
+            return open_spectra(settings.spectra, settings.positions, open_calibration(settings, scratch)), TableSink
+        if settings.sources:
+            # Extraction needs no GPU, and is too short to queue for.
+            here = partial(execute, settings=replace(settings, scheduler=None, device="cpu"))
+            return open_source_list(settings, scratch, here), ListSink
         return CubeSource(open_field(settings, scratch)), MapSink
 
 

@@ -18,12 +18,14 @@ _INPUT_KEYS = (
     "noise_map",
     "mask",
     "positions",
+    "sources",
 )
+_FILE_OR_VALUE_KEYS = ("galactic_rm", "leakage_q", "leakage_u", "ionosphere")
 _HASHED_BYTES = 500_000_000
 
 
 def input_files(settings: Settings) -> list[Path]:
-    keys = [*_INPUT_KEYS, *(["galactic_rm"] if Path(str(settings.galactic_rm)).is_absolute() else [])]
+    keys = [*_INPUT_KEYS, *(key for key in _FILE_OR_VALUE_KEYS if Path(str(getattr(settings, key))).is_absolute())]
     return [path for key in keys if getattr(settings, key) for path in find_files(getattr(settings, key), key)]
 
 

@@ -13,7 +13,7 @@ from ..version import VERSION
 from .folder import LOG, PARSET, OutputFolder
 
 log = logging.getLogger(__name__)
-_IMAGE_ONLY = ("freq_file", "noise_file", "noise_map", "region", "mask", "plot_positions")
+_IMAGE_ONLY = ("freq_file", "noise_file", "noise_map", "region", "mask", "sources")
 
 
 @contextmanager
@@ -42,6 +42,10 @@ def check_inputs_named(settings: Settings) -> None:
     if not given or (separate and not (settings.stokes_q and settings.stokes_u)):
         raise InputError(
             "Give both stokes_q and stokes_u, or cube, or spectra. rmdl_task --template prints a parset to start from."
+        )
+    if settings.sources and settings.positions:
+        raise InputError(
+            "Both sources and positions are set. With sources, the catalogue has its rows: leave positions out."
         )
     for key in _IMAGE_ONLY if settings.spectra else ():
         if getattr(settings, key):

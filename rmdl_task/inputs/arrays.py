@@ -1,11 +1,16 @@
 """Arrays in memory as a source."""
 
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from ..analysis.batch import Batch
 from ..errors import InputError
 from ..faraday.band import MIN_CHANNELS, Band
+from ..parset.options import Settings
+from .calibration import open_calibration
 from .frequencies import check_frequencies
 from .source import HeldSource
 
@@ -40,3 +45,14 @@ def open_arrays(freq_hz: ArrayLike, width_hz: ArrayLike | None, arrays: dict[str
     total = {"i": given["i"][used], "sigma_i": given.get("i_noise", sigma)[used]} if "i" in given else {}
     batch = Batch(np.arange(sigma.shape[1]), given["q"][used], given["u"][used], sigma[used], **total)
     return HeldSource([band], [batch])
+
+
+def calibrated_arrays(source: HeldSource, settings: Settings) -> HeldSource:
+    """Without the leakage and the ionosphere of `settings`, on the band that the corrected noise gives."""
+    (band,), (batch,) = source.bands, source.batches
+    with TemporaryDirectory() as scratch:
+        calibration = open_calibration(settings, Path(scratch))
+    calibration.check(band, None, 1, source.has_stokes_i)
+    batch = calibration.apply(batch, band, None)
+    total = {} if batch.i is None or batch.sigma_i is None else {"i": batch.i, "i_noise": batch.sigma_i}
+    return open_arrays(band.freq_hz, band.width_hz, {"q": batch.q, "u": batch.u, "noise": batch.sigma, **total})

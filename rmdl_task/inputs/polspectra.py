@@ -1,7 +1,11 @@
 """Tables of spectra in the PolSpectra standard (Van Eck et al. 2023), as FITS or VOTable."""
 
+import logging
+import re
 import warnings
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from astropy import units
@@ -11,6 +15,7 @@ from astropy.table import Column, Table
 from ..errors import InputError
 from .spectrum import Spectrum
 
+log = logging.getLogger(__name__)
 _FORMATS = {
     ".fits": "fits",
     ".fit": "fits",
@@ -21,6 +26,16 @@ _FORMATS = {
 }
 _REQUIRED = {"freq": "freq", "q": "stokesq", "u": "stokesu", "dq": "stokesq_error", "du": "stokesu_error"}
 _OPTIONAL = {"i": "stokesi", "di": "stokesi_error", "width": "channel_width"}
+# What a row may say of how it was made, each with its blank and its unit. The last four are beyond the standard.
+DETAILS: dict[str, tuple[Any, str]] = {
+    **dict.fromkeys(("beam_maj", "beam_min", "beam_pa", "aperture"), (np.nan, "deg")),
+    **dict.fromkeys(("flux_type", "ionosphere", "telescope"), ("Unknown", "")),
+    "epoch": (np.nan, "d"),
+    "beamdist": (np.nan, "deg"),
+    "leakage_removed": (np.nan, ""),
+    "confusion": (np.nan, ""),
+    "extraction_flags": (0, ""),
+}
 
 
 def table_format(path: Path) -> str | None:
@@ -29,18 +44,20 @@ def table_format(path: Path) -> str | None:
 
 
 def _scale(column: Column, target: str) -> float:
-    """To Hz or Jy, which a column without a unit is taken to be in. A peak value per beam counts as a flux."""
+    """To `target`, which a column without a unit is taken to be in. A peak value per beam counts as a flux."""
     unit = units.Unit(str(column.unit or "") or target)
     return float((unit * units.beam if unit.is_equivalent("Jy/beam") else unit).to(target))
 
 
+def _numbers(cell: Any) -> np.ndarray:
+    if isinstance(cell, str):  # the polspectra package writes a list into a VOTable as its text
+        return np.array(re.findall(r"[^][\s,]+", re.sub(r"np\.\w+\(|\)", "", cell)), float)
+    return np.ma.filled(np.ma.asanyarray(cell, float) if np.ma.is_masked(cell) else np.asarray(cell, float), np.nan)
+
+
 def _arrays(column: Column, target: str) -> list[np.ndarray]:
     scale = _scale(column, target)
-    return [
-        scale
-        * np.ma.filled(np.ma.asanyarray(cell, float) if np.ma.is_masked(cell) else np.asarray(cell, float), np.nan)
-        for cell in column.data
-    ]
+    return [scale * _numbers(cell) for cell in column.data]
 
 
 def _names(columns: dict[str, Column], count: int) -> list[str]:
@@ -50,6 +67,17 @@ def _names(columns: dict[str, Column], count: int) -> list[str]:
         ("" if name is np.ma.masked else str(name).strip()) or str(number)
         for name, number in zip(given, numbers, strict=True)
     ]
+
+
+def _detail(column: Column, blank: Any, unit: str) -> list:
+    """A value a row. A beam that differs between channels has none."""
+    if isinstance(blank, str):
+        return [("" if cell is np.ma.masked else str(cell).strip()) or blank for cell in column.data]
+    try:
+        cells = map(np.ravel, _arrays(column, unit))
+    except ValueError:  # a column of that name with another meaning, such as an epoch of J2000
+        return [blank] * len(column)
+    return [type(blank)(cell[0]) if cell.size and (cell == cell[0]).all() else blank for cell in cells]
 
 
 def _positions(columns: dict[str, Column]) -> SkyCoord | None:
@@ -76,6 +104,11 @@ def read_polspectra(path: Path) -> tuple[list[Spectrum], SkyCoord | None]:
             for key, name in (_REQUIRED | _OPTIONAL).items()
             if name in columns
         }
+        details = {name: _detail(columns[name], *DETAILS[name]) for name in DETAILS if name in columns}
+        if "quality" in columns:
+            log.warning(
+                "Warning: the column quality of %s is not used. To flag a channel, set its Q to NaN.", path.name
+            )
         spectra = []
         for row, name in enumerate(_names(columns, len(table))):
             freq_hz = arrays["freq"][row].ravel()
@@ -84,7 +117,8 @@ def read_polspectra(path: Path) -> tuple[list[Spectrum], SkyCoord | None]:
             # Tables of fixed length pad their shorter rows.
             listed = np.isfinite(freq_hz) & (freq_hz != 0)
             own = {key: np.broadcast_to(values[row].ravel(), listed.shape)[listed] for key, values in arrays.items()}
-            spectra.append(Spectrum.of(name, own, f"{path}, row {row}"))
+            spectrum = Spectrum.of(name, own, f"{path}, row {row}")
+            spectra.append(replace(spectrum, details={key: values[row] for key, values in details.items()}))
         return spectra, _positions(columns)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(

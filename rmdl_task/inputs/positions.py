@@ -12,6 +12,7 @@ from astropy.io.registry import IORegistryError
 from astropy.table import Column, Table
 
 from ..errors import InputError
+from . import region_points
 from .cubes.sky import SkyGrid
 from .text_table import MAX_HEADINGS, read_lines, separator_of, split_lines, without_comment_mark
 from .titles import cells_of, split_unit
@@ -20,12 +21,15 @@ _FORMATS = {
     **dict.fromkeys((".fits", ".fit"), "fits"),
     **dict.fromkeys((".xml", ".vot", ".votable"), "votable"),
     ".ecsv": "ascii.ecsv",
+    **dict.fromkeys((".hdf5", ".h5"), "hdf5"),
     ".ipac": "ascii.ipac",
+    ".mrt": "ascii.mrt",
 }
 # Longitude, latitude and frame, as patterns of titles without their punctuation. The first that a table has is used.
 _COORDINATES = (
     (r"ra(j2000|icrs)?(deg(cont)?)?|rightascension", r"dec?(j2000|icrs)?(deg(cont)?)?|declination", "icrs"),
     (r"ra(hms(cont)?|str)", r"dec?(dms(cont)?|str)", "icrs"),
+    (r"alpha(j2000|icrs)?|ra(peak|centre|center|mean)", r"delta(j2000|icrs)?|dec(peak|centre|center|mean)", "icrs"),
     (r"glon(deg)?", r"glat(deg)?", "galactic"),
 )
 # Selavy's, PyBDSF's (Source_id repeats in its list of Gaussians) and Aegean's.
@@ -47,6 +51,15 @@ def _coordinate_places(titles: list[str]) -> tuple[int, int, str] | None:
         places = [[at for at, title in enumerate(plain) if re.fullmatch(pattern, title)] for pattern in patterns]
         if all(places):
             return places[0][0], places[1][0], frame
+    return None
+
+
+def _places_by_ucd(table: Table) -> tuple[int, int, str] | None:
+    """A VOTable says what its columns mean, whatever they are called."""
+    meanings = [str(column.info.meta.get("ucd", "")).lower() for column in table.itercols()]
+    for ending in (";meta.main", ""):
+        if {f"pos.eq.ra{ending}", f"pos.eq.dec{ending}"} <= set(meanings):
+            return meanings.index(f"pos.eq.ra{ending}"), meanings.index(f"pos.eq.dec{ending}"), "icrs"
     return None
 
 
@@ -113,7 +126,7 @@ def _angles(values: Any, unit: str, is_ra: bool) -> Angle:
 def _positions(table: Table) -> SkyCoord:
     if stored := [column for column in table.itercols() if isinstance(column, SkyCoord)]:
         return stored[0].icrs
-    if not len(table) or not (places := _coordinate_places(table.colnames)):
+    if not len(table) or not (places := _coordinate_places(table.colnames) or _places_by_ucd(table)):
         raise ValueError("it has no rows under columns named ra and dec")
     *columns, frame = table.columns[places[0]], table.columns[places[1]], places[2]
     longitude, latitude = (
@@ -146,20 +159,31 @@ def _names(table: Table) -> list[str]:
     return [*distinct, *candidates, [str(number) for number in range(1, len(table) + 1)]][0]
 
 
-def read_positions(file: str, key: str = "positions") -> tuple[list[str], SkyCoord]:
-    """The name and the ICRS position of each row of a table, in its order. `key` names the file in messages.
+def _read_table(path: Path) -> Table:
+    kind = _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    # That ending is IPAC's, but people give it to any table.
+    if path.suffix.lower() == ".tbl" and read_lines(path)[0].startswith(("\\", "|")):
+        kind = "ascii.ipac"
+    if not kind:
+        return _text_table(path)
+    with warnings.catch_warnings(action="ignore"):
+        # Selavy's columns have an ID as well as a name.
+        return Table.read(
+            path, format=kind, **({"use_names_over_ids": True, "table_id": 0} if kind == "votable" else {})
+        )
+
+
+def read_positions(file: str, key: str = "positions", grid: SkyGrid | None = None) -> tuple[list[str], SkyCoord]:
+    """The name and the ICRS position of each row of a table, or each region of a region file, in its order.
 
     Names come from a column called name, or else from a source finder's identifiers, or else count from 1.
+    `key` names the file in messages, and `grid` is that of regions in pixels.
     """
     path = Path(file)
     try:
-        if kind := _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix):
-            with warnings.catch_warnings(action="ignore"):
-                # Selavy's columns have an ID as well as a name.
-                table = Table.read(path, format=kind, **({"use_names_over_ids": True} if kind == "votable" else {}))
-        else:
-            table = _text_table(path)
-        positions = _positions(table)
+        if path.suffix.lower() in region_points.FORMATS:
+            return region_points.read_region_points(path, grid)
+        positions = _positions(table := _read_table(path))
     except (OSError, ValueError, TypeError, Warning, IORegistryError, units.UnitsError) as error:
         raise InputError(
             f"{key} = {path} cannot be used: {str(error).rstrip('.')}. "
@@ -168,17 +192,21 @@ def read_positions(file: str, key: str = "positions") -> tuple[list[str], SkyCoo
     return _names(table), positions
 
 
+def sky_position(position: str) -> SkyCoord:
+    """Of a typed ICRS position such as '90.43d -39.99d'. Raises `ValueError`, a `Warning` or a `UnitsError`."""
+    if len(words := position.replace(",", " ").split()) != 2:
+        raise ValueError("it is not two values")
+    return SkyCoord(_angles(words[:1], "", is_ra=True), _angles(words[1:], "", is_ra=False))[0]
+
+
 def pixel_of(position: str, grid: SkyGrid) -> tuple[int, int]:
     """(x, y) in the products, of a pixel such as '120 45' or a position such as '90.43d -39.99d'."""
     words = position.replace(",", " ").split()
     try:
-        if len(words) != 2:
-            raise ValueError("it is not two values")
-        if all(word.isdecimal() for word in words):
+        if len(words) == 2 and all(word.isdecimal() for word in words):
             x, y = map(int, words)
         elif grid.on_sky:
-            where = SkyCoord(_angles(words[:1], "", is_ra=True), _angles(words[1:], "", is_ra=False))
-            x, y = (round(float(value)) for value in grid.wcs.world_to_pixel(where[0]))
+            x, y = (round(float(value)) for value in grid.wcs.world_to_pixel(sky_position(position)))
         else:
             raise ValueError("the images have no sky WCS")
         if not (0 <= x < grid.shape[1] and 0 <= y < grid.shape[0]):

@@ -1,11 +1,13 @@
 """One spectrum with its own channels, from a text file or a row of a table."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from ..faraday.band import MIN_CHANNELS, SPEED_OF_LIGHT_M_S, infer_widths_hz
+from ..analysis.batch import Batch
+from ..faraday.band import MIN_CHANNELS, SPEED_OF_LIGHT_M_S, Band, infer_widths_hz
 from .frequencies import check_frequencies
 
 
@@ -17,6 +19,7 @@ class Spectrum:
     freq_hz: np.ndarray
     width_hz: np.ndarray
     values: np.ndarray  # (5, channel): Q, U, their rms, and I and its rms, which may be NaN
+    details: dict[str, Any] = field(default_factory=dict)  # any of `polspectra.DETAILS`
 
     @classmethod
     def of(cls, name: str, columns: dict[str, np.ndarray], origin: str) -> "Spectrum":
@@ -34,6 +37,13 @@ class Spectrum:
             width = infer_widths_hz(freq)
         values = np.stack([q, u, sigma, np.where(i != 0, i, np.nan), np.where(di > 0, di, sigma)])
         return cls(name, freq[good], width[good], values[:, good].astype(np.float32))
+
+    @classmethod
+    def in_batch(cls, name: str, batch: Batch, place: int, band: Band) -> "Spectrum":
+        """The spectrum at that place in a batch on `band`."""
+        arrays = {"q": batch.q, "u": batch.u, "dq": batch.sigma, "du": batch.sigma, "i": batch.i, "di": batch.sigma_i}
+        columns = {key: values[:, place] for key, values in arrays.items() if values is not None}
+        return cls.of(name, columns | {"freq": band.freq_hz, "width": band.width_hz}, name)
 
     def __len__(self) -> int:
         return len(self.freq_hz)

@@ -14,7 +14,7 @@ from ..faraday.band import FWHM_PER_SIGMA, MIN_CHANNELS, Band
 from ..version import VERSION
 from .file_sink import Delivery
 from .headers import ascii_text
-from .products import PRODUCTS, unit_of
+from .products import EXTRA_PRODUCTS, PRODUCTS, unit_of
 
 Columns = dict[str, np.ndarray]
 _FROM_UNET = {
@@ -53,6 +53,7 @@ _ALWAYS = {
     "galactic_rm": "galactic_rm",
     "galactic_rm_err": "galactic_rm_err",
 }
+_LIMITS = {"polint_limit": "pol_int_limit", "fracpol_limit": "frac_pol_limit"}
 _BAND_COLUMNS = ("minfreq", "maxfreq", "channelwidth", "Nchan", "reffreq_pol", "reffreq_I", "rmsf_fwhm", "noise_chan")
 
 
@@ -169,7 +170,9 @@ def _table(columns: Columns, north_deg: np.ndarray, products: dict[str, str], fl
     table = RMTable(columns)
     table.add_missing_columns()
     for name in table.colnames:
-        unit = table.standard_units.get(name, PRODUCTS[products[name]].unit if name in products else "")
+        unit = table.standard_units.get(
+            name, (PRODUCTS | EXTRA_PRODUCTS)[products[name]].unit if name in products else ""
+        )
         # The standard's Jy means Jy/beam for a peak value. Data in another unit must not pass for it.
         unit = flux_unit if unit == "Jy" and not flux_unit.startswith("Jy") else unit_of(unit, flux_unit)
         table[name].unit = unit.replace(".m-2", "/m2") or None
@@ -180,6 +183,8 @@ def write_catalogues(delivery: Delivery, entries: Entries, parts: Iterable[np.nd
     """Writes catalogue.fits and catalogue_components.fits. `parts` are the pieces of the run's table of components."""
     from_unet = "unet" in delivery.settings.stages
     products = (_FROM_UNET if from_unet else _FROM_RMCLEAN) | _ALWAYS
+    made = {product.name for product in delivery.products}
+    products |= {column: product for column, product in _LIMITS.items() if product in made}
     components, source = _components_of(entries, parts)
     kinds = _kind_columns(entries.value("cnn_p_complex"), components, source)
     if not from_unet:

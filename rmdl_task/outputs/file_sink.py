@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 DEFAULT_SPECTRA = 3  # drawn where no positions are asked for
 _FIGURES = ("b_vectors", "rm", "frac_pol", "complexity", "width", "band", "comparison", "loss")
+_GRID_FIGURES = ("grid", "rm_snr", "frac_pol_radius")
 Records = Callable[[], Iterator[Record]]  # each call goes through those of all tiles, in order
 
 
@@ -69,8 +70,9 @@ class FileSink(Sink):
     def file_names(self) -> list[str]:
         """Of all that it may write, without the prefix."""
         settings = self.delivery.settings
-        spectra = [f"spectrum_{number + 1}" for number in range(len(settings.plot_positions or ()) or DEFAULT_SPECTRA)]
-        figures = [f"fig_{name}.{kind}" for name in (*_FIGURES, *spectra) for kind in ("png", "pdf")]
+        drawn = range(1, 1 + (len(settings.plot_positions or ()) or DEFAULT_SPECTRA))
+        spectra = [f"{kind}_{number}" for number in drawn for kind in ("spectrum", "source")]
+        figures = [f"fig_{name}.{kind}" for name in (*_FIGURES, *_GRID_FIGURES, *spectra) for kind in ("png", "pdf")]
         return [
             "unet_components.fits",
             *["catalogue.fits", "catalogue_components.fits"] * settings.catalogue,

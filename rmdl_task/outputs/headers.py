@@ -23,6 +23,12 @@ def provenance(settings: Settings, notes: list[str]) -> fits.Header:
     header = fits.Header()
     header["ORIGIN"] = f"rmdl_task {VERSION}"
     header["RMDLVERS"] = VERSION, "version of rmdl_task"
+    header["LEAKCORR"] = settings.corrects_leakage, "this run removed leakage of I into Q and U"
+    header["IONOCORR"] = settings.ionosphere is not None, "this run removed the ionosphere's rotation"
+    if isinstance(settings.ionosphere, float):
+        header["IONO_RM"] = settings.ionosphere, "[rad/m2] the RM that was removed"
+    if settings.sources:
+        header["BKGSUB"] = settings.background, "what was subtracted from each source"
     lines = [
         f"{key} = {text}"
         for key in OPTIONS

@@ -10,6 +10,7 @@ from astropy.io import fits
 from ..analysis.results import Results, Timings
 from ..faraday.flags import Flag
 from ..inputs.cubes.source import CubeSource, CubeTile
+from ..inputs.ionosphere import method_in_history
 from ..inputs.positions import pixel_of, read_positions
 from .file_sink import DEFAULT_SPECTRA, Delivery, FileSink, Records
 from .fits_writer import ImageFile
@@ -134,6 +135,8 @@ class MapSink(FileSink):
         # All pixels' values are given at the band's reference frequency, whatever their own flags.
         columns.update(reffreq_pol=band.reference_hz, reffreq_I=band.reference_hz)
         columns.update(x=x, y=y, flux_type="Peak", aperture=0.0)
+        removed = self.field.calibration.ionosphere
+        columns.update(ionosphere=removed.method if removed else method_in_history(observation.ionosphere_history))
         if observation.beam is not None:
             columns.update(zip(("beam_maj", "beam_min", "beam_pa"), observation.beam, strict=True), reffreq_beam=0.0)
         value = partial(self._maps.at, y=y, x=x)

@@ -90,6 +90,8 @@ EXTRA_PRODUCTS = {
     for product in [
         Product("sigmaAddC", "", "Scatter about a thin source beyond the noise, in units of it", ("rmclean",)),
         Product("mom2CCFDF", DEPTH, "Second moment of the clean components", ("rmclean",)),
+        Product("pol_int_limit", FLUX, "95% upper limit on the polarised intensity, where there is no RM"),
+        Product("frac_pol_limit", "", "The same over the model of Stokes I", ("stokes_i",)),
     ]
 }
 _COMPONENT_UNITS = {"ra": "deg", "dec": "deg", "sigma": DEPTH, "delta": DEPTH}

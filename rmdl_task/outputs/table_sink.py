@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from astropy.io import fits
-from astropy.table import Table
+from astropy.table import Column, Table
 
+from ..analysis.limits import LIMITS
 from ..analysis.results import Results, Timings
 from ..faraday.band import MIN_CHANNELS, SPREADS_PER_RESOLUTION
+from ..inputs.polspectra import DETAILS
 from ..inputs.source import Tile
 from ..inputs.tables import TableSource
 from .file_sink import DEFAULT_SPECTRA, Delivery, FileSink, Records
@@ -19,13 +22,21 @@ from .sink import Record, RowSink
 from .summary import Summary, band_text, count_flags
 from .views import row_view
 
+if TYPE_CHECKING:
+    from .figures.saving import Gallery
+_SHOWN_DETAILS = ("beamdist", "leakage_removed", "confusion")
+
 
 class TableSink(FileSink):
-    extras = ("sigmaAddC", "mom2CCFDF")
+    extras = ("sigmaAddC", "mom2CCFDF", *LIMITS)
 
     def __init__(self, source: TableSource, delivery: Delivery) -> None:
         self.source, self.delivery = source, delivery
         self.rows = RowSink(delivery.products, delivery.setups)
+
+    def check(self) -> None:
+        for typed in self.delivery.settings.plot_positions or ():
+            self.source.row_of(typed)
 
     def file_names(self) -> list[str]:
         return ["spectra.fits", "spectra_faraday.fits", *super().file_names()]
@@ -87,6 +98,9 @@ class TableSink(FileSink):
 
         source, rows = self.source, np.arange(len(table))
         columns = band_columns((own.freq_hz, own.width_hz, own.values[2]) for own in source.spectra)
+        columns |= {name: values for name, values in source.details.items() if name != "extraction_flags"}
+        if "beam_maj" in columns:
+            columns["reffreq_beam"] = 0 * columns["beam_maj"]
         entries = Entries(source.names, source.positions, rows, 0 * rows, value, columns, source.unit)
         write_catalogues(self.delivery, entries, [components])
 
@@ -103,15 +117,24 @@ class TableSink(FileSink):
         }
         return Summary(facts, count_flags(np.asarray(table["flags"])), seconds, detected)
 
-    def _draw(self, table: Table, summary: Summary) -> None:
-        from .figures.saving import Gallery
+    def draw_row(self, gallery: "Gallery", number: int, row: int, values: dict[str, np.ndarray]) -> None:
+        """The figures of one spectrum, the `number`th that is drawn. `values` are the columns of spectra.fits."""
         from .figures.spectrum import draw_spectrum
 
-        gallery = Gallery(self.delivery.folder, self.delivery.settings.prefix)
-        for number, row in enumerate(np.argsort(-table["snr"])[:DEFAULT_SPECTRA], 1):
-            draw_spectrum(gallery, f"spectrum_{number}", row_view(self.delivery.setups, self.source, row))
-        values = {name: np.asarray(table[name]) for name in table.colnames}
-        self.write_report(gallery, summary, values, Path(str(self.delivery.settings.spectra)).name)
+        draw_spectrum(gallery, f"spectrum_{number}", row_view(self.delivery.setups, self.source, row))
+
+    def _draw(self, table: Table, summary: Summary) -> None:
+        from .figures.grid import draw_grid
+        from .figures.saving import Gallery
+
+        settings, values = self.delivery.settings, {name: np.asarray(table[name]) for name in table.colnames}
+        gallery = Gallery(self.delivery.folder, settings.prefix)
+        if self.delivery.has_rms:
+            draw_grid(gallery, values)
+        chosen = [self.source.row_of(typed) for typed in settings.plot_positions or ()]
+        for number, row in enumerate(chosen or np.argsort(-values["snr"])[:DEFAULT_SPECTRA], 1):
+            self.draw_row(gallery, number, int(row), values)
+        self.write_report(gallery, summary, values, Path(str(settings.sources or settings.spectra)).name)
 
     def finish(self, records: Records, seconds: Timings) -> Summary:
         delivery, source = self.delivery, self.source
@@ -120,6 +143,9 @@ class TableSink(FileSink):
         self.write_components([components := found.pop("components")], source.unit, {})
         table = Table({"name": list(map(ascii_text, source.names)), **found}, units=units)
         table.update(self._own_band_columns())
+        table["flags"] |= np.asarray(source.details.get("extraction_flags", 0), np.int16)
+        for name in filter(source.details.__contains__, _SHOWN_DETAILS):
+            table[name] = Column(source.details[name], unit=DETAILS[name][1] or None)
         fits.HDUList([fits.PrimaryHDU(header=delivery.history), fits.table_to_hdu(table)]).writeto(
             delivery.path("spectra.fits")
         )

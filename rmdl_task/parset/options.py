@@ -32,6 +32,7 @@ def _section(name: str) -> Callable[..., Any]:
 
 _input, _search, _clean = _section("input"), _section("search"), _section("rmclean")
 _networks, _output, _execution = _section("networks"), _section("output"), _section("execution")
+_corrections = _section("corrections")
 _PAPER_UNET, _PAPER_CNN = ("unet_preset", "paper"), ("cnn_preset", "paper")
 _IMAGE = "a FITS cube, a CASA image, or a glob or a text list of channel images"
 
@@ -86,6 +87,28 @@ class Settings:
         "bool",
         boolean,
         "Refuse files whose Stokes label contradicts their key; false takes the planes of a cube as Q, U or I, Q, U",
+    )
+    sources: str | None = _input(
+        None,
+        "path",
+        path,
+        "A table of sky positions, or DS9 points: only their spectra are taken from the cubes, for an RM grid",
+        unset="every pixel",
+    )
+    background: str = _input(
+        "annulus", "text", choice("annulus", "none"), "With sources, what is subtracted from each: annulus or none"
+    )
+
+    leakage_q: str | float | None = _corrections(
+        None, "text", values.leakage, "The share of Stokes I that leaks into Q: a number, an image or a cube"
+    )
+    leakage_u: str | float | None = _corrections(None, "text", values.leakage, "The same for U")
+    ionosphere: str | float | None = _corrections(
+        None,
+        "text",
+        values.ionosphere,
+        "The RM of the ionosphere, or a FRion prediction file; it is removed after the leakage",
+        unit="rad/m2",
     )
 
     stages: tuple[str, ...] = _search(
@@ -196,8 +219,8 @@ class Settings:
         None,
         "list",
         values.items,
-        "Where to draw spectra: each is a pixel, 120 45, or an ICRS position, 90.43d -39.99d",
-        unset="the brightest islands",
+        "Where to draw spectra: each is a pixel, 120 45, an ICRS position, 90.43d -39.99d, or the name of a source",
+        unset="the brightest",
         shown_if=("plots", True),
     )
 
@@ -217,6 +240,10 @@ class Settings:
         unset="this machine",
     )
     seed: int = _execution(0, "int", integer(0, 2**31), "The same seed gives the same products")
+
+    @property
+    def corrects_leakage(self) -> bool:
+        return self.leakage_q is not None or self.leakage_u is not None
 
 
 # These change how a run is carried out or where it is put, but no value in any product.

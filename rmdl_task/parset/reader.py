@@ -20,7 +20,7 @@ from .values import unquote
 MAX_PARSET_BYTES = 1_000_000
 _LINE = re.compile(r"""([\w -]+?)\s*=\s*((?:"[^"]*"|'[^']*'|\[(?:"[^"]*"|'[^']*'|[^]#])*\])?[^#]*?)\s*(?:#.*)?""")
 _HEADING = re.compile(r"(\[[^]=]*\])?\s*([#;].*)?")
-_NONE_IS_A_VALUE = ("galactic_rm", "out_dir")
+_NONE_IS_A_VALUE = ("galactic_rm", "background", "out_dir")
 
 
 def known_key(typed: str, where: str) -> str:

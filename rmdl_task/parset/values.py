@@ -10,6 +10,8 @@ _ITEM = re.compile(r"""\s*("[^"]*"|'[^']*'|[^,]+)""")
 _BYTES = {"k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 STAGES = ("synthesis", "rmclean", "unet", "cnn")
 MIN_MEMORY_BYTES = 100e6
+MAX_LEAKAGE = 0.45  # aperture arrays reach 0.4; more is likelier to be a percentage
+_MAX_IONOSPHERE_RADM2 = 100.0  # a solar maximum gives about 10
 
 
 def unquote(text: str) -> str:
@@ -127,6 +129,24 @@ def galactic_rm(text: str) -> str | float | tuple[float, float]:
     if len(numbers) != 2 or numbers[1] < 0 or re.fullmatch(r"[-+]?\d+,\d+", text):
         raise ValueError("a number with a decimal point, or one with its error as in 12.5 +- 3")
     return numbers[0], numbers[1]
+
+
+def _number_or_path(text: str, limit: float, expected: str) -> str | float:
+    value = as_float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    # A number with a decimal comma or a unit is no file's name.
+    if math.isnan(value) and not re.fullmatch(r"[-+\u2212]?[\d.]+(,\d+|\s.*)", text):
+        return path(text)
+    if not abs(value) <= limit:
+        raise ValueError(f"a file, or {expected} from {-limit:g} to {limit:g}, with a decimal point and no unit")
+    return value
+
+
+def leakage(text: str) -> str | float:
+    return _number_or_path(text, MAX_LEAKAGE, "a share of Stokes I")
+
+
+def ionosphere(text: str) -> str | float:
+    return _number_or_path(text, _MAX_IONOSPHERE_RADM2, "an RM in rad/m2")
 
 
 def spectral_index(text: str) -> str | float:

@@ -25,6 +25,10 @@ def finished_settings(out_dir: Path, prefix: str) -> Settings:
     paths = input_files(settings)
     if changed := [path for path, mark in zip(paths, stamps(paths), strict=True) if mark not in manifest["inputs"]]:
         raise InputError(f"{changed[0]} has changed since the run in {out_dir}. Run rmdl_task again first.")
+    if settings.sources:
+        # The run's own spectra, so that nothing is extracted or corrected again.
+        unset = dict.fromkeys(("sources", "leakage_q", "leakage_u", "ionosphere"))
+        settings = replace(settings, spectra=str(out_dir / f"{prefix}polspectra.fits"), **unset)  # type: ignore[arg-type]
     return replace(settings, train=False, galactic_rm="none", write_cubes=False)
 
 

@@ -10,6 +10,7 @@ from astropy.table import Table
 from scipy import ndimage
 
 from ..analysis.batch import Batch
+from ..analysis.corrections import calibrated
 from ..analysis.setup import Setup
 from ..driver.plan import Plan
 from ..driver.process import process_in_memory
@@ -56,7 +57,7 @@ def _empty_pixels(plan: Plan, maps: Maps, count: int, rng: np.random.Generator) 
     for tile, bits, wanted in zip(tiles, found, rng.multinomial(count, sizes / sizes.sum()), strict=True):
         if wanted:
             rows = np.flatnonzero(np.unpackbits(bits))
-            parts.append(tile.read().take(rng.choice(rows, wanted, replace=wanted > len(rows))))
+            parts.append(calibrated(tile.read().take(rng.choice(rows, wanted, replace=wanted > len(rows)))))
     return Batch.join(parts), int(sizes.sum()), detected
 
 

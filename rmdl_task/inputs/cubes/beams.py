@@ -71,7 +71,7 @@ def outsized(beams: np.ndarray, freq_hz: np.ndarray) -> np.ndarray:
     return major > _OUTSIZED * np.maximum(np.nanmedian(major), np.nanmedian(major * freq_hz) / freq_hz)
 
 
-def _covariance_deg2(beams: np.ndarray) -> np.ndarray:
+def covariance_deg2(beams: np.ndarray) -> np.ndarray:
     """In degrees east and north."""
     major, minor, angle = beams[..., 0] / FWHM_PER_SIGMA, beams[..., 1] / FWHM_PER_SIGMA, np.radians(beams[..., 2])
     axes = np.stack(
@@ -85,8 +85,8 @@ def _covariance_deg2(beams: np.ndarray) -> np.ndarray:
 
 
 def differs(beams: np.ndarray, common: np.ndarray) -> np.ndarray:
-    target = _covariance_deg2(common)
-    return np.abs(_covariance_deg2(beams) - target).max((-1, -2)) > _SAME_BEAM * np.linalg.eigvalsh(target)[0]
+    target = covariance_deg2(common)
+    return np.abs(covariance_deg2(beams) - target).max((-1, -2)) > _SAME_BEAM * np.linalg.eigvalsh(target)[0]
 
 
 def common_beam(beams: np.ndarray) -> np.ndarray:
@@ -115,7 +115,7 @@ def smooth(plane: np.ndarray, beam: np.ndarray, common: np.ndarray, grid: SkyGri
     from scipy import fft
 
     to_pixels = np.linalg.inv(grid.east_north_deg())
-    kernel = to_pixels @ (_covariance_deg2(common) - _covariance_deg2(beam)) @ to_pixels.T
+    kernel = to_pixels @ (covariance_deg2(common) - covariance_deg2(beam)) @ to_pixels.T
     reach = int(5 * np.sqrt(max(kernel.diagonal().max(), 0))) + 2
     size = [fft.next_fast_len(length + reach, real=True) for length in plane.shape]
     ky, kx = fft.fftfreq(size[0]).astype(np.float32)[:, None], fft.rfftfreq(size[1]).astype(np.float32)

@@ -1,5 +1,6 @@
 """An image on disk, read piece by piece in any axis order."""
 
+import mmap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 Index = slice | np.ndarray
 _MAX_MAPPED_BYTES = 2**26
 _PAGE_GROUP_BYTES = 2**21  # touching one page can map this many bytes around it
+_SPARSE_SHARE = 0.02  # where less of a stretch is wanted, reading ahead would fetch mostly what is not
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,25 @@ class DiskArray:
 
         stored = np.memmap(self.path, self.dtype, "r", self.offset, self.shape)
         raw = np.asarray(stored[np.ix_(*positions) if any(isinstance(part, np.ndarray) for part in index) else index])
+        return self._values(raw)
+
+    def gather(self, starts: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """Float32 values (start, offset) of the flattened array, at each of `starts` plus each of `offsets`."""
+        raw = np.empty((len(starts), len(offsets)), self.dtype)
+        span_bytes = int(np.ptp(offsets) + 1) * raw.itemsize
+        each_bytes = min(span_bytes + _PAGE_GROUP_BYTES, (int(np.ptp(starts)) * raw.itemsize) // len(starts) + 1)
+        at_once = max(1, _MAX_MAPPED_BYTES // each_bytes)
+        for first in range(0, len(starts), at_once):
+            with self.path.open("rb") as file:
+                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            if len(offsets) * raw.itemsize < _SPARSE_SHARE * span_bytes:
+                mapped.madvise(mmap.MADV_RANDOM)
+            stored = np.frombuffer(mapped, self.dtype, int(np.prod(self.shape)), self.offset)
+            for row, start in enumerate(starts[first : first + at_once], first):
+                raw[row] = stored[start:].take(offsets)
+        return self._values(raw)
+
+    def _values(self, raw: np.ndarray) -> np.ndarray:
         scaled = raw if (self.scale, self.zero) == (1, 0) else raw * self.scale + self.zero
         with np.errstate(over="ignore", invalid="ignore"):
             values = scaled.astype(np.float32)

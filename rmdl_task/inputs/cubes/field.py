@@ -12,6 +12,7 @@ from ...faraday.band import Band
 from ...faraday.noise.measure import total_intensity_excess
 from ...faraday.noise.model import NoiseModel
 from ...parset.options import Settings
+from ..calibration import NO_CALIBRATION, Calibration, open_calibration
 from ..disk_space import check_disk_space
 from .disk_array import Index
 from .field_noise import band_of, blank_channels, find_noise, listed_noise, sample_lines
@@ -22,6 +23,7 @@ from .observation import Observation, choose_beam, needs_smoothing, open_observa
 from .sky import SkyGrid
 
 _PIXELS_AT_ONCE = 32  # all crossings of their rows and columns are read
+_CHECKED_SIDE = 64  # pixels, of the sample on which a leakage map is tried
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +37,7 @@ class Field:
     noise_map: NoiseMap | None = None
     total_excess: np.ndarray | None = None  # the noise of Stokes I over that of Q and U
     mask: Planes | None = None
+    calibration: Calibration = NO_CALIBRATION
 
     @cached_property
     def grid(self) -> SkyGrid:
@@ -50,7 +53,7 @@ class Field:
         return self.noise.channel[:, None, None] * relative
 
     def sigma_at(self, y: np.ndarray, x: np.ndarray) -> np.ndarray:
-        """The rms at pixels of the box, (channel, pixel); NaN for flagged voxels and for pixels outside it."""
+        """The corrected rms at pixels of the box, (channel, pixel); NaN for flagged voxels and outside it."""
         found = np.full((len(self.band), len(y)), np.nan, np.float32)
         inside = np.flatnonzero((y >= 0) & (y < self.grid.shape[0]) & (x >= 0) & (x < self.grid.shape[1]))
         inside = inside[np.argsort(y[inside], kind="stable")]
@@ -60,7 +63,7 @@ class Field:
             xs, column = np.unique(x[pixels] + self.box[1].start, return_inverse=True)
             q, u = (values[:, row, column] for values in self.observation.read(ys, xs))
             found[:, pixels] = np.where(np.isfinite(q + u), self.sigma(ys, xs)[:, row, column], np.nan)
-        return found
+        return found * self.calibration.noise_gain(self.band)[:, None].astype(np.float32)
 
     def read(self, ys: slice, xs: slice) -> Batch:
         """Rows and columns are counted within the box here."""
@@ -79,13 +82,21 @@ class Field:
                 "i": self.observation.stacks["I"].read(ys, xs),
                 "sigma_i": sigma * self.total_excess[:, None, None],
             }
-        return Batch(
+        batch = Batch(
             (rows[:, None] * self.grid.shape[1] + columns).ravel(),
             **{name: values.reshape(len(values), -1) for name, values in parts.items()},
         )
+        return self.calibration.attach(batch, self.band, _pixels(ys, xs)) if self.calibration else batch
 
 
-def _box(settings: Settings, shape: tuple[int, int]) -> tuple[slice, slice]:
+def _pixels(ys: slice, xs: slice) -> tuple[np.ndarray, np.ndarray]:
+    """x and y of each pixel, row by row."""
+    y, x = np.mgrid[ys, xs].reshape(2, -1)
+    return x, y
+
+
+def region_box(settings: Settings, shape: tuple[int, int]) -> tuple[slice, slice]:
+    """The rows and columns of `region`, in an image of this shape."""
     x_min, y_min, x_max, y_max = settings.region or (0, 0, shape[1] - 1, shape[0] - 1)
     if x_max >= shape[1] or y_max >= shape[0]:
         raise InputError(
@@ -97,7 +108,8 @@ def _box(settings: Settings, shape: tuple[int, int]) -> tuple[slice, slice]:
 
 def open_field(settings: Settings, scratch: Path) -> Field:
     observation = open_observation(settings, scratch)
-    grid, box = observation.grid, _box(settings, observation.grid.shape)
+    grid, box = observation.grid, region_box(settings, observation.grid.shape)
+    calibration = open_calibration(settings, scratch, observation)
     listed = listed_noise(settings.noise_file, len(observation.number)) if settings.noise_file else None
     mask = open_map(settings.mask, "mask", grid, scratch, "nearest-neighbor") if settings.mask else None
     if mask and not any(
@@ -115,6 +127,10 @@ def open_field(settings: Settings, scratch: Path) -> Field:
     )
 
     observation = choose_beam(observation.drop(blank_channels(observation), "blank or zero"))
+    sample = _pixels(*(slice(part.start, part.stop, 1 + (part.stop - part.start) // _CHECKED_SIDE) for part in box))
+    calibration.check(band_of(observation), sample, len(sample[0]), "I" in observation.stacks)
+    lost = np.isnan(calibration.noise_gain(band_of(observation)))
+    observation = observation.drop(lost, "depolarised by the ionosphere")
     check_disk_space(
         scratch,
         4 * len(needs_smoothing(observation)) * len(observation.number) * int(np.prod(grid.shape)),
@@ -129,7 +145,8 @@ def open_field(settings: Settings, scratch: Path) -> Field:
         bad, f"no valid noise in {given}" if given else "too few valid pixels to measure its noise"
     )
     noise = noise.select(~bad)
-    field = Field(observation, band_of(observation, noise.channel), noise, box, noise_map, None, mask)
+    band = band_of(observation, noise.channel * calibration.noise_gain(band_of(observation)))
+    field = Field(observation, band, noise, box, noise_map, None, mask, calibration)
     if "I" not in observation.stacks:
         return field
     rows, columns = (line[line >= 0][::2] for line in sample_lines(observation)[:2])

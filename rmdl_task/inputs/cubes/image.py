@@ -51,6 +51,16 @@ class Planes:
         values = np.moveaxis(values, wanted, range(-len(wanted), 0))
         return values.reshape(-1, *values.shape[-2:])
 
+    def read_points(self, channels: np.ndarray, y: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """(channel, *y.shape): the pixels (y, x), which must be within the image."""
+
+        def stride(axis: int | None) -> int:
+            return int(np.prod(self.array.shape[::-1][: axis - 1])) if axis else 0
+
+        starts = channels * stride(self.axes.spectral) + self.stokes_plane * stride(self.axes.stokes)
+        offsets = y * stride(self.axes.y) + x * stride(self.axes.x)
+        return self.array.gather(starts, offsets.ravel()).reshape(len(channels), *y.shape)
+
 
 @dataclass(frozen=True)
 class Image:

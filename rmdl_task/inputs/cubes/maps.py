@@ -21,7 +21,7 @@ _STRIP_PIXELS = 2**20
 def on_grid(image: Image, stokes_plane: int, key: str, grid: SkyGrid, scratch: Path, interpolation: str) -> Planes:
     """All channels of one Stokes plane, regridded into `scratch` if they are not on `grid` already."""
     planes, own = Planes(image.array, image.axes, stokes_plane), SkyGrid.of(image)
-    if grid.matches(own) or (own.shape == grid.shape and not (own.on_sky and grid.on_sky)):
+    if grid.has_pixels_of(own):
         return planes
     if not (own.on_sky and grid.on_sky):
         raise InputError(

@@ -1,5 +1,6 @@
 """The `noise_map` key: an image of how the noise varies over the field, or a cube with the rms of each voxel."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,11 +10,11 @@ from ...errors import InputError
 from ..files import find_files
 from .channels import read_channels, same_frequencies
 from .disk_array import Index
-from .image import Image, Planes
+from .image import Image
 from .maps import on_grid
 from .observation import Observation
 from .opening import open_image
-from .stack import Stack, flux_unit, gather_stack
+from .stack import Stack, flux_unit, gather_stack, image_stack
 
 _MEDIAN_SAMPLE_VOXELS = 2**20
 
@@ -31,8 +32,15 @@ class NoiseMap:
 
     def relative(self, numbers: np.ndarray, ys: Index, xs: Index) -> np.ndarray:
         """The noise over its median, NaN where there is none; it broadcasts to (channel, y, x) for these channels."""
+        return self._relative(numbers, lambda stack: stack.read(ys, xs))
+
+    def relative_at(self, numbers: np.ndarray, y: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """The same at single pixels; it broadcasts to (channel, pixel)."""
+        return self._relative(numbers, lambda stack: stack.read_points(y, x)[..., None])[..., 0]
+
+    def _relative(self, numbers: np.ndarray, read: Callable[[Stack], np.ndarray]) -> np.ndarray:
         channels = numbers if self.is_cube else np.zeros(1, int)
-        values = np.mean([stack.select(channels).read(ys, xs) for stack in self.stacks], axis=0)
+        values = np.mean([read(stack.select(channels)) for stack in self.stacks], axis=0)
         return np.where(values > 0, values / self.median[channels, None, None], np.float32(np.nan))
 
 
@@ -42,13 +50,6 @@ def _stokes_planes(image: Image, label: str) -> list[int]:
     if not planes:
         raise InputError(f"{label} has the planes {', '.join(labels)}. Give the rms of Q or U.")
     return planes
-
-
-def _image_stack(image: Image, plane: int) -> Stack:
-    first, unknown = np.zeros(1, int), np.full(1, np.nan)
-    return Stack(
-        (Planes(image.array, image.axes, plane),), first, first, np.ones(1, np.float32), unknown, unknown, unknown
-    )
 
 
 def _cube_stack(sources: list[tuple[Image, int]], observation: Observation, label: str, freq_file: bool) -> Stack:
@@ -78,7 +79,7 @@ def open_noise_map(pattern: str, observation: Observation, freq_file: bool, scra
     stacks = []
     for plane in _stokes_planes(images[0], label):
         if len(images) == 1 and images[0].length(images[0].axes.spectral) == 1:
-            stack = _image_stack(images[0], plane)
+            stack = image_stack(images[0], plane)
         else:
             stack = _cube_stack([(image, plane) for image in images], observation, label, freq_file)
         by_array = {image.array: image for image in images}

@@ -10,6 +10,7 @@ from ...errors import InputError
 from ...faraday.band import MIN_CHANNELS
 from ...parset.options import Settings
 from ..frequencies import check_frequencies
+from ..ionosphere import correction_in_history
 from ..text import read_list
 from .beams import common_beam, differs, outsized, smooth
 from .channels import same_frequencies
@@ -35,6 +36,7 @@ class Observation:
     noise_factor: np.ndarray  # from the noise of the Q file to the noise of what `read` gives
     dropped: tuple[tuple[int, float, str], ...] = ()  # number, frequency in Hz, reason
     beam: np.ndarray | None = None
+    ionosphere_history: str = ""  # the card of Q or U, if any, that says that the ionosphere was removed
 
     @property
     def freq_hz(self) -> np.ndarray:
@@ -44,9 +46,20 @@ class Observation:
     def beam_pixels(self) -> float:
         return float(self.beam[0] / self.grid.pixel_deg) if self.beam is not None and self.grid.on_sky else 4.0
 
+    def beams_of(self, stokes: str) -> np.ndarray:
+        """(channel, 3): each channel's beam, or the common one where it states none."""
+        own = self.stacks[stokes].beams
+        return own if self.beam is None else np.where(np.isnan(own), self.beam, own)
+
     def read(self, ys: Index, xs: Index) -> tuple[np.ndarray, np.ndarray]:
         """Q and U as (channel, y, x). A voxel is flagged if either is NaN."""
-        q, u = self.stacks["Q"].read(ys, xs), self.stacks["U"].read(ys, xs)
+        return self._flagged(self.stacks["Q"].read(ys, xs), self.stacks["U"].read(ys, xs))
+
+    def read_points(self, y: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The same as (channel, *y.shape), at the pixels (y, x)."""
+        return self._flagged(self.stacks["Q"].read_points(y, x), self.stacks["U"].read_points(y, x))
+
+    def _flagged(self, q: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if self.stacks["Q"].is_integer or self.stacks["U"].is_integer:
             q[(q == 0) & (u == 0)] = np.nan
         return q, u
@@ -138,7 +151,10 @@ def open_observation(settings: Settings, scratch: Path) -> Observation:
             "If the header is wrong, list them in freq_file."
         )
     target = str(sources["Q"][0][0].header.get("OBJECT") or "")
-    return Observation(stacks, grid, unit, target, number, np.abs(stacks["Q"].factor))
+    said = correction_in_history(
+        line for stokes in "QU" for image, _ in sources[stokes] for line in image.header.get("HISTORY", ())
+    )
+    return Observation(stacks, grid, unit, target, number, np.abs(stacks["Q"].factor), ionosphere_history=said)
 
 
 def choose_beam(observation: Observation) -> Observation:

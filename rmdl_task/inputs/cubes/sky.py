@@ -64,6 +64,14 @@ class SkyGrid:
         same_north = not self.on_sky or self.wcs.wcs.lngtyp == other.wcs.wcs.lngtyp
         return bool(same_north and np.nanmax(np.hypot(found_x - x, found_y - y)) < _SAME_GRID_PIXELS)
 
+    def has_pixels_of(self, other: "SkyGrid") -> bool:
+        """Whether the two match, or have one shape and no sky WCS to say otherwise."""
+        return self.matches(other) or (self.shape == other.shape and not (self.on_sky and other.on_sky))
+
+    def holds(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """Whether each position, in pixels from 0, lies on the image. NaN does not."""
+        return (x >= -0.5) & (x < self.shape[1] - 0.5) & (y >= -0.5) & (y < self.shape[0] - 0.5)
+
     def cut(self, ys: slice, xs: slice) -> "SkyGrid":
         return SkyGrid(self.wcs[ys, xs], (ys.stop - ys.start, xs.stop - xs.start))
 
@@ -89,8 +97,15 @@ class SkyGrid:
     def pixel_deg(self) -> float:
         return float(abs(np.linalg.det(self.wcs.pixel_scale_matrix)) ** 0.5)
 
-    def east_north_deg(self) -> np.ndarray:
-        """The matrix that turns a step (x, y) at the image's centre into degrees east and north."""
-        y, x = (np.array(self.shape) - 1) / 2
+    @property
+    def centre(self) -> SkyCoord:
+        """The middle of the image, in ICRS. A survey tile's reference pixel may be far outside it."""
+        return self.position(*(np.array(self.shape[::-1]) - 1) / 2)
+
+    def east_north_deg(self, x: np.ndarray | None = None, y: np.ndarray | None = None) -> np.ndarray:
+        """Matrices (..., 2, 2) from a step (x, y), at these pixels or the centre, to degrees east and north."""
+        if x is None or y is None:
+            y, x = (np.array(self.shape) - 1) / 2
         centre, steps = self.wcs.pixel_to_world(x, y), self.wcs.pixel_to_world([x + 1, x], [y, y + 1])
-        return np.array([offset.deg for offset in centre.spherical_offsets_to(steps)])
+        length_deg, angle_rad = centre.separation(steps).deg, centre.position_angle(steps).rad
+        return np.moveaxis(length_deg * np.array([np.sin(angle_rad), np.cos(angle_rad)]), (0, 1), (-2, -1))

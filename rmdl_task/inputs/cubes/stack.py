@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -38,6 +39,7 @@ class Stack:
     freq_hz: np.ndarray
     width_hz: np.ndarray
     beams: np.ndarray
+    zeros_are_blank: bool = True  # but never in integer files, where noise can round to zero
 
     def select(self, channels: np.ndarray) -> "Stack":
         names = ("file", "plane", "factor", "freq_hz", "width_hz", "beams")
@@ -47,11 +49,27 @@ class Stack:
     def is_integer(self) -> bool:
         return any(planes.array.is_integer for planes in self.files)
 
-    def read(self, ys: Index, xs: Index) -> np.ndarray:
-        """(channel, y, x). Exact zeros are blanks, except in integer files, where noise can round to zero."""
-        parts = []
+    def _runs(self) -> Iterator[tuple[Planes, np.ndarray]]:
+        """Each stretch of channels that lies in one file, with their planes."""
         for run in np.split(np.arange(len(self.file)), np.flatnonzero(np.diff(self.file)) + 1):
-            planes, wanted = self.files[self.file[run[0]]], self.plane[run]
+            yield self.files[self.file[run[0]]], self.plane[run]
+
+    def _joined(self, parts: list[np.ndarray]) -> np.ndarray:
+        values = np.ascontiguousarray(parts[0]) if len(parts) == 1 else np.concatenate(parts)
+        with_zeros = self.zeros_are_blank and not self.is_integer
+        np.copyto(values, np.nan, where=np.isinf(values) | (values == 0) if with_zeros else np.isinf(values))
+        if (self.factor != 1).any():
+            values *= self.factor.reshape(-1, *[1] * (values.ndim - 1))
+        return values
+
+    def read_points(self, y: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """(channel, *y.shape) at the pixels (y, x), with NaN for blanks."""
+        return self._joined([planes.read_points(wanted, y, x) for planes, wanted in self._runs()])
+
+    def read(self, ys: Index, xs: Index) -> np.ndarray:
+        """(channel, y, x), with NaN for blanks."""
+        parts = []
+        for planes, wanted in self._runs():
             low, high = wanted.min(), wanted.max()
             if len(wanted) == high - low + 1 and (np.diff(wanted) == 1).all():
                 parts.append(planes.read(slice(low, high + 1), ys, xs))
@@ -59,11 +77,19 @@ class Stack:
                 parts.append(planes.read(slice(low, high + 1), ys, xs)[wanted - low])
             else:
                 parts.append(planes.read(wanted, ys, xs))
-        values = np.ascontiguousarray(parts[0]) if len(parts) == 1 else np.concatenate(parts)
-        np.copyto(values, np.nan, where=np.isinf(values) if self.is_integer else np.isinf(values) | (values == 0))
-        if (self.factor != 1).any():
-            values *= self.factor[:, None, None]
-        return values
+        return self._joined(parts)
+
+
+def image_stack(image: Image, stokes_plane: int) -> Stack:
+    """A single image, as one channel of no frequency or beam."""
+    first, unknown = np.zeros(1, int), np.full(1, np.nan)
+    planes = Planes(image.array, image.axes, stokes_plane)
+    return Stack((planes,), first, first, np.ones(1, np.float32), unknown, unknown, unknown)
+
+
+def iau_sign(stokes: str, image: Image) -> int:
+    """The factor that brings this Stokes parameter to the IAU convention."""
+    return -1 if stokes == "U" and str(image.header.get("POLCCONV", "")).strip().upper().startswith("COSMO") else 1
 
 
 def _without_whole_band_images(sources: list[tuple[Image, int]], channels: list[Channels]) -> list[int]:
@@ -134,10 +160,7 @@ def gather_stack(
         low, high = found.edges_hz[np.argsort(found.freq_hz)].T
         width_hz = np.where(plausible | (low[1:] > high[:-1] - 0.1 * (high - low)[1:]).all(), width_hz, inferred)
 
-    signs = [
-        -1 if stokes == "U" and str(image.header.get("POLCCONV", "")).strip().upper().startswith("COSMO") else 1
-        for image, _ in sources
-    ]
+    signs = [iau_sign(stokes, image) for image, _ in sources]
     if -1 in signs:
         log.info("%s has POLCCONV = COSMO; the sign of U is changed to the IAU convention.", label)
     factor = np.array([sign * flux_unit(image)[1] for sign, (image, _) in zip(signs, sources, strict=True)], np.float32)

@@ -1,0 +1,92 @@
+"""The `ionosphere` key: the factor Theta by which the ionosphere has multiplied Q + iU in each channel."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+
+from ..errors import InputError
+from ..faraday.band import SPEED_OF_LIGHT_M_S, Band
+from .cubes.channels import SAME_CHANNEL
+from .frequencies import check_frequencies
+from .text_table import read_numbers
+
+_MAX_MODULUS = 1.02  # Theta is a mean of phase factors; FRion integrates it to 1%
+_MIN_MODULUS = 0.01  # below it that integral fails, and the channel is flagged
+_SUBJECT = re.compile(r"(?i)ionosph|\b(frion|rmextract|spinifex|ionfr|tecor)\b")
+_DONE = re.compile(r"(?i)correct|remov|appl(y|ied)|de-?rotat|tecor")
+_DENIED = re.compile(r"(?i)\b(no|not|none|false|without|uncorrected|skip\w*)\b")
+
+
+@dataclass(frozen=True)
+class ConstantIonosphere:
+    rm_radm2: float
+    method: ClassVar[str] = "Constant RM"
+
+    def theta(self, band: Band) -> np.ndarray:
+        """(channel), complex."""
+        return np.exp(2j * self.rm_radm2 * (SPEED_OF_LIGHT_M_S / band.freq_hz) ** 2)
+
+
+@dataclass(frozen=True, eq=False)
+class PredictedIonosphere:
+    """A FRion prediction, in ascending frequency."""
+
+    path: Path
+    freq_hz: np.ndarray
+    values: np.ndarray
+    method: ClassVar[str] = "FRion"
+
+    def theta(self, band: Band) -> np.ndarray:
+        """(channel), complex, or NaN where nothing is left of the signal. Rows are matched by frequency."""
+        rows = np.searchsorted((self.freq_hz[1:] + self.freq_hz[:-1]) / 2, band.freq_hz)
+        missing = np.abs(self.freq_hz[rows] - band.freq_hz) > SAME_CHANNEL * band.width_hz
+        # Finer rows may hit every channel by chance, but they were made for other data.
+        finer = np.median(np.gradient(self.freq_hz)[rows] / band.width_hz) < 0.6
+        if missing.any() or finer:
+            cause = f"none is at {band.freq_hz[missing][0] / 1e6:.7g} MHz" if missing.any() else "they are narrower"
+            raise InputError(
+                f"ionosphere = {self.path} is for other channels: it has {len(self.freq_hz)} from "
+                f"{self.freq_hz[0] / 1e6:.7g} to {self.freq_hz[-1] / 1e6:.7g} MHz, and {cause}. "
+                "Run FRion for the frequencies of this observation."
+            )
+        return np.where(np.abs(self.values[rows]) >= _MIN_MODULUS, self.values[rows], np.nan)
+
+
+Ionosphere = ConstantIonosphere | PredictedIonosphere
+
+
+def open_ionosphere(value: float | str) -> Ionosphere:
+    """From an RM in rad/m2, or the path of a FRion prediction."""
+    if not isinstance(value, str):
+        return ConstantIonosphere(value)
+    table, label = read_numbers(Path(value)), f"ionosphere = {value}"
+    if table.width != 3 or len(table.rows) < 2:
+        raise InputError(
+            f"{label} has {table.width} columns and {len(table.rows)} rows. Give the file that frion_predict writes, "
+            "with a row a channel: Hz, Re Theta and Im Theta. Or give the RM as a number."
+        )
+    freq_hz, theta = table.column(0), table.column(1) + 1j * table.column(2)
+    check_frequencies(freq_hz, label)
+    if not 0 < (largest := np.nanmax(np.abs(theta), initial=0)) <= _MAX_MODULUS:
+        raise InputError(
+            f"{label} has a largest |Theta| of {largest:.3g}, but that of a FRion prediction is above 0 and at most 1. "
+            "Its columns must be Hz, Re Theta and Im Theta."
+        )
+    order = np.argsort(freq_hz)
+    return PredictedIonosphere(Path(value), freq_hz[order], theta[order])
+
+
+def correction_in_history(lines: Iterable[str]) -> str:
+    """The first line that says that the ionosphere was removed; empty if none does."""
+    said = (line for line in lines if _SUBJECT.search(line) and _DONE.search(line) and not _DENIED.search(line))
+    return next(said, "").strip()
+
+
+def method_in_history(line: str) -> str:
+    """What the tables call the correction of which such a line tells."""
+    named = (name for name in ("FRion", "RMextract", "ionFR", "spinifex") if name.lower() in line.lower())
+    return next(named, "Corrected" if line else "Unknown")

@@ -1,0 +1,1 @@
+"""The `sources` key: the spectra of listed positions, taken from cubes."""

@@ -1,0 +1,100 @@
+"""The spectra of a group of sources: weighted means, less the background, with the noise of the ring."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ...faraday.band import Band
+from ...faraday.flags import Flag
+from ..cubes.observation import Observation
+from .aperture import CLEAR_BEAMS, Aperture, Means
+from .ring import MIN_PROBES, Background, Ring, faraday_phases
+
+# The share of the weight that must be on valid pixels. A source on the image's last row has about 0.6.
+_SOURCE_COVER, _PROBE_COVER = 0.4, 0.7
+_WANTED_PROBES = 2 * MIN_PROBES  # in a crowd, those farthest from any source make up this number
+_INNER_BEAMS = 1.15 * CLEAR_BEAMS  # the probes nearest to the source
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Sources near each other on the disk. It travels to a worker."""
+
+    observation: Observation
+    aperture: Aperture
+    subtract: bool  # the background
+    rows: np.ndarray  # in the list
+    pixel: np.ndarray  # (source, 2): x and y
+    to_sky: np.ndarray  # (source, 2, 2): from a step in pixels to degrees east and north
+    clearance_beams: np.ndarray  # (source, probe): the distance to the nearest listed source
+
+
+@dataclass
+class Extracted:
+    """One source, in the cube's unit at each channel's own beam. Arrays are (channel), with NaN for blanks."""
+
+    polarisation: np.ndarray
+    sigma: np.ndarray
+    total: np.ndarray
+    sigma_i: np.ndarray
+    used: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))  # (probe): those that gave the background
+    flags: int = 0
+    confusion: float = 1.0  # the factor in `sigma` for diffuse emission that the background does not follow
+
+
+def _valid(means: Means, source: int) -> tuple[np.ndarray, np.ndarray]:
+    """The source (channel) and its probes (channel, probe), NaN where too many of their pixels are blank."""
+    value, cover, blank = means.value[source], means.cover[source], np.float32(np.nan)
+    return np.where(cover[:, 0] >= _SOURCE_COVER, value[:, 0], blank), np.where(
+        cover[:, 1:] >= _PROBE_COVER, value[:, 1:], blank
+    )
+
+
+def _flux(value: np.ndarray, level: np.ndarray | float, means: Means, source: int) -> np.ndarray:
+    return (value - level) / means.gain[source]
+
+
+def _error(background: Background, means: Means, source: int, subtract: bool) -> np.ndarray:
+    own = 1 / means.cover[source, :, 0].clip(_SOURCE_COVER)
+    return np.sqrt(background.variance * (own + subtract * background.level_share)) / means.gain[source]
+
+
+def _extract(group: Group, ring: Ring, phases: np.ndarray, means: dict[str, Means], source: int) -> Extracted:
+    (q, q_ring), (u, u_ring), subtract = _valid(means["Q"], source), _valid(means["U"], source), group.subtract
+    centre, probes = q + 1j * u, q_ring + np.complex64(1j) * u_ring
+    blank = np.full(len(centre), np.nan)
+    if not (seen := np.isfinite(centre)).any():
+        return Extracted(blank, blank, blank, blank)
+
+    present, clearance = np.isfinite(probes[seen]).mean(0) >= 0.5, group.clearance_beams[source]
+    farthest = np.sort(clearance[present])[-_WANTED_PROBES:].min(initial=np.inf)
+    used = present & (clearance >= min(0.999 * CLEAR_BEAMS, farthest))
+    inner = np.hypot(*group.aperture.probes_beams.T) < _INNER_BEAMS
+    cut = not present[inner].all() or np.median(means["Q"].cover[source, seen, 0]) < _PROBE_COVER
+    flags = Flag.EDGE * cut | Flag.BLENDED * bool(farthest < 0.999 * CLEAR_BEAMS)
+    if used.sum() < MIN_PROBES:
+        flags |= Flag.EDGE
+    else:
+        if "I" in means:
+            used = ring.clip(_valid(means["I"], source)[1], used, np.ones((1, len(centre)), np.float32))
+        used = ring.clip(probes, used, phases)
+
+    background, confusion = ring.diffuse(probes, used, centre, phases) if subtract else (ring.fit(probes, used), 1.0)
+    level = background.level if subtract else 0j
+    polarisation = _flux(q, np.real(level), means["Q"], source) + 1j * _flux(u, np.imag(level), means["U"], source)
+    sigma, total, sigma_i = confusion * _error(background, means["Q"], source, subtract), blank, blank
+    if "I" in means:
+        value, around = _valid(means["I"], source)
+        background = ring.fit(around, background.used)
+        total = _flux(value, background.level if subtract else 0.0, means["I"], source)
+        sigma_i = _error(background, means["I"], source, subtract)
+    return Extracted(polarisation, sigma, total, sigma_i, background.used, int(flags), confusion)
+
+
+def extract(group: Group) -> list[Extracted]:
+    """Each source's answer depends on the others of the list only by where they are."""
+    observation, aperture = group.observation, group.aperture
+    means = aperture.measure(observation, group.pixel, group.to_sky)
+    ring = Ring(aperture.probes_beams, aperture.correlation)
+    phases = faraday_phases(Band.of(observation.freq_hz, observation.stacks["Q"].width_hz))
+    return [_extract(group, ring, phases, means, source) for source in range(len(group.rows))]

@@ -1,0 +1,105 @@
+"""The page of one listed source: its surroundings with the ring that was used, its Stokes I, and its values."""
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from ...faraday.band import SPEED_OF_LIGHT_M_S
+from ...faraday.flags import Flag
+from ...inputs.source_list.extraction import extract
+from ...inputs.source_list.listed import ListedSources
+from ...inputs.source_list.source import ListSource
+from ...inputs.spectrum import Spectrum
+from .saving import DIRTY, RMCLEAN, UNET, Gallery, flux_scale, new_figure
+
+_CUTOUT_SIDE = 64  # samples, at most
+# The text and the column of each line, with its scale. Those that a source lacks are left out.
+_LINES = (
+    ("S/N", "snr", 1),
+    ("RM, rad/m2", "unet_rm", 1),
+    ("Galactic RM", "galactic_rm", 1),
+    ("Residual RM", "unet_rm_residual", 1),
+    ("RMCLEAN's RM", "phiPeakPIfit_rm2", 1),
+    ("Angle, deg", "unet_pol_angle", 1),
+    ("Fraction, %", "unet_frac_pol", 100),
+    ("Fraction under, %", "frac_pol_limit", 100),
+    ("Index of Stokes I", "stokes_i_index", 1),
+    ("Components", "unet_n_components", 1),
+    ("P(complex)", "cnn_p_complex", 1),
+    ("Leakage removed, %", "leakage_removed", 100),
+    ("Errors widened by", "confusion", 1),
+)
+
+
+def _cutouts(listed: ListedSources, row: int, rm_radm2: float) -> tuple[dict[str, np.ndarray], list[float]]:
+    """Band averages of the uncorrected cubes, by their titles; and their extent in pixels."""
+    observation, reach = listed.observation, int(1.25 * np.abs(listed.aperture.probes).max())
+    step = 1 + 2 * reach // _CUTOUT_SIDE
+    xs, ys = (
+        slice(max(0, round(middle) - reach), min(length, round(middle) + reach + 1), step)
+        for middle, length in zip(listed.pixel[row], observation.grid.shape[::-1], strict=True)
+    )
+    q, u = observation.read(ys, xs)
+    turn = np.exp(-2j * rm_radm2 * (SPEED_OF_LIGHT_M_S / observation.freq_hz) ** 2).astype(np.complex64)
+    cubes = {"Stokes I": observation.stacks["I"].read(ys, xs)} if "I" in observation.stacks else {}
+    found = {title: np.ma.masked_invalid(cube).mean(0) for title, cube in cubes.items()}
+    found[f"|F| at RM {rm_radm2:.0f}"] = np.abs(np.ma.masked_invalid((q + 1j * u) * turn[:, None, None]).mean(0))
+    edges = [(part.start - step / 2, range(part.stop)[part][-1] + step / 2) for part in (xs, ys)]
+    return found, [*edges[0], *edges[1]]
+
+
+def _draw_cutout(
+    axes: Axes, image: np.ndarray, extent: list[float], listed: ListedSources, row: int, used: np.ndarray
+) -> None:
+    low, high = np.percentile(np.ma.compressed(image), [2, 95]) if np.ma.count(image) else (0, 1)
+    axes.imshow(image, origin="lower", extent=tuple(extent), cmap="gray_r", vmin=low, vmax=high + (high - low))  # type: ignore[arg-type]
+    probes = listed.pixel[row] + listed.aperture.probes
+    axes.plot(*probes[used].T, ".", color=UNET, ms=4)
+    axes.plot(*probes[~used].T, "x", color=RMCLEAN, ms=3)
+    axes.plot(*listed.pixel.T, "o", mfc="none", color="#009e73", ms=9)
+    axes.set(xlim=extent[:2], ylim=extent[2:], xlabel="x (pixel)", ylabel="y (pixel)")
+
+
+def _draw_total(axes: Axes, spectrum: Spectrum, unit: str) -> None:
+    q, u, sigma, total, _ = spectrum.values
+    factor, unit = flux_scale(float(np.nanmax(np.abs(spectrum.values))), unit)
+    curves = (total, "black", "I"), (np.hypot(q, u), UNET, "|Q + iU|"), (sigma, DIRTY, "noise")
+    for values, colour, name in curves:
+        if np.isfinite(values).any():
+            axes.plot(spectrum.freq_hz / 1e6, factor * values, ".", ms=3, color=colour, label=name)
+    axes.set(xlabel="Frequency (MHz)", ylabel=f"Flux density ({unit})" if unit else "Flux density", yscale="log")
+    axes.legend(frameon=False, fontsize=8)
+
+
+def _text(values: dict) -> str:
+    lines = []
+    for words, name, scale in _LINES:
+        if np.isfinite(value := scale * values.get(name, np.nan)):
+            error = scale * values.get(f"{name}_err", np.nan)
+            lines.append(f"{words:<19}{value:.4g}" + (f" \u00b1 {error:.2g}" if np.isfinite(error) else ""))
+    return "\n".join([*lines, *(f"{'Flag':<19}{flag.name}" for flag in Flag(int(values["flags"])))])
+
+
+def draw_source(gallery: Gallery, name: str, source: ListSource, row: int, values: dict) -> None:
+    """`values` are those of its row in spectra.fits. A source without data has no page."""
+    listed, spectrum = source.listed, source.spectra[row]
+    if not np.isfinite(values["snr"]):
+        return
+    rms = [values.get(key, np.nan) for key in ("unet_rm", "phiPeakPIfit_rm2", "FDF_peakRM")]
+    images, extent = _cutouts(listed, row, float(next(filter(np.isfinite, rms), 0.0)))
+    (extracted,) = extract(listed.group(np.array([row])))
+    figure = new_figure(10, 7)
+    panels = figure.subplot_mosaic([[*images, "text"], ["spectrum"] * (len(images) + 1)], height_ratios=[1.3, 1])  # type: ignore[call-overload]
+    for title, image in images.items():
+        _draw_cutout(panels[title], image, extent, listed, row, extracted.used)
+        panels[title].set_title(title, fontsize=10)
+    panels["text"].text(0, 1, _text(values), family="monospace", size=9, va="top")
+    panels["text"].set_axis_off()
+    _draw_total(panels["spectrum"], spectrum, source.unit)
+    title = f"{spectrum.name}, ICRS {listed.positions[row].to_string('hmsdms', precision=1)}"
+    figure.suptitle(title, parse_math=False)
+    gallery.save(
+        name,
+        figure,
+        f"{spectrum.name}: the cubes before any correction, and the corrected spectrum. Circles are listed sources. "
+        "Dots gave the background and the noise; crosses were left out.",
+    )

@@ -1,0 +1,172 @@
+"""Leakage and the ionosphere, for every kind of input. What is put in on top of a sky must come out again."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from astropy.io import fits
+from astropy.table import Table
+from astropy.wcs import WCS
+from fields import BAND, FLUX, RM, SHAPE, SIGMA, X, Y, edit, point_source, refusal, run, set_cards, write
+from FRion.correct import apply_correction_to_files
+from signals import C, component
+
+import rmdl_task
+from rmdl_task.faraday.telescopes import even_band
+from rmdl_task.inputs.ionosphere import correction_in_history
+from rmdl_task.parset.reader import read_settings
+from rmdl_task.tools.mock_cubes import mock_header
+
+LAMBDA_SQ = (C / BAND.freq_hz) ** 2
+# An RM that drifts from -2 to -12 rad/m2 in the course of the observation.
+THETA = np.exp(-14j * LAMBDA_SQ) * np.sinc(10 * LAMBDA_SQ / np.pi)
+CUBE_WCS = WCS(mock_header(BAND, "Q", SHAPE)).celestial
+BOX = {"region": [X - 3, Y - 2, X + 4, Y + 2]}
+PIXEL = (2, 3)
+
+
+def write_prediction(freq_hz=BAND.freq_hz, theta=THETA):
+    np.savetxt("frion.txt", np.c_[freq_hz, theta.real, theta.imag])
+    return "frion.txt"
+
+
+def noise_file():
+    np.savetxt("noise.txt", np.full(len(BAND), SIGMA))
+    return {"noise_file": "noise.txt"}
+
+
+def leakage(x, y, freq_hz):
+    """Linear in each, so that interpolation is exact."""
+    return (0.03 + 0.002 * (x - X) - 0.04j + 0.003j * (y - Y)) * freq_hz / 1e9
+
+
+def write_leakage(form, freq_hz=(0.85e9, 1.2e9, 1.55e9)):
+    wcs, shape = CUBE_WCS, SHAPE
+    if form == "galactic":
+        wcs, shape, centre = WCS(naxis=2), (21, 21), CUBE_WCS.pixel_to_world(X, Y).galactic
+        wcs.wcs.ctype, wcs.wcs.crval = ["GLON-TAN", "GLAT-TAN"], [centre.l.deg, centre.b.deg]
+        wcs.wcs.cdelt, wcs.wcs.crpix = [-0.005, 0.005], [10.3, 11.4]
+    pixels = CUBE_WCS.world_to_pixel(wcs.pixel_to_world(*np.indices(shape)[::-1]))
+    values, header = leakage(*pixels, np.array(freq_hz)[::-1, None, None]), wcs.to_header()
+    header.update(WCSAXES=3, CTYPE3="FREQ", CRPIX3=1, CRVAL3=freq_hz[-1], CDELT3=freq_hz[0] - freq_hz[1])
+    header.update(BUNIT="%" if form == "percent" else "")
+    for stokes, part in (("q", values.real), ("u", values.imag)):
+        fits.writeto(f"l{stokes}.fits", part * (100 if form == "percent" else 1), header, overwrite=True)
+    return {"leakage_q": "lq.fits", "leakage_u": "lu.fits"}
+
+
+def spoilt(theta):
+    polarisation, total = point_source()
+    share = leakage(*np.indices(SHAPE)[::-1], BAND.freq_hz[:, None, None])
+    return polarisation * theta[:, None, None] + share * total, total
+
+
+@pytest.mark.parametrize("form", ["same_grid", "galactic", "percent"])
+def test_every_stage_sees_the_sky_again(form):
+    keys = {**BOX, **noise_file(), "stages": "synthesis, unet"}
+    clean = run(**write(), **keys, out_dir="clean")
+    found = run(**write(*spoilt(np.exp(-8j * LAMBDA_SQ))), **write_leakage(form), ionosphere=-4, **keys)
+    for name, tolerance in (("unet_rm", 0.01), ("FDF_peakRM", 0.01), ("unet_pol_angle", 0.05), ("FDF_maxPI", 1e-5)):
+        assert found[name][PIXEL] == pytest.approx(clean[name][PIXEL], abs=tolerance), name
+    header = found.header("unet_rm")
+    assert (header["LEAKCORR"], header["IONO_RM"], clean.header("unet_rm")["IONOCORR"]) == (True, -4, False)
+
+
+def test_a_prediction_does_what_frion_does_and_never_twice():
+    polarisation, total = point_source()
+    keys = write(polarisation * THETA[:, None, None], total) | BOX
+    ours = run(**keys, **noise_file(), ionosphere=write_prediction(BAND.freq_hz[::-1], THETA[::-1]), catalogue=True)
+    apply_correction_to_files("Q.fits", "U.fits", write_prediction(), "Qc.fits", "Uc.fits")
+    np.savetxt("raised.txt", SIGMA / np.abs(THETA))
+    keys |= {"stokes_q": "Qc.fits", "stokes_u": "Uc.fits", "noise_file": "raised.txt"}
+    theirs = run(**keys, out_dir="theirs", catalogue=True)
+    for name in ("noise", "snr", "unet_rm", "unet_rm_err", "unet_pol_int"):
+        assert ours[name][PIXEL] == pytest.approx(theirs[name][PIXEL], rel=2e-3), name
+    assert ours.header("snr")["LAMSQ0"] == pytest.approx(theirs.header("snr")["LAMSQ0"])
+    for name in ("ionosphere", "noise_chan"):
+        assert ours["catalogue"][name][0] == pytest.approx(theirs["catalogue"][name][0])
+    with pytest.raises(rmdl_task.InputError, match="already corrected"):
+        run(**keys, ionosphere=1)
+
+
+def test_spectra_and_arrays_are_corrected_alike():
+    total = 10 * FLUX * (BAND.freq_hz / 1e9) ** -0.7
+    seen = FLUX * component(BAND, RM, 0.4)[:, 0] * THETA + (0.03 - 0.04j) * total
+    errors = np.full((len(BAND), 3), [10 * SIGMA, SIGMA, SIGMA])
+    np.savetxt("a.txt", np.c_[BAND.freq_hz, total, seen.real, seen.imag, errors][1:])
+    Path("where.csv").write_text(
+        "name,ra,dec\na," + CUBE_WCS.pixel_to_world(X, Y).icrs.to_string(precision=8).replace(" ", ",")
+    )
+    keys = {"leakage_q": "3%", "leakage_u": -0.04, "ionosphere": write_prediction(), "stages": "unet", "phi_max": 300}
+    row = Table.read(run(spectra="a.txt", **keys)["files"]["spectra"])[0]
+    arrays = [values[1:] for values in (BAND.freq_hz, seen.real, seen.imag, errors[:, 1], total, errors[:, 0])]
+    found = rmdl_task.analyse(*arrays, **keys)
+    variance = (SIGMA**2 + 0.05**2 * (10 * SIGMA) ** 2 / 2) / np.abs(THETA[1:]) ** 2
+    for each in (row, found):
+        assert each["noise"] == pytest.approx((1 / variance).sum() ** -0.5, rel=1e-4)
+        assert each["lambda0_sq"] == pytest.approx(np.average(LAMBDA_SQ[1:], weights=1 / variance), rel=1e-4)
+        assert (each["unet_rm"], each["unet_pol_angle"]) == pytest.approx((RM, np.degrees(0.4)), abs=0.1)
+
+    maps = write_leakage("galactic")
+    seen += (leakage(X, Y, BAND.freq_hz) - (0.03 - 0.04j)) * total
+    np.savetxt("a.txt", np.c_[BAND.freq_hz, total, seen.real, seen.imag, errors])
+    row = Table.read(run(spectra="a.txt", positions="where.csv", **keys | maps)["files"]["spectra"])[0]
+    assert (row["unet_rm"], row["unet_n_components"]) == pytest.approx((RM, 1), abs=0.1)
+    with pytest.raises(rmdl_task.InputError, match="no positions"):
+        run(spectra="a.txt", **maps)
+
+
+def test_where_the_leakage_is_unknown_nothing_is_given(caplog):
+    keys = write(*spoilt(np.ones(len(BAND)))) | write_leakage("same_grid")
+    edit(["lq"], lambda file: file[0].data[..., X + 1 :].fill(np.nan))
+    found = run(**keys, **BOX, **noise_file())
+    assert (found["flags"][:, 4:] & 1).all() and not (found["flags"][:, :4] & 1).any()
+    assert "unknown at 50%" in caplog.text
+
+
+def far_away():
+    keys = write_leakage("galactic")
+    set_cards(["lq", "lu"], CRVAL2=10.0)
+    return keys
+
+
+def in_percent_unlabelled():
+    keys = write_leakage("percent")
+    set_cards(["lq"], BUNIT="")
+    return keys
+
+
+def two_columns():
+    np.savetxt("rms.txt", np.c_[np.arange(5), np.ones(5)])
+    return {"ionosphere": "rms.txt"}
+
+
+REFUSED = {
+    "other_band": (lambda: {"ionosphere": write_prediction(BAND.freq_hz + 1e8)}, "other channels"),
+    "cut_short": (lambda: {"ionosphere": write_prediction(BAND.freq_hz[:-1], THETA[:-1])}, "none is at 1487.5"),
+    "finer": (lambda: {"ionosphere": write_prediction(even_band(9e8, 15e8, 72).freq_hz, np.ones(72) + 0j)}, "narrower"),
+    "not_theta": (lambda: {"ionosphere": write_prediction(theta=3 * THETA)}, "|Theta|"),
+    "time_series": (two_columns, "2 columns"),
+    "no_stokes_i": (lambda: {"leakage_q": 0.01, "stokes_i": None}, "Give Stokes I"),
+    "narrow_leakage": (lambda: write_leakage("same_grid", (0.9e9, 1e9, 1.1e9)), "covers them"),
+    "far_away": (far_away, "overlap"),
+    "percent": (in_percent_unlabelled, "percent"),
+    "one_map_twice": (lambda: write_leakage("same_grid") | {"leakage_u": "lq.fits"}, "same data"),
+    "no_such_file": (lambda: {"leakage_q": "nowhere.fits"}, "no such file"),
+}
+
+
+@pytest.mark.parametrize(("make", "words"), REFUSED.values(), ids=REFUSED)
+def test_refusals(make, words):
+    assert words in refusal(**write() | make())
+
+
+@pytest.mark.parametrize("typed", ["leakage_q=0,003", "leakage_u=2", "ionosphere=2.5 rad/m2", "ionosphere=inf"])
+def test_doubtful_numbers_are_refused(typed):
+    with pytest.raises(rmdl_task.InputError, match="decimal point"):
+        read_settings(None, dict([typed.split("=")]))
+
+
+def test_only_a_history_that_claims_the_correction_counts():
+    assert correction_in_history(["Imaged", "Ionospheric RM removed with spinifex"])
+    assert not correction_in_history(["Not corrected for the ionosphere", "ionosphere = quiet", "Corrected the beam"])
