@@ -13,7 +13,7 @@ from rmdl_task.parset import values
 
 ROOT = Path(__file__).parent.parent
 # Each may import those before it.
-LAYERS = ["errors", "version", "garbage", "faraday", "networks", "parset", "analysis", "inputs", "outputs", "driver"]
+LAYERS = ["errors", "version", "runtime", "faraday", "networks", "parset", "analysis", "inputs", "outputs", "driver"]
 LAYERS += ["tools", "make_weights", "task", "casa", "cli", "__main__", "__init__"]
 BARE = {"errors", "faraday", "networks", "make_weights"}
 

@@ -31,7 +31,7 @@ def arguments(keys):
 
 @pytest.fixture
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(plan, "tile_size", lambda setup, products, spectra: 4 * round(spectra**0.5))
+    monkeypatch.setattr(plan, "tile_size", lambda settings, setup, products, spectra: 4 * round(spectra**0.5))
 
 
 def test_a_finished_run_is_not_repeated_and_not_replaced_unasked(caplog):

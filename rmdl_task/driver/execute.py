@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from itertools import islice
@@ -17,9 +17,12 @@ import torch
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-from ..networks.device import choose_device
+from ..analysis.stages import stage_class
+from ..networks.device import choose_device, use_full_precision
 from ..parset.options import Settings
 from ..parset.values import size_bytes
+from ..runtime.garbage import importing, old_objects_spared
+from ..runtime.heap import keep_freed_memory, return_freed_memory
 from .cluster import DaskCluster
 
 log = logging.getLogger(__name__)
@@ -27,7 +30,9 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 _POLL_S = 1  # how soon a cluster that grows or fails is noticed
 _LOG_EVERY_S = 10
-_GPU_PROCESSES = 4  # each holds a CUDA context and up to a fifth of the device's memory
+# Threads, each with a tile. While one user of the GPU waits for its results or for RM-Tools, the other computes.
+GPU_READERS, GPU_USERS = 2, 2
+_NUFFT_THREADS = "OMP_NUM_THREADS"  # RM-Tools' NUFFT heeds nothing else
 _WORKER_BYTES = 100e6  # the least in which a worker's tiles are still large enough to be fast
 
 
@@ -37,22 +42,54 @@ def worker_count(settings: Settings) -> int:
     return settings.workers or max(1, min(cores, int(size_bytes(settings.memory_limit) / _WORKER_BYTES)))
 
 
+def feeds_gpu(settings: Settings) -> bool:
+    """Whether the tiles go through a GPU of this machine."""
+    return not settings.scheduler and choose_device(settings.device).type == "cuda"
+
+
 def jobs_at_once(settings: Settings) -> int:
     """How many tiles this machine works on at a time."""
-    if choose_device(settings.device).type == "cpu":
-        return worker_count(settings)
-    return min(worker_count(settings), _GPU_PROCESSES) if "synthesis" in settings.stages else 2
+    return GPU_READERS + GPU_USERS if feeds_gpu(settings) else worker_count(settings)
 
 
 @contextmanager
 def threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
+    """Within the block, torch and the libraries under numpy and RM-Tools use this many."""
+    before, variable = torch.get_num_threads(), os.environ.get(_NUFFT_THREADS)
     torch.set_num_threads(count)
+    os.environ[_NUFFT_THREADS] = str(count)
     try:
         with threadpool_limits(count):
             yield
     finally:
         torch.set_num_threads(before)
+        os.environ.pop(_NUFFT_THREADS, None)
+        os.environ.update({} if variable is None else {_NUFFT_THREADS: variable})
+
+
+def prepare_process() -> Callable[[], None]:
+    """Sets what every process that analyses needs. Returns a function that undoes it."""
+    keep_freed_memory()
+    restore_precision = use_full_precision()
+
+    def undo() -> None:
+        restore_precision()
+        return_freed_memory()
+
+    return undo
+
+
+@contextmanager
+def prepared(settings: Settings) -> Iterator[None]:
+    """Readies the main process for a run, and leaves it afterwards as the calling program had it."""
+    with importing():  # once here, and not in each forked worker
+        for name in settings.stages:
+            stage_class(name)
+    undo = prepare_process()
+    try:
+        yield
+    finally:
+        undo()
 
 
 def _start_worker(parent: int) -> None:
@@ -64,43 +101,38 @@ def _start_worker(parent: int) -> None:
         os._exit(1)
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    os.environ["OMP_NUM_THREADS"] = "1"  # for RM-Tools' NUFFT, which heeds nothing else
+    os.environ[_NUFFT_THREADS] = "1"
     torch.set_num_threads(1)
     threadpool_limits(1)
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _forked_pool(workers: int) -> Executor:
-    """Forked workers start with torch already imported."""
+def process_pool(workers: int) -> Executor:
+    """Local workers on one thread each. On Linux they are forked, and so start with torch already imported."""
+    if sys.platform != "linux":
+        import loky
+
+        return loky.ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(os.getpid(),))
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (os.getpid(),))
     # The first job forks them all. OpenMP hangs in a fork of a thread that has used it, so a new thread submits it.
     starter = threading.Thread(target=pool.submit, args=(int,))
-    starter.start()
-    starter.join()
+    with old_objects_spared():  # a worker's first collection would copy every page that holds an object
+        starter.start()
+        starter.join()
     return pool
 
 
 def _executor(settings: Settings, jobs: int, stack: ExitStack) -> tuple[Executor | None, Callable[[], int]]:
-    """With a function that gives how many jobs it can run at once just now."""
+    """With a function that gives how many jobs it should hold just now."""
+    # Twice the workers keeps them busy, and bounds the results held in memory.
     if settings.scheduler:
         cluster = DaskCluster(settings.scheduler, stack)
-        return cluster.client.get_executor(pure=False), cluster.threads
-    on_gpu = choose_device(settings.device).type == "cuda"
-    workers = min(jobs_at_once(settings), jobs)
-    executor: Executor
-    if workers <= 1:
+        return cluster.client.get_executor(pure=False), lambda: 2 * cluster.threads()
+    if (workers := min(jobs_at_once(settings), jobs)) <= 1:
         return None, lambda: 1
-    if on_gpu and "synthesis" not in settings.stages:
-        # One thread reads while another keeps the GPU busy. Only RM-Tools needs processes.
-        executor = ThreadPoolExecutor(workers)
-    elif sys.platform == "linux" and not on_gpu:
-        executor = _forked_pool(workers)
-    else:
-        import loky
-
-        executor = loky.ProcessPoolExecutor(workers, initializer=_start_worker, initargs=(os.getpid(),))
-    stack.enter_context(executor)
-    return executor, lambda: workers
+    if feeds_gpu(settings):
+        return stack.enter_context(ThreadPoolExecutor(workers)), lambda: workers + 1
+    return stack.enter_context(process_pool(workers)), lambda: 2 * workers
 
 
 def _completed(
@@ -116,17 +148,16 @@ def _completed(
         flying: dict[Future, Job] = {}
         stack.callback(lambda: [future.cancel() for future in flying])
         while True:
-            # Twice the workers keeps them busy, and bounds the results held in memory.
-            flying |= {
-                executor.submit(function, job): job for job in islice(waiting, max(0, 2 * capacity() - len(flying)))
-            }
+            flying |= {executor.submit(function, job): job for job in islice(waiting, max(0, capacity() - len(flying)))}
             if not flying:
                 return
             for future in wait(flying, _POLL_S, FIRST_COMPLETED).done:
                 yield flying.pop(future), future.result()
 
 
-def execute(function: Callable[[Job], Result], jobs: Sequence[Job], settings: Settings) -> Iterator[tuple[Job, Result]]:
+def execute(
+    function: Callable[[Job], Result], jobs: Sequence[Job], settings: Settings
+) -> Generator[tuple[Job, Result], None, None]:
     """Results in the order in which they finish, with a progress bar on a terminal and log lines elsewhere."""
     logged_at, on_terminal = time.monotonic(), sys.stderr.isatty()
     tqdm.monitor_interval = 0  # its thread must not be alive when workers are forked

@@ -9,6 +9,7 @@ from pathlib import Path
 from ..errors import InputError
 from ..parset.options import Settings
 from ..parset.render import parset_text
+from ..runtime.garbage import importing
 from ..version import VERSION
 from .folder import LOG, PARSET, OutputFolder
 
@@ -63,11 +64,14 @@ def run_job(settings: Settings) -> dict[str, Path]:
             )
             return folder.files()
         # Torch is imported only now, so that a repeated or refused run ends at once.
-        from ..networks.device import choose_device
-        from .files import stage_products
+        with importing():
+            from ..networks.device import choose_device
+            from .execute import prepared
+            from .files import stage_products
 
         log.info("rmdl_task %s: %s on %s.", VERSION, ", ".join(settings.stages), choose_device(settings.device))
-        delivery, summary = stage_products(settings, folder)
+        with prepared(settings):
+            delivery, summary = stage_products(settings, folder)
         text = "\n".join(["Finished.", *summary.lines(folder.path)])
         folder.staged(PARSET).write_text(parset_text(delivery.settings), encoding="utf-8")
         folder.staged(LOG).write_text(f"{record.getvalue()}{text}\n", encoding="utf-8", errors="backslashreplace")

@@ -23,9 +23,13 @@ from .execute import jobs_at_once, threads, worker_count
 from .training_sample import sample_spectra
 
 _TILES_WANTED = 32  # so that workers share the load, and a killed run loses little
+_TILES_A_WORKER = 4  # so that few stand idle while the last tiles finish
+# How many workers Dask will have is not known beforehand, and a resumed run must have the same tiles as before.
+_DASK_WORKERS = 256
 # Voxels a tile: below the first, the cost of each step's call shows; above the second, nothing more is gained.
-_TILE_VOXELS = {"cpu": (2**17, 2**21), "cuda": (2**22, 2**25)}
+_CPU_TILE_VOXELS, _GPU_TILE_VOXELS = (2**17, 2**21), (2**22, 2**25)
 _LARGEST_TILE_FLOOR = 2**14  # spectra, so that with many channels a tile's detections still fill a batch
+_RMCLEAN_TILE = 2**11  # spectra; RMCLEAN takes a millisecond for each, so even this many are worth a worker
 _VOXEL_BYTES, _PRODUCT_COPIES = 64, 5  # at the peak of reading and detection, and of writing
 
 
@@ -39,13 +43,21 @@ class Plan:
     foreground_origin: str
 
 
-def tile_size(setup: Setup, products: list[Product], spectra: int) -> int:
-    """How many of a band's `spectra` a tile holds."""
-    channels, (smallest, largest) = len(setup.band), _TILE_VOXELS[choose_device(setup.device).type]
+def tile_size(settings: Settings, setup: Setup, products: list[Product], spectra: int) -> int:
+    """How many of a band's `spectra` a tile holds. On up to 8 local workers, only their memory makes a difference."""
+    channels, on_gpu = len(setup.band), choose_device(setup.device).type == "cuda"
+    smallest, largest = (voxels / channels for voxels in _CPU_TILE_VOXELS)
+    if "rmclean" in setup.stages:
+        smallest = min(smallest, _RMCLEAN_TILE)
+    workers = settings.workers or _DASK_WORKERS if settings.scheduler else jobs_at_once(settings)
+    if on_gpu:
+        # Its batches should be large, but not so that it waits while the only tile is read.
+        ideal, largest = (voxels / channels for voxels in _GPU_TILE_VOXELS)
+        smallest = max(smallest, min(ideal, spectra / workers))
+    wanted = spectra / max(_TILES_WANTED, _TILES_A_WORKER * workers)
     product_bytes = sum(product.bytes_each(len(setup.depths_radm2)) for product in products)
     fitting = setup.batch_bytes / (_VOXEL_BYTES * channels + _PRODUCT_COPIES * product_bytes)
-    wanted = np.clip(spectra / _TILES_WANTED, smallest / channels, max(largest / channels, _LARGEST_TILE_FLOOR))
-    return int(max(1, min(fitting, wanted)))
+    return int(max(1, min(fitting, np.clip(wanted, smallest, max(largest, _LARGEST_TILE_FLOOR)))))
 
 
 def _model_store(settings: Settings, setup: Setup) -> ModelStore:
@@ -89,7 +101,7 @@ def make_plan(settings: Settings, source: Source, scratch: Path, extras: tuple[s
         store.check()
     products = planned_products(settings, source.has_stokes_i, foreground is not None, extras)
     by_band: dict[Band, Setup] = {setup.band: setup for setup in setups}
-    tiles = source.tiles(lambda band, spectra: tile_size(by_band[band], products, spectra))
+    tiles = source.tiles(lambda band, spectra: tile_size(settings, by_band[band], products, spectra))
     if len(setups) == 1:
         (setup,) = setups
         settings = replace(

@@ -1,8 +1,11 @@
 """The one way through: each tile of a plan is read, analysed and handed to a sink."""
 
+import threading
 import uuid
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,45 +17,58 @@ from ..analysis.setup import Setup
 from ..inputs.source import Source, Tile
 from ..outputs.sink import Record, RowSink, Sink
 from ..parset.options import Settings
-from .execute import execute
+from ..parset.values import size_bytes
+from .execute import GPU_USERS, execute, feeds_gpu, prepared, process_pool, worker_count
+from .gpu import CPU_STAGES, CPUWorkers
 from .plan import Plan, make_plan, with_models
+from .recipes import forget_recipes, recipe_for
 
-_recipes: dict[tuple[str, int], Recipe] = {}
+_GPU = threading.Semaphore(GPU_USERS)
+_WCS = threading.Lock()  # wcslib is not safe among threads
 
 
 @dataclass(frozen=True, eq=False)
 class Job:
     """What travels to a worker, which reads its own tile."""
 
-    run: str  # tells this run's recipes from those that a long-lived worker has built before
+    run: str  # see `RecipeKey`
     setup: Setup
     tile: Tile
 
 
-def analyse_tile(job: Job) -> Results:
-    """Tiles come band by band, so a worker keeps only its latest recipe."""
+def analyse_tile(job: Job, on_gpu: bool = False, workers: CPUWorkers | None = None) -> Results:
+    """Reads the tile and applies the recipe. `on_gpu` limits how many threads do the second at once."""
     key, seconds = (job.run, job.tile.band_number), Timings()
-    if (recipe := _recipes.get(key)) is None:
-        _recipes.clear()
-        with seconds.of("planning"):
-            recipe = _recipes[key] = Recipe(job.setup)
+    with seconds.of("planning"):
+        recipe = recipe_for(key, partial(workers.recipe, key, job.setup) if workers else partial(Recipe, job.setup))
     with seconds.of("reading"):
         batch = job.tile.read()
-    results = recipe(batch)
+    with _GPU if on_gpu else nullcontext():
+        results = recipe(batch)
     results.seconds.add(seconds)
     if len(rows := results.components):
-        for name, values in job.tile.locate(rows["x"]).items():
+        with _WCS:
+            located = job.tile.locate(rows["x"])
+        for name, values in located.items():
             rows[name] = values
     return results
 
 
 def process(plan: Plan, tiles: Sequence[Tile], sink: Sink, seconds: Timings) -> Iterator[tuple[Tile, Record]]:
     """Runs these tiles of the plan on its workers. Yields each with the sink's record of it, as they finish."""
-    run = uuid.uuid4().hex
-    jobs = [Job(run, plan.setups[tile.band_number], tile) for tile in tiles]
-    for job, results in execute(analyse_tile, jobs, plan.settings):
-        seconds.add(results.seconds)
-        yield job.tile, sink.add(job.tile, results)
+    settings, run, workers = plan.settings, uuid.uuid4().hex, None
+    jobs, on_gpu = [Job(run, plan.setups[tile.band_number], tile) for tile in tiles], feeds_gpu(settings)
+    with ExitStack() as stack:
+        stack.callback(forget_recipes)
+        if on_gpu and set(CPU_STAGES) & set(settings.stages):
+            # The fit's half of the memory limit is free, since the fit is on the GPU.
+            count = worker_count(settings)
+            batch_bytes = int(size_bytes(settings.memory_limit) / 2 / count)
+            workers = CPUWorkers(stack.enter_context(process_pool(count)), batch_bytes)
+        finished = execute(partial(analyse_tile, on_gpu=on_gpu, workers=workers), jobs, settings)
+        for job, results in stack.enter_context(closing(finished)):
+            seconds.add(results.seconds)
+            yield job.tile, sink.add(job.tile, results)
 
 
 def process_in_memory(
@@ -63,7 +79,7 @@ def process_in_memory(
     Returns:
         Its setup; and the products by name, with the row as their first axis, and `components`.
     """
-    with TemporaryDirectory() as scratch:
+    with TemporaryDirectory() as scratch, prepared(settings):
         plan = with_models(make_plan(settings, source, Path(scratch), extras))
         sink = RowSink(plan.products, plan.setups)
         records = (record for _, record in process(plan, plan.tiles, sink, Timings()))

@@ -1,4 +1,4 @@
-"""Choosing a torch device, and fitting batches into its memory."""
+"""Choosing a torch device and its precision, and fitting batches into its memory."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -24,6 +24,31 @@ def choose_device(name: str) -> torch.device:
             "Use device = auto or cpu, or install a CUDA build of torch on a machine with a GPU."
         )
     return device
+
+
+def _precision_switches() -> list[tuple[object, str, object]]:
+    """Each owner, the name of its switch, and the value for full float32."""
+    cuda, cudnn, mkldnn = (getattr(torch.backends, name) for name in ("cuda", "cudnn", "mkldnn"))
+    if not hasattr(cudnn, "conv"):  # before torch 2.9
+        return [(cuda.matmul, "allow_tf32", False), (cudnn, "allow_tf32", False)]
+    return [(owner, "fp32_precision", "ieee") for owner in (cuda.matmul, cudnn.conv, mkldnn.matmul, mkldnn.conv)]
+
+
+def use_full_precision() -> Callable[[], None]:
+    """Forbids TF32 and bfloat16 in float32 products and convolutions. Returns a function that undoes it.
+
+    Torch's default on a GPU keeps 10 bits in convolutions, and a calling program may have asked for the same in
+    products. Results would then differ between devices.
+    """
+    switches = _precision_switches()
+    before = [getattr(owner, name) for owner, name, _ in switches]
+
+    def put(values: list[object]) -> None:
+        for (owner, name, _), value in zip(switches, values, strict=True):
+            setattr(owner, name, value)
+
+    put([value for _, _, value in switches])
+    return lambda: put(before)
 
 
 def batch_size(device: torch.device, bytes_each: int, host_bytes: int) -> int:

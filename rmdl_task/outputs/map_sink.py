@@ -12,6 +12,7 @@ from ..faraday.flags import Flag
 from ..inputs.cubes.source import CubeSource, CubeTile
 from ..inputs.ionosphere import method_in_history
 from ..inputs.positions import pixel_of, read_positions
+from ..runtime.garbage import importing
 from .file_sink import DEFAULT_SPECTRA, Delivery, FileSink, Records
 from .fits_writer import ImageFile
 from .headers import field_header, product_header
@@ -32,9 +33,10 @@ class MapSink(FileSink):
         self.field, self.delivery = source.field, delivery
         self.positions = read_positions(delivery.settings.positions) if delivery.settings.positions else None
         self.files: dict[str, ImageFile] = {}
+        self._depths = len(delivery.setups[0].depths_radm2)
 
     def _planes(self, product: Product) -> tuple[int, ...]:
-        return product.planes(len(self.delivery.setups[0].depths_radm2))
+        return product.planes(self._depths)
 
     def _header(self) -> fits.Header:
         observation = self.field.observation
@@ -51,9 +53,8 @@ class MapSink(FileSink):
         return [*images, "b_vectors.reg", "b_vectors.crtf", *super().file_names()]
 
     def bytes_needed(self) -> int:
-        depths = len(self.delivery.setups[0].depths_radm2)
         return int(np.prod(self.field.grid.shape)) * sum(
-            product.bytes_each(depths) for product in self.delivery.products
+            product.bytes_each(self._depths) for product in self.delivery.products
         )
 
     def layout(self) -> str:
@@ -144,9 +145,10 @@ class MapSink(FileSink):
         write_catalogues(self.delivery, entries, (record["components"] for record in records()))
 
     def _draw(self, summary: Summary) -> None:
-        from .figures import charts, sky_maps
-        from .figures.saving import Gallery
-        from .figures.spectrum import draw_spectrum
+        with importing():
+            from .figures import charts, sky_maps
+            from .figures.saving import Gallery
+            from .figures.spectrum import draw_spectrum
 
         field, maps, settings, setup = self.field, self._maps, self.delivery.settings, self.delivery.setups[0]
         observation, gallery = field.observation, Gallery(self.delivery.folder, settings.prefix)

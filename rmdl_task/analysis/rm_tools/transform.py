@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from RMutils.util_RM import do_rmsynth_planes
 
 from ...faraday.band import Band
-from ...garbage import old_objects_spared
+from ...runtime.garbage import old_objects_spared
 
 _MATRIX_CHANNELS, _MATRIX_CELLS = 512, 2**22  # beyond these, RM-Tools' NUFFT is faster or the matrix too large
 # A Faraday spectrum holds no detail finer than the span of lambda^2 allows. With samples twice as close as that needs,

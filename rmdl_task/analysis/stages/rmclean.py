@@ -10,7 +10,7 @@ from ..rm_tools.complexity import second_moment_radm2, sigma_add
 from ..rm_tools.hogbom import Loop
 from ..rm_tools.rmclean import rmclean
 from ..rm_tools.synthesis import Weighted
-from .synthesis import RMToolsStage
+from .synthesis import Chunk, Products, RMToolsStage
 
 
 class RMCleanStage(RMToolsStage):
@@ -31,22 +31,23 @@ class RMCleanStage(RMToolsStage):
             ]
         )
 
-    def run(self, batch: Batch, detections: list[Detections], results: Results) -> None:
-        setup = self.setup
+    def products(self, chunk: Chunk) -> Products:
+        setup, (part, noise) = self.setup, chunk
         loop = Loop(setup.clean_cutoff_sigma, setup.clean_gain, setup.clean_max_iter)
         every_depth = setup.write_cubes or "mom2CCFDF" in setup.extras
-        for chunk in self.chunks(results.detected):
-            part, noise = batch.take(results.detected[chunk]), results.everywhere["noise"][results.detected[chunk]]
-            spectra = Weighted.of(part.q, part.u, part.sigma)
-            cleaned = rmclean(self.synthesis, spectra, noise, loop, every_depth)
-            found = dict(cleaned.maps)
-            if setup.write_cubes:
-                found |= self.cubes("FDF_clean_{}", cleaned.spectrum, part)
-                found |= self.cubes("FDF_CC_{}", cleaned.components, part)
-            if "sigmaAddC" in setup.extras:
-                found["sigmaAddC"] = self._sigma_add(part, found)
-            if "mom2CCFDF" in setup.extras:
-                depths = self.synthesis.depths_radm2
-                found["mom2CCFDF"] = np.array([second_moment_radm2(depths, row) for row in cleaned.components])
-            results.store_detected(chunk, found)
-            results.flag(chunk, {Flag.CLEAN_LIMIT: found["CLEAN_nIter"] >= setup.clean_max_iter})
+        cleaned = rmclean(self.synthesis, Weighted.of(part.q, part.u, part.sigma), noise, loop, every_depth)
+        found = dict(cleaned.maps)
+        if setup.write_cubes:
+            found |= self.cubes("FDF_clean_{}", cleaned.spectrum, part)
+            found |= self.cubes("FDF_CC_{}", cleaned.components, part)
+        if "sigmaAddC" in setup.extras:
+            found["sigmaAddC"] = self._sigma_add(part, found)
+        if "mom2CCFDF" in setup.extras:
+            depths = self.synthesis.depths_radm2
+            found["mom2CCFDF"] = np.array([second_moment_radm2(depths, row) for row in cleaned.components])
+        return found
+
+    def run(self, batch: Batch, detections: list[Detections], results: Results) -> None:
+        for part, found in self.in_chunks(batch, results, results.detected):
+            results.store_detected(part, found)
+            results.flag(part, {Flag.CLEAN_LIMIT: found["CLEAN_nIter"] >= self.setup.clean_max_iter})

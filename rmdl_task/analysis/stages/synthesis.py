@@ -1,5 +1,8 @@
 """The `synthesis` stage: RM-Tools' dirty Faraday spectrum of every pixel."""
 
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+
 import numpy as np
 
 from ...faraday.fitting.instrument import Instrument
@@ -10,15 +13,30 @@ from ..rm_tools.synthesis import Synthesis, Weighted
 from ..setup import Setup
 from .stage import Stage
 
+Chunk = tuple[Batch, np.ndarray]  # some spectra, and the noise of each over the band
+Products = dict[str, np.ndarray]
+
 
 class RMToolsStage(Stage):
+    """It works on the CPU, a chunk at a time. A run on a GPU replaces `map_chunks`, to use other processes."""
+
     def __init__(self, setup: Setup, instrument: Instrument) -> None:
         super().__init__(setup, instrument)
         self.synthesis = Synthesis.shared(setup.band, setup.phi_max_radm2, setup.phi_step_radm2, setup.write_cubes)
+        self.map_chunks: Callable[[Iterable[Chunk]], Iterable[Products]] | None = None
 
-    def chunks(self, places: np.ndarray, peaks_only: bool = False) -> list[slice]:
-        size = self.synthesis.chunk(self.setup.batch_bytes, peaks_only)
-        return [slice(start, start + size) for start in range(0, len(places), size)]
+    @abstractmethod
+    def products(self, chunk: Chunk) -> Products:
+        """By name, with the spectrum as their first axis."""
+
+    def in_chunks(
+        self, batch: Batch, results: Results, places: np.ndarray, peaks_only: bool = False
+    ) -> Iterator[tuple[slice, Products]]:
+        """The products at these places in the batch, each with its part of `places`."""
+        size, noise = self.synthesis.chunk(self.setup.batch_bytes, peaks_only), results.everywhere["noise"]
+        parts = [slice(start, start + size) for start in range(0, len(places), size)]
+        chunks = ((batch.take(places[part]), noise[places[part]]) for part in parts)
+        return zip(parts, self.map_chunks(chunks) if self.map_chunks else map(self.products, chunks), strict=True)
 
     def cubes(self, pattern: str, values: np.ndarray, batch: Batch) -> dict[str, np.ndarray]:
         """The products of (spectrum, depth) values, with the phases of each spectrum's own reference wavelength."""
@@ -31,16 +49,18 @@ class RMToolsStage(Stage):
 class SynthesisStage(RMToolsStage):
     needs_detections = False
 
+    def products(self, chunk: Chunk) -> Products:
+        part, synthesis = chunk[0], self.synthesis
+        spectra = Weighted.of(part.q, part.u, part.sigma)
+        if not self.setup.write_cubes:
+            return synthesis.dirty_peak(spectra)
+        dirty = synthesis.dirty(spectra)
+        found = synthesis.peak(dirty) | self.cubes("FDF_{}_dirty", dirty, part)
+        return (
+            found | self.cubes("RMSF_{}", synthesis.rmsf(spectra), part) | {"RMSF_FWHM": synthesis.fwhm_radm2(spectra)}
+        )
+
     def run(self, batch: Batch, detections: list[Detections], results: Results) -> None:
         valid = np.flatnonzero(np.isfinite(results.everywhere["snr"]))
-        for chunk in self.chunks(valid, peaks_only=not self.setup.write_cubes):
-            part = batch.take(valid[chunk])
-            spectra = Weighted.of(part.q, part.u, part.sigma)
-            if self.setup.write_cubes:
-                dirty = self.synthesis.dirty(spectra)
-                found = self.synthesis.peak(dirty) | self.cubes("FDF_{}_dirty", dirty, part)
-                found |= self.cubes("RMSF_{}", self.synthesis.rmsf(spectra), part)
-                found["RMSF_FWHM"] = self.synthesis.fwhm_radm2(spectra)
-            else:
-                found = self.synthesis.dirty_peak(spectra)
-            results.store(valid[chunk], found)
+        for part, found in self.in_chunks(batch, results, valid, peaks_only=not self.setup.write_cubes):
+            results.store(valid[part], found)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...faraday.band import Band
-from .saving import DEPTH_LABEL, DIRTY, RMCLEAN, UNET, Gallery, flux_scale, new_figure
+from .saving import DEPTH_LABEL, DIRTY, RMCLEAN, UNET, Gallery, flux_scale, log_scale, new_figure
 
 COMPARED = ("unet_rm", "unet_rm_err", "unet_n_components", "phiPeakPIfit_rm2", "dPhiPeakPIfit_rm2")
 
@@ -33,7 +33,7 @@ def draw_band(gallery: Gallery, band: Band, noise: np.ndarray, dropped: tuple, u
         channels.legend(frameon=False)
     channels.set(xlabel="Frequency (MHz)", ylabel=f"Q/U noise ({unit})" if unit else "Q/U noise")
     if noise.max() > 5 * noise.min():
-        channels.set_yscale("log")
+        log_scale(channels, "y")
     else:
         channels.set_ylim(0, 1.2 * factor * noise.max())
     gallery.save("band", figure, "The rotation measure spread function, and the typical noise of each channel.")
@@ -49,12 +49,13 @@ def draw_losses(gallery: Gallery, histories: dict[str, dict[str, list[float]]]) 
         epochs = np.arange(1, len(history["training"]) + 1)
         axes.plot(epochs, history["training"], ".-", color=UNET, label="training")
         axes.plot(epochs, history["validation"][1:], ".--", color=RMCLEAN, label="validation")
-        axes.set(title=name, xlabel="Epoch", ylabel="Loss", yscale="log")
+        axes.set(title=name, xlabel="Epoch", ylabel="Loss")
+        log_scale(axes, "y")
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.legend(frameon=False)
         rate = axes.twinx()
         rate.step(epochs, history["learning_rate"], color=DIRTY, lw=0.8, where="mid")
-        rate.set_yscale("log")
+        log_scale(rate, "y", (1,))
         rate.set_ylabel("Learning rate", color=DIRTY)
     gallery.save("loss", figure, "How the networks of this run were trained.")
 

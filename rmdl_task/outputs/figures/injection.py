@@ -3,7 +3,7 @@
 import numpy as np
 from astropy.table import Table
 
-from .saving import DEPTH_LABEL, DIRTY, RMCLEAN, UNET, Gallery, new_figure
+from .saving import DEPTH_LABEL, DIRTY, RMCLEAN, UNET, Gallery, log_scale, new_figure
 
 
 def draw_injection(gallery: Gallery, table: Table, curves: dict) -> None:
@@ -11,9 +11,11 @@ def draw_injection(gallery: Gallery, table: Table, curves: dict) -> None:
     completeness, errors, widths = figure.subplots(1, 3)
     thick = table[(table["true_class"] == 3) & (table["true_snr"] > 20)]
     for method, colour, fwhm in (("RMCLEAN", RMCLEAN, "rmclean_fwhm"), ("U-Net", UNET, "unet_fwhm")):
-        completeness.semilogx(curves["snr"], curves["completeness"][method], "o-", color=colour, label=method)
-        errors.semilogx(curves["snr"], curves["error"][method], "o-", color=colour)
+        completeness.plot(curves["snr"], curves["completeness"][method], "o-", color=colour, label=method)
+        errors.plot(curves["snr"], curves["error"][method], "o-", color=colour)
         widths.plot(thick["true_fwhm"], thick[fwhm], ".", ms=2, color=colour, rasterized=True)
+    log_scale(completeness, "x")
+    log_scale(errors, "x")
     completeness.set(xlabel="S/N", ylabel="Thin sources found (%)", ylim=(0, 103))
     completeness.legend(frameon=False)
     errors.axhline(1, color=DIRTY, lw=0.8)

@@ -3,18 +3,31 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
 
 UNET, RMCLEAN, DIRTY = "#0072b2", "#d55e00", "#999999"
-DEPTH_LABEL = r"rad m$^{-2}$"
+# Labels are plain Unicode, because parsing mathtext can take longer than drawing the figure.
+DEPTH_LABEL = "rad m\u207b\u00b2"
+_PNG_DPI, _PDF_DPI, _MARGIN_INCH = 130, 200, 0.1
 
 
 def new_figure(width_inch: float, height_inch: float, layout: str | None = "constrained") -> Figure:
     """Outside pyplot, so that no window opens and the caller's own figures are left alone."""
-    figure = Figure((width_inch, height_inch), layout=layout)  # type: ignore[arg-type]
+    figure = Figure((width_inch, height_inch), _PNG_DPI, layout=layout)  # type: ignore[arg-type]
     FigureCanvasAgg(figure)
     return figure
+
+
+def log_scale(axes: Axes, which: str, multiples: tuple[int, ...] = (1, 3)) -> None:
+    """Makes the "x" or "y" axis logarithmic, with plain labels at these multiples of powers of ten."""
+    axes.set(**{f"{which}scale": "log"})
+    axis = getattr(axes, f"{which}axis")
+    axis.set_major_locator(LogLocator(subs=multiples, numticks=6 if len(multiples) == 1 else 99))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_locator(NullLocator())
 
 
 def flux_scale(typical: float, unit: str) -> tuple[float, str]:
@@ -33,7 +46,13 @@ class Gallery:
     entries: list[tuple[Path, str, bool]] = field(default_factory=list)  # file, caption, whether it is wide
 
     def save(self, name: str, figure: Figure, caption: str) -> None:
-        path = self.folder / f"{self.prefix}fig_{name}.png"
-        figure.savefig(path, dpi=130, bbox_inches="tight")
-        figure.savefig(path.with_suffix(".pdf"), dpi=200, bbox_inches="tight", metadata={"CreationDate": None})
+        path, box = self.folder / f"{self.prefix}fig_{name}.png", None
+        # The layout is found once. Left to `savefig`, it would be found twice for each format.
+        if engine := figure.get_layout_engine():
+            engine.execute(figure)
+            figure.set_layout_engine(None)
+        else:
+            box = figure.get_tightbbox().padded(_MARGIN_INCH)  # type: ignore[union-attr]
+        figure.savefig(path, dpi=_PNG_DPI, bbox_inches=box)
+        figure.savefig(path.with_suffix(".pdf"), dpi=_PDF_DPI, bbox_inches=box, metadata={"CreationDate": None})
         self.entries.append((path, caption, figure.get_figwidth() > 8))

@@ -5,6 +5,7 @@ import warnings
 import aplpy
 import numpy as np
 from astropy import log as astropy_log
+from astropy import units
 from astropy.io import fits
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
@@ -17,6 +18,7 @@ from .saving import DEPTH_LABEL, Gallery, flux_scale, new_figure
 _SIDE_PIXELS = 1200
 _VECTORS_A_SIDE = 70
 _MASK_SIGMA = 3
+_HOURS_MINUTES_SECONDS = ("\u02b0", "\u1d50", "\u02e2")  # raised letters; the default ones are slow mathtext
 
 
 def beam_angle_deg(grid: SkyGrid, position_angle_deg: float) -> float:
@@ -51,6 +53,8 @@ class _Atlas:
             for axis, side in zip((self.wcs.wcs.lng, self.wcs.wcs.lat), "lb" if turn > 0.72 else "bl", strict=True):
                 panel.ax.coords[axis].set_ticklabel_position(side)
                 panel.ax.coords[axis].set_axislabel_position(side)
+            if (longitude := panel.ax.coords[self.wcs.wcs.lng]).get_format_unit() == units.hourangle:
+                longitude.set_separator(_HOURS_MINUTES_SECONDS)
             if turn > 0.05:
                 panel.ax.coords.grid(color="grey", alpha=0.5, linestyle=":")
             if "BMAJ" in header:

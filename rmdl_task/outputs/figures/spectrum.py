@@ -100,7 +100,7 @@ def spectrum_figure(view: SpectrumView) -> Figure:
         xlim=(max(depths[0], centres.min() - margin), min(depths[-1], centres.max() + margin)),
         ylim=0,
     )
-    panels[-1, 1].set_xlabel(r"$\lambda^2$ (m$^2$)")
+    panels[-1, 1].set_xlabel("\u03bb\u00b2 (m\u00b2)")
     if "cnn_p_complex" in found:
         panels[0, 1].set_title(
             f"S/N {found['snr']:.1f}, P(complex) {found['cnn_p_complex']:.2f}", fontsize=10, loc="left"

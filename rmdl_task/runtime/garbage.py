@@ -14,3 +14,17 @@ def old_objects_spared() -> Iterator[None]:
         yield
     finally:
         gc.unfreeze()
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """No collections within the block: a large import sets off many, and they find nothing."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # with the next line, this makes them all old at once
+        gc.unfreeze()
+        if enabled:
+            gc.enable()

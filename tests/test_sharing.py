@@ -1,0 +1,72 @@
+"""How a run shares its work among workers and a GPU, and leaves the calling program as it was."""
+
+import gc
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from fields import BAND, assert_same_maps, busy_field, run
+from signals import component, observed
+
+import rmdl_task
+from rmdl_task.analysis.setup import resolve
+from rmdl_task.analysis.stages.rmclean import RMCleanStage
+from rmdl_task.driver import execute, plan, process
+from rmdl_task.faraday.telescopes import MGCLS, POSSUM
+from rmdl_task.parset.reader import read_settings
+
+
+def tile_count(band, spectra, **keys):
+    settings = read_settings(None, keys)
+    size = plan.tile_size(settings, replace(resolve(settings, band), batch_bytes=10**9), [], spectra)
+    return -(-spectra // size)
+
+
+@pytest.mark.parametrize("band", [MGCLS, POSSUM])
+def test_every_worker_gets_tiles(band, monkeypatch):
+    assert tile_count(band, 96**2, workers=4) >= 4
+    assert tile_count(band, 500**2, workers=1) == tile_count(band, 500**2, workers=8)
+    assert tile_count(band, 2000**2, workers=64) >= 4 * 64
+    assert tile_count(band, 2000**2, scheduler="tcp://127.0.0.1:1") >= 1000
+    for module in (plan, execute):
+        monkeypatch.setattr(module, "choose_device", lambda _: torch.device("cuda"))
+    assert 4 <= tile_count(band, 200**2, workers=64) <= 5
+
+
+def test_beside_a_gpu_rm_tools_runs_in_other_processes(monkeypatch):
+    """The CPU stands in for the GPU."""
+    keys, products = {**busy_field(32, 0.3), "stages": "rmclean, unet, cnn"}, RMCleanStage.products
+    monkeypatch.setattr(plan, "tile_size", lambda *_: 128)
+    serial = run(**keys, out_dir="serial")
+
+    def noting(*values):
+        Path(f"{os.getpid()}.pid").touch()
+        return products(*values)
+
+    monkeypatch.setattr(RMCleanStage, "products", noting)
+    for module in (execute, process):
+        monkeypatch.setattr(module, "feeds_gpu", lambda _: True)
+    assert_same_maps(run(**keys, workers=5), serial)
+    assert os.getpid() not in (cleaners := [int(path.stem) for path in Path().glob("*.pid")])
+    assert cleaners
+
+
+def test_a_callers_low_precision_changes_nothing_and_is_kept():
+    data = observed(component(BAND, np.linspace(-50, 50, 300)), 500, np.random.default_rng(0))[0]
+
+    def analysed():
+        return rmdl_task.analyse(BAND.freq_hz, data.real, data.imag, 1.0, stages="unet, cnn", device="cpu")
+
+    expected, environment = analysed(), dict(os.environ)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        found = analysed()
+        assert torch.get_float32_matmul_precision() == "medium"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    for name in ("snr", "unet_rm", "cnn_p_complex"):
+        np.testing.assert_array_equal(found[name], expected[name])
+    assert (gc.isenabled(), gc.get_freeze_count(), dict(os.environ)) == (True, 0, environment)
