@@ -102,6 +102,11 @@ def assert_same_maps(first, second, exact=True):
     tipped = np.nan_to_num(first["unet_n_components"]) != np.nan_to_num(second["unet_n_components"])
     assert tipped.sum() <= (0 if exact else 1 + np.isfinite(first["unet_rm"]).sum() / 500)
     assert (np.abs(first["unet_rm_mean"] - second["unet_rm_mean"]) < 0.3 * first["unet_rm_mean_err"])[tipped].all()
+    # It can also decide a tie between two cells in RMCLEAN, which the peak maps must not show.
+    tied = np.zeros_like(tipped)
+    if "CLEAN_nIter" in names:
+        tied = np.nan_to_num(first["CLEAN_nIter"] - second["CLEAN_nIter"]) != 0
+    assert tied.sum() <= 1 + np.isfinite(first["unet_rm"]).sum() / 500
     for name in names:
         if exact:
             np.testing.assert_array_equal(first[name], second[name], err_msg=name)
@@ -113,4 +118,5 @@ def assert_same_maps(first, second, exact=True):
             else 0.02 * np.nanstd(first[name]) + 1e-9
         )
         same = np.isclose(first[name], second[name], 0.02 * (f"{name}_err" not in names), tolerance, equal_nan=True)
+        same |= tied & name.startswith(("CLEAN", "FDF_CC", "FDF_clean"))
         assert (same | (tipped & name.startswith(("unet", "flags")))).all(), name

@@ -66,7 +66,7 @@ def spectra(values, sigma=1.0):
     return Weighted.of(values.real, values.imag, np.broadcast_to(sigma, values.shape))
 
 
-@pytest.mark.parametrize("pixels", [2, 5])
+@pytest.mark.parametrize("pixels", [1, 5])
 def test_matrix_and_direct_calls_agree(pixels, monkeypatch):
     data = spectra(component(BAND, np.linspace(40, 90, pixels)).astype(np.complex64))
     by_matrix = Synthesis(BAND, 200, 2).dirty(data)

@@ -41,10 +41,7 @@ class Transform:
 
     def __call__(self, weighted: np.ndarray) -> np.ndarray:
         """(channel, pixel) to (pixel, depth)."""
-        # A lone spectrum, as in a figure, would not repay the making of the matrix.
-        if self.by_matrix and weighted.shape[1] > 1:
-            return weighted.T @ self._matrix
-        return self._by_rm_tools(weighted.astype(complex))
+        return weighted.T @ self._matrix if self.by_matrix else self._by_rm_tools(weighted.astype(complex))
 
     def peak(self, weighted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The cell with the highest modulus for each pixel of (channel, pixel), and that modulus."""
