@@ -3,10 +3,13 @@ VENV ?= .venv
 # A package index to take torch from, such as PyTorch's own for CPU-only builds.
 TORCH_INDEX ?=
 
-.PHONY: demo test lint generated
+.PHONY: demo grid-demo test lint generated
 
 demo: $(VENV)/installed
 	$(VENV)/bin/rmdl_tools demo
+
+grid-demo: $(VENV)/installed
+	$(VENV)/bin/rmdl_tools grid-demo
 
 test: $(VENV)/installed
 	$(VENV)/bin/python -m pytest -q

@@ -69,6 +69,8 @@ def _tools_parser() -> argparse.ArgumentParser:
     commands.add_parser("fetch-map", help="download the Galactic RM map into astropy's cache")
     demo = commands.add_parser("demo", help="simulate a galaxy cluster, run the task on it, and compare with the truth")
     demo.add_argument("folder", type=Path, nargs="?", default=Path("rmdl_demo"))
+    grid_demo = commands.add_parser("grid-demo", help="the same for an RM grid of a simulated POSSUM tile")
+    grid_demo.add_argument("folder", type=Path, nargs="?", default=Path("rmdl_grid_demo"))
     plot = commands.add_parser("plot", help="draw the spectrum of a position in a finished run")
     inject = commands.add_parser("inject", help="add known sources to a finished run's empty pixels, and measure them")
     for command in (plot, inject):
@@ -101,6 +103,10 @@ def _run_tool(options: argparse.Namespace) -> None:
         from .tools.demo import run_demo
 
         print(run_demo(options.folder))
+    elif options.command == "grid-demo":
+        from .tools.grid_demo import run_grid_demo
+
+        print(run_grid_demo(options.folder))
     elif options.command == "plot":
         from .tools.plot import plot_position
 

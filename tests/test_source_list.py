@@ -9,7 +9,7 @@ from astropy.coordinates import SkyCoord
 from astropy.io import fits
 from astropy.table import Table
 from astropy.wcs import WCS
-from fields import refusal, run, set_cards
+from fields import QUIET, refusal, run, set_cards
 from rmtable import RMTable
 from scipy import ndimage, stats
 from signals import C, angle_offset, component, noise
@@ -25,6 +25,7 @@ from rmdl_task.inputs.cubes.sky import SkyGrid
 from rmdl_task.inputs.positions import read_positions
 from rmdl_task.parset.reader import read_settings
 from rmdl_task.tools.mock_cubes import PIXEL_DEG, mock_header, write_mock_cubes
+from rmdl_task.tools.mock_survey import SurveySources, write_survey
 
 BAND, BEAM, SIGMA = even_band(800e6, 1088e6, 24), 3.5, 1e-4
 BAND_NOISE = SIGMA / len(BAND) ** 0.5
@@ -201,6 +202,17 @@ def test_the_whole_job():
         with pytest.raises(rmdl_task.InputError, match="already corrected"):
             run(spectra=products["files"]["polspectra"], **{key: 0.01}, out_dir="twice")
     assert tools(["plot", "out", "bright"]) == 0
+
+
+def test_the_example_parset_runs_on_the_demos_files():
+    rng = np.random.default_rng(0)
+    write_survey(Path(), truth := SurveySources.draw(rng, 24, 160), 160, rng)
+    files = rmdl_task.run(Path(__file__).parent.parent / "parsets" / "possum.in", **QUIET, stages="unet")
+    rows = Table.read(files["spectra"], mask_invalid=False)
+    alone = rows["flags"] == 0
+    assert np.isnan(rows["unet_rm"][alone & (truth.polarised_jy == 0)]).all()
+    scores = ((rows["unet_rm"] - truth.rm_radm2) / rows["unet_rm_err"])[alone & (truth.polarised_jy > 2e-4)]
+    assert len(scores) > 5 and np.abs(scores).max() < 3.5
 
 
 def test_upper_limits_hold_in_95_percent():

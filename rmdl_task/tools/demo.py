@@ -97,35 +97,33 @@ def compare_with_truth(cluster: Cluster, files: dict[str, Path]) -> dict[str, fl
     }
 
 
-def run_demo(folder: Path) -> str:
+def claim_folder(folder: Path, mark: str) -> Path:
+    """The path of a demo's parset, whose first line is `mark`. A folder that holds anything else is refused."""
     parset = folder / "demo.in"
-    if (
-        folder.exists()
-        and any(folder.iterdir())
-        and not (parset.is_file() and parset.read_bytes().startswith(MARK.encode()))
-    ):
+    ours = parset.is_file() and parset.read_bytes().startswith(mark.encode())
+    if folder.exists() and any(folder.iterdir()) and not ours:
         raise InputError(f"{folder} holds other files, which the demo might replace. Give it a new folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    keys = {f"stokes_{stokes.lower()}": folder / f"{stokes}.fits" for stokes in "QUI"}
-    settings = {
-        **keys,
-        "phi_max": 256,
-        "galactic_rm": FOREGROUND_RADM2,
-        "out_dir": folder / "products",
-        "overwrite": "true",
-    }
-    parset.write_text(
-        "\n".join([MARK, *(f'{key} = "{value}"' for key, value in settings.items()), ""]), encoding="utf-8"
-    )
-    rng = np.random.default_rng(0)
+    parset.write_text(mark, encoding="utf-8")
+    return parset
+
+
+def run_parset(parset: Path, mark: str, keys: dict) -> dict[str, Path]:
+    """Writes a demo's parset, and runs it."""
+    settings = {**keys, "out_dir": parset.parent / "products", "overwrite": "true"}
+    lines = [mark, *(f'{key} = "{value}"' for key, value in settings.items()), ""]
+    parset.write_text("\n".join(lines), encoding="utf-8")
+    return run_job(read_settings(parset))
+
+
+def demo_text(heading: str, figures: dict[str, float], parset: Path, files: dict[str, Path]) -> str:
+    lines = [f"  {name:<52}{value:7.3g}" for name, value in figures.items()]
+    return "\n".join([heading, *lines, f"The parset is {parset}. Open {files['report.html']}."])
+
+
+def run_demo(folder: Path) -> str:
+    parset, rng = claim_folder(folder, MARK), np.random.default_rng(0)
     cluster = make_cluster(rng)
-    write_mock_cubes(folder, MGCLS, *observe_cluster(cluster, rng), BEAM_PIXELS)
-    files = run_job(read_settings(parset))
-    lines = [f"  {name:<52}{value:7.3g}" for name, value in compare_with_truth(cluster, files).items()]
-    return "\n".join(
-        [
-            "Against the truth, where the S/N is over 10:",
-            *lines,
-            f"The parset is {parset}. Open {files['report.html']}.",
-        ]
-    )
+    keys = write_mock_cubes(folder, MGCLS, *observe_cluster(cluster, rng), BEAM_PIXELS)
+    files = run_parset(parset, MARK, {**keys, "phi_max": 256, "galactic_rm": FOREGROUND_RADM2})
+    return demo_text("Against the truth, where the S/N is over 10:", compare_with_truth(cluster, files), parset, files)

@@ -71,7 +71,7 @@ class DiskArray:
                 mapped.madvise(mmap.MADV_RANDOM)
             stored = np.frombuffer(mapped, self.dtype, int(np.prod(self.shape)), self.offset)
             for row, start in enumerate(starts[first : first + at_once], first):
-                raw[row] = stored[start:].take(offsets)
+                stored[start:].take(offsets, out=raw[row], mode="clip")  # any other mode copies `out`
         return self._values(raw)
 
     def _values(self, raw: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ _WEIGHT_REACH_SIGMA = 2.7  # 97% of the weight; the flux is scaled for the pixel
 # In beam widths. At 2 a point source has fallen to 6e-4 in the weighted mean; 5 is the outer radius of SPICE-RACS.
 CLEAR_BEAMS, OUTER_BEAMS = 2.0, 5.0
 _PIXELS_A_BEAM = 3  # finer sampling adds nothing, so only every nth pixel is read
-_VOXELS_AT_ONCE = 2**19
+_VOXELS_AT_ONCE = 2**20
 
 
 def _lattice(reach: int) -> np.ndarray:
@@ -37,9 +37,24 @@ def _gaussian(offsets_deg: np.ndarray, covariance: np.ndarray) -> np.ndarray:
 class Means:
     """One Stokes parameter, in the cube's unit. Place 0 is the source, and the probes follow."""
 
-    value: np.ndarray  # (source, channel, place); NaN where all pixels are blank
+    value: np.ndarray  # (channel, source, place); NaN where all pixels are blank
     cover: np.ndarray  # the same shape: the share of the weight that is on valid pixels
-    gain: np.ndarray  # (source, channel): the value that a point source with a peak of 1 gives
+    gain: np.ndarray  # (channel, source): the value that a point source with a peak of 1 gives
+
+    def fill(
+        self, channels: slice, values: np.ndarray, outside: np.ndarray, weight: np.ndarray, response: np.ndarray
+    ) -> None:
+        """From values (channel, source, place, pixel). `response` is `weight` times a point source."""
+        value, cover, gain = self.value[channels], self.cover[channels], self.gain[channels]
+        value[:] = (values @ weight[..., None])[..., 0]
+        # The few means that touch a blank are taken again without it.
+        channel, source, place = again = np.nonzero(np.isnan(value) | outside.any(-1))
+        valid = np.isfinite(values[again]) & ~outside[source, place]
+        cover[again] = (weight[channel, source] * valid).sum(-1)
+        scale = 1 / np.where(cover[again] > 0, cover[again], np.float32(np.nan))
+        value[again] = (weight[channel, source] * np.where(valid, values[again], 0)).sum(-1) * scale
+        own = channel[place == 0], source[place == 0]
+        gain[own] = (response[own] * valid[place == 0]).sum(-1) * scale[place == 0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,33 +104,22 @@ class Aperture:
         x, y = x.clip(0, columns - 1), y.clip(0, rows - 1)
         offsets_deg = (self.footprint + (middle - pixel)[:, None]) @ to_sky.swapaxes(1, 2)
 
-        channels = np.arange(len(observation.number))
-        parts: dict[str, list[tuple[np.ndarray, ...]]] = {stokes: [] for stokes in observation.stacks}
-        for some in np.array_split(channels, min(len(channels), 1 + len(channels) * x.size // _VOXELS_AT_ONCE)):
-            part = observation.select(some)
+        common, channels = covariance_deg2(np.asarray(observation.beam)), np.arange(len(observation.number))
+        means, weights = {}, {}
+        for stokes in observation.stacks:
+            # Beam and weights add up to one resolution in every channel, so that resolved sources keep their spectra.
+            own = covariance_deg2(observation.beams_of(stokes))
+            weight = _gaussian(offsets_deg, (1 + _WEIGHT_SHARE) * common - own)
+            weight /= weight.sum(-1, keepdims=True)
+            weights[stokes] = weight, weight * _gaussian(offsets_deg, own)
+            shape = (len(channels), *x.shape[:2])
+            value, cover = np.ones((2, *shape), np.float32)
+            means[stokes] = Means(value, cover, weights[stokes][1].sum(-1))
+        step = max(1, _VOXELS_AT_ONCE // x.size)
+        for some in (slice(start, start + step) for start in range(0, len(channels), step)):
+            part = observation.select(channels[some])
             values = dict(zip("QU", part.read_points(y, x), strict=True))
             values |= {"I": part.stacks["I"].read_points(y, x)} if "I" in part.stacks else {}
-            for stokes, found in parts.items():
-                found.append(_means(values[stokes], outside, offsets_deg, part.beams_of(stokes), part.beam))
-        return {
-            stokes: Means(*(np.concatenate(arrays).swapaxes(0, 1) for arrays in zip(*found, strict=True)))
-            for stokes, found in parts.items()
-        }
-
-
-def _means(
-    values: np.ndarray, outside: np.ndarray, offsets_deg: np.ndarray, beams: np.ndarray, common: np.ndarray | None
-) -> tuple[np.ndarray, ...]:
-    """The fields of `Means`, with the channel first, from values (channel, source, place, pixel)."""
-    own = covariance_deg2(beams)
-    # Beam and weights add up to one resolution in every channel, so that resolved sources keep their spectra.
-    weights = _gaussian(offsets_deg, (1 + _WEIGHT_SHARE) * covariance_deg2(np.asarray(common)) - own)
-    weights /= weights.sum(-1, keepdims=True)
-    response = weights * _gaussian(offsets_deg, own)
-    blank = np.isnan(values) | outside
-    if not blank.any():
-        return (values @ weights[..., None])[..., 0], np.ones(values.shape[:3], np.float32), response.sum(-1)
-    np.copyto(values, 0, where=blank)
-    cover = ((~blank).astype(np.float32) @ weights[..., None])[..., 0]
-    scale = 1 / np.where(cover > 0, cover, np.float32(np.nan))
-    return (values @ weights[..., None])[..., 0] * scale, cover, (response * ~blank[:, :, 0]).sum(-1) * scale[..., 0]
+            for stokes, found in means.items():
+                found.fill(some, values[stokes], outside, *(array[some] for array in weights[stokes]))
+        return means

@@ -44,19 +44,19 @@ class Extracted:
 
 def _valid(means: Means, source: int) -> tuple[np.ndarray, np.ndarray]:
     """The source (channel) and its probes (channel, probe), NaN where too many of their pixels are blank."""
-    value, cover, blank = means.value[source], means.cover[source], np.float32(np.nan)
+    value, cover, blank = means.value[:, source], means.cover[:, source], np.float32(np.nan)
     return np.where(cover[:, 0] >= _SOURCE_COVER, value[:, 0], blank), np.where(
         cover[:, 1:] >= _PROBE_COVER, value[:, 1:], blank
     )
 
 
 def _flux(value: np.ndarray, level: np.ndarray | float, means: Means, source: int) -> np.ndarray:
-    return (value - level) / means.gain[source]
+    return (value - level) / means.gain[:, source]
 
 
 def _error(background: Background, means: Means, source: int, subtract: bool) -> np.ndarray:
-    own = 1 / means.cover[source, :, 0].clip(_SOURCE_COVER)
-    return np.sqrt(background.variance * (own + subtract * background.level_share)) / means.gain[source]
+    own = 1 / means.cover[:, source, 0].clip(_SOURCE_COVER)
+    return np.sqrt(background.variance * (own + subtract * background.level_share)) / means.gain[:, source]
 
 
 def _extract(group: Group, ring: Ring, phases: np.ndarray, means: dict[str, Means], source: int) -> Extracted:
@@ -70,7 +70,7 @@ def _extract(group: Group, ring: Ring, phases: np.ndarray, means: dict[str, Mean
     farthest = np.sort(clearance[present])[-_WANTED_PROBES:].min(initial=np.inf)
     used = present & (clearance >= min(0.999 * CLEAR_BEAMS, farthest))
     inner = np.hypot(*group.aperture.probes_beams.T) < _INNER_BEAMS
-    cut = not present[inner].all() or np.median(means["Q"].cover[source, seen, 0]) < _PROBE_COVER
+    cut = not present[inner].all() or np.median(means["Q"].cover[seen, source, 0]) < _PROBE_COVER
     flags = Flag.EDGE * cut | Flag.BLENDED * bool(farthest < 0.999 * CLEAR_BEAMS)
     if used.sum() < MIN_PROBES:
         flags |= Flag.EDGE

@@ -1,0 +1,41 @@
+"""The second demo: an RM grid of a simulated POSSUM tile, compared with the truth."""
+
+from pathlib import Path
+
+import numpy as np
+from astropy.table import Table
+
+from ..faraday.flags import Flag
+from .demo import claim_folder, demo_text, run_parset
+from .mock_survey import BAND_NOISE_JY, GALACTIC_RADM2, SurveySources, write_survey
+
+SIZE, COUNT = 320, 120
+MARK = "# The rmdl_task demo: a simulated RM grid."
+_CLEAR_SNR = 8
+
+
+def compare_grid(truth: SurveySources, spectra: Path) -> dict[str, float]:
+    """Figures of merit of a run's spectra.fits, on the sources that are neither blended nor at an edge."""
+    rows = Table.read(spectra, mask_invalid=False)
+    alone, found = rows["flags"] & (Flag.BLENDED | Flag.EDGE) == 0, np.isfinite(rows["unet_rm"])
+    clear, empty = alone & (truth.polarised_jy > _CLEAR_SNR * BAND_NOISE_JY), alone & (truth.polarised_jy == 0)
+    miss, seen, faint = np.abs(rows["unet_rm"] - truth.rm_radm2), clear & found, alone & ~empty & ~found
+    return {
+        "% flagged as blended or at an edge, and left out": 100 * np.mean(~alone),
+        f"% with an RM, of those over S/N {_CLEAR_SNR}": 100 * np.mean(found[clear]),
+        "Their median RM error, rad/m2": np.median(miss[seen]),
+        "% of them within their 1 sigma (ideal 68)": 100 * np.mean((miss < rows["unet_rm_err"])[seen]),
+        "Measured / true polarised intensity": np.median(rows["unet_pol_int"][seen] / truth.polarised_jy[seen]),
+        "Measured / true Stokes I": np.median((rows["stokes_i_model"] / truth.total_jy)[alone]),
+        "% of unpolarised sources given an RM": 100 * np.mean(found[empty]),
+        "% of undetected ones under their limit": 100 * np.mean((truth.polarised_jy < rows["pol_int_limit"])[faint]),
+    }
+
+
+def run_grid_demo(folder: Path) -> str:
+    """Simulates and analyses the tile in `folder`, and returns the comparison as text."""
+    parset, rng = claim_folder(folder, MARK), np.random.default_rng(0)
+    truth = SurveySources.draw(rng, COUNT, SIZE)
+    keys = write_survey(folder, truth, SIZE, rng)
+    files = run_parset(parset, MARK, {**keys, "phi_max": 1000, "galactic_rm": GALACTIC_RADM2})
+    return demo_text("Against the truth:", compare_grid(truth, files["spectra"]), parset, files)
