@@ -1,6 +1,5 @@
 """An image on disk, read piece by piece in any axis order."""
 
-import mmap
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import numpy as np
 Index = slice | np.ndarray
 _MAX_MAPPED_BYTES = 2**26
 _PAGE_GROUP_BYTES = 2**21  # touching one page can map this many bytes around it
-_SPARSE_SHARE = 0.02  # where less of a stretch is wanted, reading ahead would fetch mostly what is not
 
 
 @dataclass(frozen=True)
@@ -65,11 +63,7 @@ class DiskArray:
         each_bytes = min(span_bytes + _PAGE_GROUP_BYTES, (int(np.ptp(starts)) * raw.itemsize) // len(starts) + 1)
         at_once = max(1, _MAX_MAPPED_BYTES // each_bytes)
         for first in range(0, len(starts), at_once):
-            with self.path.open("rb") as file:
-                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            if len(offsets) * raw.itemsize < _SPARSE_SHARE * span_bytes:
-                mapped.madvise(mmap.MADV_RANDOM)
-            stored = np.frombuffer(mapped, self.dtype, int(np.prod(self.shape)), self.offset)
+            stored = np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, self.shape)).ravel()
             for row, start in enumerate(starts[first : first + at_once], first):
                 stored[start:].take(offsets, out=raw[row], mode="clip")  # any other mode copies `out`
         return self._values(raw)
