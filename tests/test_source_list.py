@@ -131,6 +131,15 @@ def test_a_foreground_that_no_plane_follows_gives_no_false_rms(scale_pixels, snr
     assert np.median(rows["noise"]) < (2.5 if scale_pixels > 10 else 25) * BAND_NOISE
 
 
+def test_an_extended_source_is_flagged_and_keeps_its_fraction():
+    rng, x, y = np.random.default_rng(8), [30.2, 90.4, 90.1], [30.3, 30.5, 90.2]
+    sky = 0.01 * sum(map(image, [120] * 3, x, y, BEAM * np.hypot(1, [1, 2.5, 4])))
+    total = 10 * sky + beam_noise(rng, 120).real
+    values, source = extracted(**write(sky + beam_noise(rng, 120), total, x, y))
+    assert list(source.details["extraction_flags"]) == [0, Flag.BLENDED, Flag.BLENDED]
+    np.testing.assert_allclose(values[:, 0].sum(1) / values[:, 3].sum(1), 0.1, rtol=0.01)
+
+
 def test_stated_noise_is_a_floor_and_serves_alone_where_there_is_no_ring():
     source = component(BAND, 30)[..., None] * image(9, 4.2, 4.1)
     keys = write(source, None, [4.2], [4.1])

@@ -29,6 +29,6 @@ MEANINGS = {
     Flag.POOR_STOKES_I: "I is no smooth power law, or is below P",
     Flag.CNN_UNTRAINED: "outside the trained range of the CNN",
     Flag.CLEAN_LIMIT: "RMCLEAN stopped at clean_max_iter",
-    Flag.EDGE: "source off the image, or 2 beams from a blank",
-    Flag.BLENDED: "a listed source lies within 2 beams",
+    Flag.EDGE: "off the image, or 2 beams from a blank",
+    Flag.BLENDED: "a neighbour within 2 beams, or extended",
 }

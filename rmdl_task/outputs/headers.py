@@ -68,8 +68,8 @@ def product_header(
             CTYPE3="FDEP", CUNIT3="rad/m2", CRPIX3=shape[0] // 2 + 1.0, CRVAL3=0.0, CDELT3=float(phi_step_radm2)
         )
     if product.name == "flags":
-        for flag, meaning in MEANINGS.items():
-            header[f"FLAG{flag.value}"] = flag.name, meaning
+        for flag, meaning in MEANINGS.items():  # a keyword has at most 8 characters
+            header[f"{'FLAG' if flag.value < 10_000 else 'FLG'}{flag.value}"] = flag.name, meaning
     if product.name == "cnn_class":
         header.update(CLASS1="thin", CLASS2="several thin", CLASS3="thick")
     header.extend(shared)

@@ -13,7 +13,6 @@ from .ring import MIN_PROBES, Background, Ring, faraday_phases
 # The share of the weight that must be on valid pixels. A source on the image's last row has about 0.6.
 _SOURCE_COVER, _PROBE_COVER = 0.4, 0.7
 _WANTED_PROBES = 2 * MIN_PROBES  # in a crowd, those farthest from any source make up this number
-_INNER_BEAMS = 1.15 * CLEAR_BEAMS  # the probes nearest to the source
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,23 +68,28 @@ def _extract(group: Group, ring: Ring, phases: np.ndarray, means: dict[str, Mean
     present, clearance = np.isfinite(probes[seen]).mean(0) >= 0.5, group.clearance_beams[source]
     farthest = np.sort(clearance[present])[-_WANTED_PROBES:].min(initial=np.inf)
     used = present & (clearance >= min(0.999 * CLEAR_BEAMS, farthest))
-    inner = np.hypot(*group.aperture.probes_beams.T) < _INNER_BEAMS
-    cut = not present[inner].all() or np.median(means["Q"].cover[seen, source, 0]) < _PROBE_COVER
-    flags = Flag.EDGE * cut | Flag.BLENDED * bool(farthest < 0.999 * CLEAR_BEAMS)
-    if used.sum() < MIN_PROBES:
-        flags |= Flag.EDGE
-    else:
-        if "I" in means:
-            used = ring.clip(_valid(means["I"], source)[1], used, np.ones((1, len(centre)), np.float32))
+    cut = not present[ring.inner].all() or np.median(means["Q"].cover[seen, source, 0]) < _PROBE_COVER
+    value, around = _valid(means["I"], source) if "I" in means else (blank, blank)
+    extended, few = "I" in means and ring.is_extended(around, used, value), used.sum() < MIN_PROBES
+    flags = Flag.EDGE * bool(cut or few) | Flag.BLENDED * bool(extended or farthest < 0.999 * CLEAR_BEAMS)
+    if extended:
+        used = used & ~ring.near
+    if not few and "I" in means:
+        used = ring.clip(around, used, np.ones((1, len(centre)), np.float32))
+    if not few:
         used = ring.clip(probes, used, phases)
 
-    background, confusion = ring.diffuse(probes, used, centre, phases) if subtract else (ring.fit(probes, used), 1.0)
+    if subtract:
+        # A bowl under an extended source would follow the source itself.
+        background, confusion = ring.diffuse(probes, used, centre, phases, may_bend=not extended)
+    else:
+        background, confusion = ring.fit(probes, used), 1.0
     level = background.level if subtract else 0j
     polarisation = _flux(q, np.real(level), means["Q"], source) + 1j * _flux(u, np.imag(level), means["U"], source)
     sigma, total, sigma_i = confusion * _error(background, means["Q"], source, subtract), blank, blank
     if "I" in means:
-        value, around = _valid(means["I"], source)
-        background = ring.fit(around, background.used)
+        # With the same surface, what the ring takes of the source itself leaves its fraction as it is.
+        background = ring.fit(around, background.used, background.terms)
         total = _flux(value, background.level if subtract else 0.0, means["I"], source)
         sigma_i = _error(background, means["I"], source, subtract)
     return Extracted(polarisation, sigma, total, sigma_i, background.used, int(flags), confusion)

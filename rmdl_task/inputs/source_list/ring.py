@@ -14,6 +14,8 @@ from ...faraday.band import Band
 MIN_PROBES = 8
 _PLANE, _BOWL = 3, 6  # terms of the surface that is fitted
 _NEAR_SHARE = 0.75  # of the ring's radius, which keeps half of its probes
+_INNER_FACTOR = 1.15  # on the least radius, which takes in the first round of probes
+_EXTENDED_SHARE = 0.05  # of the peak, in that round: a Gaussian 1.5 beams wide before convolution
 _BETTER = 0.5  # a bowl must halve the variance; on rough emission, a smaller gain is chance
 _CLIP_POWER, _CLIP_ROUNDS = 12.0, 8  # times the usual power; noise in Q + iU passes it once in 160,000 tries
 _POOLED_CHANNELS = 15  # their median has a third of one channel's error
@@ -63,6 +65,7 @@ class Background:
     residual: np.ndarray  # (channel, probe), 0 for blanks
     dof: float  # of each variance
     used: np.ndarray  # (probe)
+    terms: int
 
     @property
     def typical_variance(self) -> float:
@@ -92,7 +95,8 @@ class Ring:
 
     def __init__(self, probes_beams: np.ndarray, correlation: np.ndarray) -> None:
         x, y = probes_beams.T / np.abs(probes_beams).max()
-        self.near = np.hypot(x, y) < _NEAR_SHARE
+        radius = np.hypot(x, y)
+        self.near, self.inner = radius < _NEAR_SHARE, radius < _INNER_FACTOR * radius.min()
         self.terms, self.correlation = np.stack([np.ones_like(x), x, y, x * x, x * y, y * y], 1), correlation
 
     def _solver(self, used: np.ndarray, count: int) -> np.ndarray:
@@ -121,7 +125,7 @@ class Ring:
         probes = np.where(enough, valid.sum(1) * kept / max(used.sum(), 1), np.nan)
         variance = _power(residual[:, used]).sum(1, dtype=float) / (parts * probes)
         level = np.where(enough, fitted[:, 0], np.nan)
-        return Background(level, _pooled(variance, dof), level_share, residual, dof, used)
+        return Background(level, _pooled(variance, dof), level_share, residual, dof, used, count)
 
     def clip(self, values: np.ndarray, used: np.ndarray, phases: np.ndarray) -> np.ndarray:
         """`used` without the probes that hold a source which is not in the list."""
@@ -137,8 +141,20 @@ class Ring:
             kept = clear
         return kept
 
+    def is_extended(self, values: np.ndarray, used: np.ndarray, source: np.ndarray) -> bool:
+        """Whether most of the innermost probes hold a good share of the Stokes I of `source`.
+
+        Q and U could not tell this, since there a bump of the foreground looks the same.
+        """
+        inner, outer = used & self.inner, used & ~self.near
+        if not inner.any() or outer.sum() < MIN_PROBES:
+            return False
+        found = self.fit(values, outer)
+        peak, wings = (found.summed(part, np.ones(1)) for part in (source - found.level, found.residual[:, inner]))
+        return bool(np.median(wings) > max(_EXTENDED_SHARE * peak, _SIGNIFICANT))
+
     def diffuse(
-        self, values: np.ndarray, used: np.ndarray, source: np.ndarray, phases: np.ndarray
+        self, values: np.ndarray, used: np.ndarray, source: np.ndarray, phases: np.ndarray, may_bend: bool
     ) -> tuple[Background, float]:
         """The background of Q + iU, and the factor by which what it fails to follow widens the errors of `source`.
 
@@ -148,7 +164,7 @@ class Ring:
         found = self.fit(values, used)
         excess = found.excess(phases)
         for probes in (used, used & self.near):
-            if excess.max() > 1 and probes.sum() >= 4 * _BOWL:
+            if may_bend and excess.max() > 1 and probes.sum() >= 4 * _BOWL:
                 bowl = self.fit(values, probes, _BOWL)
                 rest = bowl.excess(phases)
                 if rest.max() * bowl.typical_variance < _BETTER * excess.max() * found.typical_variance:
