@@ -298,7 +298,8 @@ def test_positions_in_other_frames():
     where = SkyCoord([150], [-30.5], unit="deg")
     Table({"where": where.fk4}).write("p.ecsv")
     Table({"GLON": where.galactic.l.deg, "GLAT": where.galactic.b.deg}).write("p.csv")
-    for file in ("p.ecsv", "p.csv"):
+    Table({"l": where.galactic.l.deg, "b": where.galactic.b.deg}).write("p.fits")
+    for file in ("p.ecsv", "p.csv", "p.fits"):
         assert_positions(file, ["1"])
 
 

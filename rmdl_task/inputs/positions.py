@@ -30,7 +30,7 @@ _COORDINATES = (
     (r"ra(j2000|icrs)?(deg(cont)?)?|rightascension", r"dec?(j2000|icrs)?(deg(cont)?)?|declination", "icrs"),
     (r"ra(hms(cont)?|str)", r"dec?(dms(cont)?|str)", "icrs"),
     (r"alpha(j2000|icrs)?|ra(peak|centre|center|mean)", r"delta(j2000|icrs)?|dec(peak|centre|center|mean)", "icrs"),
-    (r"glon(deg)?", r"glat(deg)?", "galactic"),
+    (r"(glon|l)(deg)?", r"(glat|b)(deg)?", "galactic"),
 )
 # Selavy's, PyBDSF's (Source_id repeats in its list of Gaussians) and Aegean's.
 # The first that tells all rows apart is used.
@@ -181,7 +181,7 @@ def read_positions(file: str, key: str = "positions", grid: SkyGrid | None = Non
     """
     path = Path(file)
     try:
-        if path.suffix.lower() in region_points.FORMATS:
+        if region_points.region_format(path):
             return region_points.read_region_points(path, grid)
         positions = _positions(table := _read_table(path))
     except (OSError, ValueError, TypeError, Warning, IORegistryError, units.UnitsError) as error:

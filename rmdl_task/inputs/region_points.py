@@ -1,5 +1,6 @@
 """The positions that a DS9 or CRTF region file marks."""
 
+import re
 import warnings
 from pathlib import Path
 
@@ -9,7 +10,17 @@ from astropy.coordinates import SkyCoord
 from .cubes.sky import SkyGrid
 from .text_table import read_lines
 
-FORMATS = {".reg": "ds9", ".ds9": "ds9", ".crtf": "crtf"}
+_BY_ENDING = {".reg": "ds9", ".ds9": "ds9", ".crtf": "crtf"}
+_BY_FIRST_LINE = {b"# Region file format: DS9": "ds9", b"#CRTF": "crtf"}
+_POINT_STYLE = re.compile(r"(?m)(?:^|(?<=;))\s*(?:cross|x|circle|box|boxcircle|diamond|arrow) +(?=point\b)")
+
+
+def region_format(path: Path) -> str | None:
+    """Its name in `regions`, or None if the file is no region file."""
+    with path.open("rb") as file:
+        first = file.read(100)
+    marked = (kind for mark, kind in _BY_FIRST_LINE.items() if mark in first.split(b"\n")[0])
+    return next(marked, _BY_ENDING.get(path.suffix.lower()))
 
 
 def read_region_points(path: Path, grid: SkyGrid | None) -> tuple[list[str], SkyCoord]:
@@ -19,8 +30,10 @@ def read_region_points(path: Path, grid: SkyGrid | None) -> tuple[list[str], Sky
     """
     from regions import PixelRegion, Regions
 
+    # DS9 also takes a point's style before the word, which `regions` does not.
+    text = _POINT_STYLE.sub("", "\n".join(read_lines(path)))
     with warnings.catch_warnings(action="error"):
-        found = Regions.parse("\n".join(read_lines(path)), FORMATS[path.suffix.lower()])
+        found = Regions.parse(text, region_format(path))
     if not len(found):
         raise ValueError("it holds no regions")
     centres = []
