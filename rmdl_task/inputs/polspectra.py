@@ -1,9 +1,9 @@
 """Tables of spectra in the PolSpectra standard (Van Eck et al. 2023), as FITS or VOTable."""
 
 import logging
+import math
 import re
 import warnings
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -52,12 +52,15 @@ def _scale(column: Column, target: str) -> float:
 def _numbers(cell: Any) -> np.ndarray:
     if isinstance(cell, str):  # the polspectra package writes a list into a VOTable as its text
         return np.array(re.findall(r"[^][\s,]+", re.sub(r"np\.\w+\(|\)", "", cell)), float)
-    return np.ma.filled(np.ma.asanyarray(cell, float) if np.ma.is_masked(cell) else np.asarray(cell, float), np.nan)
+    return (
+        np.ma.filled(cell.astype(float), np.nan) if isinstance(cell, np.ma.MaskedArray) else np.asarray(cell, float)
+    ).ravel()
 
 
 def _arrays(column: Column, target: str) -> list[np.ndarray]:
     scale = _scale(column, target)
-    return [scale * _numbers(cell) for cell in column.data]
+    arrays = list(map(_numbers, column.data))
+    return arrays if scale == 1 else [scale * values for values in arrays]
 
 
 def _names(columns: dict[str, Column], count: int) -> list[str]:
@@ -74,10 +77,10 @@ def _detail(column: Column, blank: Any, unit: str) -> list:
     if isinstance(blank, str):
         return [("" if cell is np.ma.masked else str(cell).strip()) or blank for cell in column.data]
     try:
-        cells = map(np.ravel, _arrays(column, unit))
+        cells = [cell.tolist() for cell in _arrays(column, unit)]
     except ValueError:  # a column of that name with another meaning, such as an epoch of J2000
         return [blank] * len(column)
-    return [type(blank)(cell[0]) if cell.size and (cell == cell[0]).all() else blank for cell in cells]
+    return [type(blank)(cell[0]) if len(set(cell)) == 1 and math.isfinite(cell[0]) else blank for cell in cells]
 
 
 def _positions(columns: dict[str, Column]) -> SkyCoord | None:
@@ -111,14 +114,16 @@ def read_polspectra(path: Path) -> tuple[list[Spectrum], SkyCoord | None]:
             )
         spectra = []
         for row, name in enumerate(_names(columns, len(table))):
-            freq_hz = arrays["freq"][row].ravel()
+            freq_hz = arrays["freq"][row]
             if odd := [key for key, values in arrays.items() if values[row].size not in (1, freq_hz.size)]:
                 raise ValueError(f"in row {row}, {(_REQUIRED | _OPTIONAL)[odd[0]]} and freq differ in length")
             # Tables of fixed length pad their shorter rows.
             listed = np.isfinite(freq_hz) & (freq_hz != 0)
-            own = {key: np.broadcast_to(values[row].ravel(), listed.shape)[listed] for key, values in arrays.items()}
-            spectrum = Spectrum.of(name, own, f"{path}, row {row}")
-            spectra.append(replace(spectrum, details={key: values[row] for key, values in details.items()}))
+            own = {key: values[row] for key, values in arrays.items()}
+            if not listed.all():
+                own = {key: np.broadcast_to(values, listed.shape)[listed] for key, values in own.items()}
+            spectra.append(spectrum := Spectrum.of(name, own, f"{path}, row {row}"))
+            spectrum.details.update({key: values[row] for key, values in details.items()})
         return spectra, _positions(columns)
     except (OSError, ValueError, TypeError) as error:
         raise InputError(

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..analysis.batch import Batch
 from ..faraday.band import MIN_CHANNELS, Band
+from .quick_median import quick_median
 from .spectrum import Spectrum
 
 _SAME_CENTRE = 1e-3  # of a channel's width: 0.2 degrees of phase where the channel loses half the signal
@@ -36,7 +37,7 @@ class _Grid:
         shared = apart < _SAME_CENTRE
         if shared.mean() < 0.5 or (apart[~shared] < 0.9).any():
             return False
-        if abs(np.median(spectrum.width_hz[shared] / width_hz[shared]) - 1) > _SAME_WIDTH:
+        if abs(quick_median(spectrum.width_hz[shared] / width_hz[shared]) - 1) > _SAME_WIDTH:
             return False
         if not shared.all():
             places = np.searchsorted(self.freq_hz, spectrum.freq_hz[~shared])

@@ -10,6 +10,8 @@ from ..analysis.batch import Batch
 from ..faraday.band import MIN_CHANNELS, SPEED_OF_LIGHT_M_S, Band, infer_widths_hz
 from .frequencies import check_frequencies
 
+_KEYS = ("freq", "width", "q", "u", "dq", "du", "i", "di")
+
 
 @dataclass(frozen=True, eq=False)
 class Spectrum:
@@ -25,18 +27,21 @@ class Spectrum:
     def of(cls, name: str, columns: dict[str, np.ndarray], origin: str) -> "Spectrum":
         """From the columns freq, q, u, dq and du, and any of i, di and width; in Hz and Jy, and in any row order.
 
-        A channel is dropped if it has a blank, no error, or Q and U both exactly 0. `origin` names it in messages.
+        A column of one value serves all rows. A channel is dropped if it has a blank, no error, or Q and U both
+        exactly 0. `origin` names it in messages.
         """
         check_frequencies(columns["freq"], origin)
-        order, blank = np.argsort(columns["freq"]), np.full(len(columns["freq"]), np.nan)
-        keys = ("freq", "width", "q", "u", "dq", "du", "i", "di")
-        freq, width, q, u, dq, du, i, di = np.stack([columns.get(key, blank) for key in keys])[:, order]
+        table = np.empty((len(_KEYS), len(columns["freq"])))
+        for place, key in enumerate(_KEYS):
+            table[place] = columns.get(key, np.nan)
+        ascending = (table[0, 1:] > table[0, :-1]).all()
+        freq, width, q, u, dq, du, i, di = table if ascending else table[:, np.argsort(table[0])]
         sigma = (dq + du) / 2
         good = np.isfinite(q + u + sigma) & (np.minimum(dq, du) > 0) & ((q != 0) | (u != 0))
         if len(freq) >= MIN_CHANNELS and not (width > 0).all():
             width = infer_widths_hz(freq)
-        values = np.stack([q, u, sigma, np.where(i != 0, i, np.nan), np.where(di > 0, di, sigma)])
-        return cls(name, freq[good], width[good], values[:, good].astype(np.float32))
+        values = np.array([q, u, sigma, np.where(i != 0, i, np.nan), np.where(di > 0, di, sigma)], np.float32)
+        return cls(name, freq[good], width[good], values.compress(good, 1))
 
     @classmethod
     def in_batch(cls, name: str, batch: Batch, place: int, band: Band) -> "Spectrum":

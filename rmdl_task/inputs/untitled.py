@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from .quick_median import quick_median
+
 # RM-Tools' two; the same with channel widths, as its rmtools_bwdepol takes them; and with Stokes V.
 ORDERS = {
     5: ("freq", "q", "u", "dq", "du"),
@@ -16,18 +18,13 @@ _SIGNIFICANT = 5.0  # sigma
 _MIN_ROWS_FOR_SCATTER = 8
 
 
-def _median(values: np.ndarray) -> float:
-    """np.median takes longer than parsing a column does."""
-    return float(np.sort(values)[len(values) // 2])
-
-
 def _mismatch(first: np.ndarray, second: np.ndarray) -> float:
-    return _median(np.abs(np.log(first / second)))
+    return quick_median(np.abs(np.log(first / second)))
 
 
 def _scatter(*columns: np.ndarray) -> float:
     """The rms from one row to the next. The median second difference of unit noise is 0.6745 sqrt(6)."""
-    return _median(np.abs(np.diff(columns, 2)).ravel()) / (0.6745 * 6**0.5)
+    return quick_median(np.abs(np.diff(columns, 2)).ravel()) / (0.6745 * 6**0.5)
 
 
 def _doubt_on_widths(column: dict[str, np.ndarray]) -> str | None:
@@ -35,7 +32,7 @@ def _doubt_on_widths(column: dict[str, np.ndarray]) -> str | None:
     steps, second = np.diff(np.sort(freq)), second[np.isfinite(second)]
     if not len(second) or not (steps := steps[steps > 0]).size:
         return None
-    share = _median(second) / _median(steps)
+    share = quick_median(second) / quick_median(steps)
     if "width" in column:
         return None if 0.01 < share < 3 else "the second column is not the channels' widths"
     return "the second column looks like the channels' widths" if abs(share - 1) < 0.01 else None
@@ -50,16 +47,20 @@ def _doubt_on_errors(q: np.ndarray, u: np.ndarray, dq: np.ndarray, du: np.ndarra
             return f"{name} looks like an error"
     if len(q) >= _MIN_ROWS_FOR_SCATTER:
         scatter, of_errors = _scatter(q, u), _scatter(dq, du)
-        if min(q.min(), u.min()) > 0 and of_errors > max(1.5 * scatter, 0.4 * _median(q), 0.4 * _median(u)):
+        if min(q.min(), u.min()) > 0 and of_errors > max(1.5 * scatter, 0.4 * quick_median(q), 0.4 * quick_median(u)):
             return "Q and U look like the errors of the columns after them"
-        if 0.5 * scatter < of_errors < 2 * scatter and _median(du) > 3 * scatter:
+        if 0.5 * scatter < of_errors < 2 * scatter and quick_median(du) > 3 * scatter:
             return "dQ and dU look like a signal, as noisy as Q and U and far above that noise"
+        if 0.5 * scatter < _scatter(dq) < 2 * scatter and _scatter(du) < _scatter(dq) / 4:
+            return "dQ looks like a signal, as noisy as Q and U, while dU is smooth"
     return None
 
 
 def _doubt_on_total(i: np.ndarray, q: np.ndarray, u: np.ndarray, di: np.ndarray) -> str | None:
     limit = _SIGNIFICANT * di
-    if min((i > limit).mean(), (i < -limit).mean()) > 0.1 and _median(np.abs(i)) < 3 * _median(np.hypot(q, u)):
+    if min((i > limit).mean(), (i < -limit).mean()) > 0.1 and quick_median(np.abs(i)) < 3 * quick_median(
+        np.hypot(q, u)
+    ):
         return "I would swing from positive to negative, as Q and U do"
     if np.ptp(i) > 0 and (u > np.hypot(i, q) + limit).mean() > 0.9:
         return "U looks like the total intensity"

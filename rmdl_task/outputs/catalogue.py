@@ -11,6 +11,7 @@ from rmtable import RMTable
 
 from ..analysis.results import COMPONENT_DTYPE
 from ..faraday.band import FWHM_PER_SIGMA, MIN_CHANNELS, Band
+from ..inputs.quick_median import quick_median
 from ..version import VERSION
 from .file_sink import Delivery
 from .headers import ascii_text
@@ -78,9 +79,9 @@ def band_columns(channels: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) 
         row = dict.fromkeys(_BAND_COLUMNS, np.nan) | {"Nchan": len(freq_hz)}
         if len(freq_hz) >= MIN_CHANNELS:
             band = Band.of(freq_hz, width_hz, sigma)
-            row.update(minfreq=freq_hz[0], maxfreq=freq_hz[-1], channelwidth=np.median(width_hz))
+            row.update(minfreq=freq_hz[0], maxfreq=freq_hz[-1], channelwidth=quick_median(width_hz))
             row.update(reffreq_pol=band.reference_hz, reffreq_I=band.reference_hz, rmsf_fwhm=band.resolution_radm2)
-            row.update(noise_chan=np.median(sigma))
+            row.update(noise_chan=quick_median(sigma))
         rows.append(row)
     return {
         name: np.array([row[name] for row in rows], np.int32 if name == "Nchan" else float) for name in _BAND_COLUMNS
