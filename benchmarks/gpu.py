@@ -10,32 +10,20 @@ import statistics
 import time
 
 import torch
+from lit_spectra import lit_spectra
 
 from rmdl_task.faraday.fitting.instrument import Instrument
 from rmdl_task.faraday.fitting.thin_fit import beyond_range, fit_thin
-from rmdl_task.faraday.simulate.sources import Draw, Sources, observe
+from rmdl_task.faraday.simulate.sources import Draw
 from rmdl_task.faraday.spectra import Spectra
 from rmdl_task.faraday.telescopes import MGCLS, POSSUM
 from rmdl_task.networks.cnn import fast as cnn
 from rmdl_task.networks.cnn.network import Inception
-from rmdl_task.networks.device import choose_device
+from rmdl_task.networks.device import choose_device, use_full_precision
 from rmdl_task.networks.model_file import SHIPPED, load_model
 from rmdl_task.networks.unet import proposals
 from rmdl_task.networks.unet.fast import deconvolve
 from rmdl_task.networks.unet.network import UNet
-
-
-def lit_spectra(band, count, draw):
-    """In units of one channel's noise, with their true RMs."""
-    rm, flux = draw.uniform(-40, 80, count), draw.log_uniform(12, 96, count) / len(band) ** 0.5
-    sources = Sources(
-        flux=torch.stack([flux, 0.4 * flux * draw.chance(1 / 3, count)]),
-        rm_radm2=torch.stack([rm, rm + 70]),
-        angle_rad=draw.uniform(0, torch.pi, 2, count),
-        dispersion_radm2=torch.stack([draw.uniform(0, 3.4, count), 0 * rm]),
-        index=torch.full_like(rm, -0.7),
-    )
-    return observe(band, sources) + draw.noise(len(band), count), rm
 
 
 def clock(device):
@@ -94,6 +82,7 @@ def main():
     options = parser.parse_args()
     device = choose_device(options.device)
     torch.set_num_threads(1)
+    use_full_precision()
     batch = options.batch or (400_000 if device.type == "cuda" else 10_000)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "one CPU core"
     print(f"{name}, torch {torch.__version__}: float32 matrix products at {matrix_rate_gflops(device):,.0f} GFLOP/s\n")

@@ -1,143 +1,159 @@
-"""Speed and memory of the whole command on a CPU, beside RM-Tools and rm-lite (pip install '.[benchmark]').
+"""Speed and memory on one CPU core, beside RM-Tools and rm-lite (pip install '.[benchmark]'). It needs Linux.
 
-    python benchmarks/speed.py peers scale memory
+    python benchmarks/speed.py [--write] [--scale 0.5] [TABLE ...]
 
-A tenth of the pixels are lit, and a third of those hold two components. Start-up is counted for rmdl_task, and
-taken out for the others.
+It prints the tables of docs/speed.md, and with --write puts them there.
 """
 
 import argparse
-import subprocess
-import sys
+import contextlib
+import os
+import runpy
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
-import torch
-from astropy.io import fits
-from gpu import lit_spectra
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # idle threads would count as CPU time
 
-from rmdl_task.faraday.simulate.sources import Draw
-from rmdl_task.faraday.telescopes import MGCLS, POSSUM
-from rmdl_task.tools.mock_cubes import mock_header
+import speed_jobs as jobs
+from operations import operations_table
+from speed_inputs import as_channel_files, as_gzip, as_tiles, write_field, write_table
+from speed_jobs import ALL, LEARNED, cpu_s
 
-SIGMA_JY = 15e-6
-# Run by a fresh interpreter, because a child's peak memory starts from that of its parent.
-METER = """
-import resource, subprocess, sys
-subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL, stderr=open("log.txt", "w"))
-usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-print(usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024)
-"""
+from rmdl_task.faraday.telescopes import LOFAR_HBA, MGCLS, POSSUM, even_band
+
+DOCS = Path(__file__).absolute().parent.parent / "docs"
+PEERS_AND_OURS = ["RM-Tools", "rm-lite", "All four stages", "`[unet, cnn]`"]
+TINY_SIDE = 16  # pixels; a run on so few is all fixed costs
 
 
-def write_field(folder, band, size):
-    y, x = np.ogrid[:size, :size]
-    lit = np.hypot(x % 40 - 19.5, y % 40 - 19.5) < 40 * (0.1 / np.pi) ** 0.5
-    draw, rng = Draw(0, torch.device("cpu")), np.random.default_rng(0)
-    sizes = np.diff(np.r_[0 : lit.sum() : 2**21 // len(band), lit.sum()])
-    sources = np.concatenate([lit_spectra(band, int(count), draw)[0].numpy() for count in sizes], 1)
-    total = 5 * np.abs(sources).mean(0) * (band.freq_hz[:, None].astype(np.float32) / 1.2e9) ** -0.7
-    for stokes, values in (("Q", sources.real), ("U", sources.imag), ("I", total)):
-        cube = rng.standard_normal((1, len(band), size, size), np.float32)
-        cube[0][:, lit] = values + (cube[0][:, lit] if stokes == "I" else 0)
-        cube *= SIGMA_JY
-        header = mock_header(band, stokes, cube.shape)
-        header["CTYPE3"] = "FREQ"  # RM-Tools cannot find Obit's axis
-        fits.writeto(folder / f"{stokes}.fits", cube, header, overwrite=True)
-    np.savetxt(folder / "freq.txt", band.freq_hz)
+def ours(keys, stages):
+    return cpu_s(jobs.command, keys | {"stages": stages})
 
 
-def metered(folder, *command):
-    """CPU seconds, wall seconds, and the peak memory in MB of the largest process."""
-    began = time.monotonic()
-    program = Path(sys.executable).with_name(command[0])
-    cpu_s, peak_mb = subprocess.check_output(
-        [sys.executable, "-c", METER, program, *map(str, command[1:])], cwd=folder
-    ).split()
-    return float(cpu_s), time.monotonic() - began, float(peak_mb)
+def with_ratios(rates):
+    """RM-Tools' rate, and the others each with its ratio to that."""
+    return [f"{rates[0]:,.0f}", *(f"{rate:,.0f} ({rate / rates[0]:.1f}x)" for rate in rates[1:])]
 
 
-def ours(folder, label, band, size, **keys):
-    keys = {"stages": "unet,cnn", "workers": 1, "memory_limit": "1GB", "phi_max": 256, "phi_step": 1, **keys}
-    fixed = ["stokes_q=Q.fits", "stokes_u=U.fits", "stokes_i=I.fits", "galactic_rm=none", "plots=false", "device=cpu"]
-    with tempfile.TemporaryDirectory(dir=folder) as out:
-        cpu_s, wall_s, peak_mb = metered(
-            folder, "rmdl_task", *fixed, f"out_dir={out}", *(f"{key}={value}" for key, value in keys.items())
+def bands(side):
+    """Pixels a CPU-second beyond those of a tiny field. Each program gets a field that takes it some seconds."""
+    yield ["Band", "Sides of the fields", *PEERS_AND_OURS]
+    for name, band, sides in (
+        ("MGCLS", MGCLS, (96, 96, 256, 1024)),
+        ("POSSUM", POSSUM, (40, 64, 192, 448)),
+        ("LOFAR", LOFAR_HBA, (32, 48, 160, 320)),
+    ):
+        runs = (
+            lambda _, band=band: cpu_s(jobs.rm_tools, band),
+            lambda _, band=band: cpu_s(jobs.rm_lite, band),
+            lambda keys: ours(keys, ALL),
+            lambda keys: ours(keys, LEARNED),
         )
-    stages = next(line for line in (folder / "log.txt").read_text().splitlines() if "Time, s" in line)
-    print(f"| {label} | {len(band)} | {size} | {size**2 / cpu_s:,.0f} | {wall_s:.1f} | {peak_mb:.0f} |", flush=True)
-    print(stages, file=sys.stderr)
+        rates, sides = [], [*sides[:2], *map(side, sides[2:])]
+        for run, pixels in zip(runs, sides, strict=True):
+            spent_s = run(write_field(band, pixels)) - run(write_field(band, TINY_SIDE))
+            rates.append((pixels**2 - TINY_SIDE**2) / spent_s)
+        yield [f"{name}, {len(band)} channels", ", ".join(map(str, sides)), *with_ratios(rates)]
 
 
-def rm_tools_cpu_s(folder, band):
-    return sum(
-        metered(folder, *command.split())[0]
-        for command in (
-            "rmsynth3d Q.fits U.fits freq.txt -l 256 -d 1",
-            f"rmclean3d FDF_real_dirty.fits RMSF_real.fits -c {3 * SIGMA_JY / len(band) ** 0.5:.12f}",
-            "rmtools_peakfitcube FDF_clean_real.fits freq.txt peak_ -p",
-        )
-    )
+def spectra(side):
+    """Spectra a CPU-second."""
+    count, peer_count, keys = side(64) ** 2, 10, {"phi_max": 1000}
+    small = [ours(write_table(POSSUM, peer_count) | keys, stages) for stages in (ALL, LEARNED)]
+    rates = [peer_count / cpu_s(peer, peer_count, keys["phi_max"]) for peer in (jobs.rm_tools_1d, jobs.rm_lite_1d)]
+    keys |= write_table(POSSUM, count)
+    for stages, fixed_s in zip((ALL, LEARNED), small, strict=True):
+        rates.append((count - peer_count) / (ours(keys, stages) - fixed_s))
+    yield ["Rows", *PEERS_AND_OURS]
+    yield [count, *with_ratios(rates)]
 
 
-def rm_lite_cpu_s(folder, _band):
-    return metered(folder, "python", Path(__file__).absolute().with_name("rm_lite_chain.py"), SIGMA_JY)[0]
+def skies(_):
+    """CPU seconds for a field that the peers can do in a few."""
+    yield ["32 x 32 pixels of POSSUM", *PEERS_AND_OURS]
+    for name, lit_share in (("Empty", 0), ("Sparse", 0.1), ("Filled", 1)):
+        keys = write_field(POSSUM, 32, lit_share)
+        peers_s = [cpu_s(peer, POSSUM) for peer in (jobs.rm_tools, jobs.rm_lite)]
+        yield [name, *(f"{spent_s:.1f}" for spent_s in (*peers_s, ours(keys, ALL), ours(keys, LEARNED)))]
 
 
-def peers(folder):
-    for band, size in ((MGCLS, 2048), (POSSUM, 640)):
-        for name, cpu_s in (
-            ("RM-Tools' three commands", rm_tools_cpu_s),
-            ("rm-lite, synthesis and RMCLEAN", rm_lite_cpu_s),
-        ):
-            costs = []
-            for side in (40, 200):
-                write_field(folder, band, side)
-                costs.append(cpu_s(folder, band))
-            print(f"| {name} | {len(band)} | 200 | {(200**2 - 40**2) / (costs[1] - costs[0]):,.0f} | | |", flush=True)
-        write_field(folder, band, 640)
-        ours(folder, "All four stages", band, 640, stages="rmclean,unet,cnn")
-        write_field(folder, band, size)
-        ours(folder, "`unet`, `cnn`", band, size)
+def forms(side):
+    """CPU seconds for one field in each form."""
+    plain = write_field(POSSUM, side(128))
+    yield [f"{side(128)} x {side(128)} pixels of POSSUM", "`[unet, cnn]`"]
+    for name, form in (("Cubes", plain.copy), ("gzip", as_gzip), ("`.fz`", as_tiles), ("864 files", as_channel_files)):
+        yield [name, f"{ours(form(), LEARNED):.1f}"]
 
 
-def scale(folder):
-    for size in (1140, 3600):
-        write_field(folder, MGCLS, size)
-        ours(folder, "`unet`, `cnn`", MGCLS, size)
-    ours(folder, "`unet`, `cnn`, two workers", MGCLS, 3600, workers=2)
-    # What the machine itself allows: two cores may share caches and memory bandwidth.
-    with ThreadPoolExecutor(2) as both:
-        list(both.map(lambda _: ours(folder, "One worker, beside another such run", MGCLS, 3600), range(2)))
+def interfaces(side):
+    """CPU seconds with all four stages."""
+    fields, columns = (("MGCLS", MGCLS, 48), ("POSSUM", POSSUM, side(96))), []
+    for _, band, pixels in fields:
+        keys = write_field(band, pixels) | {"stages": ALL}
+        timed = {
+            "The command": (jobs.command, keys),
+            "The same with figures and the report": (jobs.command, keys | {"plots": True}),
+            "`rmdl_task.run`": (jobs.python_run, keys),
+            "`rmdl_task.analyse`": (jobs.python_analyse, ALL),
+            **({"The CASA task": (jobs.casa_task, keys)} if jobs.has_casa() else {}),
+            "`rmdl_tools plot`": (jobs.tool, "plot", "out", "8 8"),
+            "`rmdl_tools inject --count 1000`": (jobs.tool, "inject", "out", "--count", "1000"),
+        }
+        columns.append([f"{cpu_s(*job):.1f}" for job in timed.values()])
+    yield ["Interface", *(f"{name}, {pixels} x {pixels}" for name, _, pixels in fields)]
+    yield from zip(timed, *columns, strict=True)
 
 
-def memory(folder):
-    write_field(folder, POSSUM, 1000)
-    ours(folder, "3.5 GB of cubes, `memory_limit = 300MB`", POSSUM, 1000, memory_limit="300MB")
-    write_field(folder, MGCLS, 320)
-    ours(
-        folder,
-        "All four stages, `write_cubes`, `memory_limit = 300MB`",
-        MGCLS,
-        320,
-        stages="rmclean,unet,cnn",
-        write_cubes=True,
-        memory_limit="300MB",
-    )
+def start(_):
+    """CPU seconds of whole programs, imports and exit included."""
+    keys = write_field(MGCLS, TINY_SIDE)
+    yield [f"{TINY_SIDE} x {TINY_SIDE} pixels of MGCLS", "CPU seconds"]
+    yield ["RM-Tools' three commands", f"{jobs.programs_cpu_s(*jobs.rm_tools_commands(MGCLS)):.1f}"]
+    yield ["`rmdl_task --help`", f"{jobs.programs_cpu_s(['rmdl_task', '--help']):.1f}"]
+    for name, own in (
+        ("`[unet, cnn]`", {"stages": LEARNED}),
+        ("All four stages", {}),
+        ("With figures", {"plots": True}),
+    ):
+        yield [name, f"{jobs.programs_cpu_s(['rmdl_task', *jobs.new_run(keys | own)]):.1f}"]
+
+
+def channels(side):
+    """All four stages on equally many voxels, in a process that holds no peer."""
+    yield ["Channels", "Side", "Microseconds a pixel", "The same a channel", "Peak MB of the process"]
+    for count, pixels in ((288, side(212)), (960, side(116)), (4096, side(56))):
+        band, keys = even_band(856e6, 1712e6, count), {"memory_limit": "300MB"}
+        fixed_s = jobs.measure(jobs.command, write_field(band, TINY_SIDE) | keys, fresh=True)[0]
+        spent_s, peak_mb = jobs.measure(jobs.command, write_field(band, pixels) | keys, fresh=True)
+        each_us = 1e6 * (spent_s - fixed_s) / (pixels**2 - TINY_SIDE**2)
+        yield [count, pixels, f"{each_us:,.0f}", f"{each_us / count:.2f}", f"{peak_mb:.0f}"]
+
+
+def operations(_):
+    """Counts, which no machine changes."""
+    return operations_table()
+
+
+TABLES = {table.__name__: table for table in (bands, spectra, skies, forms, interfaces, start, channels, operations)}
 
 
 def main():
-    parts = {"peers": peers, "scale": scale, "memory": memory}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="+", choices=parts)
-    chosen = parser.parse_args().parts
-    print("| Run | Channels | Side, pixels | Pixels a CPU-second | Wall time, s | Peak MB |\n|---|---|---|---|---|---|")
-    for name in chosen:
-        with tempfile.TemporaryDirectory() as folder:
-            parts[name](Path(folder))
+    parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"default all: {', '.join(TABLES)}")
+    parser.add_argument("--scale", type=float, default=1, help="a factor on the sides of our larger fields")
+    parser.add_argument("--write", action="store_true", help="put the tables into docs/speed.md")
+    options = parser.parse_args()
+    if unknown := set(options.tables) - set(TABLES):
+        parser.error(f"there is no table {', '.join(unknown)}")
+    jobs.import_everything()
+    with_tables, page = runpy.run_path(DOCS / "generate.py")["with_tables"], DOCS / "speed.md"
+    for name in options.tables or TABLES:
+        with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+            head, *rows = TABLES[name](lambda pixels: max(2 * TINY_SIDE, round(options.scale * pixels)))
+        text = "".join(f"| {' | '.join(map(str, row))} |\n" for row in (head, ["---"] * len(head), *rows))
+        print(f"{name}: {TABLES[name].__doc__}\n\n{text}", flush=True)
+        if options.write:
+            page.write_text(with_tables(page, **{name: text}), encoding="utf-8")
 
 
 if __name__ == "__main__":

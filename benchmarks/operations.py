@@ -1,0 +1,111 @@
+"""How many torch operations one batch issues, and how often the host would have to wait for a GPU. It needs no GPU.
+
+    python benchmarks/operations.py
+
+On a GPU each operation is at least one kernel launch, of some microseconds whatever its size, and each wait empties the
+queue. This prints the totals for detection, the fits and both networks, and the lines that cause most of each.
+"""
+
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import torch
+from lit_spectra import lit_spectra
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import rmdl_task
+from rmdl_task.analysis.recipe import Recipe
+from rmdl_task.driver.plan import make_plan, with_models
+from rmdl_task.faraday.simulate.sources import Draw
+from rmdl_task.faraday.telescopes import MGCLS, POSSUM
+from rmdl_task.inputs.arrays import open_arrays
+from rmdl_task.parset.reader import read_settings
+
+BATCHES = ((MGCLS, 10_000), (POSSUM, 800))  # each is one batch on a CPU too
+_PACKAGE = str(Path(rmdl_task.__file__).parent)
+# Their result, or its shape, or whether they raise, is needed on the host.
+_WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "bincount", "_linalg_check_errors"}
+_WAITING |= {"_unique2", "unique_dim", "unique_consecutive", "_linalg_eigh", "_linalg_svd"}
+_FREE = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "lift_fresh"}
+
+
+def _line():
+    """The innermost line of the package that is running."""
+    frame = sys._getframe()
+    while frame.f_back and not frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename.removeprefix(_PACKAGE)[1:]}:{frame.f_lineno}"
+
+
+def _waits(name, arguments, keywords):
+    if name in ("index", "index_put", "index_put_"):
+        return any(index is not None and index.dtype == torch.bool for index in arguments[1])
+    return name in _WAITING or (name == "repeat_interleave" and keywords.get("output_size") is None)
+
+
+class _Operations(TorchDispatchMode):
+    """Counts what would reach the device: compound operations by their parts, and no views."""
+
+    def __init__(self):
+        super().__init__()
+        self.operations, self.waits = Counter(), Counter()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        keywords, name = keywords or {}, operation.overloadpacket.__name__
+        with self:
+            if (result := operation.decompose(*arguments, **keywords)) is not NotImplemented:
+                return result
+        if not (operation.is_view or name in _FREE):
+            self.operations[_line()] += 1
+        if _waits(name, arguments, keywords):
+            self.waits[_line()] += 1
+        return operation(*arguments, **keywords)
+
+
+class _Copies(TorchFunctionMode):
+    """Counts copies to the host, which on a CPU are no operations at all."""
+
+    def __init__(self, waits):
+        super().__init__()
+        self.waits = waits
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        if function in (torch.Tensor.cpu, torch.Tensor.tolist):
+            self.waits[_line()] += 1
+        return function(*arguments, **keywords or {})
+
+
+def count(band, spectra):
+    """The operations and the waits of one batch of detected spectra with Stokes I, each by line."""
+    data = lit_spectra(band, spectra, Draw(0, torch.device("cpu")))[0].numpy()
+    total = 5 * np.abs(data).mean(0) + np.random.default_rng(0).standard_normal(data.shape)
+    source = open_arrays(band.freq_hz, band.width_hz, {"q": data.real, "u": data.imag, "noise": 1.0, "i": total})
+    settings = read_settings(None, {"stages": "unet, cnn", "device": "cpu", "workers": 1, "galactic_rm": "none"})
+    with tempfile.TemporaryDirectory() as scratch:
+        recipe = Recipe(with_models(make_plan(settings, source, Path(scratch))).setups[0])
+    recipe(source.batches[0].take(slice(100)))  # tables that are built at first use do not count
+    with _Operations() as counted, _Copies(counted.waits):
+        recipe(source.batches[0])
+    return counted.operations, counted.waits
+
+
+def operations_table():
+    yield ["Channels", "Spectra", "Operations", "Waits for the device"]
+    for band, spectra in BATCHES:
+        yield [len(band), f"{spectra:,}", *(f"{lines.total():,}" for lines in count(band, spectra))]
+
+
+def main():
+    torch.set_num_threads(1)
+    for band, spectra in BATCHES:
+        for name, lines in zip(("operations", "waits"), count(band, spectra), strict=True):
+            print(f"{spectra} spectra of {len(band)} channels: {lines.total()} {name}")
+            print("".join(f"{number:8} {line}\n" for line, number in lines.most_common(10)))
+
+
+if __name__ == "__main__":
+    main()
