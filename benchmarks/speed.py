@@ -69,7 +69,7 @@ def spectra(side):
 
 
 def skies(_):
-    """CPU seconds for a field that the peers can do in a few."""
+    """CPU seconds, on a field small enough for the peers."""
     yield ["32 x 32 pixels of POSSUM", *PEERS_AND_OURS]
     for name, lit_share in (("Empty", 0), ("Sparse", 0.1), ("Filled", 1)):
         keys = write_field(POSSUM, 32, lit_share)
@@ -154,6 +154,9 @@ def main():
         print(f"{name}: {TABLES[name].__doc__}\n\n{text}", flush=True)
         if options.write:
             page.write_text(with_tables(page, **{name: text}), encoding="utf-8")
+    if options.write and not options.tables:
+        command = f"```\npython benchmarks/speed.py --write --scale {options.scale:g}\n```\n"
+        page.write_text(with_tables(page, command=command), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import cast
 
+from ..driver.execute import prepared, threads
 from ..driver.plan import Plan
 from ..errors import InputError
 from ..inputs.cubes.source import CubeSource
@@ -27,7 +28,8 @@ def _view(plan: Plan, position: str) -> SpectrumView | None:
 
 def plot_position(out_dir: Path, prefix: str, position: str, output: Path) -> None:
     """Draws the figure into `output`. `position` is a pixel, a sky position, or the name of a spectrum."""
-    with reopened(finished_settings(out_dir, prefix)) as plan:
+    settings = finished_settings(out_dir, prefix)
+    with prepared(settings), reopened(settings) as plan, threads(1):
         view = _view(plan, position)
     if view is None:
         raise InputError(f"There are no data at {position!r}: it is blank or masked. Choose another position.")
