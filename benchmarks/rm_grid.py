@@ -2,27 +2,27 @@
 
     python benchmarks/rm_grid.py FOLDER
 
-The large tile takes 15 GB in a temporary folder within FOLDER. Start-up is counted.
+The large tile takes 15 GB in a temporary folder within FOLDER.
 """
 
 import argparse
+import contextlib
 import os
 import tempfile
 from pathlib import Path
 
 import numpy as np
 from astropy.table import Table
-from speed import metered
+from speed_jobs import ALL, LEARNED, command, measure
 
 from rmdl_task.tools.grid_demo import compare_grid
 from rmdl_task.tools.mock_survey import SurveySources, write_survey
 
 # The side in pixels, the sources in the tile, and for each run how many of them it lists and its stages.
 TILES = (
-    (256, 100, [(100, "unet,cnn")]),
-    (2048, 10_000, [(100, "unet,cnn"), (10_000, "unet,cnn"), (10_000, "rmclean,unet,cnn")]),
+    (256, 100, [(100, LEARNED)]),
+    (2048, 10_000, [(100, LEARNED), (10_000, LEARNED), (10_000, ALL)]),
 )
-COMMON = ("phi_max=1000", "galactic_rm=25", "plots=false", "workers=1", "overwrite=true")
 
 
 def forget(paths):
@@ -34,26 +34,24 @@ def forget(paths):
 
 
 def main(parent):
-    print("| Cubes | GB | Sources | Stages | CPU, s | Wall, s | Peak MB |\n|---|---|---|---|---|---|---|")
+    print("| Cubes | GB | Sources | Stages | CPU, s | Peak MB |\n|---|---|---|---|---|---|")
     for size, count, runs in TILES:
-        with tempfile.TemporaryDirectory(dir=parent) as scratch:
-            folder, rng = Path(scratch).absolute(), np.random.default_rng(0)
+        with tempfile.TemporaryDirectory(dir=parent) as scratch, contextlib.chdir(scratch):
+            rng = np.random.default_rng(0)
             truth = SurveySources.draw(rng, count, size)
-            keys = write_survey(folder, truth, size, rng)
+            keys = write_survey(Path(), truth, size, rng)
             cubes, listed = [keys[f"stokes_{stokes}"] for stokes in "iqu"], Table.read(keys["sources"])
+            gigabytes = sum(path.stat().st_size for path in cubes) / 1e9
             for taken, stages in runs:
                 listed[:taken].write(keys["sources"], format="votable", overwrite=True)
                 forget(cubes)
-                arguments = [f"{key}={path}" for key, path in keys.items()]
-                cpu_s, wall_s, peak_mb = metered(folder, "rmdl_task", *arguments, *COMMON, f"stages={stages}")
-                gigabytes = sum(path.stat().st_size for path in cubes) / 1e9
-                cells = f"{size}²", f"{gigabytes:.1f}", taken, stages, *(round(x) for x in (cpu_s, wall_s, peak_mb))
-                print("|", " | ".join(map(str, cells)), "|", flush=True)
-            figures = compare_grid(truth, folder / "rmdl_out" / "spectra.fits")
+                cpu_s, peak_mb = measure(command, keys | {"phi_max": 1000, "stages": stages}, fresh=True)
+                print(f"| {size}² | {gigabytes:.1f} | {taken} | {stages} | {cpu_s:.0f} | {peak_mb:.0f} |", flush=True)
+            figures = compare_grid(truth, Path("out/spectra.fits"))
     print(*(f"{name}: {value:.4g}" for name, value in figures.items()), sep="\n")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    main(parser.parse_args().folder)
+    main(parser.parse_args().folder.absolute())
