@@ -44,11 +44,11 @@ def field_vectors(maps: Maps, spacing_pixels: int) -> Vectors:
 
 def write_regions(vectors: Vectors, ds9_path: Path, crtf_path: Path) -> None:
     """A line region for each vector, in ICRS, for DS9 and for CASA and CARTA."""
-    from regions import LineSkyRegion, Regions
-
-    lines = Regions(
-        [LineSkyRegion(*ends, visual={"color": "white"}) for ends in zip(vectors.start, vectors.end, strict=True)]
-    )
-    # With no regions the library writes no header, which viewers need.
-    ds9_path.write_text(lines.serialize("ds9") or "# Region file format: DS9\n", encoding="ascii")
-    crtf_path.write_text(lines.serialize("crtf", coordsys="icrs", fmt=".7f"), encoding="ascii")
+    # The library `regions` takes over 2 ms a line, which would be half the time of a large run. The tests read with it.
+    rows = np.transpose([angle.deg for end in (vectors.start, vectors.end) for angle in (end.ra, end.dec)]).tolist()
+    ds9 = ["# Region file format: DS9", "global color=white", "icrs"]
+    ds9 += ["line({:.7f},{:.7f},{:.7f},{:.7f})".format(*row) for row in rows]
+    crtf = ["#CRTFv0", "global coord=ICRS"]
+    crtf += ["line[[{:.7f}deg, {:.7f}deg], [{:.7f}deg, {:.7f}deg]], color=white".format(*row) for row in rows]
+    for path, lines in ((ds9_path, ds9), (crtf_path, crtf)):
+        path.write_text("\n".join(lines) + "\n", encoding="ascii")
