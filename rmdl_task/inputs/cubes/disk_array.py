@@ -1,12 +1,14 @@
 """An image on disk, read piece by piece in any axis order."""
 
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 
 Index = slice | np.ndarray
 _MAX_MAPPED_BYTES = 2**26
+_LEAST_READ_VALUES, _MOST_READ_VALUES = 2**8, 2**27  # a read costs a microsecond, and ends at 2 GB
 _PAGE_GROUP_BYTES = 2**21  # touching one page can map this many bytes around it
 
 
@@ -43,8 +45,26 @@ class DiskArray:
             mapped, stride = min(span, len(wanted) * (mapped + _PAGE_GROUP_BYTES)), stride * length
         return mapped
 
+    def _read_rows(self, spans: list[range]) -> np.ndarray:
+        """Whole rows, by one plain read for each plane: mapping the file costs more, and counts as memory."""
+        raw = np.empty([len(span) for span in spans], self.dtype)
+        planes, row_bytes = raw.reshape(-1, *raw.shape[-2:]), self.shape[-1] * raw.itemsize
+        with self.path.open("rb", buffering=0) as file:
+            for plane, place in zip(planes, product(*spans[:-2]), strict=True):
+                number = 0
+                for position, length in zip((*place, spans[-2].start), self.shape, strict=False):
+                    number = number * length + position
+                file.seek(self.offset + number * row_bytes)
+                if file.readinto(plane.data) < plane.nbytes:
+                    raise OSError(f"{self.path} ends before its data do")
+        return self._values(raw)
+
     def read(self, index: tuple[Index, ...]) -> np.ndarray:
         """Float32 values at all crossings of the indices, one for each axis."""
+        spans = [range(length)[part] for length, part in zip(self.shape, index, strict=True) if isinstance(part, slice)]
+        whole_rows = len(spans) == len(index) > 1 and spans[-1] == range(self.shape[-1]) and spans[-2].step == 1
+        if whole_rows and all(spans) and _LEAST_READ_VALUES <= len(spans[-2]) * len(spans[-1]) <= _MOST_READ_VALUES:
+            return self._read_rows(spans)
         positions = [np.arange(length)[part] for length, part in zip(self.shape, index, strict=True)]
         if (pieces := -(-self._mapped_bytes(positions) // _MAX_MAPPED_BYTES)) > 1:
             axis = next(axis for axis, wanted in enumerate(positions) if len(wanted) > 1)
