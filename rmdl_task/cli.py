@@ -1,7 +1,9 @@
 """The commands: arguments in, exit code out. Only here do errors become messages."""
 
 import argparse
+import atexit
 import errno
+import gc
 import logging
 import os
 import re
@@ -29,6 +31,7 @@ def _full_disk(error: BaseException | None) -> str | None:
 
 
 def _exit_code(program: str, work: Callable[[], object]) -> int:
+    atexit.register(gc.freeze)  # or Python would search all that was imported for garbage before it ends
     package = logging.getLogger("rmdl_task")
     handler = logging.StreamHandler()
     package.addHandler(handler)
