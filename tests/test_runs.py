@@ -82,7 +82,7 @@ def test_products_that_would_not_fit_are_refused(monkeypatch):
 def test_a_full_disk_keeps_old_products_and_only_the_same_run_resumes(then, small_tiles, monkeypatch, capsys):
     keys = {**busy_field(24), "stages": "unet", "overwrite": True}
     run(**{**keys, "phi_max": 100})
-    before, writes, write_tile = contents(), iter(range(80)), ImageFile.write
+    before, writes, write_tile = contents(), iter(range(88)), ImageFile.write
 
     def failing(*values):
         if next(writes, None) is None:

@@ -128,6 +128,12 @@
         <description>U-Net components nearer to RM 0 than this are taken as instrumental leakage (rad/m2). Default: 0.</description>
         <value type="double">0.0</value>
       </param>
+      <param type="any" name="leakage_limit">
+        <shortdescription>A component at RM 0 with less than this share of Stokes I may be leakage; 0 takes none for it</shortdescription>
+        <description>A component at RM 0 with less than this share of Stokes I may be leakage; 0 takes none for it. Default: 0.01.</description>
+        <any type="variant" />
+        <value type="string" />
+      </param>
       <param type="any" name="galactic_rm">
         <shortdescription>The foreground: hutschenreuter, the path of a HEALPix map, a number such as 12.5 or 12.5 +- 3, or none</shortdescription>
         <description>The foreground: hutschenreuter, the path of a HEALPix map, a number such as 12.5 or 12.5 +- 3, or none (rad/m2). Default: hutschenreuter.</description>
@@ -205,10 +211,10 @@
         <value type="int">30000</value>
       </param>
       <param type="any" name="cnn_spectral_index">
-        <shortdescription>The polarised spectral index that the fast classifier assumes: free, a number (0 for Q/I and U/I), or auto, which is free unless the field shows one common index</shortdescription>
-        <description>The polarised spectral index that the fast classifier assumes: free, a number (0 for Q/I and U/I), or auto, which is free unless the field shows one common index. Default: auto.</description>
+        <shortdescription>The polarised spectral index that the fast classifier assumes: free, or a number (0 for Q/I and U/I)</shortdescription>
+        <description>The polarised spectral index that the fast classifier assumes: free, or a number (0 for Q/I and U/I). Default: free.</description>
         <any type="variant" />
-        <value type="string">auto</value>
+        <value type="string">free</value>
       </param>
       <param type="any" name="train">
         <shortdescription>Train on this observation, unless model_dir has a model for it; false uses the weights as they are</shortdescription>
@@ -245,6 +251,12 @@
         <shortdescription>Write an RMTable catalogue</shortdescription>
         <description>Write an RMTable catalogue. Default: true.</description>
         <value type="bool">True</value>
+      </param>
+      <param type="any" name="catalogue_threshold" subparam="true">
+        <shortdescription>S/N from which an island gets a row in the catalogue</shortdescription>
+        <description>S/N from which an island gets a row in the catalogue. Default: 0.2 false rows a field.</description>
+        <any type="variant" />
+        <value type="string" />
       </param>
       <param type="bool" name="plots">
         <shortdescription>Draw figures and write the report page</shortdescription>
@@ -318,6 +330,14 @@
             </default>
             <default param="cnn_validation">
               <value type="int">30000</value>
+            </default>
+          </equals>
+        </when>
+        <when param="catalogue">
+          <equals type="bool" value="False" />
+          <equals type="bool" value="True">
+            <default param="catalogue_threshold">
+              <value type="string" />
             </default>
           </equals>
         </when>

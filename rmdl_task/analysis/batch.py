@@ -59,10 +59,16 @@ class Batch:
             return spectra
         return replace(spectra, own_reference=on_device(self.own_lambda0_sq_m2 * response.resolution_radm2, device))
 
+    def stokes_i(self, device: torch.device) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Stokes I and its rms on that device, if there is any."""
+        if self.i is None or self.sigma_i is None:
+            return None
+        return on_device(self.i, device), on_device(self.sigma_i, device)
+
     def with_stokes_i(self, response: Response) -> tuple[Spectra, TotalIntensity | None]:
         """The whitened spectra, given what Stokes I says of their shape; and the model of Stokes I, if there is any."""
         spectra = self.whitened(response)
-        if self.i is None or self.sigma_i is None:
+        if (stokes_i := self.stokes_i(spectra.data.device)) is None:
             return spectra, None
-        total = fit_total_intensity(spectra, *(on_device(part, spectra.data.device) for part in (self.i, self.sigma_i)))
+        total = fit_total_intensity(spectra, *stokes_i)
         return with_stokes_i_prior(spectra, total), total

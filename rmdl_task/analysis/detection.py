@@ -1,23 +1,26 @@
 """Detection: the maps that every spectrum gets, and the thin fit from which the stages start."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from ..faraday.band import MIN_CHANNELS
-from ..faraday.batched import PerPixel
-from ..faraday.fitting.instrument import Instrument
-from ..faraday.fitting.thin_fit import ThinFit, beyond_range, fit_thin
+from ..faraday.batched import PerPixel, where
+from ..faraday.binning import BINS
+from ..faraday.fitting.cleaning import Cleaned, clean
+from ..faraday.fitting.instrument import ENOUGH_CHANNELS, Instrument
+from ..faraday.fitting.thin_fit import ThinFit, beyond_range
 from ..faraday.flags import Flag
+from ..faraday.spectra import Spectra
 from ..faraday.stokes_i import TotalIntensity
 from ..networks.device import batch_size, choose_device, in_batches
-from .batch import Batch, on_device
+from .batch import Batch
 from .results import Results, on_host
 from .setup import Setup
 
-_ENOUGH_CHANNELS = 6  # for two components and their widths
-_CPU_BATCH_VOXELS = 2**18  # larger batches fall out of the cache
+_CPU_BATCH_VOXELS = 2**18  # of those that are fitted: larger batches fall out of the cache
+_CPU_SURVEY_VOXELS = 2**18
 # The fit's peak memory for one spectrum: for each channel, for the networks, and for each depth of a dense spectrum.
 _CHANNEL_BYTES, _NETWORK_BYTES, _DEPTH_BYTES = 1500, 12_000, 200
 
@@ -29,56 +32,93 @@ class Detections(PerPixel):
     place: torch.Tensor  # in `Results.detected`
     thin: ThinFit
     total: TotalIntensity | None
+    leakage_term: torch.Tensor  # as in `Cleaned`
 
     def __len__(self) -> int:
         return len(self.place)
+
+    def as_observed(self, batch: Batch, results: Results) -> Spectra:
+        """For the `paper` networks, which are trained on plain spectra: with only the rejected channels taken out."""
+        fitted = self.thin.spectra
+        spectra = batch.take(results.detected[on_host(self.place)]).whitened(fitted.response)
+        spectra = replace(spectra.without_channels(fitted.weight == 0), index_prior=fitted.index_prior)
+        return spectra.at_depth(self.thin.depth)
 
 
 class Detector:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.device = setup, choose_device(setup.device)
         self.instrument = Instrument(setup.band, setup.phi_max_radm2, self.device)
+        self._noise_at_zero = self.instrument.response.depth_variance(torch.zeros((), device=self.device)).sqrt()
         channels, dense = len(setup.band), setup.write_cubes or setup.presets["unet"] == "paper"
         bytes_each = _CHANNEL_BYTES * channels + _NETWORK_BYTES + _DEPTH_BYTES * len(setup.depths_radm2) * dense
         self.batch_size = batch_size(self.device, bytes_each, setup.batch_bytes)
         if self.device.type == "cpu":
-            self.batch_size = min(self.batch_size, max(256, _CPU_BATCH_VOXELS // channels))
+            fitted = BINS * 2 if self.instrument.binning else channels
+            self.batch_size = min(self.batch_size, _CPU_BATCH_VOXELS // fitted)
 
     def _maps(self, batch: Batch) -> dict[str, np.ndarray]:
-        spectra = batch.whitened(self.instrument.response)
+        spectra = batch.whitened(self.instrument.response).with_artefact()
         channels = spectra.channels
         valid = channels >= MIN_CHANNELS
-        snr = self.instrument.search.peak(spectra.data, spectra.weight).snr
+        snr = self.instrument.peak(spectra, spectra.data).snr
         half = len(self.setup.band) / 2 if batch.own_lambda0_sq_m2 is None else 0
-        few = (channels > 0) & (channels < max(_ENOUGH_CHANNELS, half))
+        few = (channels > 0) & (channels < max(ENOUGH_CHANNELS, half))
         maps = {
             "snr": snr.where(valid, torch.nan),
-            "noise": spectra.noise.where(valid, torch.nan),
+            "noise": (spectra.noise * self._noise_at_zero).where(valid, torch.nan),
             "flags": (~valid * int(Flag.NO_DATA) + few * int(Flag.FEW_CHANNELS)).short(),
         }
-        if batch.i is not None and batch.sigma_i is not None:
-            total = on_device(batch.i, self.device)
-            weight = on_device(batch.sigma_i, self.device).pow(-2).add_(total * 0)
+        if stokes_i := batch.stokes_i(self.device):
+            total, weight = stokes_i[0], stokes_i[1].pow(-2).add(stokes_i[0] * 0)
             maps["stokes_i_mean"] = (weight * total).nan_to_num_(0.0).sum(0) / weight.nan_to_num_(0.0).sum(0)
         return {name: on_host(values) for name, values in maps.items()}
 
     def survey(self, batch: Batch) -> Results:
         """The S/N, noise and flags of every spectrum, and which pass the threshold."""
-        parts = list(in_batches(lambda spectra: self._maps(batch.take(spectra)), len(batch), len(batch)))
+        size = max(256, _CPU_SURVEY_VOXELS // len(batch.q)) if self.device.type == "cpu" else len(batch)
+        parts = list(in_batches(lambda spectra: self._maps(batch.take(spectra)), len(batch), size))
         maps = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         return Results(batch.row, maps, np.flatnonzero(maps["snr"] >= self.setup.threshold))
 
+    def cleaned(self, batch: Batch) -> list[Cleaned]:
+        """These spectra under the measurement model. Each part's `pixel` is a place in the batch."""
+
+        def parts(places: slice) -> list[Cleaned]:
+            some = batch.take(places)
+            spectra, stokes_i = some.whitened(self.instrument.response), some.stokes_i(self.device)
+            found = clean(self.instrument, spectra, stokes_i, self.setup.leakage_limit)
+            return [replace(part, pixel=part.pixel + places.start) for part in found]
+
+        return [part for found in in_batches(parts, len(batch), self.batch_size) for part in found]
+
+    def _record(self, part: Cleaned, results: Results) -> None:
+        """Puts what the cleaning found in the maps of every spectrum."""
+        places, thin, rejected = on_host(part.pixel), part.thin, on_host(part.rejected_channel)
+        flags = {Flag.OUTLIER: part.rejected_channel >= 0}
+        snr, maps, rows = on_host(part.snr), results.everywhere, results.detected[places]
+        maps["snr"][rows] = np.where(np.isnan(snr), maps["snr"][rows], snr)
+        results.store(rows, {"outlier_freq": np.where(rejected >= 0, self.setup.band.freq_hz[rejected], np.nan)})
+        source = ~(part.snr < self.setup.threshold)
+        found = {Flag.BEYOND_RANGE: beyond_range(self.instrument, thin), Flag.AMBIGUOUS_RM: thin.ambiguous}
+        if part.total is not None:
+            found |= {Flag.FAINT_STOKES_I: part.total.flux.isnan(), Flag.POOR_STOKES_I: part.total.poor}
+            found |= {Flag.LEAKAGE: part.leakage_frac.isfinite(), Flag.STOKES_I_TEMPLATE: part.total.is_template}
+            results.store(rows, {"leakage_frac": part.leakage_frac.where(source, torch.nan)})
+        results.flag(places, flags | {flag: mask & source for flag, mask in found.items()})
+
     def fit(self, batch: Batch, results: Results) -> list[Detections]:
-        """The thin fits of the detected spectra, in parts that suit the device. It sets their flags in `results`."""
-        detected = batch.take(results.detected)
+        """The thin fits of the detected spectra, in parts that suit the device.
 
-        def part(places: slice) -> Detections:
-            spectra, total = detected.take(places).with_stokes_i(self.instrument.response)
-            thin = fit_thin(self.instrument, spectra)
-            flags = {Flag.BEYOND_RANGE: beyond_range(self.instrument, thin), Flag.AMBIGUOUS_RM: thin.ambiguous}
-            if total is not None:
-                flags |= {Flag.FAINT_STOKES_I: total.flux.isnan(), Flag.POOR_STOKES_I: total.poor}
-            results.flag(places, flags)
-            return Detections(torch.arange(places.start, places.stop, device=self.device), thin, total)
-
-        return list(in_batches(part, len(detected), self.batch_size))
+        It sets their flags in `results`, and drops from `results.detected` those that were no more than a spike.
+        """
+        parts = self.cleaned(batch.take(results.detected))
+        for part in parts:
+            self._record(part, results)
+        kept = results.everywhere["snr"][results.detected] >= self.setup.threshold
+        results.detected = results.detected[kept]
+        place = torch.from_numpy(np.where(kept, kept.cumsum() - 1, -1)).to(self.device)
+        found = [Detections(place[part.pixel], part.thin, part.total, part.leakage_term) for part in parts]
+        if not kept.all():
+            found = [part.take(where(part.place >= 0)) for part in found]
+        return [part for part in found if len(part)]

@@ -32,8 +32,7 @@ class Recipe:
             batch = self.corrected(batch)
             results = self.detector.survey(batch)
         with seconds.of("thin fit"):
-            needed = any(stage.needs_detections for stage in self.stages.values())
-            detections = self.detector.fit(batch, results) if needed else []
+            detections = self.detector.fit(batch, results)
         for name, stage in self.stages.items():
             with seconds.of(name):
                 stage.run(batch, detections, results)

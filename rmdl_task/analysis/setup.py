@@ -11,6 +11,7 @@ from ..parset.options import Settings
 
 MAX_DEPTHS = 200_001
 MAX_SEARCH_RESOLUTIONS = 10_000
+LEAKAGE_LIMIT = 0.01  # what is left off axis after the usual calibration, in ASKAP's and MeerKAT's surveys
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,7 @@ class Setup:
     phi_step_radm2: float
     threshold: float
     leakage_window_radm2: float
+    leakage_limit: float
     clean_cutoff_sigma: float
     clean_gain: float
     clean_max_iter: int
@@ -80,6 +82,7 @@ def resolve(settings: Settings, band: Band) -> Setup:
         phi_step_radm2=phi_step,
         threshold=round(band.false_alarm_snr(phi_max), 3) if settings.threshold is None else settings.threshold,
         leakage_window_radm2=settings.leakage_window,
+        leakage_limit=LEAKAGE_LIMIT if settings.leakage_limit is None else settings.leakage_limit,
         clean_cutoff_sigma=settings.clean_cutoff,
         clean_gain=settings.clean_gain,
         clean_max_iter=settings.clean_max_iter,

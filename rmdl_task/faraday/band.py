@@ -6,6 +6,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .noise.covariance import INDEPENDENT, ChannelCovariance
+
 SPEED_OF_LIGHT_M_S = 299_792_458.0
 FWHM_PER_SIGMA = 2.354820045
 FALSE_ALARM_RATE = 1e-4
@@ -22,6 +24,7 @@ class Band:
     freq_hz: np.ndarray
     width_hz: np.ndarray
     inverse_variance: np.ndarray
+    covariance: ChannelCovariance = INDEPENDENT
 
     @classmethod
     def of(cls, freq_hz: ArrayLike, width_hz: ArrayLike | None = None, noise: ArrayLike = 1.0) -> "Band":
@@ -42,6 +45,11 @@ class Band:
     def lambda_sq_edges_m2(self) -> tuple[np.ndarray, np.ndarray]:
         short, long = ((SPEED_OF_LIGHT_M_S / (self.freq_hz + side * self.width_hz / 2)) ** 2 for side in (1, -1))
         return short, long
+
+    def neighbours(self, lag: int) -> np.ndarray:
+        """For each channel but the last `lag`, whether no gap parts it from the one `lag` places up."""
+        gaps = np.r_[0, np.cumsum(np.diff(self.freq_hz) > 0.75 * (self.width_hz[1:] + self.width_hz[:-1]))]
+        return gaps[lag:] == gaps[:-lag]
 
     @cached_property
     def lambda0_sq_m2(self) -> float:

@@ -11,21 +11,23 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+# Up to this many products, one operation on all of them beats a loop over rows: on a CPU while they fit its cache.
+_AT_ONCE = {"cpu": 2**19, "cuda": 2**28}
+
 
 @dataclass(frozen=True)
 class PerPixel:
     """A record whose tensors, its own and those of records within it, end in the pixel axis."""
 
     def take(self, pixels: Tensor | slice) -> Self:
-        parts = (getattr(self, field.name) for field in fields(self))
-        return type(self)(*(_take_part(part, pixels) for part in parts))
+        return type(self)(**{field.name: _take_part(getattr(self, field.name), pixels) for field in fields(self)})
 
     def put(self, pixels: Tensor, other: Self) -> None:
         for field in fields(self):
             mine, theirs = getattr(self, field.name), getattr(other, field.name)
             if isinstance(mine, PerPixel):
                 mine.put(pixels, theirs)
-            else:
+            elif isinstance(mine, Tensor):
                 mine.scatter_(-1, pixels.expand_as(theirs), theirs)
 
 
@@ -35,9 +37,9 @@ def _take_part(part: Any, pixels: Tensor | slice) -> Any:
     return take(part, pixels) if isinstance(part, Tensor) else part
 
 
-def joined(parts: Sequence[Tensor]) -> Tensor:
+def joined(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     """`torch.cat`, which does not copy a lone part."""
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts))
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), axis)
 
 
 def take(values: Tensor, pixels: Tensor | slice) -> Tensor:
@@ -73,9 +75,25 @@ def power(spectrum: Tensor) -> Tensor:
     return spectrum.square().flatten(-3, -2).sum(-2)
 
 
+def inner(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """The real and imaginary parts (..., pixel) of the sum over channels of conj(first) * second."""
+    (a, b), (c, d) = first.unbind(-3), second.unbind(-3)
+    return (a * c + b * d).sum(-2), (a * d - b * c).sum(-2)
+
+
+def without_common(spectrum: Tensor, common: Tensor | None) -> Tensor:
+    """(1 - v v^H) spectrum, where v is `common` (2, channel, pixel): see `Spectra.common`."""
+    if common is None:
+        return spectrum
+    real, imag = inner(common, spectrum)
+    return spectrum - times(common, real.unsqueeze(-2), imag.unsqueeze(-2))
+
+
 def gram(columns: Tensor) -> Tensor:
     """Real inner products (column, column, pixel) of spectra shaped (column, 2, channel, pixel)."""
     flat = columns.flatten(1, 2)
+    if len(flat) * flat.numel() <= _AT_ONCE[flat.device.type]:
+        return (flat[:, None] * flat).sum(2)
     products = flat.new_empty(len(flat), len(flat), flat.shape[-1])
     for row in range(len(flat)):
         products[row, row:] = products[row:, row] = (flat[row:] * flat[row]).sum(1)

@@ -14,6 +14,9 @@ class Flag(IntFlag):
     POOR_STOKES_I = 128
     CNN_UNTRAINED = 256
     CLEAN_LIMIT = 512
+    OUTLIER = 1024
+    UNPHYSICAL = 2048
+    STOKES_I_TEMPLATE = 4096
     EDGE = 8192
     BLENDED = 16384
 
@@ -24,11 +27,14 @@ MEANINGS = {
     Flag.POOR_FIT: "U-Net chi^2 is over 4 sigma too high",
     Flag.BEYOND_RANGE: "RM beyond phi_max, or a sidelobe of one",
     Flag.AMBIGUOUS_RM: "a distant RM fits almost as well",
-    Flag.LEAKAGE: "a component lies in leakage_window",
+    Flag.LEAKAGE: "a component is, or could be, leakage",
     Flag.FAINT_STOKES_I: "I under S/N 5: no fraction, index free",
     Flag.POOR_STOKES_I: "I is no smooth power law, or is below P",
     Flag.CNN_UNTRAINED: "outside the trained range of the CNN",
     Flag.CLEAN_LIMIT: "RMCLEAN stopped at clean_max_iter",
+    Flag.OUTLIER: "a channel of this spectrum was rejected",
+    Flag.UNPHYSICAL: "an impossible index or fraction",
+    Flag.STOKES_I_TEMPLATE: "P follows the measured I; fluxes are band means",
     Flag.EDGE: "off the image, or 2 beams from a blank",
     Flag.BLENDED: "a neighbour within 2 beams, or extended",
 }

@@ -4,7 +4,8 @@ Depths are in units of the band's resolution, and lambda^2 in its inverse, so no
 Within a channel the phase is linear in lambda^2, so the average is a short series of spherical Bessel functions.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -12,10 +13,14 @@ import torch
 from torch import Tensor
 
 from .band import TYPICAL_INDEX, Band
-from .batched import PerPixel, times
+from .batched import PerPixel, times, times_i
+from .noise.covariance import ChannelCovariance
 
 _SMALLEST_TURN_RAD = 0.02  # below it float32 cannot form j1(x) / x
 _MAX_LOG_SIZE = 18.0  # keeps depolarised channels clear of denormal numbers, which are slow
+_VARIANCE_DEPTHS = 256  # at which the variance of correlated noise is tabled; it changes smoothly with depth
+# Hanning smoothing leaves almost no noise at the highest depths, but a measured correlation cannot show how little.
+_LEAST_DEPTH_VARIANCE = 0.5
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,9 @@ class Response(PerPixel):
     tilt: Tensor
     tilt_per_index: Tensor
     tilt_per_variance: Tensor
-    bend: Tensor  # the second-order term of the same expansion, for a typical source
+    bend: Tensor | None  # the second-order term of the same expansion, for a typical source
+    covariance: ChannelCovariance
+    variance_by_depth: tuple[float, Tensor] | None = None  # a step, and a table from depth 0: see `depth_variance`
 
     @classmethod
     def of(cls, band: Band, device: torch.device) -> "Response":
@@ -53,17 +60,47 @@ class Response(PerPixel):
             -4 * half * middle,
             steepness * (steepness + 1) * (half / middle) ** 2 / 3,
         ]
-        return cls(
-            band.resolution_radm2,
-            reference,
-            *torch.tensor(np.array(columns), dtype=torch.float32, device=device)[..., None],
+        offset, half_width, log_freq, log_depolarisation, tilt, per_index, per_variance, bend = torch.tensor(
+            np.array(columns), dtype=torch.float32, device=device
+        )[..., None]
+        shapes = (offset, half_width, log_freq, log_depolarisation, tilt, per_index, per_variance, bend)
+        response = cls(band.resolution_radm2, reference, *shapes, band.covariance)
+        return response._with_variances(band) if band.covariance.correlation else response
+
+    def _with_variances(self, band: Band) -> "Response":
+        step = 4 * band.half_sensitivity_radm2 / band.resolution_radm2 / _VARIANCE_DEPTHS
+        depths = step * torch.arange(_VARIANCE_DEPTHS, device=self.offset.device)
+        shape = self.template(depths, self.offset.new_tensor(band.inverse_variance[:, None] ** 0.5))
+        shared = sum(
+            2 * rho * shape.new_tensor(band.neighbours(lag)) @ (shape[:, lag:] * shape[:, :-lag]).sum(0)
+            for lag, rho in enumerate(band.covariance.correlation, 1)
         )
+        variances = (1 + shared / shape.square().sum((0, 1))).clamp_min(_LEAST_DEPTH_VARIANCE)
+        return replace(self, variance_by_depth=(step, variances))
 
     def take(self, pixels: Tensor | slice) -> Self:
         return self
 
-    def gaussians(self, depth: Tensor, variance: Tensor | None, index: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """Weighted spectra of Gaussians in depth that are 1 at lambda0^2, and their derivatives by depth.
+    def put(self, pixels: Tensor, other: Self) -> None:
+        if other is not self:
+            super().put(pixels, other)
+
+    def depth_variance(self, depth: Tensor) -> Tensor:
+        """The variance of the Faraday spectrum's noise at these depths, over that for independent channels."""
+        if self.variance_by_depth is None:
+            return torch.ones_like(depth)
+        step, table = self.variance_by_depth
+        place = (depth.abs() / step).nan_to_num(0.0).clamp_max(len(table) - 1.001)
+        return torch.lerp(table[place.long()], table[place.long() + 1], place.frac())
+
+    def _from_origin(self, depth: Tensor, log_size: Tensor) -> tuple[Tensor, Tensor]:
+        """The depth and the log of the modulus as the channels see them, which binning changes."""
+        return depth, log_size
+
+    def gaussians(
+        self, depth: Tensor, variance: Tensor | None, index: Tensor, weight: Tensor
+    ) -> tuple[Tensor, Callable[[], Tensor]]:
+        """Weighted spectra of Gaussians in depth that are 1 at lambda0^2, and a function for their slopes by depth.
 
         Args:
             depth, variance: (component, pixel). No variance means thin.
@@ -71,11 +108,11 @@ class Response(PerPixel):
             weight: (channel, pixel).
 
         Returns:
-            Two tensors shaped (component, 2, channel, pixel).
+            Spectra and slopes are shaped (component, 2, channel, pixel).
         """
-        depth, index = 2 * depth[:, None], index[:, None]
-        log_size = self.log_freq * index
-        tilt = torch.addcmul(self.tilt, self.tilt_per_index, index)
+        index = index[:, None]
+        depth, log_size = self._from_origin(depth[:, None], self.log_freq * index)
+        depth, tilt = 2 * depth, torch.addcmul(self.tilt, self.tilt_per_index, index)
         if variance is not None:
             log_size = torch.addcmul(log_size, self.log_depolarisation, variance[:, None])
             tilt = torch.addcmul(tilt, self.tilt_per_variance, variance[:, None])
@@ -88,11 +125,31 @@ class Response(PerPixel):
         j0 = safe.sin() / safe
         j1_over_turn = (j0 - safe.cos()) / safe.square()
         j1 = j1_over_turn * turn
-        real = torch.addcmul(j0, self.bend, j0.sub(j1_over_turn, alpha=3))
+        real = j0 if self.bend is None else torch.addcmul(j0, self.bend, j0.sub(j1_over_turn, alpha=3))
         imag = tilt * j1
-        slope_real = torch.addcmul(-2 * self.half_width * j1, self.offset, imag, value=-2)
-        return times(centre, real, imag), times(centre, slope_real, 2 * self.offset * real)
+
+        def slope() -> Tensor:
+            slope_real = torch.addcmul(-2 * self.half_width * j1, self.offset, imag, value=-2)
+            return times(centre, slope_real, 2 * self.offset * real)
+
+        return times(centre, real, imag), slope
 
     def template(self, depth: Tensor, weight: Tensor) -> Tensor:
         """The weighted spectrum (2, channel, pixel) of a thin source with the typical index at `depth` (pixel)."""
         return self.gaussians(depth[None], None, depth.new_full((1, 1), TYPICAL_INDEX), weight)[0][0]
+
+    @property
+    def lambda_sq_samples(self) -> Tensor:
+        """(3, 1, channel, pixel or 1): each channel's short edge, middle and long edge."""
+        middle = self.offset + self.reference
+        return torch.stack([middle - self.half_width, middle, middle + self.half_width])[:, None]
+
+    def enveloped(self, shape: Tensor, slope: Tensor, envelope: Tensor) -> Tensor:
+        """A thin `shape`, whose slope by depth is `slope`, times a smooth complex `envelope` within each channel.
+
+        The envelope is (3, component, channel, pixel), at `lambda_sq_samples`.
+        """
+        short, middle, long = envelope
+        mean, gradient = (short + 4 * middle + long) / 6, (long - short) / (2 * self.half_width)
+        first_moment = -times_i(slope) / 2 - self.offset * shape
+        return times(shape, mean.real, mean.imag) + times(first_moment, gradient.real, gradient.imag)

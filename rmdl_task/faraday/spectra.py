@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .band import TYPICAL_INDEX
-from .batched import PerPixel
+from .batched import PerPixel, without_common
 from .response import Response
 
 TYPICAL_INDEX_SPREAD = 1.5  # holds everything from inverted cores to relics within 1.5 sigma
@@ -25,6 +25,12 @@ class Spectra(PerPixel):
     noise: Tensor  # (pixel): of the band average, in the flux unit
     index_prior: Tensor  # (2, pixel): mean and standard deviation of the spectral index
     own_reference: Tensor | None = None  # (pixel): the lambda^2 at which fluxes are quoted, if not the band's
+    # (2, channel, pixel): for a term of known shape and unknown amplitude, an artefact or leakage. Data and models are
+    # multiplied by 1 - v v^H, where v is this, which marginalises that amplitude and leaves white noise.
+    common: Tensor | None = None
+    # (pixel): where channels are correlated, the variance at the peak's depth, by whose root the data were divided.
+    inflation: Tensor | None = None
+    leakage_ceiling: Tensor | None = None  # (pixel): the flux under which a component at RM 0 may be leakage
 
     @classmethod
     def whiten(cls, response: Response, q: Tensor, u: Tensor, sigma: Tensor) -> "Spectra":
@@ -42,7 +48,14 @@ class Spectra(PerPixel):
     @property
     def channels(self) -> Tensor:
         """How many are not flagged, in each pixel."""
-        return self.weight.sign().sum(0)
+        return self.weight.sign().abs_().sum(0)
+
+    @property
+    def lambda_sq_spread(self) -> Tensor:
+        """(pixel): the weighted standard deviation of lambda^2, in inverse resolutions."""
+        share, offset = self.weight.square(), self.response.offset
+        share = share / share.sum(0)
+        return (share * (offset - (share * offset).sum(0)).square()).sum(0).sqrt()
 
     @property
     def reference(self) -> Tensor:
@@ -55,6 +68,38 @@ class Spectra(PerPixel):
     def reference_log_freq(self) -> Tensor:
         """(pixel): ln of that frequency over the band's reference frequency."""
         return -0.5 * (self.reference / self.response.reference).log()
+
+    def without_channels(self, rejected: Tensor) -> "Spectra":
+        """With these voxels (channel, pixel) flagged. It must come before `with_common`."""
+        kept = ~rejected
+        left = ((self.weight * kept).square().sum(0) / self.weight.square().sum(0)).sqrt().clamp_min(1e-6)
+        return replace(self, data=self.data * kept, weight=self.weight * kept / left, noise=self.noise / left)
+
+    def with_common(self, shape: Tensor) -> "Spectra":
+        """Allowing for a term at RM 0, whose whitened rms in Q and in U is `shape` (channel, pixel)."""
+        size = shape.square().sum(0).clamp_min(1e-12)
+        left = (1 + size / self.response.depth_variance(size.new_zeros(()))).rsqrt()
+        common = torch.stack([shape * ((1 - left) / size).sqrt(), torch.zeros_like(shape)])
+        return replace(self, data=without_common(self.data, common), common=common)
+
+    def with_artefact(self) -> "Spectra":
+        """Allowing for the band's artefact, if it has one and no other common term is allowed for."""
+        covariance = self.response.covariance
+        if not covariance.artefact or self.common is not None:
+            return self
+        colour = (covariance.artefact_index * self.response.log_freq).exp()
+        return self.with_common(covariance.artefact * colour * self.weight)
+
+    def noisier(self, factor: Tensor) -> "Spectra":
+        """With `factor` (pixel) times the noise."""
+        return replace(self, data=self.data / factor, noise=self.noise * factor)
+
+    def at_depth(self, depth: Tensor) -> "Spectra":
+        """With the noise that correlated channels give at `depth` (pixel), unless that has been done."""
+        if not self.response.covariance.correlation or self.inflation is not None:
+            return self
+        inflation = self.response.depth_variance(depth)
+        return replace(self.noisier(inflation.sqrt()), inflation=inflation)
 
     def with_index(self, index: float) -> "Spectra":
         """These spectra, known to have this spectral index."""

@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 
 from .band import TYPICAL_INDEX
-from .batched import PerPixel, diagonal, inverse, solve
+from .batched import PerPixel, diagonal, inverse, solve, take, where
+from .noise.outliers import isolated_outliers, misfit_sigma
 from .spectra import TYPICAL_INDEX_SPREAD, Spectra
 
 MIN_SNR = 5.0
 INDEX_MISMATCH = 0.7  # how far the polarised index may stray from that of Stokes I, 1 sigma
-_CALIBRATION_FLOOR = 0.01
-_CURVATURE_SPREAD = 0.7
-_WORST_REDUCED_CHI2 = 25.0
-_STEPS = 5
+_CALIBRATION_FLOOR = 0.01  # a channel: bandpasses are seldom better
+_CURVATURE_SPREAD = 0.7  # 1 sigma; a peaked source has about -1
+_WORST_REDUCED_CHI2 = 25.0  # misses of 5 sigma, or of 5% on a bright source
+_ROUGH_SIGMA = 4.0  # of chi^2, from which outliers are sought and the measured spectrum is tried as a template
+_STEPS = 5  # enough for 0.1% from the typical index to any other
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,12 @@ class TotalIntensity(PerPixel):
     index_err: Tensor
     curvature: Tensor
     poor: Tensor  # whether the model misses the data badly
+    rough: Tensor  # whether it misses them significantly
+
+    @property
+    def is_template(self) -> Tensor:
+        """Whether the measured spectrum stands in for the model. The flux is then its mean, and there is no index."""
+        return self.flux.isfinite() & self.index.isnan()
 
     def shape(self, spectra: Spectra) -> Tensor:
         """(channel, pixel): the model over its flux, or 1 where there is none."""
@@ -34,8 +42,8 @@ class TotalIntensity(PerPixel):
         return (self.index * log_freq + self.curvature * log_freq.square()).nan_to_num(0.0).exp()
 
 
-def fit_total_intensity(spectra: Spectra, values: Tensor, sigma: Tensor) -> TotalIntensity:
-    """Gauss-Newton on (channel, pixel) values, in linear space so that negative channels count as they should."""
+def _fit_power_law(spectra: Spectra, values: Tensor, sigma: Tensor) -> tuple[TotalIntensity, Tensor]:
+    """Gauss-Newton in linear space, so that negative channels count as they should. Also each channel's chi^2."""
     response = spectra.response
     weight = (sigma**-2.0 + values * 0).nan_to_num(0.0, 0.0, 0.0)
     values = values.nan_to_num(0.0, 0.0, 0.0)
@@ -59,7 +67,8 @@ def fit_total_intensity(spectra: Spectra, values: Tensor, sigma: Tensor) -> Tota
         gradient = powers[:3] @ (weight * model * (values - model)) + stiffness * (expected - terms)
         terms = terms + solve(curvature, gradient).clamp(-2, 2)
 
-    reduced = (weight * (values - model).square()).sum(0) / (weight.sign().sum(0) - 2).clamp_min(1)
+    chi2, dof = weight * (values - model).square(), (weight.sign().sum(0) - 2).clamp_min(1)
+    reduced = chi2.sum(0) / dof
     # The terms move from the band's reference frequency to each spectrum's own.
     x, one = spectra.reference_log_freq, torch.ones_like(level)
     move = torch.stack([torch.stack([one, x, x * x]), torch.stack([0 * x, one, 2 * x])])
@@ -67,7 +76,20 @@ def fit_total_intensity(spectra: Spectra, values: Tensor, sigma: Tensor) -> Tota
     terms = torch.cat([(move * terms).sum(1), terms[2:]])
     flux = level * terms[0].exp()
     found = torch.where(detected, torch.stack([flux, flux * errors[0], terms[1], errors[1], terms[2]]), torch.nan)
-    return TotalIntensity(found[0], found[1], found[2], found[3], found[4], detected & (reduced > _WORST_REDUCED_CHI2))
+    poor, rough = reduced > _WORST_REDUCED_CHI2, misfit_sigma(reduced * dof, dof) > _ROUGH_SIGMA
+    flux, flux_err, index, index_err, curvature = found
+    return TotalIntensity(flux, flux_err, index, index_err, curvature, detected & poor, detected & rough), chi2
+
+
+def fit_total_intensity(spectra: Spectra, values: Tensor, sigma: Tensor) -> TotalIntensity:
+    """The model of Stokes I from its `values` and their rms, (channel, pixel), leaving out single bad channels."""
+    total, chi2 = _fit_power_law(spectra, values, sigma)
+    if len(rows := where(total.rough)):
+        values, sigma, chi2 = (take(part.expand_as(chi2), rows) for part in (values, sigma, chi2))
+        outliers = isolated_outliers(chi2, chi2 > 0, spectra.response.half_width)
+        again = _fit_power_law(spectra.take(rows), values.where(~outliers, torch.nan), sigma)[0]
+        total.put(rows, again)
+    return total
 
 
 def with_stokes_i_prior(spectra: Spectra, total: TotalIntensity) -> Spectra:

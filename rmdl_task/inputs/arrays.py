@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from ..analysis.batch import Batch
 from ..errors import InputError
 from ..faraday.band import MIN_CHANNELS, Band
+from ..faraday.noise.correlation import with_correlation
 from ..parset.options import Settings
 from .calibration import open_calibration
 from .frequencies import check_frequencies
@@ -44,7 +45,7 @@ def open_arrays(freq_hz: ArrayLike, width_hz: ArrayLike | None, arrays: dict[str
     band = Band.of(freq[order][used], Band.of(freq, width_hz).width_hz[order][used], np.nanmedian(sigma[used], 1))
     total = {"i": given["i"][used], "sigma_i": given.get("i_noise", sigma)[used]} if "i" in given else {}
     batch = Batch(np.arange(sigma.shape[1]), given["q"][used], given["u"][used], sigma[used], **total)
-    return HeldSource([band], [batch])
+    return HeldSource([with_correlation(band, batch.q + 1j * batch.u, batch.sigma)], [batch])
 
 
 def calibrated_arrays(source: HeldSource, settings: Settings) -> HeldSource:

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..analysis.batch import Batch
 from ..faraday.band import MIN_CHANNELS, Band
+from ..faraday.noise.correlation import with_correlation
 from .quick_median import quick_median
 from .spectrum import Spectrum
 
@@ -82,7 +83,9 @@ def _batch(spectra: list[Spectrum], rows: list[int], grid: _Grid) -> tuple[Band,
     band = Band.of(grid.freq_hz[used], grid.width_hz[used], inverse_variance[used] ** -0.5)
     q, u, sigma, i, sigma_i = np.ascontiguousarray(values[..., used].transpose(1, 2, 0))
     total = {"i": i, "sigma_i": sigma_i} if np.isfinite(i).any() else {}
-    return band, Batch(np.array(rows), q, u, sigma, own_lambda0_sq_m2=lambda0_sq_m2, **total)
+    return with_correlation(band, q + 1j * u, sigma), Batch(
+        np.array(rows), q, u, sigma, own_lambda0_sq_m2=lambda0_sq_m2, **total
+    )
 
 
 def share_bands(spectra: list[Spectrum]) -> tuple[list[Band], list[Batch]]:

@@ -78,5 +78,5 @@ def in_batches(work: Callable[[slice], Result], count: int, size: int) -> Iterat
 def predict(network: nn.Module, inputs: Tensor) -> Tensor:
     """Runs a trained network, in chunks whose activations stay in a CPU's cache or a GPU's memory."""
     values_each = inputs.shape[1] * int(network.width)  # type: ignore[arg-type]
-    chunk = max(8, (2**26 if inputs.is_cuda else 2**19) // values_each)
+    chunk = max(8, (2**26 if inputs.is_cuda else 2**20) // values_each)
     return torch.cat([network(part) for part in inputs.split(chunk)])

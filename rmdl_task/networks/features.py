@@ -9,13 +9,15 @@ from ..faraday.fitting.thin_fit import ThinFit
 from ..faraday.spectra import TYPICAL_INDEX_SPREAD
 
 
-def windows(instrument: Instrument, thin: ThinFit) -> tuple[Tensor, Tensor, Tensor]:
+def windows(instrument: Instrument, thin: ThinFit, stride: int = 1) -> tuple[Tensor, Tensor, Tensor]:
     """The dirty spectrum, the residual and the RMSF, each (pixel, cell, 2), centred on a peak made real."""
     weight, amplitude = thin.spectra.weight, thin.fit.amplitude[0]
+    weight = weight * weight.square().sum(0).rsqrt()
     phase = torch.addcmul(amplitude[1].atan2(amplitude[0]), instrument.response.offset, thin.depth, value=2)
     real, imag = weight * phase.cos(), -weight * phase.sin()
-    dirty, residual = (instrument.window(times(part, real, imag)) for part in (thin.spectra.data, thin.fit.residual))
-    return dirty, residual, instrument.window(torch.stack([weight.square(), torch.zeros_like(weight)]))
+    parts = times(thin.spectra.data, real, imag), times(thin.fit.residual, real, imag), weight.square()[None]
+    dirty, residual, rmsf = (instrument.window(part, stride) for part in parts)
+    return dirty, residual, rmsf
 
 
 def regime(instrument: Instrument, thin: ThinFit) -> list[Tensor]:

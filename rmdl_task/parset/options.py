@@ -144,6 +144,13 @@ class Settings:
         "U-Net components nearer to RM 0 than this are taken as instrumental leakage",
         unit="rad/m2",
     )
+    leakage_limit: float | None = _search(
+        None,
+        "float",
+        number(0, 1, True),
+        "A component at RM 0 with less than this share of Stokes I may be leakage; 0 takes none for it",
+        unset="0.01",
+    )
     galactic_rm: str | float | tuple[float, float] = _search(
         "hutschenreuter",
         "text",
@@ -192,11 +199,10 @@ class Settings:
         30_000, "int", integer(10, 1_000_000), "Validation examples of the paper classifier", shown_if=_PAPER_CNN
     )
     cnn_spectral_index: str | float = _networks(
-        "auto",
+        "free",
         "text",
         values.spectral_index,
-        "The polarised spectral index that the fast classifier assumes: "
-        "free, a number (0 for Q/I and U/I), or auto, which is free unless the field shows one common index",
+        "The polarised spectral index that the fast classifier assumes: free, or a number (0 for Q/I and U/I)",
     )
     train: bool | None = _networks(
         None,
@@ -214,6 +220,14 @@ class Settings:
     overwrite: bool = _output(False, "bool", boolean, "Replace a finished run that had other inputs or settings")
     write_cubes: bool = _output(False, "bool", boolean, "Also write Faraday-depth cubes, each about 40 times the input")
     catalogue: bool = _output(True, "bool", boolean, "Write an RMTable catalogue")
+    catalogue_threshold: float | None = _output(
+        None,
+        "float",
+        number(0, 1e6),
+        "S/N from which an island gets a row in the catalogue",
+        unset="0.2 false rows a field",
+        shown_if=("catalogue", True),
+    )
     plots: bool = _output(True, "bool", boolean, "Draw figures and write the report page")
     plot_positions: tuple[str, ...] | None = _output(
         None,

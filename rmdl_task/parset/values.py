@@ -150,10 +150,10 @@ def ionosphere(text: str) -> str | float:
 
 
 def spectral_index(text: str) -> str | float:
-    if text.lower() in ("auto", "free"):
-        return text.lower()
+    if text.lower() in ("free", "auto"):  # parsets of 0.1.0 hold auto
+        return "free"
     if not abs(as_float(text)) <= 5:
-        raise ValueError("auto, free, or a number from -5 to 5")
+        raise ValueError("free, or a number from -5 to 5")
     return as_float(text)
 
 

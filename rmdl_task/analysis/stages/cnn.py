@@ -5,7 +5,7 @@ from functools import cached_property
 from torch import Tensor
 
 from ...faraday.fitting.instrument import Instrument
-from ...faraday.fitting.thin_fit import ThinFit, fit_thin
+from ...faraday.fitting.thin_fit import fit_thin
 from ...faraday.flags import Flag
 from ...faraday.operator import FaradayOperator
 from ...networks.cnn import fast, paper
@@ -26,19 +26,19 @@ class ClassifierStage(Stage):
     def _operator(self) -> FaradayOperator:
         return paper.make_operator(self.setup.band, self.instrument.device)
 
-    def _classify(self, thin: ThinFit) -> tuple[Tensor, Tensor, Tensor]:
+    def _classify(self, part: Detections, batch: Batch, results: Results) -> tuple[Tensor, Tensor, Tensor]:
         """The probability of being complex, the class, and whether the spectrum is outside the trained range."""
+        thin = part.thin
         if self.setup.presets["cnn"] == "paper":
-            return *paper.classify(self.network, self._operator, thin.spectra), paper.outside_training(
-                self.setup.band, thin
-            )
+            found = paper.classify(self.network, self._operator, part.as_observed(batch, results))
+            return *found, paper.outside_training(self.setup.band, thin)
         if not isinstance(index := self.setup.cnn_spectral_index, str):
             thin = fit_thin(self.instrument, thin.spectra.with_index(index))
         return *fast.classify(self.network, self.instrument, thin), fast.outside_training(self.instrument, thin)
 
     def run(self, batch: Batch, detections: list[Detections], results: Results) -> None:
         for place, p_complex, kind, untrained in on_each(
-            lambda part: (part.place, *self._classify(part.thin)), detections
+            lambda part: (part.place, *self._classify(part, batch, results)), detections
         ):
             results.store_detected(on_host(place), {"cnn_p_complex": p_complex, "cnn_class": kind})
             results.flag(on_host(place), {Flag.CNN_UNTRAINED: untrained})

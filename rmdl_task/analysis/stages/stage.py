@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
 from ...faraday.fitting.instrument import Instrument
 from ...networks.device import in_batches
@@ -15,8 +15,6 @@ Result = TypeVar("Result")
 
 
 class Stage(ABC):
-    needs_detections: ClassVar[bool] = True
-
     def __init__(self, setup: Setup, instrument: Instrument) -> None:
         self.setup, self.instrument = setup, instrument
 

@@ -47,8 +47,6 @@ class RMToolsStage(Stage):
 
 
 class SynthesisStage(RMToolsStage):
-    needs_detections = False
-
     def products(self, chunk: Chunk) -> Products:
         part, synthesis = chunk[0], self.synthesis
         spectra = Weighted.of(part.q, part.u, part.sigma)

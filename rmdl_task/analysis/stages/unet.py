@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...faraday.batched import where
 from ...faraday.fitting.instrument import Instrument
 from ...faraday.fitting.measure import Components
 from ...faraday.flags import Flag
@@ -22,14 +23,17 @@ from ..results import COMPONENT_DTYPE, COMPONENT_VALUES, Results, complex_parts,
 from ..setup import Setup
 from .stage import Stage, on_each
 
+_OF_ALL_COMPONENTS = ("rm_mean", "rm_mean_err", "rm_dispersion", "rm_dispersion_err", "chi2")
 POOR_FIT_SIGMA = 4.0  # 3 in 100,000 right models
+# Self-absorption rises with an index of 2.5 at most, and the steepest pulsars and relics fall with about -4.5.
+_POSSIBLE_INDICES, _IMPOSSIBLE_SIGMA = (-5.0, 3.0), 3.0
 
 
-def _component_rows(found: Components, places: np.ndarray, curvature: Tensor, leakage: Tensor) -> np.ndarray:
+def _component_rows(found: Components, places: np.ndarray, curvature: Tensor) -> np.ndarray:
     pixel, rank = found.rm.isfinite().T.nonzero().T
-    names = (*COMPONENT_VALUES, "index", "index_err", "sigma", "delta")
+    names = (*COMPONENT_VALUES, "index", "index_err", "sigma", "delta", "leakage")
     columns = {name: getattr(found, name)[rank, pixel] for name in names}
-    columns |= {"rank": rank + 1, "curvature": curvature[pixel], "leakage": leakage[rank, pixel]}
+    columns |= {"rank": rank + 1, "curvature": curvature[pixel]}
     rows = np.zeros(len(pixel), COMPONENT_DTYPE)
     for name, values in columns.items():
         rows[name] = on_host(values)
@@ -39,6 +43,27 @@ def _component_rows(found: Components, places: np.ndarray, curvature: Tensor, le
     )
     rows["thin"], rows["slab"] = (rows["term"] == term.name.encode() for term in (THIN, SLAB))
     return rows
+
+
+def _leakage_rows(part: Detections, found: Components, places: np.ndarray, curvature: Tensor) -> np.ndarray:
+    """The leakage terms, as thin components that rank last. They have no errors."""
+    pixel = where(part.leakage_term[0].isfinite())
+    rows = np.zeros(len(pixel), COMPONENT_DTYPE)
+    if part.total is None or not len(pixel):
+        return rows
+    leak, rank = torch.complex(*part.leakage_term), found.rm.isfinite().sum(0) + 1
+    columns = {"pol_int": leak.abs() * part.total.flux, "pol_angle": leak.angle().rad2deg() / 2 % 180, "rank": rank}
+    for name, values in (columns | {"index": part.total.index.nan_to_num(0.0), "curvature": curvature}).items():
+        rows[name] = on_host(values[pixel])
+    for name in COMPONENT_DTYPE.names or ():
+        if name.endswith("_err"):
+            rows[name] = np.nan
+    rows["x"], rows["term"], rows["thin"], rows["leakage"] = places[on_host(pixel)], THIN.name, 1, 1
+    return rows
+
+
+def _impossible(index: Tensor, index_err: Tensor) -> Tensor:
+    return (index - index.clamp(*_POSSIBLE_INDICES)).abs() > _IMPOSSIBLE_SIGMA * index_err
 
 
 def _stokes_i_maps(pol_int: Tensor, pol_int_err: Tensor, total: TotalIntensity) -> dict[str, Tensor]:
@@ -73,35 +98,42 @@ class UNetStage(Stage):
         restored = restored_size(model, self.setup.phi_step_radm2, resolution_radm2)
         return complex_parts("unet_fdf_{}", on_host(model)) | {"unet_restored_tot": restored}
 
-    def _deconvolve(self, part: Detections, results: Results) -> np.ndarray:
+    def _deconvolve(self, part: Detections, batch: Batch, results: Results) -> np.ndarray:
         spectra, total, window_radm2, dense = part.thin.spectra, part.total, self.setup.leakage_window_radm2, None
         if self.setup.presets["unet"] == "fast":
             found = fast.deconvolve(self.network, self.instrument, part.thin, window_radm2)
         else:
+            spectra = part.as_observed(batch, results)
             dense = paper.dense_spectrum(self.network, self._operator, spectra)
             found = paper.read_components(dense, self._operator, self.instrument, spectra, window_radm2)
 
-        leakage = found.rm.abs() < window_radm2
+        leakage = found.leakage == 1
         maps = {f"unet_{name}": getattr(found, name)[0].where(~leakage[0], torch.nan) for name in COMPONENT_VALUES}
-        maps |= {f"unet_{name}": getattr(found, name) for name in ("rm_mean", "rm_mean_err", "rm_dispersion", "chi2")}
-        maps |= {"unet_n_components": found.rm.isfinite().sum(0), "unet_b_angle": (maps["unet_pol_angle"] + 90) % 180}
+        maps |= {f"unet_{name}": getattr(found, name) for name in _OF_ALL_COMPONENTS}
+        maps |= {"unet_n_components": found.count, "unet_b_angle": (maps["unet_pol_angle"] + 90) % 180}
         flags = {
             Flag.POOR_FIT: found.misfit > POOR_FIT_SIGMA,
             Flag.LEAKAGE: leakage.any(0),
             Flag.BEYOND_RANGE: found.rm[0].abs() > self.setup.phi_max_radm2,
+            Flag.UNPHYSICAL: _impossible(found.index, found.index_err).any(0),
         }
         curvature = torch.zeros_like(found.chi2)
         if total is not None:
             maps |= _stokes_i_maps(maps["unet_pol_int"], maps["unet_pol_int_err"], total)
             flags[Flag.POOR_STOKES_I] = maps["unet_frac_pol"] > 1 + 2 * maps["unet_frac_pol_err"]
+            flags[Flag.UNPHYSICAL] |= flags[Flag.POOR_STOKES_I] | _impossible(total.index, total.index_err)
             curvature = total.curvature.nan_to_num(0.0) * ~total.poor
         if self.setup.write_cubes:
             maps |= self._cubes(found, dense, spectra)
         places = on_host(part.place)
         results.store_detected(places, maps)
         results.flag(places, flags)
-        return _component_rows(found, results.detected[places], curvature, leakage)
+        places = results.detected[places]
+        return np.concatenate(
+            [_component_rows(found, places, curvature), _leakage_rows(part, found, places, curvature)]
+        )
 
     def run(self, batch: Batch, detections: list[Detections], results: Results) -> None:
-        rows = on_each(lambda part: self._deconvolve(part, results), detections)
-        results.components = np.concatenate([results.components, *rows])
+        rows = on_each(lambda part: self._deconvolve(part, batch, results), detections)
+        found = np.concatenate([results.components, *rows])
+        results.components = found[np.argsort(found["x"], kind="stable")]

@@ -5,19 +5,26 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..band import Band
+from ..band import SPREADS_PER_RESOLUTION, Band
 from ..batched import times_i
+from ..binning import BINS, BinnedResponse, Binning
+from ..fft_search import depth_search
 from ..models import Term
 from ..models.source_model import SourceModel
 from ..models.term import Limits
 from ..response import Response
-from ..search import DepthSearch
+from ..search import DepthSearch, Peak
 from ..spectra import Spectra
 
 # The networks see 4 resolutions to either side of the peak. Changing these needs new weights.
 WINDOW_CELLS = 40
 CELLS_PER_RESOLUTION = 5
 _MAX_OUTER_DEPTH = 3000.0  # resolutions; bounds the cost of looking beyond the range
+# How often noise may add a far component, which would also drag the mean RM, and a near one.
+SPURIOUS_FAR_RATE, SPURIOUS_NEAR_RATE = 0.001, 0.005
+NEAR = 1.0  # resolutions
+WIDTH_CHI2 = 6.0  # the price of a width, which noise pays for a thin source in 0.7% of spectra
+ENOUGH_CHANNELS = 6  # for two components and their widths
 
 
 class Instrument:
@@ -25,7 +32,12 @@ class Instrument:
         self.band, self.phi_max_radm2, self.device = band, phi_max_radm2, device
         self.response = response = Response.of(band, device)
         self.max_depth = phi_max_radm2 / band.resolution_radm2
-        self.search = DepthSearch(response, self.max_depth)
+        self.search = depth_search(band, response, self.max_depth)
+        typical = response.offset.new_tensor(band.inverse_variance[:, None])
+        self.binning = Binning(response, typical) if len(band) > 2 * BINS else None
+        # The price of a further component, in chi^2. Noise has fewer places to imitate a close neighbour.
+        self.far_threshold = band.false_alarm_snr(phi_max_radm2, SPURIOUS_FAR_RATE) ** 2
+        self.near_threshold = band.false_alarm_snr(NEAR * band.resolution_radm2, SPURIOUS_NEAR_RATE) ** 2
         short, long = (edge * band.resolution_radm2 for edge in band.lambda_sq_edges_m2)
         self.smearing = (
             float(band.inverse_variance @ ((long - short) / 2) ** 2) ** 0.5
@@ -37,24 +49,30 @@ class Instrument:
         self.cells = (torch.arange(WINDOW_CELLS, device=device) - WINDOW_CELLS // 2) / CELLS_PER_RESOLUTION
         phase = 2 * response.offset * self.cells
         waves = torch.stack([phase.cos(), phase.sin()])
-        self._window = torch.stack([waves, times_i(waves)], -1).flatten(0, 1).flatten(1)
+        self._window = torch.stack([waves, times_i(waves)], -1).flatten(0, 1)
 
-    def model(self, *terms: Term) -> SourceModel:
+    def model(self, *terms: Term, own_indices: bool = False) -> SourceModel:
         """The sum of these terms, bounded by this band and range."""
-        return SourceModel(terms, self.limits)
+        return SourceModel(terms, self.limits, own_indices)
+
+    def peak(self, spectra: Spectra, data: Tensor) -> Peak:
+        """The highest peak of `data`, a residual of `spectra`: anywhere in the range, or within reach if binned."""
+        if self.binning and isinstance(spectra.response, BinnedResponse):
+            return self.binning.peak(spectra, data)
+        found = self.search.peak(data, spectra.weight, spectra.common)
+        return found if spectra.inflation is None else Peak(found.depth, found.snr * spectra.inflation.sqrt())
 
     @cached_property
     def outer_search(self) -> DepthSearch:
         """As far out as the channels still pass a signal, to tell a source in the range from a sidelobe."""
         reach = max(2 * self.max_depth, 3 * self.band.half_sensitivity_radm2 / self.band.resolution_radm2)
-        return DepthSearch(self.response, max(self.max_depth, min(reach, _MAX_OUTER_DEPTH)))
+        return depth_search(self.band, self.response, max(self.max_depth, min(reach, _MAX_OUTER_DEPTH)))
 
     def coarsening(self, spectra: Spectra) -> Tensor:
         """Each pixel's own resolution, over that of the band."""
-        share, offset = spectra.weight.square() / spectra.weight.square().sum(0), self.response.offset
-        spread = (share * (offset - (share * offset).sum(0)).square()).sum(0).sqrt()
-        return self.band.lambda_sq_spread_m2 * self.band.resolution_radm2 / spread
+        return SPREADS_PER_RESOLUTION / spectra.lambda_sq_spread
 
-    def window(self, spectrum: Tensor) -> Tensor:
-        """The Faraday spectrum near depth 0 of a (2, channel, pixel) spectrum, as (pixel, cell, 2)."""
-        return (spectrum.flatten(0, 1).T @ self._window).unflatten(1, (WINDOW_CELLS, 2))
+    def window(self, spectrum: Tensor, stride: int = 1) -> Tensor:
+        """The Faraday spectrum near depth 0 of a (2 or 1, channel, pixel) spectrum, as (pixel, cell, 2)."""
+        flat = spectrum.flatten(0, 1)
+        return (flat.T @ self._window[: len(flat), ::stride].flatten(1)).unflatten(1, (-1, 2))

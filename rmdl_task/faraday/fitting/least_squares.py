@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..batched import PerPixel, diagonal, eliminate, gram, inverse, power, scaled, take, where
+from ..batched import PerPixel, diagonal, eliminate, gram, inverse, power, scaled, take, where, without_common
 from ..models.source_model import SourceModel
 from ..models.term import Derivatives
 from ..spectra import USUAL_INDEX_SCATTER, Spectra
@@ -14,6 +14,8 @@ _MAX_DEPTH_STEP = 0.5  # resolutions; a longer step could leave the main lobe
 # In a blend, each component is expected to be about as bright as the whole spectrum, or fainter.
 # Without this, two huge components that nearly cancel can imitate any slope.
 _BLEND_RIDGE = 0.5
+# After this many steps, a fit seldom gains more than so many times what its next step promises.
+_PATIENCE, _OPTIMISM = 3, 4.0
 
 
 @dataclass(frozen=True)
@@ -51,13 +53,13 @@ def _solve_amplitudes(
     model: SourceModel, spectra: Spectra, parameters: Tensor
 ) -> tuple[Fit, Tensor, Tensor, Derivatives]:
     shapes, derivatives = model.shapes(parameters, spectra)
-    columns = _amplitude_columns(shapes)
+    columns = _amplitude_columns(without_common(shapes, spectra.common))
     products = gram(torch.cat([columns, spectra.data[None]]))
     ridge = _ridge(products, spectra, model.count)
     flat = eliminate(products[:-1], len(columns))[:, 0]
     amplitude = flat.unflatten(0, (model.count, 2))
     parts = scaled(shapes, amplitude)
-    residual = spectra.data - parts.sum(0)
+    residual = spectra.data - without_common(parts.sum(0) if model.count > 1 else parts[0], spectra.common)
     chi2 = power(residual)
     cost = chi2 + (ridge * flat.square()).sum(0) if model.count > 1 else chi2
     return Fit(parameters, amplitude, residual, chi2, cost), columns, parts, derivatives
@@ -70,10 +72,19 @@ def evaluate(model: SourceModel, spectra: Spectra, parameters: Tensor) -> Fit:
     return Fit(parameters, fit.amplitude, fit.residual, fit.chi2, cost.nan_to_num(torch.inf))
 
 
+def on_channels(model: SourceModel, spectra: Spectra, fit: Fit) -> Fit:
+    """A fit to the binned form of `spectra`, with its residual, chi^2 and cost on their own channels."""
+    parts = scaled(model.shapes(fit.parameters, spectra)[0], fit.amplitude)
+    residual = spectra.data - without_common(parts.sum(0) if model.count > 1 else parts[0], spectra.common)
+    chi2 = power(residual)
+    return Fit(fit.parameters.clone(), fit.amplitude.clone(), residual, chi2, fit.cost - fit.chi2 + chi2)
+
+
 def linearise(model: SourceModel, spectra: Spectra, parameters: Tensor) -> tuple[Tensor, Tensor]:
     """The cost, and the normal equations for a step in the parameters with the amplitudes following."""
     fit, columns, parts, derivatives = _solve_amplitudes(model, spectra, parameters)
-    products = gram(torch.cat([columns, *derivatives(fit.amplitude, parts), fit.residual[None]]))
+    slopes = [without_common(slope, spectra.common) for slope in derivatives(fit.amplitude, parts)]
+    products = gram(torch.cat([columns, *slopes, fit.residual[None]]))
     _ridge(products, spectra, model.count)
     products[: len(columns), -1] = 0  # the amplitudes are at their optimum, ridge included
     system = eliminate(products[:-1], len(columns))[len(columns) :]
@@ -95,23 +106,34 @@ def _step(state: _Descent, bounds: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return (state.parameters + step).clamp(bounds[0], bounds[1]), gain.abs()
 
 
-def minimise(model: SourceModel, spectra: Spectra, start: Tensor, tolerance: float = 0.01, max_steps: int = 25) -> Fit:
-    """Descend from `start` until the cost would fall by less than `tolerance`. Converged pixels drop out."""
+def minimise(
+    model: SourceModel,
+    spectra: Spectra,
+    start: Tensor,
+    tolerance: float = 0.01,
+    max_steps: int = 25,
+    useful: Tensor | None = None,
+) -> Fit:
+    """Descend from `start` (parameter, pixel) until the cost would fall by less than `tolerance`.
+
+    A fit is given up once it is clear that it will not get under the cost `useful` (pixel).
+    """
     bounds = model.bounds(start.device)
     best = start.clamp(bounds[0], bounds[1])
     pixel = torch.arange(len(spectra), device=start.device)
     state = _Descent(best.clone(), *linearise(model, spectra, best), torch.full_like(best[0], 1e-4), pixel)
     active = spectra
-    for _ in range(max_steps):
+    for step in range(max_steps):
         trial, gain = _step(state, bounds, model.count)
         # Misfits and float32 rounding both make small changes in a large cost meaningless.
-        going = gain > tolerance + 1e-5 * state.cost
+        going = gain > torch.add(tolerance, state.cost, alpha=1e-5)
+        if useful is not None and step >= _PATIENCE:
+            going &= torch.sub(state.cost, gain, alpha=_OPTIMISM) < useful[state.pixel]
         best.scatter_(1, state.pixel.expand_as(trial), torch.where(going, state.parameters, trial))
-        keep = where(going)
+        if not len(keep := where(going)):
+            return evaluate(model, spectra, best)
         if len(keep) < len(going):
             state, active, trial = state.take(keep), active.take(keep), take(trial, keep)
-        if not len(keep):
-            break
         cost, system = linearise(model, active, trial)
         better = cost < state.cost
         state = _Descent(
@@ -125,14 +147,20 @@ def minimise(model: SourceModel, spectra: Spectra, start: Tensor, tolerance: flo
     return evaluate(model, spectra, best)
 
 
-def covariance(model: SourceModel, spectra: Spectra, parameters: Tensor, amplitude: Tensor) -> Tensor:
-    """Of the amplitudes (real and imaginary part of each in turn), then the parameters, in float64."""
-    shapes, derivatives = model.shapes(parameters, spectra)
-    columns = torch.cat([_amplitude_columns(shapes), *derivatives(amplitude, scaled(shapes, amplitude))])
-    curvature = gram(columns.double())
+def covariance(model: SourceModel, spectra: Spectra, fit: Fit) -> tuple[Tensor, Tensor]:
+    """Of the amplitudes (real and imaginary part of each in turn), then the parameters; and each component's S/N^2."""
+    shapes, derivatives = model.shapes(fit.parameters, spectra)
+    parts = scaled(shapes, fit.amplitude)
+    columns = without_common(
+        torch.cat([_amplitude_columns(shapes), *derivatives(fit.amplitude, parts)]), spectra.common
+    )
+    # Close components are too nearly degenerate for float32.
+    curvature = gram(columns.double() if len(fit.parameters) > 3 else columns)
     _ridge(curvature, spectra, model.count)
-    diagonal(curvature)[2 * model.count :] += model.prior(parameters, spectra.index_prior)[2]
+    diagonal(curvature)[2 * model.count :] += model.prior(fit.parameters, spectra.index_prior)[2]
     found = inverse(curvature)
-    # That inverse takes sources to scatter as widely as the prior allows, which overstates the errors of widths.
-    by_index = found[-1] / spectra.index_prior[1]
-    return found - (1 - USUAL_INDEX_SCATTER**2) * by_index[:, None] * by_index
+    if not model.own_indices:
+        # That inverse takes sources to scatter as widely as the prior allows, which overstates the errors of widths.
+        by_index = found[-1] / spectra.index_prior[1]
+        found = torch.addcmul(found, by_index[:, None], by_index, value=USUAL_INDEX_SCATTER**2 - 1)
+    return found.float(), power(parts)

@@ -7,12 +7,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..band import FWHM_PER_SIGMA
-from ..batched import PerPixel, diagonal, joined, power
+from ..batched import PerPixel, diagonal, joined
 from ..models import TERMS
 from ..models.source_model import SourceModel
+from ..noise.outliers import misfit_sigma
 from ..spectra import Spectra
+from .leakage import APART, set_aside
 from .least_squares import Fit, covariance
-from .scores import degrees_of_freedom, excess_variance, misfit_sigma
+from .scores import excess_variance, goodness
 
 MAX_COMPONENTS = 5  # as in Gustafsson et al. (2024)
 _NOISE_BIAS = 2.3  # George et al. (2012), as in RM-Tools
@@ -38,10 +40,13 @@ class Components(PerPixel):
     term: Tensor  # its place in TERMS
     sigma: Tensor  # the widths of that term's envelope
     delta: Tensor
+    leakage: Tensor  # 1 for those that rank last and weigh nothing in the moments, else 0
     # The rest are (pixel).
+    count: Tensor  # but for those that are leakage by their fraction
     rm_mean: Tensor
     rm_mean_err: Tensor
     rm_dispersion: Tensor
+    rm_dispersion_err: Tensor
     chi2: Tensor  # reduced
     misfit: Tensor  # chi^2 as a Gaussian deviate
 
@@ -64,7 +69,7 @@ class _Derived:
 
     def __init__(self, model: SourceModel, spectra: Spectra, fit: Fit) -> None:
         count, reference, log_freq = model.count, spectra.response.reference, spectra.reference_log_freq
-        self.modulus = modulus = fit.amplitude.square().sum(1).sqrt().clamp_min(1e-12)
+        modulus = fit.amplitude.square().sum(1).sqrt().clamp_min(1e-12)
         cos, sin = (fit.amplitude / modulus[:, None]).unbind(1)
         self.angle_rad = sin.atan2(cos) / 2 - fit.parameters[:count] * reference
         colour = (fit.parameters[model.index_rows] * log_freq).exp().expand_as(modulus)
@@ -82,7 +87,7 @@ class _Derived:
         factor, self.variance = joined(surviving) * colour, joined(variance)
         self.size = modulus * factor
         by_size[slot, 2 * slot], by_size[slot, 2 * slot + 1] = factor * cos, factor * sin
-        by_size[:, -1] = self.size * log_freq
+        by_size[slot, slot - count if model.own_indices else -1] = self.size * log_freq
         by_angle[slot, 2 * slot], by_angle[slot, 2 * slot + 1] = -sin / (2 * modulus), cos / (2 * modulus)
         by_angle[slot, 2 * count + slot] = -reference
 
@@ -92,22 +97,44 @@ def _propagated(gradient: Tensor, covariances: Tensor) -> Tensor:
     return ((gradient[:, :, None] * covariances).sum(1) * gradient).sum(1).clamp_min(0).sqrt()
 
 
+def _leakage_beside(spectra: Spectra, depth: Tensor, depth_err: Tensor, variance: Tensor, flux: Tensor) -> Tensor:
+    """(component, pixel): those that are thin, faint and at RM 0, where all the others are clearly apart from it."""
+    if spectra.leakage_ceiling is None or len(depth) == 1:
+        return torch.zeros_like(depth, dtype=torch.bool)
+    alone = (depth.abs() - variance.sqrt() < APART).sum(0) == 1
+    near = set_aside(depth, depth_err, flux / spectra.noise, flux == flux.amax(0))
+    return alone & near & (variance < (APART / 2) ** 2) & (flux < spectra.leakage_ceiling)
+
+
+def screen_dispersion(model: SourceModel, spectra: Spectra, fit: Fit) -> tuple[Tensor, Tensor]:
+    """(pixel): the dispersion of one screen and its error, in rad/m2. `measure` gives the same, and all else."""
+    variance_err = (covariance(model, spectra, fit)[0][3, 3] * excess_variance(spectra, fit)).clamp_min(0).sqrt()
+    radm2 = spectra.response.resolution_radm2
+    return fit.parameters[1].sqrt() * radm2, _dispersion_error(fit.parameters[1], variance_err) * radm2
+
+
 def measure(model: SourceModel, spectra: Spectra, fit: Fit, leakage_radm2: float = 0.0) -> Components:
-    """The components and moments of a fit. Those within `leakage_radm2` of RM 0 rank last, and weigh nothing."""
+    """The components and moments of a fit. Those within `leakage_radm2` of RM 0 are taken as leakage."""
     count, radm2 = model.count, spectra.response.resolution_radm2
-    covariances = (covariance(model, spectra, fit.parameters, fit.amplitude) * excess_variance(spectra, fit)).float()
+    covariances, observed = covariance(model, spectra, fit)
+    covariances *= excess_variance(spectra, fit)
     errors = diagonal(covariances)[2 * count :].clamp_min(0).sqrt()
     depth, derived = fit.parameters[:count], _Derived(model, spectra, fit)
     size_err, angle_err, variance_err = _propagated(derived.gradient.flatten(0, 1), covariances).split(count)
-    observed = power(model.shapes(fit.parameters, spectra)[0]) * derived.modulus.square()
     pol_int = derived.size * (1 - _NOISE_BIAS / observed).clamp_min(0.25).sqrt()
 
-    leakage = depth.abs() * radm2 < leakage_radm2
+    faint_leakage = _leakage_beside(spectra, depth, errors[:count], derived.variance, pol_int * spectra.noise)
+    leakage = faint_leakage | (depth.abs() * radm2 < leakage_radm2)
     share = pol_int.clamp_min(1e-12) * ~leakage
     share = share / share.sum(0)
     mean = (share * depth).sum(0)
-    by_mean = (derived.gradient[0] * (share * (depth - mean) / derived.size.clamp_min(1e-12))[:, None]).sum(0)
-    by_mean[2 * count : 3 * count] += share
+    spread = derived.variance + (depth - mean).square()
+    variance = (share * spread).sum(0)
+    by_share = share / derived.size.clamp_min(1e-12) * torch.stack([depth - mean, spread - variance])
+    by_moment = (derived.gradient[0] * by_share[:, :, None]).sum(1)
+    by_moment[:, 2 * count : 3 * count] += torch.stack([share, 2 * share * (depth - mean)])
+    by_moment[1] += (derived.gradient[2] * share[:, None]).sum(0)
+    mean_err, total_variance_err = _propagated(by_moment, covariances)
 
     widths = [run.term.widths(own) for run, own in model.each_run(fit.parameters)]
     each = torch.stack(
@@ -124,16 +151,19 @@ def measure(model: SourceModel, spectra: Spectra, fit: Fit, leakage_radm2: float
             errors[model.index_rows].expand_as(depth),
             depth.new_tensor([[list(TERMS).index(term.name)] for term in model.terms]).expand_as(depth),
             *(joined(parts) * radm2 for parts in zip(*widths, strict=True)),
+            leakage.float(),
         ]
     )
     if count > 1:
         each = each.gather(1, torch.where(leakage, -1 / observed, observed).argsort(0, descending=True).expand_as(each))
-    dof = degrees_of_freedom(spectra, fit)
+    chi2, dof = goodness(spectra, fit)
     return Components(
         *functional.pad(each, (0, 0, 0, MAX_COMPONENTS - count), value=torch.nan),
-        rm_mean=mean * radm2,  # type: ignore[misc]
-        rm_mean_err=_propagated(by_mean[None], covariances)[0] * radm2,
-        rm_dispersion=(share * (derived.variance + (depth - mean).square())).sum(0).sqrt() * radm2,
-        chi2=fit.chi2 / dof,
-        misfit=misfit_sigma(fit.chi2, dof),
+        count=count - faint_leakage.sum(0).float(),  # type: ignore[misc]
+        rm_mean=mean * radm2,
+        rm_mean_err=mean_err * radm2,
+        rm_dispersion=variance.sqrt() * radm2,
+        rm_dispersion_err=_dispersion_error(variance, total_variance_err) * radm2,
+        chi2=chi2 / dof,
+        misfit=misfit_sigma(chi2, dof),
     )

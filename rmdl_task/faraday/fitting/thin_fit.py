@@ -1,20 +1,22 @@
 """The first look at a detected spectrum, shared by both networks: its best thin component and what that leaves."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ..batched import PerPixel, power, take, where
+from ..binning import too_coarse
 from ..models import THIN
 from ..search import Peak
 from ..spectra import Spectra
 from .instrument import Instrument
-from .least_squares import Fit, minimise
-from .scores import degrees_of_freedom, misfit_sigma
+from .least_squares import Fit, minimise, on_channels
+from .scores import misfit
 
 _CHANNELS_TO_JUDGE_NOISE = 32  # with fewer, real structure shows in the steps between channels
+# A blend's residual holds about half as much again as its peak, and the highest peak of noise gives about 20.
+_BESIDE_PEAK, _NOISE_PEAK_CHI2 = 1.5, 20.0
 _AMBIGUOUS_CHI2 = 4.0  # 2 sigma
 _RIVAL_SHARE = 0.8  # of the peak's power: a template with the wrong index or depth loses less than the rest
 # The misfit from which depths beyond the range are searched. With few channels a sidelobe can fit almost well, so
@@ -23,53 +25,93 @@ _OUTER_MISFIT_SIGMA_FEW, _OUTER_MISFIT_SIGMA_MANY, _MANY_CHANNELS = 1.5, 3.3, 10
 
 
 @dataclass(frozen=True)
-class ThinFit(PerPixel):
+class BinnedFit(PerPixel):
     spectra: Spectra
     fit: Fit
+    coarse: Tensor  # whether these bins cannot stand in for the channels
+
+
+@dataclass(frozen=True)
+class ThinFit(PerPixel):
+    spectra: Spectra  # allowing for the band's covariance
+    fit: Fit
+    binned: BinnedFit | None  # the same, on a band of many channels
+    peak_snr: Tensor  # of the search
+    snr: Tensor  # of the fit
     leftover: Peak  # the highest peak of the residual, anywhere in the range
     noise_excess: Tensor  # how many times the stated noise the channels scatter, where that is clearly above 1
     ambiguous: Tensor  # whether a distant depth fits almost as well
-
-    @cached_property
-    def snr(self) -> Tensor:
-        return power(self.spectra.data - self.fit.residual).sqrt().clamp_min(1e-3)
 
     @property
     def depth(self) -> Tensor:
         return self.fit.parameters[0]
 
+    @property
+    def channel_scatter(self) -> Tensor:
+        """The S/N that the channels' excess scatter would have if it were all at one depth."""
+        return ((self.noise_excess.square() - 1) * 2 * self.spectra.channels).sqrt()
 
-def _noise_excess(spectra: Spectra, residual: Tensor) -> Tensor:
+    def with_leakage_ceiling(self, flux: Tensor) -> "ThinFit":
+        binned = self.binned and replace(self.binned, spectra=replace(self.binned.spectra, leakage_ceiling=flux))
+        return replace(self, spectra=replace(self.spectra, leakage_ceiling=flux), binned=binned)
+
+
+def _noise_excess(spectra: Spectra, residual: Tensor, leftover: Peak) -> Tensor:
     """Faraday structure varies slowly from one narrow channel to the next, so steps between them show the noise."""
     if spectra.weight.shape[0] < _CHANNELS_TO_JUDGE_NOISE:
         return torch.ones_like(spectra.noise)
-    both = (spectra.weight[1:] * spectra.weight[:-1]).sign()
+    response, both = spectra.response, (spectra.weight[1:] * spectra.weight[:-1]).sign_().abs_()
     pairs = both.sum(0).clamp_min(1)
-    variance = power(residual.diff(dim=1) * both) / (4 * pairs)
+    steps = power(residual.diff(dim=1).mul_(both))
+    # The residual's peak has steps of its own, so far as it is higher than those steps would make it.
+    structure = (_BESIDE_PEAK * leftover.snr.square() - _NOISE_PEAK_CHI2 * steps / (4 * pairs)).clamp_min(0)
+    turn = 2 * leftover.depth * response.offset.diff(dim=0).square().mean().sqrt()
+    variance = (steps - structure * turn.square().clamp_max(2)) / (4 * pairs * response.covariance.step_variance)
+    if spectra.inflation is not None:
+        variance *= spectra.inflation
     # The variance of that estimate is 1.5 / pairs, because neighbouring steps share a channel.
-    clear = (variance > 1 + 3 * (1.5 / pairs).sqrt()) & (pairs >= _CHANNELS_TO_JUDGE_NOISE - 1)
+    scatter = (1.5 * response.covariance.redundancy / pairs).sqrt()
+    clear = (variance > 1 + 3 * scatter) & (pairs >= _CHANNELS_TO_JUDGE_NOISE - 1)
     return torch.where(clear, variance.sqrt(), 1.0)
+
+
+def _fit_near(instrument: Instrument, spectra: Spectra, depth: Tensor) -> tuple[Fit, BinnedFit | None]:
+    model, start = instrument.model(THIN), torch.stack([depth, spectra.index_prior[0]])
+    if instrument.binning is None:
+        return minimise(model, spectra, start), None
+    bins = instrument.binning(spectra, depth)
+    binned = BinnedFit(bins, minimise(model, bins, start), too_coarse(bins))
+    fit = on_channels(model, spectra, binned.fit)
+    if len(rows := where(binned.coarse)):
+        fit.put(rows, minimise(model, spectra.take(rows), take(start, rows)))
+    return fit, binned
 
 
 def fit_thin(instrument: Instrument, spectra: Spectra) -> ThinFit:
     """The best thin component of each spectrum, anywhere in the instrument's range, with a free spectral index."""
-    model = instrument.model(THIN)
-    peak, rival = instrument.search.peak_and_rival(spectra.data, spectra.weight)
-    fit = minimise(model, spectra, torch.stack([peak.depth, spectra.index_prior[0]]))
+    spectra = spectra.with_artefact()
+    peak, rival = instrument.search.peak_and_rival(spectra.data, spectra.weight, spectra.common)
+    spectra = spectra.at_depth(peak.depth)
+    fit, binned = _fit_near(instrument, spectra, peak.depth)
     ambiguous = torch.zeros_like(peak.snr, dtype=torch.bool)
 
     # The templates have one index and a coarse step, so a close runner-up may yet fit better.
     close = where(rival.snr.square() > _RIVAL_SHARE * peak.snr.square() - _AMBIGUOUS_CHI2)
     if len(close):
-        first, subset = fit.take(close), spectra.take(close)
-        second = minimise(model, subset, torch.stack([take(rival.depth, close), subset.index_prior[0]]))
+        first = fit.take(close)
+        second, second_binned = _fit_near(instrument, spectra.take(close), rival.depth[close])
         apart = (second.parameters[0] - first.parameters[0]).abs() > 0.5
         ambiguous[close] = apart & ((second.cost - first.cost).abs() < _AMBIGUOUS_CHI2)
         wins = where(apart & (second.cost < first.cost))
         fit.put(close[wins], second.take(wins))
+        if binned and second_binned:
+            binned.put(close[wins], second_binned.take(wins))
 
-    leftover = instrument.search.peak(fit.residual, spectra.weight)
-    return ThinFit(spectra, fit, leftover, _noise_excess(spectra, fit.residual), ambiguous)
+    snr = power(spectra.data - fit.residual).sqrt().clamp_min(1e-3)
+    leftover = instrument.peak(spectra, fit.residual)
+    return ThinFit(
+        spectra, fit, binned, peak.snr, snr, leftover, _noise_excess(spectra, fit.residual, leftover), ambiguous
+    )
 
 
 def beyond_range(instrument: Instrument, first: ThinFit) -> Tensor:
@@ -77,9 +119,11 @@ def beyond_range(instrument: Instrument, first: ThinFit) -> Tensor:
     spectra = first.spectra
     outside = first.depth.abs() > instrument.max_depth
     telling = _OUTER_MISFIT_SIGMA_FEW if len(instrument.band) < _MANY_CHANNELS else _OUTER_MISFIT_SIGMA_MANY
-    suspects = where(misfit_sigma(first.fit.chi2, degrees_of_freedom(spectra, first.fit)) > telling)
+    suspects = where(misfit(spectra, first.fit) > telling)
     if len(suspects):
-        peak = instrument.outer_search.peak(take(spectra.data, suspects), take(spectra.weight, suspects))
-        brighter = peak.snr.square() > first.snr[suspects].square() + _AMBIGUOUS_CHI2
+        part = spectra.take(suspects)
+        peak = instrument.outer_search.peak(part.data, part.weight, part.common)
+        snr_sq = peak.snr.square() * (1 if part.inflation is None else part.inflation)
+        brighter = snr_sq > first.snr[suspects].square() + _AMBIGUOUS_CHI2
         outside[suspects] |= brighter & (peak.depth.abs() > instrument.max_depth)
     return outside

@@ -7,9 +7,6 @@ from ..batched import scaled
 from ..response import Response
 from .term import Derivatives, Limits, Term
 
-# In a blend, a dispersion over a tenth of a resolution (a FWHM of a quarter) has to be asked for by the data.
-_NARROW_VARIANCE = 0.1**2
-
 
 class Screen(Term):
     name = "screen"
@@ -19,19 +16,13 @@ class Screen(Term):
         self, response: Response, depth: Tensor, own: Tensor, index: Tensor, weight: Tensor
     ) -> tuple[Tensor, Derivatives]:
         shape, slope = response.gaussians(depth, own[0], index, weight)
-        return shape, lambda amplitude, parts: [scaled(slope, amplitude), parts * response.log_depolarisation]
+        return shape, lambda amplitude, parts: [scaled(slope(), amplitude), parts * response.log_depolarisation]
 
     def envelope(self, sigma: Tensor, delta: Tensor, lambda_sq: Tensor) -> Tensor:
         return (-2 * (sigma * lambda_sq).square()).exp()
 
     def bounds(self, limits: Limits) -> list[tuple[float, float]]:
         return [(0.0, limits.variance)]
-
-    def prior(self, own: Tensor, in_blend: bool) -> tuple[Tensor, Tensor, Tensor] | None:
-        if not in_blend:
-            return None
-        scale = own + _NARROW_VARIANCE
-        return 2 * (scale[0] / _NARROW_VARIANCE).log().sum(0), -1 / scale, scale**-2
 
     def with_variance(self, variance: Tensor) -> Tensor:
         return variance[None]

@@ -26,17 +26,21 @@ class Slab(Term):
         # The spectrum is that of two thin components at the faces, falling as 1 / lambda^2.
         width = own[0]
         turn = width * response.reference
-        faces = []
-        for side in (1, -1):
-            factor = torch.stack([turn.sin(), -side * turn.cos()], 1) / (2 * turn[:, None])
-            face = response.gaussians(depth + side * width / 2, None, index + 2, weight)
-            faces.append([scaled(part, factor) for part in face])
-        (far, far_slope), (near, near_slope) = faces
-        shape = far + near
-        by_width = (
-            (far_slope - near_slope) / 2 + response.reference * times_i(far - near) - shape / width[:, None, None]
+        far_factor, near_factor = (
+            torch.stack([turn.sin(), -side * turn.cos()], 1) / (2 * turn[:, None]) for side in (1, -1)
         )
-        return shape, lambda amplitude, _: [scaled(far_slope + near_slope, amplitude), scaled(by_width, amplitude)]
+        (far, far_slope), (near, near_slope) = (
+            response.gaussians(depth + side * width / 2, None, index + 2, weight) for side in (1, -1)
+        )
+        far, near = scaled(far, far_factor), scaled(near, near_factor)
+        shape = far + near
+
+        def derivatives(amplitude: Tensor, parts: Tensor) -> list[Tensor]:
+            outward, inward = scaled(far_slope(), far_factor), scaled(near_slope(), near_factor)
+            by_width = (outward - inward) / 2 + response.reference * times_i(far - near) - shape / width[:, None, None]
+            return [scaled(outward + inward, amplitude), scaled(by_width, amplitude)]
+
+        return shape, derivatives
 
     def envelope(self, sigma: Tensor, delta: Tensor, lambda_sq: Tensor) -> Tensor:
         return (delta * lambda_sq / torch.pi).sinc()

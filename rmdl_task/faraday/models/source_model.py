@@ -1,7 +1,8 @@
 """A sum of terms, as it is fitted to spectra.
 
 Its non-linear parameters are (parameter, pixel): the depths of all components, then the terms' own parameters, then
-the spectral index. Each component also has a complex amplitude, which the fit solves for exactly at every step.
+the spectral index, common or each one's own. Each component also has a complex amplitude, which the fit
+solves for exactly at every step.
 """
 
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from ..spectra import Spectra
 from .term import Derivatives, Limits, Term
 
 _MAX_INDEX = 12.0  # far beyond any source, so that a thin fit to a depolarised one can still converge
+_OWN_INDEX_SPREAD = 1.2  # at the least: cores and lobes lie within it of their sum's index
 _WEAK_STIFFNESS = 1e-2  # a prior 10 resolutions wide, which keeps an unconstrained parameter's error finite
 
 
@@ -38,10 +40,15 @@ class Run:
 class SourceModel:
     terms: tuple[Term, ...]  # one for each component
     limits: Limits
+    own_indices: bool = False
 
     @property
     def count(self) -> int:
         return len(self.terms)
+
+    @property
+    def indices(self) -> int:
+        return self.count if self.own_indices else 1
 
     @cached_property
     def runs(self) -> list[Run]:
@@ -61,9 +68,9 @@ class SourceModel:
         return ((run, run.own(parameters)) for run in self.runs)
 
     def start(self, depth: Tensor, variance: Tensor, index: Tensor) -> Tensor:
-        """Parameters from each component's depth and variance (component, pixel) and an index (pixel)."""
+        """Parameters from each component's depth and variance (component, pixel) and an index, (pixel) or like them."""
         own = [run.term.with_variance(variance[run.components]).flatten(0, 1) for run in self.runs]
-        return torch.cat([depth, *own, index[None]])
+        return torch.cat([depth, *own, index.expand(self.indices, -1)])
 
     def variance(self, parameters: Tensor) -> Tensor:
         """Each component's variance in depth, (component, pixel)."""
@@ -74,7 +81,7 @@ class SourceModel:
         rows = [(-self.limits.depth, self.limits.depth)] * self.count
         for run in self.runs:
             rows += [ends for ends in run.term.bounds(self.limits) for _ in self.terms[run.components]]
-        return torch.tensor([*rows, (-_MAX_INDEX, _MAX_INDEX)], device=device).T[..., None]
+        return torch.tensor(rows + [(-_MAX_INDEX, _MAX_INDEX)] * self.indices, device=device).T[..., None]
 
     def shapes(self, parameters: Tensor, spectra: Spectra) -> tuple[Tensor, Derivatives]:
         """Each component's spectrum at unit amplitude as `spectra` would see it, (component, 2, channel, pixel).
@@ -85,13 +92,14 @@ class SourceModel:
         shapes: list[Tensor] = []
         makers: list[tuple[slice, Callable]] = []
         for run, own in self.each_run(parameters):
-            shape, maker = run.term.spectra(response, parameters[run.components], own, index, spectra.weight)
+            indices = index[run.components] if self.own_indices else index
+            shape, maker = run.term.spectra(response, parameters[run.components], own, indices, spectra.weight)
             shapes.append(shape)
             makers.append((run.components, maker))
 
         def derivatives(amplitude: Tensor, parts: Tensor) -> list[Tensor]:
             each = [maker(amplitude[components], parts[components]) for components, maker in makers]
-            by_index = (parts.sum(0, keepdim=True) if len(parts) > 1 else parts) * response.log_freq
+            by_index = (parts.sum(0, keepdim=True) if len(parts) > self.indices else parts) * response.log_freq
             return [*(found[0] for found in each), *(by_own for found in each for by_own in found[1:]), by_index]
 
         return joined(shapes), derivatives
@@ -99,10 +107,11 @@ class SourceModel:
     def prior(self, parameters: Tensor, index_prior: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """What the priors add to chi^2 (pixel), with half its downhill gradient and half its curvature."""
         pull, stiffness = torch.zeros_like(parameters), torch.full_like(parameters, _WEAK_STIFFNESS)
-        stiffness[-1] = index_prior[1] ** -2
-        distance = index_prior[0] - parameters[-1]
-        pull[-1] = distance * stiffness[-1]
-        cost = distance * pull[-1]
+        rows, (mean, spread) = self.index_rows, index_prior
+        stiffness[rows] = (spread.clamp_min(_OWN_INDEX_SPREAD) if self.own_indices else spread) ** -2
+        distance = mean - parameters[rows]
+        pull[rows] = distance * stiffness[rows]
+        cost = (distance * pull[rows]).sum(0)
         for run, own in self.each_run(parameters):
             if found := run.term.prior(own, in_blend=self.count > 1):
                 cost = cost + found[0]

@@ -19,6 +19,9 @@ from ..response import Response
 # by depth, and then by each own parameter. Each is shaped like the spectra.
 Derivatives = Callable[[Tensor, Tensor], list[Tensor]]
 
+# In a blend, a dispersion over a tenth of a resolution (a FWHM of a quarter) has to be asked for by the data.
+_NARROW_VARIANCE = 0.1**2
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -53,7 +56,11 @@ class Term(ABC):
 
     def prior(self, own: Tensor, in_blend: bool) -> tuple[Tensor, Tensor, Tensor] | None:
         """What the prior adds to chi^2 (pixel), with half its downhill gradient and half its curvature, like `own`."""
-        return None
+        if not (in_blend and self.parameters):
+            return None
+        variance, gradient = self.variance(own)
+        scale = variance + _NARROW_VARIANCE
+        return 2 * (scale / _NARROW_VARIANCE).log().sum(0), -gradient / scale, (gradient / scale).square()
 
     def with_variance(self, variance: Tensor) -> Tensor:
         """Own parameters that give this variance in depth (component, pixel)."""

@@ -8,6 +8,7 @@ is not enough, it is first differenced between pixels two beams apart.
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from scipy import ndimage
 
 from ..band import TYPICAL_INDEX, Band
 from ..coarse_grid import CoarseGrid
+from ..fft_search import depth_search
 from ..response import Response
 from ..search import DepthSearch
 from ..spectra import Spectra
@@ -38,7 +40,7 @@ def _blanks_allowed() -> Iterator[None]:
         yield
 
 
-def _median(values: np.ndarray, min_count: float = 1) -> np.ndarray:
+def finite_median(values: np.ndarray, min_count: float = 1) -> np.ndarray:
     """Along the last axis, without NaNs. One sort is much faster than numpy's nanmedian."""
     ordered, count = np.sort(values), np.isfinite(values).sum(-1, keepdims=True)
     low, high = (np.take_along_axis(ordered, middle.clip(0), -1) for middle in ((count - 1) // 2, count // 2))
@@ -47,18 +49,30 @@ def _median(values: np.ndarray, min_count: float = 1) -> np.ndarray:
 
 def _variance(power: np.ndarray, min_count: float = 1) -> np.ndarray:
     """Of Q or U, from |Q + iU|^2, which is exponentially distributed."""
-    return _median(power, min_count) / np.float32(2 * np.log(2))
+    return finite_median(power, min_count) / np.float32(2 * np.log(2))
 
 
 def _block_variance(power: np.ndarray, min_count: float = MIN_SAMPLES) -> np.ndarray:
     return _variance(np.moveaxis(power, 0, -2).reshape(*power.shape[1:-1], -1), min_count)
 
 
+def holds_source(search: DepthSearch, spectra: Spectra, removed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+    """Whether one depth holds more of each spectrum's power than noise of any level would give it, and that depth.
+
+    `removed` is how many complex amplitudes have been fitted and subtracted.
+    """
+    peak = search.peak(spectra.data, spectra.weight, spectra.common)
+    share = peak.snr.square() / spectra.data.square().sum((0, 1))
+    trials = 1 + 7 * search.max_depth  # Rice's level crossings at the S/N in question
+    chance = trials * (1 - share).clamp_min(0) ** (spectra.channels - 1 - removed).clamp_min(1)
+    return chance < _SOURCE_CHANCE, peak.depth
+
+
 class _SourceRemover:
     def __init__(self, band: Band, phi_max_radm2: float) -> None:
         self.response = Response.of(band, torch.device("cpu"))
         limit = min(max(phi_max_radm2, band.default_phi_max_radm2) / band.resolution_radm2, _MAX_SEARCH_RESOLUTIONS)
-        self.search = DepthSearch(self.response, limit)
+        self.search = depth_search(band, self.response, limit)
 
     def _whiten(self, values: np.ndarray, sigma: np.ndarray) -> Spectra:
         flat = values.reshape(len(values), -1)
@@ -66,25 +80,16 @@ class _SourceRemover:
             self.response, torch.tensor(flat.real), torch.tensor(flat.imag), torch.tensor(sigma)[:, None]
         )
 
-    def _sources(self, data: torch.Tensor, spectra: Spectra, removed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
-        """Whether one depth holds more of each spectrum's power than noise would give it, and that depth."""
-        peak = self.search.peak(data, spectra.weight)
-        share = peak.snr.square() / data.square().sum((0, 1))
-        trials = 1 + 7 * self.search.max_depth
-        return trials * (1 - share).clamp_min(0) ** (spectra.channels - 1 - removed).clamp_min(
-            1
-        ) < _SOURCE_CHANCE, peak.depth
-
     def masked(self, values: np.ndarray, sigma: np.ndarray) -> np.ndarray:
         """|Q + iU|^2, with NaN for the samples that hold a source."""
         spectra = self._whiten(values, sigma)
-        detected = self._sources(spectra.data, spectra)[0].numpy().reshape(values.shape[1:])
+        detected = holds_source(self.search, spectra)[0].numpy().reshape(values.shape[1:])
         return np.where(detected, np.float32(np.nan), values.real**2 + values.imag**2)
 
     def projected(self, values: np.ndarray, sigma: np.ndarray) -> np.ndarray:
         """The same, after removing each sample's own component or else its block's strongest."""
         spectra = self._whiten(values, sigma)
-        detected, own_depth = self._sources(spectra.data, spectra)
+        detected, own_depth = holds_source(self.search, spectra)
         each = values.shape[-1]
         blocks = zip(spectra.data.split(each, -1), spectra.weight.split(each, -1), strict=True)
         # A depth chosen from the whole block does not chase one sample's noise.
@@ -101,8 +106,9 @@ class _SourceRemover:
         for direction in (template, template * offset):
             residual = residual - direction * (direction.conj() * residual).sum(0)
         rest = torch.stack([residual.real, residual.imag]).nan_to_num(0.0)
-        power = rest.square().sum(0) / (1 - size * (1 + offset.square())).clamp_min(0.05)
-        power[(spectra.weight == 0) | self._sources(rest, spectra, removed=2)[0]] = torch.nan
+        leverage = size * (1 + offset.square()) * self.response.depth_variance(depth)
+        power = rest.square().sum(0) / (1 - leverage).clamp_min(0.05)
+        power[(spectra.weight == 0) | holds_source(self.search, replace(spectra, data=rest), removed=2)[0]] = torch.nan
         return (power.numpy() * sigma[:, None] ** 2).reshape(values.shape)
 
 
@@ -132,6 +138,15 @@ def _noise_power(samples: Samples, remover: _SourceRemover, sigma: np.ndarray) -
     striped = ratio > 1.5 * np.nanmedian(ratio)
     best[striped] = power[1, striped]
     return best, variance
+
+
+def rough_sigma(samples: Samples) -> np.ndarray:
+    """(channel, sample): the rms of each channel in each block, with whatever emission there is."""
+    with _blanks_allowed():
+        power = samples.values.real**2 + samples.values.imag**2
+        variance = _block_variance(power)
+        sigma = _channel_sigma(power, variance)[:, None, None, None] * np.sqrt(variance)[..., None]
+    return np.broadcast_to(sigma, power.shape).reshape(len(power), -1)
 
 
 def _channel_noise(samples: Samples, remover: _SourceRemover) -> tuple[np.ndarray, np.ndarray]:
@@ -182,16 +197,26 @@ def measure_noise(samples: Samples, band: Band, shape: tuple[int, int], phi_max_
         patches = np.nan_to_num(np.sqrt(_variance(power, _MIN_PATCH_SAMPLES) / variance), nan=1)
         patches = np.where(patchy[:, None, None], ndimage.maximum_filter(patches, (1, 3, 3)), np.float32(1))
     grid = CoarseGrid(np.stack([level, tilt]).astype(np.float32), step)
-    return NoiseModel(sigma * correction, colour, grid, patches if patchy.any() else None)
+    return NoiseModel(sigma * correction, colour, grid, patches if patchy.any() else None, band.covariance)
+
+
+def _stands_out(values: np.ndarray, band: Band) -> np.ndarray:
+    """(sample): whether the mean of real (channel, sample) values is 3 sigma from 0, going by their own scatter."""
+    with _blanks_allowed():
+        independent = np.isfinite(values).sum(0) / (1 + 2 * sum(band.covariance.correlation))
+        return np.nanmean(values, 0) ** 2 * independent > 9 * np.nanvar(values, 0)
 
 
 def total_intensity_excess(values: np.ndarray, sigma: np.ndarray, band: Band) -> np.ndarray:
-    """Each channel's noise in Stokes I over that in Q and U, from (channel, sample) values about a smooth fit."""
+    """Each channel's noise in Stokes I over that in Q and U, from (channel, sample) values about a smooth fit.
+
+    Only empty sky counts, since a burst or a scintillating source is not smooth. Without any, it is 1.
+    """
     excess = np.ones(len(band))
     log_freq = np.log(band.freq_hz / band.reference_hz)
     with _blanks_allowed():
         usable = np.isfinite(values / sigma).mean(1) > 0.5 * np.isfinite(values / sigma).mean(1).max()
-        complete = np.isfinite(values / sigma)[usable].all(0)
+        complete = np.isfinite(values / sigma)[usable].all(0) & ~_stands_out(values / sigma, band)
         if complete.sum() < MIN_SAMPLES or usable.sum() < 6:
             return excess
         values, sigma = values[usable][:, complete], sigma[usable][:, complete]

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import ndimage
 
 from ..coarse_grid import CoarseGrid
+from .covariance import INDEPENDENT, ChannelCovariance
 
 _SEAM = 0.2  # a jump in the log of the noise between nearby blocks that no smooth pattern explains
 
@@ -21,6 +22,7 @@ class NoiseModel:
     colour: np.ndarray
     shape: CoarseGrid | None = None  # level and tilt, with two nodes a block
     patches: np.ndarray | None = None  # (channel, block row, block column): a further factor for local interference
+    covariance: ChannelCovariance = INDEPENDENT
 
     def select(self, channels: np.ndarray) -> "NoiseModel":
         patches = None if self.patches is None else self.patches[channels]

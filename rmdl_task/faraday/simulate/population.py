@@ -9,12 +9,15 @@ from torch import Tensor
 from ..band import TYPICAL_INDEX, Band
 from ..batched import take
 from ..fitting.instrument import Instrument
-from ..fitting.thin_fit import ThinFit
+from ..fitting.spikes import reject_spikes
+from ..fitting.thin_fit import ThinFit, fit_thin
+from ..noise.covariance import ChannelCovariance
 from ..spectra import STATED_INDEX_SPREAD, USUAL_INDEX_SCATTER, Spectra
 from ..stokes_i import INDEX_MISMATCH
 from .sources import PROFILES, Draw, Sources, observe
+from .systematics import channel_noise, ripple, with_burst, with_leakage, with_spikes
 
-MAX_SPREAD = 0.05
+MAX_SPREAD = 0.05  # of an index prior that counts as stated: such sources are given no curvature
 FREQUENCY_RATIOS = (1.1, 4.0)
 TRAINED_CHANNELS = (6, 300)  # narrower channels than that look no different to the networks
 
@@ -36,6 +39,19 @@ class Simulation:
     depth: Tensor  # in units of the resolution
     dispersion: Tensor
     thick: Tensor  # (source)
+
+    def fitted(self, instrument: Instrument) -> ThinFit:
+        """As the networks see the spectra in a run: fitted, and rid of their spikes."""
+        thin = fit_thin(instrument, self.spectra)
+        reject_spikes(instrument, self.spectra, thin)
+        return thin
+
+
+def _random_covariance(rng: np.random.Generator, channels: int) -> ChannelCovariance:
+    """A fifth of the bands are smoothed with three taps, up to Hanning's, and an eighth have an artefact."""
+    side = min(0.5, rng.uniform(0.03, 0.8)) * (channels >= 16 and rng.random() < 0.25)
+    correlation = tuple(float(lag / (1 + 2 * side**2)) for lag in (2 * side, side**2)) if side else ()
+    return ChannelCovariance(correlation, float(0.4 * 15 ** rng.random() * (rng.random() < 0.125)), -rng.random())
 
 
 def random_instrument(rng: np.random.Generator, device: torch.device) -> Instrument:
@@ -61,7 +77,7 @@ def random_instrument(rng: np.random.Generator, device: torch.device) -> Instrum
     freq_hz = ((edges_hz[1:] + edges_hz[:-1]) / 2)[kept]
     unevenness = rng.uniform(0, 0.5) * (rng.random() < 0.6)
     noise = np.exp(unevenness * (rng.standard_normal(len(freq_hz)) + 2 * rng.standard_normal() * np.log(freq_hz / 1e9)))
-    band = Band.of(freq_hz, np.diff(edges_hz)[kept], noise)
+    band = replace(Band.of(freq_hz, np.diff(edges_hz)[kept], noise), covariance=_random_covariance(rng, len(freq_hz)))
     widest = max(6.0, min(200.0, 2 * band.half_sensitivity_radm2 / band.resolution_radm2))
     return Instrument(band, log_uniform(3, widest) * band.resolution_radm2, device)
 
@@ -78,7 +94,7 @@ def _depths(instrument: Instrument, population: Population, centre: Tensor, pres
 
 
 def _index_and_prior(spectra: Spectra, population: Population, draw: Draw, observed: bool) -> tuple[Tensor, Tensor]:
-    """The true polarised index, and what is known of it: nothing, the index of Stokes I, or that of the whole field."""
+    """The true polarised index, and what is known of it: nothing, the index of Stokes I, or a stated one."""
     count = len(spectra)
     mean, spread = spectra.index_prior
     if not observed:
@@ -92,21 +108,7 @@ def _index_and_prior(spectra: Spectra, population: Population, draw: Draw, obser
     return mean + scatter * draw.normal(count), torch.stack([mean, spread])
 
 
-def _ripple(band: Band, snr: Tensor, draw: Draw) -> Tensor:
-    """Calibration errors, most often on the brightest sources: standing waves and channel-to-channel scatter."""
-    count = len(snr)
-    position = torch.tensor((band.freq_hz - band.freq_hz[0]) / np.ptp(band.freq_hz), device=draw.device).float()[
-        :, None
-    ]
-    ripple = draw.uniform(0, 0.7, count) * draw.noise(len(band), count)
-    for _ in range(2):
-        turns = draw.log_uniform(0.7, max(2, len(band) / 4), count) * position + draw.uniform(0, 1, count)
-        ripple = ripple + draw.noise(count) * (2 * torch.pi * turns).cos()
-    size = (draw.uniform(0, 1, count) < (snr / 2000).clamp(0.15, 0.7)) * draw.uniform(0.001, 0.013, count)
-    return 1 + size * ripple / ripple.abs().square().mean(0).sqrt()
-
-
-def _channel_noise(band: Band, count: int, draw: Draw) -> Tensor:
+def _channel_sigma(band: Band, count: int, draw: Draw) -> Tensor:
     """The band's noise, with a stretch of channels lost in some pixels."""
     channels = len(band)
     lost = draw.chance(0.25, count) * draw.uniform(0, min(0.5 * channels, channels - TRAINED_CHANNELS[0]), count)
@@ -126,7 +128,7 @@ def simulate(
     present = slot < components
     if like is None:
         zeros = torch.zeros(len(band), count, device=draw.device)
-        empty = Spectra.whiten(response, zeros, zeros, _channel_noise(band, count, draw))
+        empty = Spectra.whiten(response, zeros, zeros, _channel_sigma(band, count, draw))
         # Half are drawn towards depth 0, where real sources gather and wide channels lose least.
         centre = instrument.max_depth * draw.uniform(-1, 1, count) * draw.uniform(0, 2, count).clamp_max(1)
         snr = draw.log_uniform(*population.snr_range, count)
@@ -136,6 +138,11 @@ def simulate(
         centre = take(like.depth, rows) + 0.3 * draw.normal(count)
         snr = (take(like.snr, rows) * (0.3 * draw.normal(count)).exp()).clamp(*population.snr_range)
     index, index_prior = _index_and_prior(empty, population, draw, observed=like is not None)
+    empty = replace(empty, index_prior=index_prior, common=None, inflation=None)
+    if like is None:
+        empty, index = with_burst(band, empty, index, draw)
+    # A third of the blends are like a core and a lobe.
+    index = index + draw.chance(0.3, count) * (slot > 0) * 0.7 * draw.normal(*shape)
 
     has_thick = draw.chance(population.thick_chance, count)
     thick = has_thick & ((slot == draw.integers(60, count) % components) | draw.chance(0.15, *shape))
@@ -151,7 +158,7 @@ def simulate(
         * draw.uniform(0.5, 1, *shape)
         / (-2 * (spread * (1 + shortest) / 2) ** 2).exp().clamp_min(0.1)
     )
-    odds = {"screen": 0.5, "slab": 0.25, "skewed": 0.1, "turbulent": 0.15}
+    odds = {"screen": 0.5, "slab": 0.2, "internal": 0.1, "skewed": 0.08, "turbulent": 0.12}
     profile = torch.where(
         thick, draw.choice([odds.get(name, 0) for name in PROFILES], *shape), PROFILES.index("screen")
     )
@@ -165,10 +172,12 @@ def simulate(
         curvature=(draw.chance(0.15, count) & (index_prior[1] > MAX_SPREAD)) * (0.2 * draw.normal(count) - 0.2),
         profile=profile,
     )
-    signal = observe(band, sources, draw.generator) * _ripple(band, snr, draw) * empty.weight
+    signal = observe(band, sources, draw.generator) * ripple(band, snr, draw) * empty.weight
     signal = signal * snr / signal.abs().square().sum(0).sqrt().clamp_min(1e-12)
     # The noise is never known exactly, and is sometimes understated.
     true_noise = (0.02 * draw.normal(count)).exp() * (1 + draw.chance(0.1, count) * draw.uniform(0, 0.3, count))
-    data = signal + true_noise * empty.weight.sign() * draw.noise(len(band), count)
-    spectra = replace(empty, data=torch.stack([data.real, data.imag]), index_prior=index_prior)
+    data = with_spikes(signal + true_noise * channel_noise(band, empty, draw), draw) * (empty.weight != 0)
+    spectra = replace(empty, data=torch.stack([data.real, data.imag]))
+    if like is None and bool(draw.chance(0.1)):
+        spectra = with_leakage(spectra, snr, (depth.abs() + ~present).amin(0), draw)
     return Simulation(spectra, present, depth, dispersion, has_thick)

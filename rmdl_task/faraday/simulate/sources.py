@@ -22,7 +22,7 @@ class Sources:
     rm_radm2: Tensor  # the mean depth
     angle_rad: Tensor  # at lambda^2 = 0
     dispersion_radm2: Tensor
-    index: Tensor
+    index: Tensor  # or (component, source), for an index each
     curvature: Tensor | None = None  # the coefficient of ln(nu / nu0)^2 in the log spectrum
     break_hz: Tensor | None = None  # of an exponential cut-off
     profile: Tensor | None = None  # its place in PROFILES; a screen if not given
@@ -57,7 +57,7 @@ def observe(band: Band, sources: Sources, generator: torch.Generator | None = No
     for freq_hz, weight in zip(like.new_tensor(nodes_hz)[..., None], weights.tolist(), strict=True):
         lambda_sq_m2 = (SPEED_OF_LIGHT_M_S / freq_hz) ** 2
         log_freq = (freq_hz / band.reference_hz).log()
-        log_size = sources.index * log_freq
+        log_size = sources.index[..., None, :] * log_freq
         if sources.curvature is not None:
             log_size = log_size + sources.curvature * log_freq.square()
         if sources.break_hz is not None:
@@ -66,7 +66,7 @@ def observe(band: Band, sources: Sources, generator: torch.Generator | None = No
         parts = torch.complex(phase.cos(), phase.sin()) * (
             sources.flux[:, None] * _envelope(sources, lambda_sq_m2, cells)
         )
-        total = total + weight * log_size.exp() * parts.sum(0)
+        total = total + weight * (log_size.exp() * parts).sum(0)
     return total
 
 

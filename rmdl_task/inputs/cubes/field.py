@@ -145,7 +145,7 @@ def open_field(settings: Settings, scratch: Path) -> Field:
         bad, f"no valid noise in {given}" if given else "too few valid pixels to measure its noise"
     )
     noise = noise.select(~bad)
-    band = band_of(observation, noise.channel * calibration.noise_gain(band_of(observation)))
+    band = band_of(observation, noise.channel * calibration.noise_gain(band_of(observation)), noise.covariance)
     field = Field(observation, band, noise, box, noise_map, None, mask, calibration)
     if "I" not in observation.stacks:
         return field

@@ -1,13 +1,17 @@
 """The noise of the input images: from the user's files, or measured on a sample of their pixels."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from ...errors import InputError
 from ...faraday.band import Band
-from ...faraday.noise.measure import MIN_SAMPLES, UnmeasurableNoise, measure_noise
+from ...faraday.noise.artefact import measure_artefact
+from ...faraday.noise.correlation import measure_correlation, scatter_ratio, with_correlation
+from ...faraday.noise.covariance import INDEPENDENT, ChannelCovariance
+from ...faraday.noise.measure import MIN_SAMPLES, UnmeasurableNoise, measure_noise, rough_sigma
 from ...faraday.noise.model import NoiseModel, Samples
 from ...parset.options import Settings
 from ..text import read_list
@@ -21,6 +25,11 @@ _MAX_BLOCKS_A_SIDE = 32
 _MIN_INDEPENDENT_BEAMS = 20
 # A variance, a weight or another unit is further off than this; ways to measure an rms differ by far less.
 _MAX_NOISE_MISMATCH = 4.0
+_REPORTED_MISMATCH = 0.15  # a noise_file that is 20% off is reported, whatever the scatter of the measurement
+_BRIGHT_I_SNR = 20.0
+_ARTEFACT_SAMPLES, _ARTEFACT_VOXELS = 4000, 600_000  # the first gives its variance to 2.5%; the second bounds the time
+_CORRELATION_VOXELS = 100_000
+_CHANNELS_TO_TELL = 32  # with fewer, a field of unrelated blends looks just like correlated noise
 
 
 def sample_lines(observation: Observation) -> tuple[np.ndarray, np.ndarray, int]:
@@ -95,8 +104,14 @@ def listed_noise(path: str, channels: int) -> np.ndarray:
     return listed
 
 
-def band_of(observation: Observation, noise: np.ndarray | float = 1.0) -> Band:
-    return Band.of(observation.freq_hz, observation.stacks["Q"].width_hz, noise)
+def band_of(
+    observation: Observation, noise: np.ndarray | float = 1.0, covariance: ChannelCovariance = INDEPENDENT
+) -> Band:
+    return replace(Band.of(observation.freq_hz, observation.stacks["Q"].width_hz, noise), covariance=covariance)
+
+
+def _flat(values: np.ndarray) -> np.ndarray:
+    return values.reshape(len(values), -1)
 
 
 def _as_read(observation: Observation, listed: np.ndarray) -> np.ndarray:
@@ -105,16 +120,79 @@ def _as_read(observation: Observation, listed: np.ndarray) -> np.ndarray:
     return np.where(np.isfinite(sigma) & (sigma > 0), sigma, np.float32(np.nan))
 
 
-def _noise_from_file(observation: Observation, listed: np.ndarray, samples: Samples, path: str | None) -> NoiseModel:
-    sigma = _as_read(observation, listed)
-    ratio = np.abs(samples.values.reshape(len(sigma), -1)) / sigma[:, None]
-    if np.isfinite(ratio).sum() > 1000 and (typical := np.nanmedian(ratio) / 1.177) < 0.1:
+def _spread(samples: Samples, count: int) -> np.ndarray:
+    """The flat places of up to `count` samples, across the field."""
+    return np.unique(np.linspace(0, samples.y.size - 1, count).astype(int))
+
+
+def _lines(samples: Samples, some: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """The rows that hold these samples and each one's place among them; and the same of the columns."""
+    return [np.unique(at.ravel()[some].clip(0), return_inverse=True) for at in (samples.y, samples.x)]
+
+
+def _sigma_at(noise: NoiseModel, samples: Samples, some: np.ndarray) -> np.ndarray:
+    (ys, y), (xs, x) = _lines(samples, some)
+    return noise.channel[:, None] * noise.relative(ys, xs)[:, y, x]
+
+
+def _stated_noise(observation: Observation, sigma: np.ndarray, samples: Samples) -> NoiseModel:
+    """The user's level, with the correlation that the data show."""
+    band = with_correlation(band_of(observation), _flat(samples.values), sigma[:, None])
+    return NoiseModel(sigma, np.zeros_like(sigma), covariance=band.covariance)
+
+
+def _noise_from_file(observation: Observation, listed: np.ndarray, samples: Samples, settings: Settings) -> NoiseModel:
+    noise = _stated_noise(observation, _as_read(observation, listed), samples)
+    ratio = scatter_ratio(band_of(observation, 1.0, noise.covariance), _flat(samples.values), noise.channel[:, None])
+    if abs(np.log(ratio)) > np.log1p(_REPORTED_MISMATCH):
         log.warning(
-            "Warning: Q and U scatter %.3g times less than noise_file = %s says. It must be in the unit of the Q cube.",
-            1 / typical,
-            path,
+            "Warning: the noise of Q and U is %.3g times what noise_file = %s says, and so are the true errors. "
+            "It must hold each channel's rms in the unit of the Q cube; leave it out to have it measured.",
+            ratio,
+            settings.noise_file,
         )
-    return NoiseModel(sigma, np.zeros_like(sigma))
+    return noise
+
+
+def _measure(observation: Observation, samples: Samples, phi_max_radm2: float) -> NoiseModel:
+    """Sources are told from noise by their Faraday spectra, so correlated channels need a second pass."""
+    band, shape = band_of(observation), observation.grid.shape
+    values = _flat(samples.values)
+    try:
+        noise = measure_noise(samples, band, shape, phi_max_radm2)
+    except UnmeasurableNoise:
+        # Their noise may have passed for sources. Emission that fills the field cancels in the differences.
+        correlation = measure_correlation(band, _flat(samples.differences), rough_sigma(samples), level_known=False)
+        if not correlation or len(band) < _CHANNELS_TO_TELL:
+            raise
+    else:
+        some = _spread(samples, _CORRELATION_VOXELS // len(band))
+        sigma = _sigma_at(noise, samples, some)
+        if not (correlation := measure_correlation(band, values[:, some], sigma, level_known=True)):
+            return noise
+    return measure_noise(samples, band_of(observation, 1.0, ChannelCovariance(correlation)), shape, phi_max_radm2)
+
+
+def _with_artefact(observation: Observation, noise: NoiseModel, samples: Samples) -> NoiseModel:
+    """It is measured where Stokes I is dark too."""
+    some, good = _spread(samples, min(_ARTEFACT_SAMPLES, _ARTEFACT_VOXELS // len(noise.channel))), noise.channel > 0
+    sigma = _sigma_at(noise, samples, some)[good]
+    band = band_of(observation.select(np.flatnonzero(good)), noise.channel[good], noise.covariance)
+    dark = np.ones(len(some), bool)
+    if "I" in observation.stacks:
+        # An artefact in Stokes I is a few times its noise, where a source with leakage is hundreds.
+        (ys, y), (xs, x) = _lines(samples, some)
+        total = observation.stacks["I"].read(ys, xs)[good][:, y, x] / sigma
+        dark = ~(np.nanmean(total, 0) * len(band) ** 0.5 > _BRIGHT_I_SNR)
+    values, differences = (_flat(part)[good][:, some] for part in (samples.values, samples.differences))
+    covariance = measure_artefact(band, values, differences, sigma, dark)
+    if not covariance.artefact:
+        return noise
+    # The measured rms may hold some of the artefact, which steps between channels do not.
+    own = scatter_ratio(replace(band, covariance=covariance), values, sigma)
+    channel = noise.channel * np.float32(min(own, 1))
+    covariance = measure_artefact(band, values, differences, sigma * min(own, 1), dark)
+    return replace(noise, channel=channel, covariance=covariance)
 
 
 def _measured_noise(observation: Observation, samples: Samples, settings: Settings) -> NoiseModel:
@@ -127,7 +205,7 @@ def _measured_noise(observation: Observation, samples: Samples, settings: Settin
     try:
         if seen.sum() < MIN_SAMPLES or beams < _MIN_INDEPENDENT_BEAMS:
             raise UnmeasurableNoise("the images have too few valid pixels")
-        return measure_noise(samples, band_of(observation), shape, settings.phi_max or 0)
+        return _measure(observation, samples, settings.phi_max or 0)
     except UnmeasurableNoise as cause:
         raise InputError(
             f"The noise cannot be measured: {cause}. Give noise_file, with the Q/U rms of each channel, one a line."
@@ -146,7 +224,7 @@ def _noise_from_cube(observation: Observation, noise_map: NoiseMap, samples: Sam
             f"The noise of Q and U is {ratio:.3g} times what noise_map = {settings.noise_map} says. "
             "It must hold the rms, not a variance or a weight, in the unit of its BUNIT or else of the Q cube."
         )
-    return NoiseModel(sigma, np.zeros_like(sigma))
+    return _stated_noise(observation, sigma, samples)
 
 
 def find_noise(
@@ -157,5 +235,5 @@ def find_noise(
     if listed is None and noise_map and noise_map.is_cube:
         return _noise_from_cube(observation, noise_map, samples, settings)
     if listed is None:
-        return _measured_noise(observation, samples, settings)
-    return _noise_from_file(observation, listed, samples, settings.noise_file)
+        return _with_artefact(observation, _measured_noise(observation, samples, settings), samples)
+    return _noise_from_file(observation, listed, samples, settings)

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ...faraday.fitting.instrument import WINDOW_CELLS, Instrument
-from ...faraday.fitting.scores import RIPPLE_FLOOR, misfit_sigma
+from ...faraday.fitting.scores import SMOOTH_PER_SCATTER, goodness, ripple_floor
 from ...faraday.fitting.thin_fit import ThinFit
+from ...faraday.noise.outliers import misfit_sigma
 from ...faraday.simulate.population import FREQUENCY_RATIOS, TRAINED_CHANNELS, Population
 from ..device import predict
 from ..features import regime, windows
@@ -36,28 +37,29 @@ POPULATION = Population(
 # The share of complex sources for which the probabilities are calibrated, at and beyond these S/N.
 PRIOR_SNR, PRIOR_COMPLEX = (7.0, 150.0), (0.22, 0.6)
 _SNR_CEILING = 1000.0  # no calibration is good enough to show more
-_CALIBRATOR_SNR, _UNDECIDED = 4000.0, 0.45
+_RIPPLE_SIGMA = 3.0  # at which ripple as high as its floor is shown to the network
 
 
 def _effective_noise(thin: ThinFit) -> Tensor:
     """Over the stated noise. Scatter between channels can mean ripple, whose smooth part does not average down."""
-    excess, snr = thin.noise_excess, thin.snr
-    ripple = torch.minimum(((excess.square() - 1) * thin.spectra.channels).sqrt(), RIPPLE_FLOOR * snr / 3)
-    return torch.stack([excess, ripple, snr / _SNR_CEILING]).amax(0)
+    scatter, snr = thin.channel_scatter, thin.snr
+    ripple = torch.minimum(SMOOTH_PER_SCATTER * scatter, ripple_floor(snr, scatter) / _RIPPLE_SIGMA)
+    return torch.stack([thin.noise_excess, ripple, snr / _SNR_CEILING]).amax(0)
 
 
 def network_inputs(instrument: Instrument, thin: ThinFit) -> tuple[Tensor, Tensor]:
     """(spectrum, cell, feature) and (spectrum, feature), all of order 1 and free of units."""
     noise = _effective_noise(thin)
-    dirty, residual, rmsf = (window[:, ::2] for window in windows(instrument, thin))
+    dirty, residual, rmsf = windows(instrument, thin, stride=2)
     residual = residual / noise[:, None, None]
-    size = residual.square().sum(2, keepdim=True).sqrt().clamp_min(1e-6)
+    size = residual[..., :1].hypot(residual[..., 1:]).clamp_min(1e-6)
     # Compressing the modulus alone keeps the phase.
     compressed = (size / 3).asinh()
     cells = torch.cat([residual * (compressed / size), compressed, dirty / thin.snr[:, None, None], rmsf], 2)
 
     log_trials = math.log(1 + 2 * instrument.max_depth)
-    misfit = misfit_sigma(thin.fit.chi2 / noise.square(), 2 * thin.spectra.channels - 4)
+    chi2, dof = goodness(thin.spectra, thin.fit)
+    misfit = misfit_sigma(chi2 / noise.square(), dof)
     index, (index_mean, index_spread) = thin.fit.parameters[-1], thin.spectra.index_prior
     context = [
         (thin.snr / noise / 50).log() / 2,
@@ -90,9 +92,7 @@ def classify(network: nn.Module, instrument: Instrument, thin: ThinFit) -> tuple
     """The probability of being complex, and the class: thin, unless that probability is over one half."""
     logits = predict(network, with_context(*network_inputs(instrument, thin)))
     simple, several, thick = probabilities(logits, thin.snr).T
-    # On a calibrator, what lies under the ripple floor may be real or not. The data cannot tell.
-    under_floor = (thin.snr > _CALIBRATOR_SNR) & (thin.leftover.snr < RIPPLE_FLOOR * thin.snr)
-    p_complex = torch.where(under_floor, (1 - simple).clamp_max(_UNDECIDED), 1 - simple)
+    p_complex = 1 - simple
     return p_complex, torch.where(p_complex > 0.5, 2.0 + (thick > several), 1.0)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ...faraday.fitting.instrument import Instrument
-from ...faraday.fitting.thin_fit import ThinFit, fit_thin
+from ...faraday.fitting.thin_fit import ThinFit
 from ...faraday.simulate.population import simulate
 from ...faraday.simulate.sources import Draw
 from ..layers import with_context
@@ -24,7 +24,7 @@ TUNING_EXAMPLES = 100_000
 def simulated_examples(instrument: Instrument, count: int, draw: Draw, like: ThinFit | None = None) -> list[Tensor]:
     """Inputs, then the class, counted from 0."""
     truth = simulate(instrument, POPULATION, count, draw, like)
-    inputs = network_inputs(instrument, fit_thin(instrument, truth.spectra))
+    inputs = network_inputs(instrument, truth.fitted(instrument))
     return [*(part.half() for part in inputs), torch.where(truth.thick, 2, truth.present[1].long())]
 
 

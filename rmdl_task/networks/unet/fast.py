@@ -6,96 +6,188 @@ import torch
 from torch import Tensor, nn
 
 from ...faraday.batched import PerPixel, take, where
-from ...faraday.fitting.instrument import Instrument
-from ...faraday.fitting.least_squares import Fit, minimise
+from ...faraday.binning import REACH
+from ...faraday.fitting import refinements
+from ...faraday.fitting.greedy import fit_screen, with_screen_at
+from ...faraday.fitting.instrument import ENOUGH_CHANNELS, WIDTH_CHI2, Instrument
+from ...faraday.fitting.least_squares import Fit, minimise, on_channels
 from ...faraday.fitting.measure import MAX_COMPONENTS, Components
+from ...faraday.fitting.scores import goodness, misfit, ripple_floor
 from ...faraday.fitting.selection import Selection
-from ...faraday.fitting.thin_fit import ThinFit
-from ...faraday.models import SCREEN, SLAB
+from ...faraday.fitting.thin_fit import BinnedFit, ThinFit
+from ...faraday.models.source_model import SourceModel
+from ...faraday.noise.outliers import misfit_sigma
 from ...faraday.search import Peak
 from ...faraday.spectra import Spectra
 from .proposals import Proposals, propose
 
-_SLAB_SNR = 20.0  # below it the index is too uncertain to tell a slab from a pair, whose RMs matter more
 _BLEND_TOLERANCE = 0.1  # in chi^2: a third of a sigma in the worst direction
+_REFINEMENT_STEPS = 12  # a refinement starts near its answer; one that needs more is the wrong model
+_REFINE_MISFIT_SIGMA = 2.5  # 0.6% of right models
+_UNEXPLAINED_CHI2 = 4.0  # by which the residual's peak must promise more than the proposals gave, to be tried as well
+_FAR_SHARE = 0.9  # of the threshold, from which a peak beyond the bins' reach is fitted: it gains little more
+_RESOLVED = 1.25  # resolutions; a component this far from the others is found as well by its own peak
 
 
 @dataclass(frozen=True)
 class _Trials(PerPixel):
-    """Pixels that may hold one more component than their latest fit."""
+    """Pixels that may hold one more component than their latest fit of screens."""
 
     pixel: Tensor
     spectra: Spectra
-    parameters: Tensor
+    fit: Fit
     leftover: Peak
-    proposals: Proposals
+
+    def __len__(self) -> int:
+        return len(self.pixel)
 
 
-def _fit_blend(
-    instrument: Instrument, selection: Selection, trials: _Trials, count: int, proposed: bool
-) -> tuple[Fit, Peak]:
-    """The better of two fits: from the U-Net's proposals, and from the last fit plus its residual's peak."""
-    model, search, spectra = instrument.model(*[SCREEN] * count), instrument.search, trials.spectra
-    last, leftover = trials.parameters, trials.leftover.depth[None]
-    index = spectra.index_prior[0]
-    greedy = torch.cat([last[: count - 1], leftover, last[count - 1 : -1], torch.zeros_like(leftover), last[-1:]])
-    fit = minimise(model, spectra, trials.proposals.start(count, index) if proposed else greedy, _BLEND_TOLERANCE)
-    peak = search.peak(fit.residual, spectra.weight)
-    if proposed:
-        unexplained = trials.leftover.snr.square() > selection.cost[trials.pixel] - fit.cost + 4
-        rows = where(selection.needs_component(trials.pixel, spectra, fit, peak) | unexplained)
-        if len(rows):
-            second = minimise(model, spectra.take(rows), take(greedy, rows), _BLEND_TOLERANCE)
-            wins = where(second.cost < fit.cost[rows])
-            second, rows = second.take(wins), rows[wins]
-            fit.put(rows, second)
-            peak.put(rows, search.peak(second.residual, take(spectra.weight, rows)))
-    return fit, peak
+class _Search:
+    """Fits ever more components to `spectra`, which are those of `thin`, or their binned form."""
+
+    def __init__(
+        self, network: nn.Module | None, instrument: Instrument, thin: ThinFit, spectra: Spectra, start: Fit
+    ) -> None:
+        self.network, self.instrument, self.thin, self.spectra = network, instrument, thin, spectra
+        self.screen, scale = fit_screen(instrument, spectra, start), thin.spectra.noise / spectra.noise
+        self.snr = thin.snr * scale
+        floor = ripple_floor(thin.snr, thin.channel_scatter) * scale
+        self.selection = Selection(instrument, spectra, start, self.screen, floor)
+        self.proposals = Proposals.none(len(spectra), instrument.device)
+
+    def _trials(self, pixel: Tensor, spectra: Spectra, fit: Fit) -> _Trials:
+        return _Trials(pixel, spectra, fit, self.instrument.peak(spectra, fit.residual))
+
+    def _needs_component(self, trials: _Trials) -> Tensor:
+        return self.selection.needs_component(trials.pixel, trials.spectra, trials.fit, trials.leftover)
+
+    def _fit(self, pixel: Tensor, spectra: Spectra, model: SourceModel, start: Tensor, steps: int = 25) -> _Trials:
+        useful = self.selection.useful_cost(pixel, model.count)
+        return self._trials(pixel, spectra, minimise(model, spectra, start, _BLEND_TOLERANCE, steps, useful))
+
+    def _refit(self, trials: _Trials, rows: Tensor, model: SourceModel, start: Tensor, steps: int = 25) -> _Trials:
+        spectra = trials.spectra.take(rows)
+        return self._fit(trials.pixel[rows], spectra, model, take(start, rows), steps)
+
+    def _try(self, trials: _Trials, trial: refinements.Trial, wanted: Tensor) -> Tensor:
+        """Lets a refinement compete. Returns where it won and needs no further component."""
+        (model, start, plausible), settled = trial, torch.zeros_like(wanted)
+        if not len(rows := where(wanted & plausible)):
+            return settled
+        found = self._refit(trials, rows, model, start, _REFINEMENT_STEPS)
+        won = self.selection.accept_if_better(found.pixel, found.spectra, model, found.fit)
+        needy = self._needs_component(found)
+        settled[rows] = won & ~needy
+        if model.count > 1 and not model.own_indices:
+            settled[rows] |= self._try(found, refinements.own_indices(self.instrument, model, found.fit), won & needy)
+        return settled
+
+    def _refine(self, trials: _Trials, model: SourceModel, wanted: Tensor) -> Tensor:
+        """Other forms of these screens. Returns where one of them leaves nothing to explain."""
+        bright, settled = self.snr[trials.pixel] > refinements.PROFILE_SNR, torch.zeros_like(wanted)
+        widths = refinements.width_chi2(trials.spectra, trials.fit)
+        poor = misfit(trials.spectra, trials.fit) > _REFINE_MISFIT_SIGMA
+        poor |= trials.leftover.snr.square() > self.instrument.near_threshold
+        if model.count == 1:
+            widths = torch.where(self.selection.wide, torch.inf, 0)[None]
+        else:
+            trial = refinements.own_indices(self.instrument, model, trials.fit)
+            settled = self._try(trials, trial, wanted & (poor | (widths.amax(0) > WIDTH_CHI2)))
+            wanted = wanted & poor
+        for trial in refinements.other_profiles(self.instrument, trials.fit, widths):
+            settled |= self._try(trials, trial, wanted & bright)
+        return settled
+
+    def _one_more(self, last: _Trials) -> tuple[SourceModel, _Trials]:
+        """The better of two fits: from the last fit plus its residual's peak, and from the U-Net's proposals."""
+        model, greedy = with_screen_at(self.instrument, last.fit, last.leftover.depth)
+        # The network is asked only about blends; a component that stands apart needs no proposal.
+        apart = (last.fit.parameters[: model.count - 1] - last.leftover.depth).abs().amin(0) > _RESOLVED
+        apart |= self.network is None
+        start = torch.where(apart, greedy, self._proposed(last, where(~apart), model.count, greedy))
+        found = self._fit(last.pixel, last.spectra, model, start)
+        unexplained = last.leftover.snr.square() > last.fit.cost - found.fit.cost + _UNEXPLAINED_CHI2
+        wide = refinements.width_chi2(found.spectra, found.fit).amax(0) > WIDTH_CHI2
+        again = self._needs_component(found) | torch.where(apart, wide, unexplained)
+        if self.network is not None and len(rows := where(again)):
+            start = torch.where(apart, self._proposed(last, where(apart & again), model.count, greedy), greedy)
+            second = self._refit(last, rows, model, start)
+            wins = where(second.fit.cost < found.fit.cost[rows])
+            found.put(rows[wins], second.take(wins))
+        return model, found
+
+    def _proposed(self, trials: _Trials, rows: Tensor, count: int, otherwise: Tensor) -> Tensor:
+        """The U-Net's starting parameters, which are right at these rows. It sees each pixel once."""
+        if self.network is None or not len(rows):
+            return otherwise
+        pixel = trials.pixel[rows]
+        if len(unseen := pixel[self.proposals.odds[:, pixel].sum(0) == 0]):
+            self.proposals.put(unseen, propose(self.network, self.instrument, self.thin, unseen))
+        return self.proposals.take(trials.pixel).start(count, trials.spectra.index_prior[0])
+
+    def run(self, wanted: Tensor) -> Selection:
+        """Goes beyond one component where `wanted` (pixel)."""
+        selection, instrument = self.selection, self.instrument
+        trials = self._trials(selection.candidates[1].pixels, self.spectra, self.screen)
+        self._refine(trials, selection.candidates[1].model, wanted)
+        wanted = wanted & (self._needs_component(trials) | selection.wide) & (self.spectra.channels >= ENOUGH_CHANNELS)
+        for count in range(2, MAX_COMPONENTS + 1):
+            if not len(rows := where(wanted)):
+                break
+            model, trials = self._one_more(trials.take(rows))
+            pixel, bright = trials.pixel, self.snr[trials.pixel] > refinements.PROFILE_SNR
+            improving = selection.count[pixel] >= count - 1
+            self._try(trials, refinements.slab_from_faces(instrument, trials.spectra, trials.fit), bright & improving)
+            won = selection.accept_if_better(pixel, trials.spectra, model, trials.fit)
+            settled = self._refine(trials, model, won)
+            proposed = self.proposals.odds[count:, pixel].sum(0) > 0.5
+            room = 2 * trials.spectra.channels >= 4 * (count + 1) + 4
+            wanted = ((self._needs_component(trials) & ~settled) | proposed) & improving & room
+        return selection
 
 
-def _slab_from_pair(fit: Fit, spectra: Spectra) -> tuple[Tensor, Tensor]:
-    """A slab looks like two equal thin components at its faces, with an index 2 above the true one."""
-    first, second, index = fit.parameters[0], fit.parameters[1], fit.parameters[-1]
-    power = fit.amplitude.square().sum(1)
-    plausible = (power.amin(0) > 0.3 * power.amax(0)) & (index > spectra.index_prior[0] + 1)
-    return torch.stack([(first + second) / 2, (first - second).abs(), index - 2]), plausible
+def _on_all_channels(network: nn.Module | None, instrument: Instrument, thin: ThinFit, leakage: float) -> Components:
+    search = _Search(network, instrument, thin, thin.spectra, thin.fit)
+    return search.run(torch.ones_like(thin.ambiguous)).components(leakage)
+
+
+def _on_bins(
+    network: nn.Module | None, instrument: Instrument, thin: ThinFit, binned: BinnedFit, leakage_radm2: float
+) -> tuple[Components, Tensor]:
+    """The components within reach of the peak; and (pixel) whether the channels hold more than the bins could show."""
+    floor = ripple_floor(thin.snr, thin.channel_scatter).square()
+    threshold = _FAR_SHARE * torch.maximum(floor, instrument.far_threshold * thin.noise_excess.square())
+
+    def far_peak(leftover: Peak, pixel: Tensor | slice) -> Tensor:
+        return (leftover.snr.square() > threshold[pixel]) & ((leftover.depth - thin.depth[pixel]).abs() > REACH - 0.5)
+
+    more = binned.coarse | far_peak(thin.leftover, slice(None))
+    # Bins are too few to show that the noise is a little understated, so the channels' own scatter is used.
+    scale, fit = thin.noise_excess, binned.fit
+    chi2 = fit.chi2 / scale.square()
+    start = Fit(fit.parameters, fit.amplitude / scale, fit.residual / scale, chi2, fit.cost - fit.chi2 + chi2)
+    selection = _Search(network, instrument, thin, binned.spectra.noisier(scale), start).run(~more)
+    found, (chi2, dof) = selection.components(leakage_radm2), goodness(thin.spectra, thin.fit)
+    chi2 = chi2.clone()
+    for model, pixel, fit in selection.winners():
+        spectra = thin.spectra.take(pixel)
+        fit = on_channels(model, spectra, replace(fit, amplitude=fit.amplitude * scale[pixel]))
+        chi2[pixel], dof[pixel] = goodness(spectra, fit)
+        beyond = (fit.parameters[: model.count] - thin.depth[pixel]).abs().amax(0) > REACH
+        more[pixel] |= beyond | far_peak(instrument.peak(spectra, fit.residual), pixel)
+    return replace(found, chi2=chi2 / dof, misfit=torch.maximum(found.misfit, misfit_sigma(chi2, dof))), more
 
 
 def deconvolve(
     network: nn.Module | None, instrument: Instrument, thin: ThinFit, leakage_radm2: float = 0.0
 ) -> Components:
-    """The components of each spectrum. Without a network, this is the greedy fit alone."""
-    spectra, screen, (depth, index) = thin.spectra, instrument.model(SCREEN), thin.fit.parameters
-    fit = minimise(screen, spectra, torch.stack([depth, torch.zeros_like(depth), index]))
-    selection = Selection(instrument, thin, fit)
+    """The components of each spectrum, from its thin fit. Without a network, this is the greedy fit alone.
 
-    def try_slab(pixel: Tensor, spectra: Spectra, start: Tensor, plausible: Tensor) -> None:
-        if len(rows := where(plausible & (thin.snr[pixel] > _SLAB_SNR))):
-            model, subset = instrument.model(SLAB), spectra.take(rows)
-            found = minimise(model, subset, take(start, rows), _BLEND_TOLERANCE, 12)
-            selection.accept_if_better(pixel[rows], subset, model, found)
-
-    pixel = torch.arange(len(spectra), device=instrument.device)
-    depth, variance, index = fit.parameters
-    try_slab(pixel, spectra, torch.stack([depth, (9 * variance).sqrt(), index]), selection.wide)
-
-    leftover = instrument.search.peak(fit.residual, spectra.weight)
-    pixel = where((selection.needs_component(pixel, spectra, fit, leftover) | selection.wide) & (spectra.channels >= 6))
-    if len(pixel):
-        nothing = fit.chi2.new_zeros(MAX_COMPONENTS, len(pixel))
-        proposals = propose(network, instrument, thin.take(pixel)) if network else Proposals(nothing, nothing, nothing)
-        trials = _Trials(pixel, spectra.take(pixel), take(fit.parameters, pixel), leftover.take(pixel), proposals)
-    for count in range(2, MAX_COMPONENTS + 1) if len(pixel) else ():
-        pixel, spectra = trials.pixel, trials.spectra
-        fit, leftover = _fit_blend(instrument, selection, trials, count, proposed=network is not None)
-        if count == 2:
-            try_slab(pixel, spectra, *_slab_from_pair(fit, spectra))
-        selection.accept_if_better(pixel, spectra, instrument.model(*[SCREEN] * count), fit)
-        proposed = trials.proposals.odds[count:].sum(0) > 0.5
-        improving = selection.count[pixel] >= count - 1
-        room = 2 * spectra.channels >= 4 * (count + 1) + 4
-        rows = where((selection.needs_component(pixel, spectra, fit, leftover) | proposed) & improving & room)
-        if not len(rows):
-            break
-        trials = replace(trials, parameters=fit.parameters, leftover=leftover).take(rows)
-    return selection.components(leakage_radm2)
+    Those within `leakage_radm2` of RM 0 are taken as leakage.
+    """
+    if thin.binned is None:
+        return _on_all_channels(network, instrument, thin, leakage_radm2)
+    found, more = _on_bins(network, instrument, thin, thin.binned, leakage_radm2)
+    if len(rows := where(more)):
+        found.put(rows, _on_all_channels(network, instrument, thin.take(rows), leakage_radm2))
+    return found

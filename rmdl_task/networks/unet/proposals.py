@@ -4,7 +4,7 @@ For each possible number of components K, it gives K maps over the window: where
 lies, in order of depth, if there are K. Further maps give the width at each cell, and the odds of each K.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
@@ -50,6 +50,13 @@ class Proposals(PerPixel):
     odds: Tensor  # (K - 1, pixel): the probability of K components in the window
 
     @classmethod
+    def none(cls, pixels: int, device: torch.device) -> "Proposals":
+        """For pixels that the network has not seen."""
+        return cls(
+            *(torch.zeros(rows, pixels, device=device) for rows in (POSITION_MAPS, POSITION_MAPS, MAX_COMPONENTS))
+        )
+
+    @classmethod
     def decode(cls, output: Tensor, centre: Tensor, reference: float) -> "Proposals":
         logits, spread, count_logits = read_maps(output)
         best = logits.max(1, keepdim=True).indices
@@ -65,6 +72,8 @@ class Proposals(PerPixel):
         return torch.cat([self.depth[maps], self.variance[maps], index[None]])
 
 
-def propose(network: nn.Module, instrument: Instrument, thin: ThinFit) -> Proposals:
+def propose(network: nn.Module, instrument: Instrument, thin: ThinFit, pixels: Tensor) -> Proposals:
+    """For these pixels of `thin`."""
+    thin = replace(thin, binned=None).take(pixels)
     output = predict(network, with_context(*network_inputs(instrument, thin)))
     return Proposals.decode(output, thin.depth, instrument.response.reference)

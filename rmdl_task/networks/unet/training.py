@@ -10,7 +10,7 @@ from ...faraday.batched import power, scaled
 from ...faraday.fitting.instrument import CELLS_PER_RESOLUTION, WINDOW_CELLS, Instrument
 from ...faraday.fitting.least_squares import evaluate
 from ...faraday.fitting.measure import MAX_COMPONENTS
-from ...faraday.fitting.thin_fit import ThinFit, fit_thin
+from ...faraday.fitting.thin_fit import ThinFit
 from ...faraday.models import SCREEN
 from ...faraday.simulate.population import Population, simulate
 from ...faraday.simulate.sources import Draw
@@ -30,7 +30,7 @@ MISFIT_WEIGHT = 0.1  # beta of the paper's Eq. 6, for a misfit that is ln(1 + re
 def simulated_examples(instrument: Instrument, count: int, draw: Draw, like: ThinFit | None = None) -> list[Tensor]:
     """Inputs, then the cell and spread of each component in the window, in order of depth, and their number."""
     truth = simulate(instrument, POPULATION, count, draw, like)
-    thin = fit_thin(instrument, truth.spectra)
+    thin = truth.fitted(instrument)
     cell = (truth.depth - thin.depth) * CELLS_PER_RESOLUTION + WINDOW_CELLS // 2
     inside = truth.present & (cell > 0) & (cell < WINDOW_CELLS - 1)
     cell, order = torch.where(inside, cell, torch.inf).sort(0)

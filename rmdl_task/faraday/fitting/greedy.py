@@ -1,0 +1,23 @@
+"""The two steps by which a fit grows: a width for a thin component, and one more component."""
+
+import torch
+from torch import Tensor
+
+from ..models import SCREEN
+from ..models.source_model import SourceModel
+from ..spectra import Spectra
+from .instrument import Instrument
+from .least_squares import Fit, minimise
+
+
+def fit_screen(instrument: Instrument, spectra: Spectra, thin: Fit) -> Fit:
+    """One component of free width, from the fit of a thin one."""
+    depth, index = thin.parameters
+    return minimise(instrument.model(SCREEN), spectra, torch.stack([depth, torch.zeros_like(depth), index]))
+
+
+def with_screen_at(instrument: Instrument, screens: Fit, depth: Tensor) -> tuple[SourceModel, Tensor]:
+    """The model and starting parameters for a fit of `screens` and one more, thin at first, at `depth` (pixel)."""
+    count, last = len(screens.amplitude), screens.parameters
+    start = torch.cat([last[:count], depth[None], last[count:-1], torch.zeros_like(depth)[None], last[-1:]])
+    return instrument.model(*[SCREEN] * (count + 1)), start

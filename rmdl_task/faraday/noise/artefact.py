@@ -1,0 +1,78 @@
+"""Measuring an imaging artefact that all channels share: extra noise at RM 0, at the scale of the beam."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..band import Band
+from ..fitting.instrument import Instrument
+from ..spectra import Spectra
+from .covariance import ChannelCovariance
+
+_INDICES = (0.0, -0.7, -1.5, -2.5, -4.0)  # sidelobes steepen as the primary beam shrinks
+_SOURCE_RATE = 0.01  # of empty samples that are left out as sources
+_LEAST_SAMPLES, _LEAST_EMPTY_SHARE = 200, 0.25
+_LEAST_EXCESS, _SIGNIFICANCE = 0.1, 5.0  # in variance; a tenth raises false detections by under half
+# Emission on larger scales than the beam is brighter in the pixels than in their differences, and an artefact is not.
+_MOST_LARGE_SCALE = 2.0
+_OFF_ZERO = 0.25  # resolutions; an excess that peaks further from RM 0 is real
+
+
+def _variance(power: Tensor) -> float:
+    return float(power.median()) / (2 * math.log(2))
+
+
+def measure_artefact(
+    band: Band, values: np.ndarray, differences: np.ndarray, sigma: np.ndarray, dark: np.ndarray
+) -> ChannelCovariance:
+    """The band's covariance with the artefact of these samples; with none if there is too little empty sky.
+
+    Args:
+        values: Q + iU, (channel, sample).
+        differences: Their second differences with the pixels two beams to either side, scaled to the same noise.
+        sigma: Their rms.
+        dark: (sample): where Stokes I shows no source.
+    """
+    instrument = Instrument(band, band.default_phi_max_radm2, torch.device("cpu"))
+    response, none = instrument.response, band.covariance
+    usable = np.isfinite(values + differences + sigma).sum(0) > len(band) / 2
+
+    def whitened(samples: np.ndarray) -> Spectra:
+        parts = (samples.real, samples.imag, sigma)
+        return Spectra.whiten(response, *(torch.tensor(part[:, usable & dark], dtype=torch.float32) for part in parts))
+
+    def at_zero(spectra: Spectra, index: float) -> Tensor:
+        shape = spectra.weight * (index * response.log_freq).exp()
+        power = (spectra.data * shape).sum(1).square().sum(0) / shape.square().sum(0)
+        return power / response.depth_variance(power.new_zeros(()))
+
+    least = max(_LEAST_SAMPLES, _LEAST_EMPTY_SHARE * usable.sum())
+    if (usable & dark).sum() < least:
+        return none
+    pixels, steps = whitened(values), whitened(differences)
+    index = max(_INDICES, key=lambda index: _variance(at_zero(steps, index)))
+    variance = _variance(at_zero(steps, index))
+    if variance < 1 + max(_LEAST_EXCESS, _SIGNIFICANCE * 1.5 / len(steps) ** 0.5):
+        return none
+
+    # Sources are what stands out from noise that has such an artefact.
+    shape = (variance * response.depth_variance(torch.zeros(()))).sqrt() * (index * response.log_freq).exp()
+    limit = band.false_alarm_snr(instrument.phi_max_radm2, _SOURCE_RATE)
+    empty = at_zero(pixels, index) < -2 * math.log(_SOURCE_RATE) * _MOST_LARGE_SCALE * variance
+    for spectra in (pixels, steps):
+        allowed = spectra.with_common(spectra.weight * shape)
+        empty &= instrument.peak(allowed, allowed.data).snr < limit
+    if empty.sum() < least:
+        return none
+    pixels, steps = (spectra.take(empty.nonzero()[:, 0]) for spectra in (pixels, steps))
+    variance = _variance(at_zero(steps, index))
+    by_depth = instrument.search.snr_squared(steps.data, steps.weight).mean(0)
+    real = instrument.search.depths[by_depth.argmax()].abs() > _OFF_ZERO + instrument.search.step / 2
+    if real or variance < 1 + _LEAST_EXCESS or _variance(at_zero(pixels, index)) > _MOST_LARGE_SCALE * variance:
+        return none
+    colour = band.inverse_variance @ (2 * index * response.log_freq[:, 0]).exp().numpy()
+    size = ((variance - 1) * float(response.depth_variance(torch.zeros(()))) / colour) ** 0.5
+    return replace(none, artefact=round(float(size), 3), artefact_index=index)

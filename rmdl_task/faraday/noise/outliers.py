@@ -1,0 +1,45 @@
+"""What stands out from the noise in a residual: its chi^2 as a whole, and single channels."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+FALSE_OUTLIER_RATE = 1e-3  # of clean spectra that lose a channel
+_WIDEST = 3  # channels: Hanning smoothing spreads one bad channel over three
+# In power. No Faraday structure falls by the first over a few narrow channels. Across wide ones it may pass through a
+# null, so there the highest of the channels around counts, with the second.
+_OVER_SHOULDER, _OVER_WIDE_SHOULDER = 6.0, 16.0
+_NARROW = 0.015  # half a channel, in inverse resolutions: a component 4 resolutions off turns by 1 rad in 4 of them
+
+
+def misfit_sigma(chi2: Tensor, dof: Tensor) -> Tensor:
+    """Chi^2 with `dof` degrees of freedom as a Gaussian deviate (Wilson and Hilferty 1931)."""
+    dof = dof.clamp_min(1)
+    spread = 2 / (9 * dof)
+    return ((chi2 / dof) ** (1 / 3) - 1 + spread) / spread.sqrt()
+
+
+def outlier_chi2(channels: int) -> float:
+    """The power in Q and U together that noise exceeds somewhere among these channels at the false rate."""
+    return 2 * math.log(channels / FALSE_OUTLIER_RATE)
+
+
+def typical_variance(power: Tensor, valid: Tensor) -> Tensor:
+    """(pixel): of Q or U, from the median of |Q + iU|^2 (channel, pixel) in units of the noise; at least 1."""
+    return (power.where(valid, torch.nan).nanmedian(0).values / (2 * math.log(2))).nan_to_num(1.0).clamp_min(1)
+
+
+def isolated_outliers(power: Tensor, valid: Tensor, half_width: Tensor) -> Tensor:
+    """(channel, pixel): where the residual's `power` is far above both its median and the channels around.
+
+    `half_width` is as in `Response`.
+    """
+    padded, channels = functional.pad(power, (0, 0, _WIDEST + 1, _WIDEST + 1)), len(power)
+    steps = [[padded[_WIDEST + 1 + side * step :][:channels] for step in range(2, _WIDEST + 2)] for side in (-1, 1)]
+    around = torch.stack([torch.stack(side) for side in steps])
+    shoulder = torch.where(
+        half_width < _NARROW, _OVER_SHOULDER * around.amin(1).amax(0), _OVER_WIDE_SHOULDER * around.amax((0, 1))
+    )
+    return (power > outlier_chi2(channels) * typical_variance(power, valid)) & (power > shoulder)
