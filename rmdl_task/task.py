@@ -67,6 +67,7 @@ def analyse(
     """
     import numpy as np
 
+    from .analysis.setup import after_leakage_correction
     from .driver.process import process_in_memory
     from .inputs.arrays import calibrated_arrays, open_arrays
     from .parset.reader import read_settings
@@ -76,6 +77,8 @@ def analyse(
     source = open_arrays(freq_hz, width_hz, {name: values for name, values in arrays.items() if values is not None})
     if settings.corrects_leakage or settings.ionosphere is not None:
         source = calibrated_arrays(source, settings)
+    if settings.corrects_leakage:
+        settings = after_leakage_correction(settings)
     setup, found = process_in_memory(settings, source)
     components = found.pop("components")
     return {

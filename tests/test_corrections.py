@@ -12,6 +12,7 @@ from FRion.correct import apply_correction_to_files
 from signals import C, component
 
 import rmdl_task
+from rmdl_task.faraday.flags import Flag
 from rmdl_task.faraday.telescopes import even_band
 from rmdl_task.inputs.ionosphere import correction_in_history
 from rmdl_task.parset.reader import read_settings
@@ -122,6 +123,18 @@ def test_where_the_leakage_is_unknown_nothing_is_given(caplog):
     found = run(**keys, **BOX, **noise_file())
     assert (found["flags"][:, 4:] & 1).all() and not (found["flags"][:, :4] & 1).any()
     assert "unknown at 50%" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("keys", "flagged"), [({}, True), ({"leakage_u": 1e-4}, False), ({"leakage_u": 1e-4, "leakage_limit": 0.01}, True)]
+)
+def test_after_a_correction_less_is_taken_for_leakage(keys, flagged):
+    total = np.full(len(BAND), 5.0)
+    columns = BAND.freq_hz, total, 0.006 * total, 0 * total, *[0 * total + SIGMA] * 3
+    np.savetxt("a.txt", np.transpose(columns), header="freq I Q U dI dQ dU")
+    found = rmdl_task.analyse(BAND.freq_hz, 0.006 * total, 0 * total, SIGMA, total, stages="unet", **keys)
+    for flags in (found["flags"], run(spectra="a.txt", **keys)["spectra"]["flags"][0]):
+        assert bool(flags & Flag.LEAKAGE) == flagged
 
 
 def far_away():

@@ -130,7 +130,7 @@
       </param>
       <param type="any" name="leakage_limit">
         <shortdescription>A component at RM 0 with less than this share of Stokes I may be leakage; 0 takes none for it</shortdescription>
-        <description>A component at RM 0 with less than this share of Stokes I may be leakage; 0 takes none for it. Default: 0.01.</description>
+        <description>A component at RM 0 with less than this share of Stokes I may be leakage; 0 takes none for it. Default: 0.01, or 0.003 once leakage_q or leakage_u is removed.</description>
         <any type="variant" />
         <value type="string" />
       </param>

@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from ..analysis.results import Timings
+from ..analysis.setup import after_leakage_correction
 from ..inputs.calibration import open_calibration
 from ..inputs.cubes.field import open_field
 from ..inputs.cubes.source import CubeSource
 from ..inputs.disk_space import check_disk_space
 from ..inputs.source import Source
 from ..inputs.source_list.source import open_source_list
-from ..inputs.tables import open_spectra
+from ..inputs.tables import TableSource, open_spectra
 from ..outputs.file_sink import Delivery, FileSink
 from ..outputs.list_sink import ListSink
 from ..outputs.map_sink import MapSink
@@ -77,6 +78,8 @@ def stage_products(settings: Settings, folder: OutputFolder) -> tuple[Delivery, 
     seconds = Timings()
     with seconds.of("planning"):
         source, sink_class = open_source(settings, folder.scratch)
+        if settings.corrects_leakage or (isinstance(source, TableSource) and source.leakage_was_removed):
+            settings = after_leakage_correction(settings)
         plan = make_plan(settings, source, folder.scratch, sink_class.extras)
         _check_before_work(sink_class(plan.source, _delivery(plan, folder)), folder)
     with seconds.of("training" if trains(settings) else "planning"):

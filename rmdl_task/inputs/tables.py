@@ -40,6 +40,12 @@ class TableSource(HeldSource):
         """ICRS, one a row; NaN without positions."""
         return SkyCoord(*self.position_deg, unit="deg")
 
+    @property
+    def leakage_was_removed(self) -> bool:
+        """From every spectrum that has data, by this run or by the one that wrote their table."""
+        usable = (spectrum for spectrum in self.spectra if len(spectrum))
+        return all(spectrum.details.get("leakage_removed", np.nan) >= 0 for spectrum in usable)
+
     def row_of(self, typed: str) -> int:
         """The row with this name, or else the one within a beam of this ICRS position. Raises `InputError`."""
         if typed in (names := self.names):

@@ -149,7 +149,7 @@ class Settings:
         "float",
         number(0, 1, True),
         "A component at RM 0 with less than this share of Stokes I may be leakage; 0 takes none for it",
-        unset="0.01",
+        unset="0.01, or 0.003 once leakage_q or leakage_u is removed",
     )
     galactic_rm: str | float | tuple[float, float] = _search(
         "hutschenreuter",
