@@ -56,7 +56,7 @@ def _draw_against_snr(gallery: Gallery, values: Columns, rm: np.ndarray, error: 
         if (chosen := chosen & np.isfinite(rm)).any():
             style = {"fmt": "o", "ms": 0.5 * _size(len(rm)) ** 0.5, "elinewidth": 0.5, "rasterized": True}
             axes.errorbar(values["snr"][chosen], rm[chosen], error[chosen], color=colour, label=name, **style)  # type: ignore[arg-type]
-    axes.axvline(np.nanmedian(values["threshold"]), color=DIRTY, ls="--", lw=0.8, label="threshold")
+    axes.axvline(float(np.nanmedian(values["threshold"])), color=DIRTY, ls="--", lw=0.8, label="threshold")
     axes.set(xscale="log", xlabel="Polarised S/N", ylabel=label)
     axes.legend(frameon=False)
     gallery.save(
