@@ -21,8 +21,10 @@ from .setup import Setup
 
 _CPU_BATCH_VOXELS = 2**18  # of those that are fitted: larger batches fall out of the cache
 _CPU_SURVEY_VOXELS = 2**18
+_CPU_BINNED_VOXELS = 2**21  # before binning, where few steps touch them
 # The fit's peak memory for one spectrum: for each channel, for the networks, and for each depth of a dense spectrum.
 _CHANNEL_BYTES, _NETWORK_BYTES, _DEPTH_BYTES = 1500, 12_000, 200
+_BINNED_CHANNEL_BYTES = 300  # where few spectra are fitted on all their channels at once
 
 
 @dataclass(frozen=True)
@@ -48,14 +50,17 @@ class Detections(PerPixel):
 class Detector:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.device = setup, choose_device(setup.device)
-        self.instrument = Instrument(setup.band, setup.phi_max_radm2, self.device)
+        self.instrument = Instrument(setup.band, setup.phi_max_radm2, self.device, setup.instrumental_rm_radm2)
         self._noise_at_zero = self.instrument.response.depth_variance(torch.zeros((), device=self.device)).sqrt()
         channels, dense = len(setup.band), setup.write_cubes or setup.presets["unet"] == "paper"
-        bytes_each = _CHANNEL_BYTES * channels + _NETWORK_BYTES + _DEPTH_BYTES * len(setup.depths_radm2) * dense
+        fitted = BINS if self.instrument.binning else channels
+        bytes_each = max(_CHANNEL_BYTES * fitted, _BINNED_CHANNEL_BYTES * channels) + _NETWORK_BYTES
+        bytes_each += _DEPTH_BYTES * len(setup.depths_radm2) * dense
         self.batch_size = batch_size(self.device, bytes_each, setup.batch_bytes)
         if self.device.type == "cpu":
-            fitted = BINS * 2 if self.instrument.binning else channels
-            self.batch_size = min(self.batch_size, _CPU_BATCH_VOXELS // fitted)
+            self.batch_size = min(
+                self.batch_size, _CPU_BATCH_VOXELS // fitted, max(512, _CPU_BINNED_VOXELS // channels)
+            )
 
     def _maps(self, batch: Batch) -> dict[str, np.ndarray]:
         spectra = batch.whitened(self.instrument.response).with_artefact()
@@ -76,7 +81,7 @@ class Detector:
 
     def survey(self, batch: Batch) -> Results:
         """The S/N, noise and flags of every spectrum, and which pass the threshold."""
-        size = max(256, _CPU_SURVEY_VOXELS // len(batch.q)) if self.device.type == "cpu" else len(batch)
+        size = max(64, _CPU_SURVEY_VOXELS // len(batch.q)) if self.device.type == "cpu" else len(batch)
         parts = list(in_batches(lambda spectra: self._maps(batch.take(spectra)), len(batch), size))
         maps = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         return Results(batch.row, maps, np.flatnonzero(maps["snr"] >= self.setup.threshold))

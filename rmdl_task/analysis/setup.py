@@ -35,6 +35,7 @@ class Setup:
     write_cubes: bool
     extras: tuple[str, ...] = ()  # dear products that only some sinks want
     models: dict[str, Path] = field(default_factory=dict)
+    instrumental_rm_radm2: float = 0.0  # where leakage lies once the ionosphere is removed
     batch_bytes: int = 500_000_000
 
     @property

@@ -11,6 +11,7 @@ from ..analysis.setup import Setup, resolve
 from ..errors import InputError
 from ..faraday.band import Band
 from ..inputs.foreground import open_foreground
+from ..inputs.ionosphere import mean_rm_radm2, open_ionosphere
 from ..inputs.source import Source, Tile
 from ..networks.cnn.paper import ClassifierTraining
 from ..networks.device import choose_device
@@ -91,6 +92,9 @@ def make_plan(settings: Settings, source: Source, scratch: Path, extras: tuple[s
     # Half of each worker's share is for its tile, and half for the fit.
     half_bytes = int(size_bytes(settings.memory_limit) / (1 if settings.scheduler else jobs_at_once(settings)) / 2)
     setups = [replace(resolve(settings, band), extras=extras, batch_bytes=half_bytes) for band in source.bands]
+    if settings.ionosphere is not None:
+        ionosphere = open_ionosphere(settings.ionosphere)
+        setups = [replace(setup, instrumental_rm_radm2=-mean_rm_radm2(ionosphere, setup.band)) for setup in setups]
     stores = [_model_store(settings, setup) for setup in setups]
     if "paper" in stores[0].presets.values() and len({band.freq_hz.tobytes() for band in source.bands}) > 1:
         raise InputError(

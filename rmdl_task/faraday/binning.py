@@ -73,6 +73,7 @@ class Binning:
             tilt_per_variance=-4 * half * middle,
             bend=None,
             covariance=INDEPENDENT,
+            instrumental_depth=self._response.instrumental_depth,
             origin=depth.clone(),
             smearing_slope=slope.clamp(-_MAX_SMEARING_SLOPE, _MAX_SMEARING_SLOPE),
         )

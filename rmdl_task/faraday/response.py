@@ -39,6 +39,7 @@ class Response(PerPixel):
     bend: Tensor | None  # the second-order term of the same expansion, for a typical source
     covariance: ChannelCovariance
     variance_by_depth: tuple[float, Tensor] | None = None  # a step, and a table from depth 0: see `depth_variance`
+    instrumental_depth: float = 0.0  # of leakage and artefacts, which removing the ionosphere moves from 0
 
     @classmethod
     def of(cls, band: Band, device: torch.device) -> "Response":
@@ -84,6 +85,11 @@ class Response(PerPixel):
     def put(self, pixels: Tensor, other: Self) -> None:
         if other is not self:
             super().put(pixels, other)
+
+    def instrumental(self, shape: Tensor) -> Tensor:
+        """A real `shape` (channel, pixel) as a complex spectrum at the instrumental depth."""
+        phase = 2 * self.instrumental_depth * self.offset
+        return torch.stack([shape * phase.cos(), shape * phase.sin()])
 
     def depth_variance(self, depth: Tensor) -> Tensor:
         """The variance of the Faraday spectrum's noise at these depths, over that for independent channels."""

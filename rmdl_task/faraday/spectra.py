@@ -76,10 +76,10 @@ class Spectra(PerPixel):
         return replace(self, data=self.data * kept, weight=self.weight * kept / left, noise=self.noise / left)
 
     def with_common(self, shape: Tensor) -> "Spectra":
-        """Allowing for a term at RM 0, whose whitened rms in Q and in U is `shape` (channel, pixel)."""
+        """Allowing for an instrumental term, whose whitened rms in Q and in U is `shape` (channel, pixel)."""
         size = shape.square().sum(0).clamp_min(1e-12)
         left = (1 + size / self.response.depth_variance(size.new_zeros(()))).rsqrt()
-        common = torch.stack([shape * ((1 - left) / size).sqrt(), torch.zeros_like(shape)])
+        common = self.response.instrumental(shape * ((1 - left) / size).sqrt())
         return replace(self, data=without_common(self.data, common), common=common)
 
     def with_artefact(self) -> "Spectra":

@@ -90,3 +90,9 @@ def method_in_history(line: str) -> str:
     """What the tables call the correction of which such a line tells."""
     named = (name for name in ("FRion", "RMextract", "ionFR", "spinifex") if name.lower() in line.lower())
     return next(named, "Corrected" if line else "Unknown")
+
+
+def mean_rm_radm2(ionosphere: Ionosphere, band: Band) -> float:
+    """The rotation that it gives this band, from the turns between neighbouring channels."""
+    theta, step_m2 = ionosphere.theta(band), np.diff(band.lambda_sq_m2)
+    return float(np.nanmedian(np.angle(theta[1:] * theta[:-1].conj()) / (2 * step_m2)))

@@ -52,7 +52,10 @@ def _leakage_rows(part: Detections, found: Components, places: np.ndarray, curva
     if part.total is None or not len(pixel):
         return rows
     leak, rank = torch.complex(*part.leakage_term), found.rm.isfinite().sum(0) + 1
-    columns = {"pol_int": leak.abs() * part.total.flux, "pol_angle": leak.angle().rad2deg() / 2 % 180, "rank": rank}
+    response = part.thin.spectra.response
+    angle_deg = (leak.angle() / 2 - response.instrumental_depth * response.reference).rad2deg() % 180
+    rows["rm"] = response.instrumental_depth * response.resolution_radm2
+    columns = {"pol_int": leak.abs() * part.total.flux, "pol_angle": angle_deg, "rank": rank}
     for name, values in (columns | {"index": part.total.index.nan_to_num(0.0), "curvature": curvature}).items():
         rows[name] = on_host(values[pixel])
     for name in COMPONENT_DTYPE.names or ():

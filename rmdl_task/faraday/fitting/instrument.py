@@ -1,5 +1,6 @@
 """A band and a search range on one device, with the matrices that every batch needs."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -28,9 +29,12 @@ ENOUGH_CHANNELS = 6  # for two components and their widths
 
 
 class Instrument:
-    def __init__(self, band: Band, phi_max_radm2: float, device: torch.device) -> None:
+    def __init__(
+        self, band: Band, phi_max_radm2: float, device: torch.device, instrumental_rm_radm2: float = 0.0
+    ) -> None:
         self.band, self.phi_max_radm2, self.device = band, phi_max_radm2, device
-        self.response = response = Response.of(band, device)
+        response = replace(Response.of(band, device), instrumental_depth=instrumental_rm_radm2 / band.resolution_radm2)
+        self.response = response
         self.max_depth = phi_max_radm2 / band.resolution_radm2
         self.search = depth_search(band, response, self.max_depth)
         typical = response.offset.new_tensor(band.inverse_variance[:, None])

@@ -1,4 +1,7 @@
-"""Leakage of Stokes I into Q and U: a term at RM 0 that follows Stokes I, and is less polarised than a limit."""
+"""Leakage of Stokes I into Q and U: a term at RM 0 that follows Stokes I, and is less polarised than a limit.
+
+"RM 0" is the instrumental depth of `Response` throughout.
+"""
 
 import torch
 from torch import Tensor
@@ -40,19 +43,25 @@ def lone_leakage(thin: ThinFit, total: TotalIntensity) -> Tensor:
     assert spectra.leakage_ceiling is not None
     flux = thin.fit.amplitude[0].square().sum(0).sqrt() * spectra.noise
     depth_err = excess / (2 * spectra.lambda_sq_spread * thin.snr)
-    return (flux / total.flux).where(at_zero(thin.depth, depth_err) & (flux < spectra.leakage_ceiling), torch.nan)
+    return (flux / total.flux).where(
+        at_zero(thin.depth - spectra.response.instrumental_depth, depth_err) & (flux < spectra.leakage_ceiling),
+        torch.nan,
+    )
 
 
 def _confirmed(instrument: Instrument, alone: ThinFit, beside: ThinFit, cost: Tensor, excess: Tensor) -> Tensor:
     """Whether no width explains as much, and the term stays at RM 0 when its depth is freed."""
     spectra, (depth, index) = alone.spectra, beside.fit.parameters
+    zero = spectra.response.instrumental_depth
     screen = fit_screen(instrument, spectra, alone.fit)
     model = instrument.model(THIN, THIN, own_indices=True)
-    pair = minimise(model, spectra, torch.stack([torch.zeros_like(depth), depth, spectra.index_prior[0], index]), 0.1)
+    pair = minimise(
+        model, spectra, torch.stack([torch.full_like(depth, zero), depth, spectra.index_prior[0], index]), 0.1
+    )
     variance = diagonal(covariance(model, spectra, pair)[0])[2 * model.count]
     thick = screen.cost + WIDTH_CHI2 * excess < cost + instrument.far_threshold * excess
     snr = pair.amplitude.square().sum(1).sqrt()
-    return ~thick & set_aside(pair.parameters[0], (variance * excess).sqrt(), snr[0], snr[0] > snr[1])
+    return ~thick & set_aside(pair.parameters[0] - zero, (variance * excess).sqrt(), snr[0], snr[0] > snr[1])
 
 
 def fit_leakage(
@@ -75,7 +84,7 @@ def fit_leakage(
     beside = fit_thin(instrument, spectra.with_common(shape))
 
     # What the common term leaves of itself is its amplitude in units of its prior, which is the limit.
-    unit = torch.stack([shape / shape.square().sum(0).sqrt(), torch.zeros_like(shape)])
+    unit = spectra.response.instrumental(shape / shape.square().sum(0).sqrt())
     at_origin = spectra.response.depth_variance(reach.new_zeros(()))
     of_limit = torch.stack(inner(unit, beside.fit.residual)) * beside.spectra.noise / spectra.noise / at_origin.sqrt()
     cost = beside.fit.cost * (beside.spectra.noise / thin.spectra.noise).square()
@@ -86,7 +95,7 @@ def fit_leakage(
     # Under more structure than that, the two cannot be told apart here. The deconvolver may yet do so.
     fainter = torch.minimum(thin.fit.cost - cost, beside.snr.square())
     likely &= beside.leftover.snr.square() < torch.maximum(price, _MOST_LEFT * fainter)
-    found = where(likely & (beside.depth.abs() > APART))
+    found = where(likely & ((beside.depth - spectra.response.instrumental_depth).abs() > APART))
     if len(found):
         found = found[_confirmed(instrument, thin.take(found), beside.take(found), cost[found], excess[found])]
     assert spectra.leakage_ceiling is not None

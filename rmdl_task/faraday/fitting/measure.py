@@ -101,6 +101,7 @@ def _leakage_beside(spectra: Spectra, depth: Tensor, depth_err: Tensor, variance
     """(component, pixel): those that are thin, faint and at RM 0, where all the others are clearly apart from it."""
     if spectra.leakage_ceiling is None or len(depth) == 1:
         return torch.zeros_like(depth, dtype=torch.bool)
+    depth = depth - spectra.response.instrumental_depth
     alone = (depth.abs() - variance.sqrt() < APART).sum(0) == 1
     near = set_aside(depth, depth_err, flux / spectra.noise, flux == flux.amax(0))
     return alone & near & (variance < (APART / 2) ** 2) & (flux < spectra.leakage_ceiling)

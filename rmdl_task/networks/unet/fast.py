@@ -26,6 +26,7 @@ _REFINEMENT_STEPS = 12  # a refinement starts near its answer; one that needs mo
 _REFINE_MISFIT_SIGMA = 2.5  # 0.6% of right models
 _UNEXPLAINED_CHI2 = 4.0  # by which the residual's peak must promise more than the proposals gave, to be tried as well
 _FAR_SHARE = 0.9  # of the threshold, from which a peak beyond the bins' reach is fitted: it gains little more
+_LEAST_BATCH = 64
 _RESOLVED = 1.25  # resolutions; a component this far from the others is found as well by its own peak
 
 
@@ -188,6 +189,7 @@ def deconvolve(
     if thin.binned is None:
         return _on_all_channels(network, instrument, thin, leakage_radm2)
     found, more = _on_bins(network, instrument, thin, thin.binned, leakage_radm2)
-    if len(rows := where(more)):
+    # That takes several times the memory that the batch was sized for.
+    for rows in where(more).split(max(_LEAST_BATCH, len(more) // 5)) if more.any() else ():
         found.put(rows, _on_all_channels(network, instrument, thin.take(rows), leakage_radm2))
     return found
