@@ -30,6 +30,7 @@ class Spectra(PerPixel):
     common: Tensor | None = None
     # (pixel): where channels are correlated, the variance at the peak's depth, by whose root the data were divided.
     inflation: Tensor | None = None
+    curvature: Tensor | None = None  # (pixel): that of Stokes I, which `weight` holds
     leakage_ceiling: Tensor | None = None  # (pixel): the flux under which a component at RM 0 may be leakage
 
     @classmethod
@@ -68,6 +69,13 @@ class Spectra(PerPixel):
     def reference_log_freq(self) -> Tensor:
         """(pixel): ln of that frequency over the band's reference frequency."""
         return -0.5 * (self.reference / self.response.reference).log()
+
+    def weight_for_own_indices(self) -> Tensor:
+        """Stokes I bends upwards where it is a sum of power laws, and the components do not share that."""
+        if self.curvature is None:
+            return self.weight
+        log_freq = self.response.log_freq - self.reference_log_freq
+        return self.weight * (-self.curvature.clamp_min(0) * log_freq.square()).exp()
 
     def without_channels(self, rejected: Tensor) -> "Spectra":
         """With these voxels (channel, pixel) flagged. It must come before `with_common`."""

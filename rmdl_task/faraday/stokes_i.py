@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from .band import TYPICAL_INDEX
 from .batched import PerPixel, diagonal, inverse, solve, take, where
@@ -16,6 +17,7 @@ _CALIBRATION_FLOOR = 0.01  # a channel: bandpasses are seldom better
 _CURVATURE_SPREAD = 0.7  # 1 sigma; a peaked source has about -1
 _WORST_REDUCED_CHI2 = 25.0  # misses of 5 sigma, or of 5% on a bright source
 _ROUGH_SIGMA = 4.0  # of chi^2, from which outliers are sought and the measured spectrum is tried as a template
+_BLOCKS = 12
 _STEPS = 5  # enough for 0.1% from the typical index to any other
 
 
@@ -77,6 +79,14 @@ def _fit_power_law(spectra: Spectra, values: Tensor, sigma: Tensor) -> tuple[Tot
     flux = level * terms[0].exp()
     found = torch.where(detected, torch.stack([flux, flux * errors[0], terms[1], errors[1], terms[2]]), torch.nan)
     poor, rough = reduced > _WORST_REDUCED_CHI2, misfit_sigma(reduced * dof, dof) > _ROUGH_SIGMA
+    if len(values) >= 3 * _BLOCKS:
+        # A broad misfit is lost in the chi^2 of many channels.
+        block = torch.arange(len(values), device=values.device) * _BLOCKS // len(values)
+        member = functional.one_hot(block).T.float()
+        information = member @ weight
+        blocks = ((member @ (weight * (values - model))).square() / information.clamp_min(1e-20)).sum(0)
+        at_origin = response.depth_variance(level.new_zeros(()))
+        rough |= misfit_sigma(blocks / at_origin, information.sign().sum(0) - 2) > _ROUGH_SIGMA
     flux, flux_err, index, index_err, curvature = found
     return TotalIntensity(flux, flux_err, index, index_err, curvature, detected & poor, detected & rough), chi2
 
@@ -98,5 +108,6 @@ def with_stokes_i_prior(spectra: Spectra, total: TotalIntensity) -> Spectra:
     spread = (total.index_err.square() + INDEX_MISMATCH**2).sqrt().clamp_max(TYPICAL_INDEX_SPREAD)
     prior = torch.where(usable, torch.stack([total.index, spread]), spectra.index_prior)
     log_freq = spectra.response.log_freq - spectra.reference_log_freq
-    bend = (torch.where(usable, total.curvature, 0.0) * log_freq.square()).exp()
-    return replace(spectra, weight=spectra.weight * bend, index_prior=prior)
+    curvature = total.curvature.where(usable, 0.0)
+    weight = spectra.weight * (curvature * log_freq.square()).exp()
+    return replace(spectra, weight=weight, index_prior=prior, curvature=curvature)

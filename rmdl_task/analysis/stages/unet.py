@@ -29,11 +29,11 @@ POOR_FIT_SIGMA = 4.0  # 3 in 100,000 right models
 _POSSIBLE_INDICES, _IMPOSSIBLE_SIGMA = (-5.0, 3.0), 3.0
 
 
-def _component_rows(found: Components, places: np.ndarray, curvature: Tensor) -> np.ndarray:
+def _component_rows(found: Components, places: np.ndarray) -> np.ndarray:
     pixel, rank = found.rm.isfinite().T.nonzero().T
-    names = (*COMPONENT_VALUES, "index", "index_err", "sigma", "delta", "leakage")
+    names = (*COMPONENT_VALUES, "index", "index_err", "sigma", "delta", "curvature", "leakage")
     columns = {name: getattr(found, name)[rank, pixel] for name in names}
-    columns |= {"rank": rank + 1, "curvature": curvature[pixel]}
+    columns["rank"] = rank + 1
     rows = np.zeros(len(pixel), COMPONENT_DTYPE)
     for name, values in columns.items():
         rows[name] = on_host(values)
@@ -45,7 +45,7 @@ def _component_rows(found: Components, places: np.ndarray, curvature: Tensor) ->
     return rows
 
 
-def _leakage_rows(part: Detections, found: Components, places: np.ndarray, curvature: Tensor) -> np.ndarray:
+def _leakage_rows(part: Detections, found: Components, places: np.ndarray) -> np.ndarray:
     """The leakage terms, as thin components that rank last. They have no errors."""
     pixel = where(part.leakage_term[0].isfinite())
     rows = np.zeros(len(pixel), COMPONENT_DTYPE)
@@ -56,7 +56,9 @@ def _leakage_rows(part: Detections, found: Components, places: np.ndarray, curva
     angle_deg = (leak.angle() / 2 - response.instrumental_depth * response.reference).rad2deg() % 180
     rows["rm"] = response.instrumental_depth * response.resolution_radm2
     columns = {"pol_int": leak.abs() * part.total.flux, "pol_angle": angle_deg, "rank": rank}
-    for name, values in (columns | {"index": part.total.index.nan_to_num(0.0), "curvature": curvature}).items():
+    for name, values in (
+        columns | {"index": part.total.index.nan_to_num(0.0), "curvature": part.total.curvature.nan_to_num(0.0)}
+    ).items():
         rows[name] = on_host(values[pixel])
     for name in COMPONENT_DTYPE.names or ():
         if name.endswith("_err"):
@@ -120,21 +122,17 @@ class UNetStage(Stage):
             Flag.BEYOND_RANGE: found.rm[0].abs() > self.setup.phi_max_radm2,
             Flag.UNPHYSICAL: _impossible(found.index, found.index_err).any(0),
         }
-        curvature = torch.zeros_like(found.chi2)
         if total is not None:
             maps |= _stokes_i_maps(maps["unet_pol_int"], maps["unet_pol_int_err"], total)
             flags[Flag.POOR_STOKES_I] = maps["unet_frac_pol"] > 1 + 2 * maps["unet_frac_pol_err"]
             flags[Flag.UNPHYSICAL] |= flags[Flag.POOR_STOKES_I] | _impossible(total.index, total.index_err)
-            curvature = total.curvature.nan_to_num(0.0) * ~total.poor
         if self.setup.write_cubes:
             maps |= self._cubes(found, dense, spectra)
         places = on_host(part.place)
         results.store_detected(places, maps)
         results.flag(places, flags)
         places = results.detected[places]
-        return np.concatenate(
-            [_component_rows(found, places, curvature), _leakage_rows(part, found, places, curvature)]
-        )
+        return np.concatenate([_component_rows(found, places), _leakage_rows(part, found, places)])
 
     def run(self, batch: Batch, detections: list[Detections], results: Results) -> None:
         rows = on_each(lambda part: self._deconvolve(part, batch, results), detections)

@@ -14,6 +14,7 @@ _MAX_DEPTH_STEP = 0.5  # resolutions; a longer step could leave the main lobe
 # In a blend, each component is expected to be about as bright as the whole spectrum, or fainter.
 # Without this, two huge components that nearly cancel can imitate any slope.
 _BLEND_RIDGE = 0.5
+_UNSEEN_INDEX_SCATTER = 0.35  # of each component about the common index: 0.5 between two
 # After this many steps, a fit seldom gains more than so many times what its next step promises.
 _PATIENCE, _OPTIMISM = 3, 4.0
 
@@ -151,14 +152,18 @@ def covariance(model: SourceModel, spectra: Spectra, fit: Fit) -> tuple[Tensor, 
     """Of the amplitudes (real and imaginary part of each in turn), then the parameters; and each component's S/N^2."""
     shapes, derivatives = model.shapes(fit.parameters, spectra)
     parts = scaled(shapes, fit.amplitude)
-    columns = without_common(
-        torch.cat([_amplitude_columns(shapes), *derivatives(fit.amplitude, parts)]), spectra.common
-    )
+    columns = [_amplitude_columns(shapes), *derivatives(fit.amplitude, parts)]
+    stiffness, unknowns = model.prior(fit.parameters, spectra.index_prior)[2], 2 * model.count + len(fit.parameters)
+    if model.count > model.indices:
+        # Indices that the data do not show to differ may yet do so, and the errors allow for that.
+        columns.append(parts * spectra.response.log_freq)
+        stiffness = torch.cat([stiffness, torch.full_like(stiffness[: model.count], _UNSEEN_INDEX_SCATTER**-2)])
+    every = without_common(torch.cat(columns), spectra.common)
     # Close components are too nearly degenerate for float32.
-    curvature = gram(columns.double() if len(fit.parameters) > 3 else columns)
+    curvature = gram(every.double() if len(fit.parameters) > 3 else every)
     _ridge(curvature, spectra, model.count)
-    diagonal(curvature)[2 * model.count :] += model.prior(fit.parameters, spectra.index_prior)[2]
-    found = inverse(curvature)
+    diagonal(curvature)[2 * model.count :] += stiffness
+    found = inverse(curvature)[:unknowns, :unknowns]
     if not model.own_indices:
         # That inverse takes sources to scatter as widely as the prior allows, which overstates the errors of widths.
         by_index = found[-1] / spectra.index_prior[1]

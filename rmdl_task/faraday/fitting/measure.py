@@ -40,6 +40,7 @@ class Components(PerPixel):
     term: Tensor  # its place in TERMS
     sigma: Tensor  # the widths of that term's envelope
     delta: Tensor
+    curvature: Tensor
     leakage: Tensor  # 1 for those that rank last and weigh nothing in the moments, else 0
     # The rest are (pixel).
     count: Tensor  # but for those that are leakage by their fraction
@@ -137,6 +138,7 @@ def measure(model: SourceModel, spectra: Spectra, fit: Fit, leakage_radm2: float
     by_moment[1] += (derived.gradient[2] * share[:, None]).sum(0)
     mean_err, total_variance_err = _propagated(by_moment, covariances)
 
+    curvature = torch.zeros_like(mean) if spectra.curvature is None else spectra.curvature
     widths = [run.term.widths(own) for run, own in model.each_run(fit.parameters)]
     each = torch.stack(
         [
@@ -152,6 +154,7 @@ def measure(model: SourceModel, spectra: Spectra, fit: Fit, leakage_radm2: float
             errors[model.index_rows].expand_as(depth),
             depth.new_tensor([[list(TERMS).index(term.name)] for term in model.terms]).expand_as(depth),
             *(joined(parts) * radm2 for parts in zip(*widths, strict=True)),
+            curvature.clamp_max(0 if model.own_indices else torch.inf).expand_as(depth),
             leakage.float(),
         ]
     )

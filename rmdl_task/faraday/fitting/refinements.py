@@ -17,7 +17,7 @@ Trial = tuple[SourceModel, Tensor, Tensor]
 PROFILE_SNR = 20.0  # below it the index is too uncertain to tell a slab from a pair, whose RMs matter more
 _INDEX_SNR = 10.0  # of the second component: below it, an index off by 1 changes chi^2 by under 4
 _PROFILES = [term for term in TERMS.values() if term.parameters and term is not SCREEN]
-_START_VARIANCE = 0.75  # of the screen's: other profiles fall more slowly at first, or pass through a null
+_FACE_POWER = 0.3  # the least power of one face of a slab over the other's, as a blend's fit sees them
 
 
 def width_chi2(spectra: Spectra, screens: Fit) -> Tensor:
@@ -27,14 +27,17 @@ def width_chi2(spectra: Spectra, screens: Fit) -> Tensor:
     return 4 * bend.square() * screens.amplitude.square().sum(1)
 
 
-def other_profiles(instrument: Instrument, screens: Fit, widths: Tensor) -> Iterator[Trial]:
+def other_profiles(instrument: Instrument, spectra: Spectra, screens: Fit, widths: Tensor) -> Iterator[Trial]:
     """Each other term in place of the screen whose width matters most. `widths` are from `width_chi2`."""
     count, order = len(widths), widths.argsort(0, descending=True)
     depth, variance = (part.gather(0, order) for part in screens.parameters[:-1].split(count))
-    variance[0] *= _START_VARIANCE
+    # Another profile falls by itself where a screen took a steeper index, so it starts from the whole fall.
+    expected, reference = spectra.index_prior[0], spectra.response.reference
+    variance[0] = (variance[0] + (screens.parameters[-1] - expected) / (8 * reference**2)).clamp_min(variance[0] / 2)
     for term in _PROFILES:
         model = instrument.model(term, *[SCREEN] * (count - 1))
-        yield model, model.start(depth, variance, screens.parameters[-1]), widths.amax(0) > WIDTH_CHI2
+        start = torch.cat([term.variance_for_slope(variance[:1], reference), variance[1:]])
+        yield model, model.start(depth, start, expected), widths.amax(0) > WIDTH_CHI2
 
 
 def own_indices(instrument: Instrument, model: SourceModel, fit: Fit) -> Trial:
@@ -47,22 +50,24 @@ def own_indices(instrument: Instrument, model: SourceModel, fit: Fit) -> Trial:
     return free, torch.cat([common, fit.parameters[-1].expand(model.count, -1)]), second > _INDEX_SNR**2
 
 
-def slab_from_faces(instrument: Instrument, spectra: Spectra, screens: Fit) -> Trial:
+def slabs_from_faces(instrument: Instrument, spectra: Spectra, screens: Fit) -> Iterator[Trial]:
     """A slab looks like two equal thin components at its faces, with an index 2 above the true one."""
-    count, index = len(screens.amplitude), screens.parameters[-1]
+    count, index, expected = len(screens.amplitude), screens.parameters[-1], spectra.index_prior[0]
     depth, order = screens.parameters[:count].sort(0)
     variance, size = (
         part.gather(0, order) for part in (screens.parameters[count:-1], screens.amplitude.square().sum(1))
     )
-    likeness, first = (torch.minimum(size[1:], size[:-1]) / torch.maximum(size[1:], size[:-1])).max(0)
-    slot = torch.arange(count, device=depth.device)[:, None]
-    order = ((slot != first) & (slot != first + 1)).byte().argsort(dim=0, stable=True)
-    depth, variance = depth.gather(0, order), variance.gather(0, order)
     model = instrument.model(SLAB, *[SCREEN] * (count - 2))
-    start = model.start(
-        torch.cat([depth[:2].mean(0, keepdim=True), depth[2:]]),
-        torch.cat([(depth[1:2] - depth[:1]).square() / 12, variance[2:]]),
-        index - 2 if count == 2 else spectra.index_prior[0],
-    )
-    # Beside another component, the common index lies between theirs.
-    return model, start, (likeness > 0.3) & (index > spectra.index_prior[0] + (1 if count == 2 else 0.5))
+    for first in range(count - 1):
+        faces, others = slice(first, first + 2), [slot for slot in range(count) if slot not in (first, first + 1)]
+        start = model.start(
+            torch.cat([depth[faces].mean(0, keepdim=True), depth[others]]),
+            torch.cat([depth[faces].diff(dim=0).square() / 12, variance[others]]),
+            expected if others else index - 2,
+        )
+        # Beside another component, the common index may be that one's.
+        yield (
+            model,
+            start,
+            (size[faces].amin(0) > _FACE_POWER * size[faces].amax(0)) & (bool(others) | (index > expected + 1)),
+        )

@@ -19,8 +19,8 @@ from .instrument import Instrument
 from .least_squares import Fit, minimise
 
 _PAIRS, _SCREENS = 176, 15
-# The prior: surveys find a third of sources to be blends. Further apart than this, a pair is resolved or invisible.
-_THIN_ODDS, _SCREEN_ODDS, _PAIR_ODDS = 0.55, 0.15, 0.3
+# The prior: a fifth of sources are close blends, as bright ones in surveys suggest. Further apart than this, a pair is resolved or invisible.
+_THIN_ODDS, _SCREEN_ODDS, _PAIR_ODDS = 0.65, 0.15, 0.2
 _SEPARATIONS, _FLUX_RATIOS = (0.04, 1.2), (0.15, 1.0)
 _WIDEST_SCREEN = 1.2  # sigma times lambda0^2
 _EVEN_STEPS = [1.2207440846**-power for power in (1, 2, 3)]  # fill a cube evenly: Roberts' (2018) sequence

@@ -59,6 +59,10 @@ class Internal(Term):
     def with_variance(self, variance: Tensor) -> Tensor:
         return torch.stack([2 * variance, torch.zeros_like(variance)])
 
+    def variance_for_slope(self, variance: Tensor, reference: float) -> Tensor:
+        # The slope of its log in ln(lambda^2) is that of a screen at first, and never passes 2.
+        return variance / (1 - 1.5 * variance * reference**2).clamp_min(0.3)
+
     def variance(self, own: Tensor) -> tuple[Tensor, Tensor]:
         return own[0] / 2 + own[1].square() / 12, torch.stack([torch.full_like(own[0], 0.5), own[1] / 6])
 

@@ -51,6 +51,9 @@ class Slab(Term):
     def with_variance(self, variance: Tensor) -> Tensor:
         return (12 * variance).sqrt()[None]
 
+    def variance_for_slope(self, variance: Tensor, reference: float) -> Tensor:
+        return 0.75 * variance  # it steepens towards its first null
+
     def variance(self, own: Tensor) -> tuple[Tensor, Tensor]:
         return own[0].square() / 12, own / 6
 

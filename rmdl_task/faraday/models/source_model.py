@@ -89,11 +89,12 @@ class SourceModel:
         The second result gives the derivatives of their scaled sum, in the order of the parameters.
         """
         response, index = spectra.response, parameters[self.index_rows]
+        weight = spectra.weight_for_own_indices() if self.own_indices else spectra.weight
         shapes: list[Tensor] = []
         makers: list[tuple[slice, Callable]] = []
         for run, own in self.each_run(parameters):
             indices = index[run.components] if self.own_indices else index
-            shape, maker = run.term.spectra(response, parameters[run.components], own, indices, spectra.weight)
+            shape, maker = run.term.spectra(response, parameters[run.components], own, indices, weight)
             shapes.append(shape)
             makers.append((run.components, maker))
 

@@ -66,6 +66,10 @@ class Term(ABC):
         """Own parameters that give this variance in depth (component, pixel)."""
         return variance.new_zeros(0, *variance.shape)
 
+    def variance_for_slope(self, variance: Tensor, reference: float) -> Tensor:
+        """Roughly the variance at which it falls at lambda^2 = `reference` as fast as a screen of `variance` does."""
+        return variance
+
     def variance(self, own: Tensor) -> tuple[Tensor, Tensor]:
         """The variance in depth (component, pixel), and its gradient, like `own`."""
         return own.sum(0), own

@@ -12,8 +12,8 @@ from ..fitting.instrument import ENOUGH_CHANNELS, Instrument
 from ..fitting.thin_fit import fit_thin
 from ..spectra import Spectra
 from .covariance import INDEPENDENT
-from .measure import finite_median, holds_source
-from .outliers import outlier_chi2, typical_variance
+from .measure import holds_source
+from .outliers import outlier_chi2
 
 _SAMPLE_VOXELS = 60_000  # enough for a correlation to 0.006
 _MAX_LAG = 10
@@ -24,7 +24,7 @@ _LEVEL_SHARE = 0.04  # by which the steps may still grow from one lag to the nex
 _LEAST_FIRST_STEP = 0.08  # of the level: Hanning smoothing gives 0.33, and twice 0.2
 _LEAST_LEVEL = 0.25  # of the stated variance
 _LEAST_PAIRS, _PAIRS_FOR_A_LEVEL = 30, 1000  # for a step's variance to 25%, and for an rms to 3%
-_LEAST_EMPTY_SHARE = 0.5  # a lesser share may be blends, whose power is spread over several depths
+_LEAST_PLAIN_SHARE = 0.5  # a lesser share may be blends, whose power is spread over several depths
 
 
 def _median_power(steps: np.ndarray) -> tuple[float, int]:
@@ -102,30 +102,26 @@ def measure_correlation(band: Band, values: np.ndarray, sigma: np.ndarray, level
 
 
 def scatter_ratio(band: Band, values: np.ndarray, sigma: np.ndarray) -> float:
-    """The noise that the steps between channels show, over `sigma`; 1 where they cannot tell.
-
-    It comes from empty sky. Where there is none, only narrow channels tell noise from what a thin fit leaves.
-    """
+    """The noise of empty sky and of what thin sources leave, over `sigma`; 1 if those are too few to tell."""
     values, sigma = _sample(values, sigma)
-    level, pairs = _steps(band, values, 1)
-    if pairs < _PAIRS_FOR_A_LEVEL or not level > 0:
+    if _steps(band, values, 1)[1] < _PAIRS_FOR_A_LEVEL:
         return 1.0
-    instrument, spectra = _whitened(band, values / level**0.5, sigma)
-    search, power = instrument.search if instrument.binning else instrument.outer_search, spectra.data.square().sum(0)
-    spiked = power.amax(0) > outlier_chi2(len(band)) * typical_variance(power, power > 0)
-    empty = ~(holds_source(search, spectra.with_artefact())[0] | spiked).numpy()
-    if empty.mean() > _LEAST_EMPTY_SHARE:
-        values = values[:, empty]
-    elif instrument.binning:
-        values = level**0.5 * _without_sources(band, values / level**0.5, sigma)
-    else:
+    instrument, spectra = _whitened(band, values, sigma)
+    search, spectra = instrument.search if instrument.binning else instrument.outer_search, spectra.with_artefact()
+    source, dof = holds_source(search, spectra)[0], 2 * spectra.channels
+    if len(rows := where(source)):
+        thin = fit_thin(instrument, spectra.take(rows))
+        spectra.data[..., rows] = thin.fit.residual * thin.spectra.noise / spectra.noise[rows]
+        dof[rows] -= 4 * instrument.response.depth_variance(thin.depth)
+    power = spectra.data.square().sum(0)
+    typical = power.where(power > 0, torch.nan).nanmedian(0).values / (2 * math.log(2))
+    plain = ~holds_source(search, spectra, removed=2)[0] & (power.amax(0) < 2 * outlier_chi2(len(band)) * typical)
+    if plain.float().mean() < _LEAST_PLAIN_SHARE:
         return 1.0
-    level = _steps(band, values, 1)[0] / band.covariance.step_variance
-    # Sources that passed for empty can only raise it, so the quieter samples must bear out a high level.
-    steps = np.abs(np.diff(values, axis=0)[band.neighbours(1)]) ** 2
-    own, count = finite_median(steps.T) / (4 * math.log(2) * band.covariance.step_variance), np.isfinite(steps).sum(0)
-    quiet = np.nanpercentile(own * np.exp(_MEDIAN_SCATTER / count.clip(1) ** 0.5), 16)
-    return min(level, max(quiet, 1.0)) ** 0.5
+    level, scatter = (power.sum(0) / dof)[plain], (2 * band.covariance.redundancy / dof[plain]).sqrt()
+    level = level / (1 - scatter.square() / 3)  # from the median of chi^2 to its mean
+    # Blends that passed for plain can only raise it, so the quieter samples must bear out a high level.
+    return min(float(level.median()), max(float((level * scatter.exp()).quantile(0.16)), 1.0)) ** 0.5
 
 
 def with_correlation(band: Band, values: np.ndarray, sigma: np.ndarray) -> Band:

@@ -40,7 +40,7 @@ def _blanks_allowed() -> Iterator[None]:
         yield
 
 
-def finite_median(values: np.ndarray, min_count: float = 1) -> np.ndarray:
+def _median(values: np.ndarray, min_count: float = 1) -> np.ndarray:
     """Along the last axis, without NaNs. One sort is much faster than numpy's nanmedian."""
     ordered, count = np.sort(values), np.isfinite(values).sum(-1, keepdims=True)
     low, high = (np.take_along_axis(ordered, middle.clip(0), -1) for middle in ((count - 1) // 2, count // 2))
@@ -49,7 +49,7 @@ def finite_median(values: np.ndarray, min_count: float = 1) -> np.ndarray:
 
 def _variance(power: np.ndarray, min_count: float = 1) -> np.ndarray:
     """Of Q or U, from |Q + iU|^2, which is exponentially distributed."""
-    return finite_median(power, min_count) / np.float32(2 * np.log(2))
+    return _median(power, min_count) / np.float32(2 * np.log(2))
 
 
 def _block_variance(power: np.ndarray, min_count: float = MIN_SAMPLES) -> np.ndarray:

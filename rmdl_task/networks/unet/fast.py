@@ -95,7 +95,7 @@ class _Search:
             trial = refinements.own_indices(self.instrument, model, trials.fit)
             settled = self._try(trials, trial, wanted & (poor | (widths.amax(0) > WIDTH_CHI2)))
             wanted = wanted & poor
-        for trial in refinements.other_profiles(self.instrument, trials.fit, widths):
+        for trial in refinements.other_profiles(self.instrument, trials.spectra, trials.fit, widths):
             settled |= self._try(trials, trial, wanted & bright)
         return settled
 
@@ -138,7 +138,9 @@ class _Search:
             model, trials = self._one_more(trials.take(rows))
             pixel, bright = trials.pixel, self.snr[trials.pixel] > refinements.PROFILE_SNR
             improving = selection.count[pixel] >= count - 1
-            self._try(trials, refinements.slab_from_faces(instrument, trials.spectra, trials.fit), bright & improving)
+            useful = bright & improving & (trials.fit.cost < selection.useful_cost(pixel, count))
+            for trial in refinements.slabs_from_faces(instrument, trials.spectra, trials.fit):
+                self._try(trials, trial, useful)
             won = selection.accept_if_better(pixel, trials.spectra, model, trials.fit)
             settled = self._refine(trials, model, won)
             proposed = self.proposals.odds[count:, pixel].sum(0) > 0.5
