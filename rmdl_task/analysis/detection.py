@@ -107,7 +107,10 @@ class Detector:
         source = ~(part.snr < self.setup.threshold)
         found = {Flag.BEYOND_RANGE: beyond_range(self.instrument, thin), Flag.AMBIGUOUS_RM: thin.ambiguous}
         if part.total is not None:
-            found |= {Flag.FAINT_STOKES_I: part.total.flux.isnan(), Flag.POOR_STOKES_I: part.total.poor}
+            found |= {
+                Flag.FAINT_STOKES_I: part.total.flux.isnan(),
+                Flag.POOR_STOKES_I: part.total.poor | part.total.confused,
+            }
             found |= {Flag.LEAKAGE: part.leakage_frac.isfinite(), Flag.STOKES_I_TEMPLATE: part.total.is_template}
             results.store(rows, {"leakage_frac": part.leakage_frac.where(source, torch.nan)})
         results.flag(places, flags | {flag: mask & source for flag, mask in found.items()})

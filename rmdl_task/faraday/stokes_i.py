@@ -18,6 +18,7 @@ _CURVATURE_SPREAD = 0.7  # 1 sigma; a peaked source has about -1
 _WORST_REDUCED_CHI2 = 25.0  # misses of 5 sigma, or of 5% on a bright source
 _ROUGH_SIGMA = 4.0  # of chi^2, from which outliers are sought and the measured spectrum is tried as a template
 _BLOCKS = 12
+_CONFUSING_SNR = 40.0  # of structure in I: at a polarisation of 10%, it is near the threshold in P
 _STEPS = 5  # enough for 0.1% from the typical index to any other
 
 
@@ -32,6 +33,7 @@ class TotalIntensity(PerPixel):
     curvature: Tensor
     poor: Tensor  # whether the model misses the data badly
     rough: Tensor  # whether it misses them significantly
+    confused: Tensor  # whether what it misses could show in Q and U, as a sidelobe of a polarised source would
 
     @property
     def is_template(self) -> Tensor:
@@ -53,7 +55,7 @@ def _fit_power_law(spectra: Spectra, values: Tensor, sigma: Tensor) -> tuple[Tot
     information = (weight * typical.square()).sum(0)
     level = (weight * typical * values).sum(0) / information
     detected = level * information.sqrt() >= MIN_SNR
-    level = torch.where(detected, level, 1.0)
+    level, inverse_variance = torch.where(detected, level, 1.0), weight
     values = values / level
     weight = 1 / (1 / (weight * level.square()) + (_CALIBRATION_FLOOR * typical).square())
 
@@ -78,6 +80,7 @@ def _fit_power_law(spectra: Spectra, values: Tensor, sigma: Tensor) -> tuple[Tot
     terms = torch.cat([(move * terms).sum(1), terms[2:]])
     flux = level * terms[0].exp()
     found = torch.where(detected, torch.stack([flux, flux * errors[0], terms[1], errors[1], terms[2]]), torch.nan)
+    missed = (inverse_variance * (level * (values - detected * model)).square()).sum(0)
     poor, rough = reduced > _WORST_REDUCED_CHI2, misfit_sigma(reduced * dof, dof) > _ROUGH_SIGMA
     if len(values) >= 3 * _BLOCKS:
         # A broad misfit is lost in the chi^2 of many channels.
@@ -88,7 +91,10 @@ def _fit_power_law(spectra: Spectra, values: Tensor, sigma: Tensor) -> tuple[Tot
         at_origin = response.depth_variance(level.new_zeros(()))
         rough |= misfit_sigma(blocks / at_origin, information.sign().sum(0) - 2) > _ROUGH_SIGMA
     flux, flux_err, index, index_err, curvature = found
-    return TotalIntensity(flux, flux_err, index, index_err, curvature, detected & poor, detected & rough), chi2
+    confused = (missed - 2 * dof > _CONFUSING_SNR**2) & (rough | ~detected)
+    return TotalIntensity(
+        flux, flux_err, index, index_err, curvature, detected & poor, detected & rough, confused
+    ), chi2
 
 
 def fit_total_intensity(spectra: Spectra, values: Tensor, sigma: Tensor) -> TotalIntensity:

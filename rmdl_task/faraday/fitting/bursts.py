@@ -92,7 +92,8 @@ def follow_stokes_i(
     better = in_channel_units(thin) - kept * excess.sum(0) < in_channel_units(smooth) - _LEAST_GAIN_CHI2
     rows, blank = where(better & spread_out & (flux > 0)), torch.full_like(flux, torch.nan)
     flux_err = inverse_variance.sum(0).rsqrt()
-    measured = TotalIntensity(flux, flux_err, blank, blank, blank, torch.zeros_like(total.poor), total.rough).take(rows)
+    no = torch.zeros_like(total.poor)
+    measured = TotalIntensity(flux, flux_err, blank, blank, blank, no, total.rough, no).take(rows)
     spectra, thin = spectra.take(rows), thin.take(rows)
     if len(rows):
         spectra = _with_template_noise(instrument, spectra, thin, take(excess, rows))

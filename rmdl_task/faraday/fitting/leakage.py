@@ -21,6 +21,7 @@ APART = 0.5  # resolutions from RM 0, beyond which a fit can tell a component fr
 _AT_ZERO, _BRIGHTEST_AT_ZERO = 0.3, 0.1  # resolutions
 _AT_ZERO_SIGMA = 3.0
 _MOST_LEFT = 0.5  # the power of the residual's peak, over that of the leakage or of the source
+_BRIGHTEST_MIRROR = 0.1  # of the source: a phase of 35 degrees
 _LEEWAY_SNR = 2.0  # resolutions times S/N: 3 sigma for a component beside another
 
 
@@ -35,6 +36,17 @@ def set_aside(depth: Tensor, depth_err: Tensor, snr: Tensor, brightest: Tensor) 
     Real sources lie there too, so the `brightest` in a spectrum gets less leeway, and none for a poor or blended fit.
     """
     return at_zero(depth, depth_err) & (~brightest | (depth.abs() < (_LEEWAY_SNR / snr).clamp_min(_BRIGHTEST_AT_ZERO)))
+
+
+def mirror_images(depth: Tensor, depth_err: Tensor, flux: Tensor) -> Tensor:
+    """(component, pixel): faint ones at minus the depth of the brightest.
+
+    A cross-hand phase or delay lets U leak into V. What is left is P with a little of its conjugate.
+    """
+    brightest, place = flux.max(0, keepdim=True)
+    source = depth.gather(0, place)
+    opposite = (depth + source).abs() < (_AT_ZERO_SIGMA * depth_err).clamp(_BRIGHTEST_AT_ZERO, _AT_ZERO)
+    return opposite & (source.abs() > APART) & (flux < _BRIGHTEST_MIRROR * brightest)
 
 
 def lone_leakage(thin: ThinFit, total: TotalIntensity) -> Tensor:

@@ -12,7 +12,7 @@ from ..models import TERMS
 from ..models.source_model import SourceModel
 from ..noise.outliers import misfit_sigma
 from ..spectra import Spectra
-from .leakage import APART, set_aside
+from .leakage import APART, mirror_images, set_aside
 from .least_squares import Fit, covariance
 from .scores import excess_variance, goodness
 
@@ -43,7 +43,7 @@ class Components(PerPixel):
     curvature: Tensor
     leakage: Tensor  # 1 for those that rank last and weigh nothing in the moments, else 0
     # The rest are (pixel).
-    count: Tensor  # but for those that are leakage by their fraction
+    count: Tensor  # but for those that are leakage by their faintness
     rm_mean: Tensor
     rm_mean_err: Tensor
     rm_dispersion: Tensor
@@ -99,13 +99,15 @@ def _propagated(gradient: Tensor, covariances: Tensor) -> Tensor:
 
 
 def _leakage_beside(spectra: Spectra, depth: Tensor, depth_err: Tensor, variance: Tensor, flux: Tensor) -> Tensor:
-    """(component, pixel): those that are thin, faint and at RM 0, where all the others are clearly apart from it."""
+    """(component, pixel): mirror images; and those that are thin, faint and at RM 0, with all others apart from it."""
     if spectra.leakage_ceiling is None or len(depth) == 1:
         return torch.zeros_like(depth, dtype=torch.bool)
     depth = depth - spectra.response.instrumental_depth
     alone = (depth.abs() - variance.sqrt() < APART).sum(0) == 1
     near = set_aside(depth, depth_err, flux / spectra.noise, flux == flux.amax(0))
-    return alone & near & (variance < (APART / 2) ** 2) & (flux < spectra.leakage_ceiling)
+    return mirror_images(depth, depth_err, flux) | (
+        alone & near & (variance < (APART / 2) ** 2) & (flux < spectra.leakage_ceiling)
+    )
 
 
 def screen_dispersion(model: SourceModel, spectra: Spectra, fit: Fit) -> tuple[Tensor, Tensor]:

@@ -14,6 +14,7 @@ from .sources import Draw
 
 _SPIKE_CHANCE, _BURST_CHANCE = 0.02, 0.06
 _CHANNELS_FOR_A_BURST = 24
+_CALIBRATOR_SNR = 800.0  # where an error of 1% is far above the noise
 
 
 def _place(band: Band, draw: Draw) -> Tensor:
@@ -24,7 +25,8 @@ def _place(band: Band, draw: Draw) -> Tensor:
 def ripple(band: Band, snr: Tensor, draw: Draw) -> Tensor:
     """Calibration errors, most often on the brightest sources: standing waves and channel-to-channel scatter.
 
-    They reach 1.3% of the signal, or 4% where most of them is scatter, which a fit can see.
+    They reach 1.3% of the signal, or 4% where most of them is scatter, which a fit can see. The very
+    brightest sources also show the smooth errors of the calibrator's own model.
     """
     count = len(snr)
     rough = draw.chance(0.3 * (len(band) >= 32), count)
@@ -33,7 +35,9 @@ def ripple(band: Band, snr: Tensor, draw: Draw) -> Tensor:
         turns = draw.log_uniform(0.7, max(2, len(band) / 4), count) * _place(band, draw) + draw.uniform(0, 1, count)
         errors = errors + draw.noise(count) * (2 * torch.pi * turns).cos()
     size = (draw.uniform(0, 1, count) < (snr / 2000).clamp(0.15, 0.7)) * draw.uniform(0.001, 0.013, count)
-    return 1 + size * (1 + 2 * rough) * errors / errors.abs().square().mean(0).sqrt()
+    bend = 5**0.5 * (6 * (_place(band, draw) - 0.5).square() - 0.5)  # Legendre's second polynomial, with an rms of 1
+    bend = bend * (snr > _CALIBRATOR_SNR) * (len(band) >= 32) * (draw.normal(count) + 0.5j * draw.normal(count))
+    return 1 + size * ((1 + 2 * rough) * errors / errors.abs().square().mean(0).sqrt() + bend)
 
 
 def channel_noise(band: Band, empty: Spectra, draw: Draw) -> Tensor:

@@ -37,7 +37,7 @@ POPULATION = Population(
 # The share of complex sources for which the probabilities are calibrated, at and beyond these S/N.
 PRIOR_SNR, PRIOR_COMPLEX = (7.0, 150.0), (0.22, 0.6)
 _SNR_CEILING = 1000.0  # no calibration is good enough to show more
-_RIPPLE_SIGMA = 3.0  # at which ripple as high as its floor is shown to the network
+_RIPPLE_SIGMA = 2.0  # at which ripple as high as its floor is shown to the network
 
 
 def _effective_noise(thin: ThinFit) -> Tensor:
