@@ -12,6 +12,7 @@ import torch
 from scipy import ndimage
 
 import rmdl_task
+from rmdl_task.faraday.band import SPEED_OF_LIGHT_M_S
 from rmdl_task.faraday.flags import Flag
 from rmdl_task.faraday.simulate.sources import Sources, observe
 from rmdl_task.faraday.telescopes import even_band
@@ -28,6 +29,8 @@ class Sky:
     total: np.ndarray
     signal: np.ndarray
     noise: np.ndarray
+    mean_offset: np.ndarray | float = 0.0  # of the true mean RM from that of the first component
+    thin: np.ndarray | bool = True
 
     @property
     def place(self):
@@ -44,7 +47,7 @@ class Sky:
 
 
 def clean(sky):
-    """None"""
+    """Nothing else"""
 
 
 def smoothed(sky):
@@ -69,6 +72,15 @@ def burst(sky):
     sky.times(2 * np.exp(-0.5 * ((sky.place - sky.uniform(0.25, 0.75)) / sky.uniform(0.1, 0.2)) ** 2))
 
 
+def blends(sky):
+    """A third are pairs 0.1 to 1.2 resolutions apart, and the S/N is lower by up to 10"""
+    lambda_sq, scale = (SPEED_OF_LIGHT_M_S / sky.freq_hz) ** 2, 10 ** sky.uniform(-1, 0)
+    ratio, apart = sky.uniform(0.25, 1) * (sky.uniform(0, 1) < 1 / 3), sky.uniform(0.1, 1.2) * 1.1 / lambda_sq.std()
+    sky.signal *= 1 + ratio * sky.phase() * np.exp(2j * apart * lambda_sq)
+    sky.times(scale)
+    sky.mean_offset, sky.thin = apart * ratio / (1 + ratio), ratio == 0
+
+
 def cross_hand_phase(sky):
     """A cross-hand phase of up to 30 degrees, and a delay that turns it by up to 10 more"""
     turn = np.radians(sky.uniform(-30, 30) + sky.uniform(-10, 10) * (2 * sky.place - 1))
@@ -89,7 +101,9 @@ def sidelobe(sky):
     """The chromatic sidelobe of a bright source, 10% polarised, at a S/N of 10"""
     pattern = (sky.phase() * np.exp(2j * np.pi * sky.uniform(1, 4) * sky.place)).real * (2 / len(sky.place)) ** 0.5
     sky.total = sky.total + 100 * pattern
-    sky.signal = sky.signal + 10 * pattern * sky.phase() * np.exp(2j * sky.uniform(-50, 50) * (3e8 / sky.freq_hz) ** 2)
+    sky.signal = sky.signal + 10 * pattern * sky.phase() * np.exp(
+        2j * sky.uniform(-50, 50) * (SPEED_OF_LIGHT_M_S / sky.freq_hz) ** 2
+    )
 
 
 def interference(sky):
@@ -102,7 +116,7 @@ def leakage_rising(sky):
     sky.signal += sky.total * sky.uniform(0.005, 0.01) * (sky.freq_hz / sky.freq_hz.max()) ** 3 * sky.phase()
 
 
-EFFECTS = [clean, smoothed, spike, leakage, burst]
+EFFECTS = [clean, smoothed, spike, leakage, burst, blends]
 EFFECTS += [cross_hand_phase, gain_step, standing_wave, sidelobe, interference, leakage_rising]
 
 
@@ -119,13 +133,15 @@ def row(effect, band, count, snr, seed):
     data, total = sky.signal + sky.noise, sky.total + rng.standard_normal(shape)
     found = rmdl_task.analyse(band.freq_hz, data.real, data.imag, 1.0, total, stages=["unet", "cnn"], phi_max=500)
     lit = {name: values[:count] for name, values in found.items() if values.shape == (2 * count,)}
-    off, silent = np.abs(lit["unet_rm_mean"] - rm) / lit["unet_rm_mean_err"], found["flags"] & WARNINGS == 0
+    offset, thin = (np.broadcast_to(part, 2 * count)[:count] for part in (sky.mean_offset, sky.thin))
+    off, silent = np.abs(lit["unet_rm_mean"] - rm - offset) / lit["unet_rm_mean_err"], found["flags"] & WARNINGS == 0
     shares = [
-        np.abs(lit["unet_rm"] - rm) < lit["unet_rm_err"],
+        (np.abs(lit["unet_rm"] - rm) < lit["unet_rm_err"])[thin],
         ~(off < 4) & silent[:count],
-        (lit["unet_n_components"] != 1) & silent[:count],
-        ~(lit["cnn_p_complex"] <= 0.5) & silent[:count],
+        ((lit["unet_n_components"] != 1) & silent[:count])[thin],
+        (~(lit["cnn_p_complex"] <= 0.5) & silent[:count])[thin],
         (np.isfinite(found["unet_rm"]) & silent)[count:],
+        ~silent[:count],
     ]
     return f"| {effect.__doc__} | " + " | ".join(f"{100 * np.mean(share):.1f}" for share in shares) + " |"
 
@@ -138,8 +154,8 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     logging.disable(logging.WARNING)
-    print("| In the data | RMs within 1 sigma | Mean RMs over 4 sigma off | Split | Called complex | Empty detected |")
-    print("|---|---|---|---|---|---|")
+    print("| In the data | Within 1 sigma | Over 4 sigma | Split | Called complex | Empty detected | Flagged |")
+    print("|---" * 7 + "|")
     for effect in EFFECTS:
         print(row(effect, even_band(900e6, 1670e6, options.channels), options.count, options.snr, options.seed))
 

@@ -71,6 +71,12 @@
         <description>Refuse files whose Stokes label contradicts their key; false takes the planes of a cube as Q, U or I, Q, U. Default: true.</description>
         <value type="bool">True</value>
       </param>
+      <param type="any" name="fractional">
+        <shortdescription>The cubes of Q and U are already divided by Stokes I</shortdescription>
+        <description>The cubes of Q and U are already divided by Stokes I. Default: from their unit, or their noise.</description>
+        <any type="variant" />
+        <value type="string" />
+      </param>
       <param type="string" name="sources">
         <shortdescription>A table of sky positions, or DS9 points: only their spectra are taken from the cubes, for an RM grid</shortdescription>
         <description>A table of sky positions, or DS9 points: only their spectra are taken from the cubes, for an RM grid. Default: every pixel.</description>

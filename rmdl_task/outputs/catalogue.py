@@ -11,6 +11,7 @@ from rmtable import RMTable
 
 from ..analysis.results import COMPONENT_DTYPE
 from ..faraday.band import FWHM_PER_SIGMA, MIN_CHANNELS, Band
+from ..faraday.flags import Flag
 from ..inputs.quick_median import quick_median
 from ..version import VERSION
 from .file_sink import Delivery
@@ -36,6 +37,7 @@ _FROM_UNET = {
     "rm_mean": "unet_rm_mean",
     "rm_mean_err": "unet_rm_mean_err",
     "rm_dispersion": "unet_rm_dispersion",
+    "rm_dispersion_err": "unet_rm_dispersion_err",
 }
 _FROM_RMCLEAN = {
     "rm": "phiPeakPIfit_rm2",
@@ -49,11 +51,13 @@ _FROM_RMCLEAN = {
 }
 _ALWAYS = {
     "snr": "snr",
+    "leakage_frac": "leakage_frac",
     "p_complex": "cnn_p_complex",
     "faraday_class": "cnn_class",
     "galactic_rm": "galactic_rm",
     "galactic_rm_err": "galactic_rm_err",
 }
+_SAME_FLUX = 0.2  # a mean over the band and a value at its reference frequency differ by less
 _LIMITS = {"polint_limit": "pol_int_limit", "fracpol_limit": "frac_pol_limit"}
 _BAND_COLUMNS = ("minfreq", "maxfreq", "channelwidth", "Nchan", "reffreq_pol", "reffreq_I", "rmsf_fwhm", "noise_chan")
 
@@ -89,18 +93,31 @@ def band_columns(channels: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) 
 
 
 def _components_of(entries: Entries, parts: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The sources' components but for leakage, in their order and then by rank; and the source of each."""
+    """The sources' components, in their order and then by rank; and the source of each."""
 
     def keys(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         return y.astype(np.int64) * 2**32 + x
 
     wanted = keys(entries.x, entries.y)
-    kept = [part[np.isin(keys(part["x"], part["y"]), wanted) & (part["leakage"] == 0)] for part in parts]
+    kept = [part[np.isin(keys(part["x"], part["y"]), wanted)] for part in parts]
     found = np.concatenate([np.zeros(0, COMPONENT_DTYPE), *kept])
     found = found[np.lexsort((found["rank"], found["x"], found["y"]))]
     start, stop = (np.searchsorted(keys(found["x"], found["y"]), wanted, side) for side in ("left", "right"))
     rows = np.concatenate([np.zeros(0, int), *map(np.arange, start, stop)])
     return found[rows], np.repeat(np.arange(len(wanted)), stop - start)
+
+
+def _only_leakage(entries: Entries, source: np.ndarray, all_source: np.ndarray, from_unet: bool) -> np.ndarray:
+    """Whether all that is seen of each source could be leakage. The arrays give the source of each component.
+
+    `source` leaves out those that were set aside as leakage. A flagged source that has any is more than leakage.
+    """
+    flagged = np.nan_to_num(entries.value("flags")).astype(int) & Flag.LEAKAGE > 0
+    if not from_unet:
+        leaked = entries.value("leakage_frac") * entries.value("stokes_i_mean")
+        return flagged & (np.abs(entries.value("ampPeakPIfitEff") / leaked - 1) < _SAME_FLUX)
+    kept, every = (np.bincount(rows, minlength=len(flagged)) for rows in (source, all_source))
+    return flagged & ((kept == 0) | ((kept == 1) & (every == 1)))
 
 
 def _kind_columns(p_complex: np.ndarray, components: np.ndarray, source: np.ndarray) -> Columns:
@@ -186,10 +203,12 @@ def write_catalogues(delivery: Delivery, entries: Entries, parts: Iterable[np.nd
     products = (_FROM_UNET if from_unet else _FROM_RMCLEAN) | _ALWAYS
     made = {product.name for product in delivery.products}
     products |= {column: product for column, product in _LIMITS.items() if product in made}
-    components, source = _components_of(entries, parts)
+    every, all_source = _components_of(entries, parts)
+    components, source = (part[every["leakage"] == 0] for part in (every, all_source))
     kinds = _kind_columns(entries.value("cnn_p_complex"), components, source)
     if not from_unet:
         kinds["rm_method"] = np.array("RM Synthesis - Pol. Int")
+    kinds["only_leakage"] = _only_leakage(entries, source, all_source, from_unet)
     by_source = _source_columns(entries, products, kinds)
     if not from_unet:
         source = np.flatnonzero(np.isfinite(by_source["rm"]))

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from .figures.saving import Gallery
 
 DEFAULT_SPECTRA = 3  # drawn where no positions are asked for
-_FIGURES = ("b_vectors", "rm", "frac_pol", "complexity", "width", "band", "comparison", "loss")
+_FIGURES = ("b_vectors", "rm", "frac_pol", "complexity", "width", "band", "measurement", "comparison", "loss")
 _GRID_FIGURES = ("grid", "rm_snr", "frac_pol_radius")
 Records = Callable[[], Iterator[Record]]  # each call goes through those of all tiles, in order
 

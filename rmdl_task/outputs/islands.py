@@ -3,7 +3,23 @@
 import numpy as np
 from scipy import ndimage, sparse
 
+from ..faraday.band import Band
 from .maps import Maps
+
+FALSE_ROWS = 0.2
+
+
+def catalogue_threshold(band: Band, phi_max_radm2: float, pixels: int, beam_area_pixels: float | None) -> float:
+    """The S/N that noise exceeds in `FALSE_ROWS` islands of a field. Without a beam, each pixel is independent.
+
+    `beam_area_pixels` is the product of the beam's two FWHMs. A field has the crossings of one spectrum times
+    (S/N^2 - 3) 4 ln 2 / pi for each such area: its Euler characteristic (Worsley 1994).
+    """
+    snr = 6.0
+    for _ in range(3):
+        each = min(1.0, (snr**2 - 3) * 4 * np.log(2) / np.pi / beam_area_pixels) if beam_area_pixels else 1.0
+        snr = band.false_alarm_snr(phi_max_radm2, FALSE_ROWS / max(1.0, each * pixels))
+    return round(snr, 2)
 
 
 def island_peaks(maps: Maps, threshold: float, min_pixels: int = 1) -> tuple[np.ndarray, np.ndarray]:

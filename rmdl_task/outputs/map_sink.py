@@ -16,11 +16,11 @@ from ..runtime.garbage import importing
 from .file_sink import DEFAULT_SPECTRA, Delivery, FileSink, Records
 from .fits_writer import ImageFile
 from .headers import field_header, product_header
-from .islands import island_peaks
+from .islands import catalogue_threshold, island_peaks
 from .maps import Maps
 from .products import Product
 from .sink import Record
-from .summary import Summary, band_text, count_flags
+from .summary import Summary, band_text, count_flags, covariance_facts
 from .vectors import field_vectors, write_regions
 from .views import pixel_view
 
@@ -93,9 +93,22 @@ class MapSink(FileSink):
         return Maps(self.delivery.folder, self.delivery.settings.prefix)
 
     @cached_property
+    def _catalogue_threshold(self) -> float:
+        if (stated := self.delivery.settings.catalogue_threshold) is not None:
+            return stated
+        setup, observation = self.delivery.setups[0], self.field.observation
+        valid = sum(int(np.isfinite(self._maps.read("snr", ys)).sum()) for ys in self._maps.strips())
+        beam = observation.beam if observation.grid.on_sky else None
+        area = None if beam is None else float(beam[0] * beam[1]) / observation.grid.pixel_deg**2
+        return max(setup.secure_threshold, catalogue_threshold(setup.band, setup.phi_max_radm2, valid, area))
+
+    @cached_property
     def _island_peaks(self) -> tuple[np.ndarray, np.ndarray]:
+        setup, lowest = self.delivery.setups[0], self._catalogue_threshold
         # With a threshold set low, islands would merge into one.
-        return island_peaks(self._maps, self.delivery.setups[0].secure_threshold)
+        y, x = island_peaks(self._maps, min(setup.secure_threshold, max(lowest, setup.threshold)))
+        listed = self._maps.at("snr", y, x) >= lowest
+        return y[listed], x[listed]
 
     def _summary(self, seconds: Timings) -> Summary:
         field, maps, setup, flags = self.field, self._maps, self.delivery.setups[0], Counter[Flag]()
@@ -112,8 +125,11 @@ class MapSink(FileSink):
             "Band": f"{band_text(field.band)}; {len(field.observation.dropped)} dropped",
             "Resolution": f"{field.band.resolution_radm2:.3g} rad/m2; {searched}",
             "Noise": f"{typical:.3g} {field.observation.unit} over the band ({low:.3g} to {high:.3g} across the field)",
+            **covariance_facts([field.band]),
             "Detected": f"{detected} of {valid} pixels at S/N {setup.threshold:g} or more",
         }
+        if self.delivery.settings.catalogue and self.delivery.has_rms and not self.positions:
+            facts["Islands"] = f"{len(self._island_peaks[0])} that reach S/N {self._catalogue_threshold:g}"
         return Summary(facts, flags, seconds, detected)
 
     def _write_catalogue(self, records: Records) -> None:
@@ -147,6 +163,7 @@ class MapSink(FileSink):
     def _draw(self, summary: Summary) -> None:
         with importing():
             from .figures import charts, sky_maps
+            from .figures.measurement import draw_measurement
             from .figures.saving import Gallery
             from .figures.spectrum import draw_spectrum
 
@@ -154,6 +171,10 @@ class MapSink(FileSink):
         observation, gallery = field.observation, Gallery(self.delivery.folder, settings.prefix)
         charts.draw_band(
             gallery, field.band, field.noise.channel, observation.dropped, observation.unit, setup.phi_max_radm2
+        )
+        (outliers, _, _), (leakage, y, x) = (maps.finite(name) for name in ("outlier_freq", "leakage_frac"))
+        draw_measurement(
+            gallery, field.band, setup.phi_max_radm2, outliers, leakage, (x, y, ("x (pixel)", "y (pixel)"))
         )
         total_excess = None if field.total_excess is None else float(np.median(field.total_excess))
         sky_maps.draw_maps(gallery, maps, observation.beam_pixels, total_excess)

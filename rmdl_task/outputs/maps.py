@@ -56,6 +56,15 @@ class Maps:
             ]
         )
 
+    def finite(self, name: str) -> np.ndarray:
+        """(3, pixel): the values that are not blank in a sparse map, and their y and x."""
+        parts = [np.zeros((3, 0))]
+        for ys in self.strips() if name in self else []:
+            values = self.read(name, ys)
+            y, x = np.nonzero(np.isfinite(values))
+            parts.append(np.stack([values[y, x], y + ys.start, x]))
+        return np.concatenate(parts, 1)
+
     def at(self, name: str, y: np.ndarray, x: np.ndarray) -> np.ndarray:
         """NaN for pixels off the map, and for a map that the run did not make."""
         values = np.full(len(y), np.nan, np.float32)

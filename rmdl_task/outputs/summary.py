@@ -15,7 +15,9 @@ _ADVICE = {
     Flag.POOR_FIT: "The noise may be understated, or calibration errors large; their errors have been widened.",
     Flag.BEYOND_RANGE: "Their RMs are probably wrong: raise phi_max.",
     Flag.AMBIGUOUS_RM: "Raise the threshold, or narrow phi_max.",
-    Flag.POOR_STOKES_I: "Their fractional polarisation is unreliable: check the Stokes I images.",
+    Flag.POOR_STOKES_I: "Their fractions are unreliable, and sidelobes may reach Q and U: check the Stokes I images.",
+    Flag.OUTLIER: "The map outlier_freq names the channels. If one recurs, flag it in the input.",
+    Flag.UNPHYSICAL: "Check the units and beams of the images, and whether Q and U are fractions.",
     Flag.CNN_UNTRAINED: "Their probability of being complex is not calibrated.",
     Flag.CLEAN_LIMIT: "Raise clean_cutoff or clean_max_iter.",
 }
@@ -56,6 +58,15 @@ class Summary:
 def band_text(band: Band) -> str:
     low, high, reference = (hz / 1e6 for hz in (band.freq_hz[0], band.freq_hz[-1], band.reference_hz))
     return f"{len(band)} channels, {low:.6g} to {high:.6g} MHz, reference {reference:.6g} MHz"
+
+
+def covariance_facts(bands: list[Band]) -> dict[str, str]:
+    """What the channels' noise shares, in the band where that is most."""
+    covariance = max((band.covariance for band in bands), key=lambda found: (found.correlation, found.artefact))
+    lags = ", ".join(f"{rho:.2f}" for rho in covariance.correlation)
+    level = f"{covariance.artefact:.2g} times the noise of the band, at RM 0, with index {covariance.artefact_index:g}"
+    facts = {"Channels": f"correlated by {lags} with the next ones" if lags else "independent"}
+    return facts | {"Artefact": level if covariance.artefact else "none found"}
 
 
 def count_flags(flags: np.ndarray) -> Counter[Flag]:

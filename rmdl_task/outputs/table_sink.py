@@ -19,7 +19,7 @@ from .fits_writer import write_table
 from .headers import ascii_text
 from .products import DEPTH, unit_of
 from .sink import Record, RowSink
-from .summary import Summary, band_text, count_flags
+from .summary import Summary, band_text, count_flags, covariance_facts
 from .views import row_view
 
 if TYPE_CHECKING:
@@ -113,6 +113,7 @@ class TableSink(FileSink):
             "Band": band_text(bands[0]) + f", and {len(bands) - 1} more" * (len(bands) > 1),
             "Resolution": f"{span('resolution')} rad/m2",
             "Noise": f"{span('noise')} {self.source.unit} over the band",
+            **covariance_facts(bands),
             "Detected": f"{detected} of {len(table)} spectra",
         }
         return Summary(facts, count_flags(np.asarray(table["flags"])), seconds, detected)
@@ -125,12 +126,17 @@ class TableSink(FileSink):
 
     def _draw(self, table: Table, summary: Summary) -> None:
         from .figures.grid import draw_grid
+        from .figures.measurement import draw_measurement
         from .figures.saving import Gallery
 
         settings, values = self.delivery.settings, {name: np.asarray(table[name]) for name in table.colnames}
         gallery = Gallery(self.delivery.folder, settings.prefix)
         if self.delivery.has_rms:
             draw_grid(gallery, values)
+        setup, leakage = self.delivery.setups[0], values.get("leakage_frac", np.zeros(0))
+        on_sky = values["ra"], values["dec"], ("Right ascension (deg)", "Declination (deg)")
+        places = on_sky if self.source.on_sky else (np.arange(len(table)), 100 * leakage, ("Row", "Leakage (%)"))
+        draw_measurement(gallery, setup.band, setup.phi_max_radm2, values["outlier_freq"], leakage, places)
         chosen = [self.source.row_of(typed) for typed in settings.plot_positions or ()]
         for number, row in enumerate(chosen or np.argsort(-values["snr"])[:DEFAULT_SPECTRA], 1):
             self.draw_row(gallery, number, int(row), values)

@@ -88,6 +88,13 @@ class Settings:
         boolean,
         "Refuse files whose Stokes label contradicts their key; false takes the planes of a cube as Q, U or I, Q, U",
     )
+    fractional: bool | None = _input(
+        None,
+        "bool",
+        boolean,
+        "The cubes of Q and U are already divided by Stokes I",
+        unset="from their unit, or their noise",
+    )
     sources: str | None = _input(
         None,
         "path",

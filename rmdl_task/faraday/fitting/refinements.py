@@ -51,7 +51,10 @@ def own_indices(instrument: Instrument, model: SourceModel, fit: Fit) -> Trial:
 
 
 def slabs_from_faces(instrument: Instrument, spectra: Spectra, screens: Fit) -> Iterator[Trial]:
-    """A slab looks like two equal thin components at its faces, with an index 2 above the true one."""
+    """A slab looks like two equal thin components at its faces, with an index 2 above the true one.
+
+    Where the band sees its main lobe, it looks like two screens within it.
+    """
     count, index, expected = len(screens.amplitude), screens.parameters[-1], spectra.index_prior[0]
     depth, order = screens.parameters[:count].sort(0)
     variance, size = (
@@ -62,7 +65,7 @@ def slabs_from_faces(instrument: Instrument, spectra: Spectra, screens: Fit) -> 
         faces, others = slice(first, first + 2), [slot for slot in range(count) if slot not in (first, first + 1)]
         start = model.start(
             torch.cat([depth[faces].mean(0, keepdim=True), depth[others]]),
-            torch.cat([depth[faces].diff(dim=0).square() / 12, variance[others]]),
+            torch.cat([depth[faces].diff(dim=0).square() / 12 + variance[faces].sum(0), variance[others]]),
             expected if others else index - 2,
         )
         # Beside another component, the common index may be that one's.

@@ -84,8 +84,6 @@ class Selection:
             sum(getattr(term, name) for term in model.terms) + (model.indices - 1) * _INDEX_CHI2
             for name in ("delta_chi2", "handicap_chi2")
         )
-        if model.count > 1 and any(term.handicap_chi2 for term in model.terms):
-            handicap += instrument.far_threshold - instrument.near_threshold  # it stands in for a close pair
         credit = torch.where(more > 0, self.handicap[pixels], self.price[pixels])
         margin = gain + credit - price - more * torch.maximum(each, self.floor[pixels] / excess)
         self.candidates.append(Candidate(model, pixels, spectra, fit, margin))

@@ -17,7 +17,8 @@ from ...parset.options import Settings
 from ..text import read_list
 from .disk_array import Index
 from .noise_map import NoiseMap
-from .observation import ALL, Observation
+from .observation import Observation
+from .stack import ALL
 
 log = logging.getLogger(__name__)
 _SAMPLE_VOXELS = 1_500_000
@@ -157,7 +158,11 @@ def _noise_from_file(observation: Observation, listed: np.ndarray, samples: Samp
 def _measure(observation: Observation, samples: Samples, phi_max_radm2: float) -> NoiseModel:
     """Sources are told from noise by their Faraday spectra, so correlated channels need a second pass."""
     band, shape = band_of(observation), observation.grid.shape
-    values = _flat(samples.values)
+    some = _spread(samples, _CORRELATION_VOXELS // len(band))
+
+    def correlation_under(noise: NoiseModel) -> tuple[float, ...]:
+        return measure_correlation(band, _flat(samples.values)[:, some], _sigma_at(noise, samples, some), True)
+
     try:
         noise = measure_noise(samples, band, shape, phi_max_radm2)
     except UnmeasurableNoise:
@@ -166,11 +171,10 @@ def _measure(observation: Observation, samples: Samples, phi_max_radm2: float) -
         if not correlation or len(band) < _CHANNELS_TO_TELL:
             raise
     else:
-        some = _spread(samples, _CORRELATION_VOXELS // len(band))
-        sigma = _sigma_at(noise, samples, some)
-        if not (correlation := measure_correlation(band, values[:, some], sigma, level_known=True)):
+        if not (correlation := correlation_under(noise)):
             return noise
-    return measure_noise(samples, band_of(observation, 1.0, ChannelCovariance(correlation)), shape, phi_max_radm2)
+    noise = measure_noise(samples, band_of(observation, 1.0, ChannelCovariance(correlation)), shape, phi_max_radm2)
+    return replace(noise, covariance=ChannelCovariance(correlation_under(noise) or correlation))
 
 
 def _with_artefact(observation: Observation, noise: NoiseModel, samples: Samples) -> NoiseModel:

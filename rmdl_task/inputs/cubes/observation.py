@@ -1,6 +1,7 @@
 """Stokes Q, U and I on one grid, in one band, unit and beam; or a refusal that says why they are not."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,14 +15,13 @@ from ..ionosphere import correction_in_history
 from ..text import read_list
 from .beams import common_beam, differs, outsized, smooth
 from .channels import same_frequencies
-from .disk_array import DiskArray, Index
-from .image import Axes, Planes, scratch_file
+from .disk_array import Index
+from .fractions import stated_fraction, undo_fractions
 from .sky import SkyGrid
-from .stack import Stack, flux_unit, gather_stack, written_unit
+from .stack import ALL, Stack, flux_unit, gather_stack, written_unit
 from .stokes import Sources, find_stokes
 
 log = logging.getLogger(__name__)
-ALL = slice(None)
 
 
 @dataclass(frozen=True)
@@ -105,6 +105,8 @@ def _one_grid_and_unit(sources: Sources) -> tuple[SkyGrid, str]:
             )
         checked.add(cards)
     # Units that are not understood are compared as they are written.
+    if not (images := [image for image in images if stated_fraction(image) is None]):
+        return grid, ""
     stated = {flux_unit(image)[0] or written_unit(image).lower(): image for image in images}
     # A missing BUNIT beside plain Jy/beam means the same; beside mJy/beam it could mean either.
     if len(stated) > 1 and not (set(stated) == {"", "Jy/beam"} and all(flux_unit(image)[1] == 1 for image in images)):
@@ -154,7 +156,8 @@ def open_observation(settings: Settings, scratch: Path) -> Observation:
     said = correction_in_history(
         line for stokes in "QU" for image, _ in sources[stokes] for line in image.header.get("HISTORY", ())
     )
-    return Observation(stacks, grid, unit, target, number, np.abs(stacks["Q"].factor), ionosphere_history=said)
+    stacks, fluxes = undo_fractions(stacks, grid.shape, stated_fraction(sources["Q"][0][0]), settings, scratch)
+    return Observation(stacks, grid, unit * fluxes, target, number, np.abs(stacks["Q"].factor), ionosphere_history=said)
 
 
 def choose_beam(observation: Observation) -> Observation:
@@ -204,11 +207,10 @@ def smooth_to_common_beam(observation: Observation, scratch: Path) -> Observatio
             "The beam varies with channel, but the images have no sky WCS to smooth them by. Give them one."
         )
     log.info("Smoothing %s to a common beam of %.4g x %.4g arcsec.", ", ".join(unequal), *(3600 * common[:2]))
-    for stokes in unequal:
-        stack, count = stacks[stokes], len(observation.number)
-        array = DiskArray.create(scratch_file(scratch), (count, *observation.grid.shape))
-        for channel, beam in enumerate(stack.beams):
-            plane = smoothed = stack.select(np.array([channel])).read(ALL, ALL)[0]
+
+    def smoothed_planes(stokes: str) -> Iterator[np.ndarray]:
+        for channel, beam in enumerate(stacks[stokes].beams):
+            plane = smoothed = stacks[stokes].select(np.array([channel])).read(ALL, ALL)[0]
             if differs(beam, common) and np.isfinite(plane).any():
                 smoothed = smooth(plane, beam, common, observation.grid, per_beam=observation.unit in ("Jy/beam", ""))
                 if stokes == "Q":
@@ -216,9 +218,8 @@ def smooth_to_common_beam(observation: Observation, scratch: Path) -> Observatio
                     noise_factor[channel] *= np.nanmedian(np.abs(smoothed[thinned])) / np.nanmedian(
                         np.abs(plane[thinned])
                     )
-            array.append(smoothed)
-        planes = Planes(array, Axes(1, 2, 3, None))
-        stacks[stokes] = replace(
-            stack, files=(planes,), file=np.zeros(count, int), plane=np.arange(count), factor=np.ones(count, np.float32)
-        )
+            yield smoothed
+
+    for stokes in unequal:
+        stacks[stokes] = stacks[stokes].rewritten(smoothed_planes(stokes), observation.grid.shape, scratch)
     return replace(observation, stacks=stacks, noise_factor=noise_factor)

@@ -2,8 +2,9 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 
@@ -13,10 +14,11 @@ from ..frequencies import check_frequencies
 from ..units import FLUX_UNITS, convert_unit
 from .beams import read_beams
 from .channels import Channels, apply_frequency_list, read_channels
-from .disk_array import Index
-from .image import Image, Planes
+from .disk_array import DiskArray, Index
+from .image import Axes, Image, Planes, scratch_file
 
 log = logging.getLogger(__name__)
+ALL = slice(None)
 
 
 def written_unit(image: Image) -> str:
@@ -44,6 +46,15 @@ class Stack:
     def select(self, channels: np.ndarray) -> "Stack":
         names = ("file", "plane", "factor", "freq_hz", "width_hz", "beams")
         return replace(self, **{name: getattr(self, name)[channels] for name in names})
+
+    def rewritten(self, planes: Iterable[np.ndarray], shape: tuple[int, int], scratch: Path) -> "Stack":
+        """The same channels with these values, in the unit of the products, kept in a file in `scratch`."""
+        count = len(self.file)
+        array = DiskArray.create(scratch_file(scratch), (count, *shape))
+        for plane in planes:
+            array.append(plane)
+        files, factor = (Planes(array, Axes(1, 2, 3, None)),), np.ones(count, np.float32)
+        return replace(self, files=files, file=np.zeros(count, int), plane=np.arange(count), factor=factor)
 
     @property
     def is_integer(self) -> bool:
