@@ -201,7 +201,7 @@ def test_demo_and_injection_recover_the_truth():
     assert found["Relics: median error of the field direction, deg"] < 3
     assert found["Galaxy: % with both Faraday peaks found"] > 98
     assert found["Empty sky: % detected (expected 0.01)"] < 0.05
-    assert len(list(Path("demo/products").glob("fig_*.png"))) == 11
+    assert len(list(Path("demo/products").glob("fig_*.png"))) == 12
     assert tools(["demo", "."]) == 2
 
     assert tools(["inject", "demo/products", "--count", "1000"]) == 0
