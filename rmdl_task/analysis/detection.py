@@ -20,7 +20,7 @@ from .results import Results, on_host
 from .setup import Setup
 
 _CPU_BATCH_VOXELS = 2**18  # of those that are fitted: larger batches fall out of the cache
-_CPU_SURVEY_VOXELS = 2**18
+_CPU_SURVEY_VOXELS = 2**18  # likewise
 _CPU_BINNED_VOXELS = 2**21  # before binning, where few steps touch them
 # The fit's peak memory for one spectrum: for each channel, for the networks, and for each depth of a dense spectrum.
 _CHANNEL_BYTES, _NETWORK_BYTES, _DEPTH_BYTES = 1500, 12_000, 200

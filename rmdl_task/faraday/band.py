@@ -10,10 +10,10 @@ from .noise.covariance import INDEPENDENT, ChannelCovariance
 
 SPEED_OF_LIGHT_M_S = 299_792_458.0
 FWHM_PER_SIGMA = 2.354820045
-FALSE_ALARM_RATE = 1e-4
+FALSE_ALARM_RATE = 1e-4  # of empty spectra that are detected
 SPREADS_PER_RESOLUTION = 1.1  # the RMSF's FWHM of 3.8 over the range of lambda^2, which is sqrt(12) of its spread
 TYPICAL_INDEX = -0.7  # of optically thin synchrotron emission
-MIN_CHANNELS = 4
+MIN_CHANNELS = 4  # twice the 4 unknowns of a thin source, in Q and U
 MAX_CHANNELS = 16_384
 
 

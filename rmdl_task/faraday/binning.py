@@ -13,7 +13,7 @@ from .response import Response
 from .search import MatrixSearch, Peak
 from .spectra import Spectra
 
-BINS = 24
+BINS = 24  # an RM's error grows by 0.1%
 REACH = 3.5  # resolutions from the peak, where a bin keeps about 90% of a component's power
 _MAX_SMEARING_SLOPE = 0.3  # a resolution; it is steeper only in channels that have lost nearly all the signal
 # The share of the variance of lambda^2 that may lie within bins. An RM's error grows by half of it.

@@ -9,7 +9,7 @@ from torch import Tensor
 from .band import SPEED_OF_LIGHT_M_S, Band
 from .spectra import Spectra
 
-_TURN_PER_SAMPLE_RAD = 0.1
+_TURN_PER_SAMPLE_RAD = 0.1  # the mean over a channel is then good to 0.05%
 
 
 def measurement_matrix(freq_hz: np.ndarray, depths_radm2: np.ndarray) -> np.ndarray:

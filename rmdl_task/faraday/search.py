@@ -11,7 +11,7 @@ from torch import Tensor
 from .batched import PerPixel, joined, times_i, without_common
 from .response import Response
 
-_STEPS_PER_RESOLUTION = 5
+_STEPS_PER_RESOLUTION = 5  # a peak between two loses 5% of its power, which interpolation restores
 _MAIN_LOBE = 0.8  # resolutions to either side, where the RMSF of a filled band has its first null
 _TEMPLATE_BLOCK = 2**21  # channels times depths made at once
 _KEPT_BLOCKS = 4  # more than this are made again on each use, to bound memory

@@ -11,13 +11,13 @@ from .batched import PerPixel, diagonal, inverse, solve, take, where
 from .noise.outliers import isolated_outliers, misfit_sigma
 from .spectra import TYPICAL_INDEX_SPREAD, Spectra
 
-MIN_SNR = 5.0
+MIN_SNR = 5.0  # a fraction is then good to 20%
 INDEX_MISMATCH = 0.7  # how far the polarised index may stray from that of Stokes I, 1 sigma
 _CALIBRATION_FLOOR = 0.01  # a channel: bandpasses are seldom better
 _CURVATURE_SPREAD = 0.7  # 1 sigma; a peaked source has about -1
 _WORST_REDUCED_CHI2 = 25.0  # misses of 5 sigma, or of 5% on a bright source
 _ROUGH_SIGMA = 4.0  # of chi^2, from which outliers are sought and the measured spectrum is tried as a template
-_BLOCKS = 12
+_BLOCKS = 12  # across the band, in which a broad misfit is sought
 _CONFUSING_SNR = 40.0  # of structure in I: at a polarisation of 10%, it is near the threshold in P
 _STEPS = 5  # enough for 0.1% from the typical index to any other
 

@@ -6,7 +6,7 @@ from scipy import ndimage, sparse
 from ..faraday.band import Band
 from .maps import Maps
 
-FALSE_ROWS = 0.2
+FALSE_ROWS = 0.2  # so that four catalogues in five have none
 
 
 def catalogue_threshold(band: Band, phi_max_radm2: float, pixels: int, beam_area_pixels: float | None) -> float:

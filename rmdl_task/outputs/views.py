@@ -3,8 +3,10 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 
 from ..analysis.batch import Batch
+from ..analysis.detection import Detector
 from ..analysis.recipe import Recipe
 from ..analysis.setup import Setup
 from ..faraday.band import Band
@@ -23,6 +25,23 @@ class SpectrumView:
     depths_radm2: np.ndarray
     found: dict[str, np.ndarray]  # the products of this one spectrum, cubes included
     components: np.ndarray
+    total: np.ndarray | None  # Stokes I in each channel
+    rejected: np.ndarray  # the channels that were taken for spikes
+    template: np.ndarray  # the factor in each channel by which the components follow a burst; else 1
+
+
+@torch.inference_mode()
+def _as_cleaned(setup: Setup, one: Batch) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
+    """The last three fields of a view."""
+    detector = Detector(replace(setup, device="cpu"))
+    (cleaned,), plain = detector.cleaned(one), one.whitened(detector.instrument.response)
+    weight = cleaned.thin.spectra.weight
+    template = (weight / plain.weight).nan_to_num(0.0) if cleaned.total and cleaned.total.is_template else weight**0
+    return (
+        None if one.i is None else one.i[:, 0],
+        ((weight == 0) & (plain.weight > 0))[:, 0].numpy(),
+        template[:, 0].numpy(),
+    )
 
 
 def _view(setup: Setup, one: Batch, title: str, unit: str) -> SpectrumView | None:
@@ -33,8 +52,21 @@ def _view(setup: Setup, one: Batch, title: str, unit: str) -> SpectrumView | Non
     found = {name: values[0] for name, values in (results.everywhere | results.at_detections).items()}
     band, own, one = setup.band, one.own_lambda0_sq_m2, Recipe.corrected(one)
     data = (one.q + 1j * one.u)[:, 0], one.sigma[:, 0]
+    total, rejected, template = _as_cleaned(setup, one)
     lambda0_sq_m2 = band.lambda0_sq_m2 if own is None else own[0]
-    return SpectrumView(title, unit, band, lambda0_sq_m2, *data, setup.depths_radm2, found, results.components)
+    return SpectrumView(
+        title,
+        unit,
+        band,
+        lambda0_sq_m2,
+        *data,
+        setup.depths_radm2,
+        found,
+        results.components,
+        total,
+        rejected,
+        template,
+    )
 
 
 def pixel_view(setup: Setup, field: Field, x: int, y: int) -> SpectrumView | None:

@@ -18,6 +18,7 @@ _LOCAL_CELLS = 5  # channels or scales over which the power of Stokes I is avera
 _NOISE_SHARE = 1.5
 _LEAST_GAIN = 1e-3  # so that a dark channel still counts in chi^2
 _LEAST_GAIN_CHI2 = 4.0  # 2 sigma: where Q and U cannot tell, the smooth model stands
+_NEGATIVE_CHI2 = 50.0  # beyond one a channel, which is twice what noise gives: 7 sigma
 _LEAST_CHANNELS = 3.0  # that must share the template's power: with fewer it fits any depth
 
 
@@ -30,33 +31,43 @@ def _gain(snr_sq: Tensor, valid: Tensor) -> Tensor:
     return (1 - _NOISE_SHARE * count / total).nan_to_num(0.0).clamp_min(_LEAST_GAIN)
 
 
+def _scales(values: Tensor) -> Tensor:
+    """The transform along the channels, mirrored so that the two ends of the band do not meet."""
+    return torch.fft.rfft(torch.cat([values, values.flip(0)]), dim=0)
+
+
+def _filtered(values: Tensor, by_scale: Tensor) -> Tensor:
+    return torch.fft.irfft(_scales(values) * by_scale, dim=0)[: len(values)]
+
+
 def _template(values: Tensor, sigma: Tensor, smooth: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Stokes I with less noise: damped on the scales, and then in the channels, where it holds little else.
 
     All are (channel, pixel), and the `smooth` model stands in for flags.
 
     Returns:
-        It; its error on the scales that are kept; and (pixel) their share of all scales.
+        It; its error on the scales that are kept; and the gain on each of `_scales`.
     """
     valid = (values / sigma).isfinite()
     sigma, rest = sigma.where(valid, 0), (values - smooth).where(valid, 0)
-    # Mirrored, so that the two ends of the band do not meet.
-    modes = torch.fft.rfft(torch.cat([rest, rest.flip(0)]), dim=0)
-    by_scale = _gain(modes.abs().square() / (2 * sigma.square().sum(0)), torch.ones_like(modes, dtype=torch.bool))
-    template, kept = smooth + torch.fft.irfft(modes * by_scale, dim=0)[: len(rest)], by_scale.square().mean(0)
-    by_channel = _gain((template / sigma).square() / kept, valid).where(valid, 1)
-    return by_channel * template, by_channel.sqrt() * sigma, kept
+    snr_sq = _scales(rest).abs().square() / (2 * sigma.square().sum(0))
+    by_scale = _gain(snr_sq, torch.ones_like(snr_sq, dtype=torch.bool))
+    template = smooth + _filtered(rest, by_scale)
+    by_channel = _gain((template / sigma).square() / by_scale.square().mean(0), valid).where(valid, 1)
+    return by_channel * template, by_channel.sqrt() * sigma, by_scale
 
 
-def _with_template_noise(instrument: Instrument, spectra: Spectra, thin: ThinFit, excess: Tensor) -> Spectra:
-    """Spectra whose noise is white again, where the template's adds `excess` (channel, pixel) to its variance.
+def _with_template_noise(
+    instrument: Instrument, spectra: Spectra, thin: ThinFit, excess: Tensor, by_scale: Tensor
+) -> Spectra:
+    """Spectra whose noise is white again, where the template's adds `excess` (channel, pixel) on its own scales.
 
     That noise lies along P. For a thin source the residual is scaled down in that direction alone, which keeps the
     angles. That would distort any other source, so its noise is raised in both directions.
     """
     fit, model = thin.fit, thin.spectra.data - thin.fit.residual
     along = model / model.square().sum(0).sqrt().clamp_min(1e-20)
-    surplus = along * (fit.residual * along).sum(0) * (1 - (1 + excess).rsqrt())
+    surplus = along * _filtered((fit.residual * along).sum(0), by_scale) * (1 - (1 + excess).rsqrt())
     residual = fit.residual - surplus
     simple = misfit(thin.spectra, replace(fit, chi2=power(residual))) < MISFIT_SIGMA
     simple &= instrument.peak(thin.spectra, residual).snr.square() < instrument.far_threshold
@@ -78,7 +89,7 @@ def follow_stokes_i(
     """
     inverse_variance = (sigma**-2.0 + values * 0).nan_to_num(0.0, 0.0, 0.0)
     flux = (inverse_variance * values.nan_to_num(0.0, 0.0, 0.0)).sum(0) / inverse_variance.sum(0)
-    template, error, kept = _template(values, sigma, torch.where(total.poor, flux, total.flux * total.shape(plain)))
+    template, error, by_scale = _template(values, sigma, torch.where(total.poor, flux, total.flux * total.shape(plain)))
     weight, prior = plain.weight * template / flux, flux.new_tensor([[0.0], [INDEX_MISMATCH]]).repeat(1, len(flux))
     spectra = replace(plain, weight=weight, index_prior=prior, curvature=torch.zeros_like(flux))
     thin = fit_thin(instrument, spectra)
@@ -89,13 +100,17 @@ def follow_stokes_i(
         return fitted.fit.cost * (fitted.spectra.noise / plain.noise).square()
 
     spread_out = weight.square().sum(0).square() > _LEAST_CHANNELS * weight.pow(4).sum(0)
-    better = in_channel_units(thin) - kept * excess.sum(0) < in_channel_units(smooth) - _LEAST_GAIN_CHI2
+    better = (
+        in_channel_units(thin) - by_scale.square().mean(0) * excess.sum(0) < in_channel_units(smooth) - _LEAST_GAIN_CHI2
+    )
     rows, blank = where(better & spread_out & (flux > 0)), torch.full_like(flux, torch.nan)
     flux_err = inverse_variance.sum(0).rsqrt()
+    # No source is negative, but a sidelobe is in places.
+    negative = (inverse_variance * template.clamp_max(0).square()).sum(0) > len(template) + _NEGATIVE_CHI2
     no = torch.zeros_like(total.poor)
-    measured = TotalIntensity(flux, flux_err, blank, blank, blank, no, total.rough, no).take(rows)
+    measured = TotalIntensity(flux, flux_err, blank, blank, blank, no, total.rough, negative).take(rows)
     spectra, thin = spectra.take(rows), thin.take(rows)
     if len(rows):
-        spectra = _with_template_noise(instrument, spectra, thin, take(excess, rows))
+        spectra = _with_template_noise(instrument, spectra, thin, take(excess, rows), take(by_scale, rows))
         thin = fit_thin(instrument, spectra)
     return rows, spectra, measured, thin

@@ -19,7 +19,7 @@ from .thin_fit import ThinFit, fit_thin
 APART = 0.5  # resolutions from RM 0, beyond which a fit can tell a component from leakage
 # Leakage changes across the band, and a delay between the feeds turns it, so it may seem this far from RM 0.
 _AT_ZERO, _BRIGHTEST_AT_ZERO = 0.3, 0.1  # resolutions
-_AT_ZERO_SIGMA = 3.0
+_AT_ZERO_SIGMA = 3.0  # holds 99.7% of true leakage
 _MOST_LEFT = 0.5  # the power of the residual's peak, over that of the leakage or of the source
 _BRIGHTEST_MIRROR = 0.1  # of the source: a phase of 35 degrees
 _LEEWAY_SNR = 2.0  # resolutions times S/N: 3 sigma for a component beside another

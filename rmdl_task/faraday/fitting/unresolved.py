@@ -18,7 +18,7 @@ from ..spectra import USUAL_INDEX_SCATTER, Spectra
 from .instrument import Instrument
 from .least_squares import Fit, minimise
 
-_PAIRS, _SCREENS = 176, 15
+_PAIRS, _SCREENS = 176, 15  # their blur hides the gaps between so many
 # With these odds, the errors cover the blends of benchmarks/real_skies.py and grow by a fifth on thin sources.
 # Further apart than these separations, in resolutions, a pair is resolved or invisible.
 _THIN_ODDS, _SCREEN_ODDS, _PAIR_ODDS = 0.65, 0.15, 0.2

@@ -14,7 +14,7 @@ from .covariance import ChannelCovariance
 
 _INDICES = (0.0, -0.7, -1.5, -2.5, -4.0)  # sidelobes steepen as the primary beam shrinks
 _SOURCE_RATE = 0.01  # of empty samples that are left out as sources
-_LEAST_SAMPLES, _LEAST_EMPTY_SHARE = 200, 0.25
+_LEAST_SAMPLES, _LEAST_EMPTY_SHARE = 200, 0.25  # the first gives its variance to 10%
 _LEAST_EXCESS, _SIGNIFICANCE = 0.1, 5.0  # in variance; a tenth raises false detections by under half
 # Emission on larger scales than the beam is brighter in the pixels than in their differences, and an artefact is not.
 _MOST_LARGE_SCALE = 2.0

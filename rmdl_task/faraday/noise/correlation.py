@@ -16,7 +16,7 @@ from .measure import holds_source
 from .outliers import outlier_chi2
 
 _SAMPLE_VOXELS = 60_000  # enough for a correlation to 0.006
-_MAX_LAG = 10
+_MAX_LAG = 10  # channels; Hanning smoothing reaches 2
 _SOURCE_SNR = 8.0  # of the steps' own noise: Hanning smoothing raises noise peaks to about that
 _LEAST_CORRELATION, _SIGNIFICANCE = 0.02, 4.0  # below the first, no error changes by over 2%
 _MEDIAN_SCATTER = 1.5  # of the median of n exponential values, as a share of it, times the root of n

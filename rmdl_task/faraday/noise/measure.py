@@ -22,11 +22,11 @@ from ..search import DepthSearch
 from ..spectra import Spectra
 from .model import NoiseModel, Samples, smooth_map
 
-MIN_SAMPLES = 30
+MIN_SAMPLES = 30  # for an rms to 13%
 _SOURCE_CHANCE = 0.01  # that pure noise is taken for a source; the test is free of scale, so this biases nothing
 _EMISSION_EXCESS = 1.06**2  # in variance; a more elaborate estimate is used only if it is lower by this much
-_MAX_SEARCH_RESOLUTIONS = 150
-_PATCH_VARIANCE, _MIN_PATCH_SAMPLES = 6.0, 20
+_MAX_SEARCH_RESOLUTIONS = 150  # bounds the time; the median resists the few sources beyond
+_PATCH_VARIANCE, _MIN_PATCH_SAMPLES = 6.0, 20  # 7 sigma for so few samples
 
 
 class UnmeasurableNoise(Exception):

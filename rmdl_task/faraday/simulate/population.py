@@ -18,7 +18,7 @@ from .sources import PROFILES, Draw, Sources, observe
 from .systematics import channel_noise, ripple, with_burst, with_leakage, with_spikes
 
 MAX_SPREAD = 0.05  # of an index prior that counts as stated: such sources are given no curvature
-FREQUENCY_RATIOS = (1.1, 4.0)
+FREQUENCY_RATIOS = (1.1, 4.0)  # from one narrow receiver to 1-4 GHz
 TRAINED_CHANNELS = (6, 300)  # narrower channels than that look no different to the networks
 
 

@@ -11,7 +11,7 @@ from ..models import SCREEN, TERMS
 # The terms that are fitted, and two profiles that are not: a one-sided exponential, with its tail on the side of the
 # dispersion's sign, and a screen of a few cells within the beam, at Gaussian depths.
 PROFILES = (*TERMS, "skewed", "turbulent")
-TURBULENT_CELLS = 12
+TURBULENT_CELLS = 12  # few enough for the screen to differ from a Gaussian
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from ..spectra import Spectra
 from ..stokes_i import INDEX_MISMATCH
 from .sources import Draw
 
-_SPIKE_CHANCE, _BURST_CHANCE = 0.02, 0.06
-_CHANNELS_FOR_A_BURST = 24
+_SPIKE_CHANCE, _BURST_CHANCE = 0.02, 0.06  # rare, yet thousands in a training set
+_CHANNELS_FOR_A_BURST = 24  # so that the narrowest fills four
 _CALIBRATOR_SNR = 800.0  # where an error of 1% is far above the noise
 
 

@@ -21,15 +21,15 @@ from .observation import Observation
 from .stack import ALL
 
 log = logging.getLogger(__name__)
-_SAMPLE_VOXELS = 1_500_000
+_SAMPLE_VOXELS = 1_500_000  # about a second's work
 _MAX_BLOCKS_A_SIDE = 32
-_MIN_INDEPENDENT_BEAMS = 20
+_MIN_INDEPENDENT_BEAMS = 20  # for a channel's rms to about 15%
 # A variance, a weight or another unit is further off than this; ways to measure an rms differ by far less.
 _MAX_NOISE_MISMATCH = 4.0
 _REPORTED_MISMATCH = 0.15  # a noise_file that is 20% off is reported, whatever the scatter of the measurement
-_BRIGHT_I_SNR = 20.0
+_BRIGHT_I_SNR = 20.0  # over the band, in the noise of Q and U
 _ARTEFACT_SAMPLES, _ARTEFACT_VOXELS = 4000, 600_000  # the first gives its variance to 2.5%; the second bounds the time
-_CORRELATION_VOXELS = 100_000
+_CORRELATION_VOXELS = 100_000  # more than its measurement takes, to allow for blanks
 _CHANNELS_TO_TELL = 32  # with fewer, a field of unrelated blends looks just like correlated noise
 
 

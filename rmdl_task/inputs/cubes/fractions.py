@@ -16,7 +16,7 @@ from .stack import ALL, Stack, written_unit
 
 log = logging.getLogger(__name__)
 _FRACTION = re.compile(r"(?i)^(1|%|per ?cent|dimensionless|unitless|ratio)$|frac|[qu] ?/ ?i$")
-_SAMPLE_SIDE, _SAMPLE_CHANNELS, _LEAST_VOXELS = 64, 12, 500
+_SAMPLE_SIDE, _SAMPLE_CHANNELS, _LEAST_VOXELS = 64, 12, 500  # the last gives the slope to 0.05
 # The slope of ln |P| against ln |I| is -1 in the noise of a fraction. In fluxes it is 0 there, and 1 on sources.
 _FRACTION_SLOPE = -0.4
 

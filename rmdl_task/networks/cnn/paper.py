@@ -21,7 +21,7 @@ from .network import Inception
 
 KIND = "paper CNN"
 MAX_RM_RADM2 = 50.0  # Table 1, on the paper's band
-MAX_CHANNEL_NOISE = 1 / 3
+MAX_CHANNEL_NOISE = 1 / 3  # of the primary's amplitude: the paper's Table 1
 _CHUNK = 2000
 
 

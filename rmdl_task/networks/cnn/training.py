@@ -18,7 +18,7 @@ from .fast import ARCHITECTURE, KIND, POPULATION, network_inputs
 from .network import Inception
 
 TUNING = Schedule(epochs=4, batch=512, learning_rate=2e-4)
-TUNING_EXAMPLES = 100_000
+TUNING_EXAMPLES = 100_000  # as many as Brown et al. train on
 
 
 def simulated_examples(instrument: Instrument, count: int, draw: Draw, like: ThinFit | None = None) -> list[Tensor]:

@@ -26,7 +26,7 @@ _REFINEMENT_STEPS = 12  # a refinement starts near its answer; one that needs mo
 _REFINE_MISFIT_SIGMA = 2.5  # 0.6% of right models
 _UNEXPLAINED_CHI2 = 4.0  # by which the residual's peak must promise more than the proposals gave, to be tried as well
 _FAR_SHARE = 0.9  # of the threshold, from which a peak beyond the bins' reach is fitted: it gains little more
-_LEAST_BATCH = 64
+_LEAST_BATCH = 64  # under which each call's own cost is all there is
 _RESOLVED = 1.25  # resolutions; a component this far from the others is found as well by its own peak
 
 

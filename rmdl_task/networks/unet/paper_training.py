@@ -18,7 +18,7 @@ from ..training import Examples, Schedule, forward, mean_loss, split, train
 from .network import UNet
 from .paper import KIND, architecture, padded, unpadded
 
-BETA = 1e-5
+BETA = 1e-5  # of the paper's Eq. 6
 _CHUNK = 2000
 
 

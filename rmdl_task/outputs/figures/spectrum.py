@@ -1,16 +1,21 @@
 """One position's Q, U and Faraday spectrum, with the U-Net beside RMCLEAN."""
 
+import textwrap
+from typing import Any
+
 import numpy as np
 import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ...faraday.band import SPEED_OF_LIGHT_M_S, Band
+from ...faraday.flags import MEANINGS, Flag
 from ...faraday.models import TERMS
 from ..views import SpectrumView
 from .saving import DEPTH_LABEL, DIRTY, RMCLEAN, UNET, Gallery, flux_scale, new_figure
 
-_Q, _U = "#009e73", "#cc79a7"
+_STOKES = ((np.real, "#009e73", "Q"), (np.imag, "#cc79a7", "U"))
+_LAMBDA_SQ_LABEL = "\u03bb\u00b2 (m\u00b2)"
 
 
 def component_model(components: np.ndarray, band: Band, lambda0_sq_m2: float) -> np.ndarray:
@@ -28,23 +33,60 @@ def component_model(components: np.ndarray, band: Band, lambda0_sq_m2: float) ->
     return weights @ total
 
 
-def _draw_channels(axes: Axes, view: SpectrumView, model: np.ndarray, factor: float) -> None:
+def _draw_points(axes: Axes, view: SpectrumView, values: np.ndarray, errors: np.ndarray | None, **style: Any) -> None:
+    """Against lambda^2. Rejected channels are left out, since a spike would set the scale, and marked by a line."""
     lambda_sq, few = view.band.lambda_sq_m2, len(view.band) <= 64
-    for part, colour, label in ((np.real, _Q, "Q"), (np.imag, _U, "U")):
-        errors = factor * view.sigma if few else None
-        axes.errorbar(
-            lambda_sq,
-            factor * part(view.polarisation),
-            errors,
-            fmt="o",
-            ms=4 if few else 1.5,
-            alpha=1 if few else 0.5,
-            color=colour,
-            label=label,
-        )
-        axes.plot(lambda_sq, factor * part(model), color=colour, lw=1.2)
+    values = np.where(view.rejected, np.nan, values)
+    axes.errorbar(
+        lambda_sq, values, errors if few else None, fmt="o", ms=4 if few else 1.5, alpha=1 if few else 0.5, **style
+    )
+    for place in lambda_sq[view.rejected]:
+        axes.axvline(place, color=RMCLEAN, lw=0.6, ls=":")
+
+
+def _draw_channels(axes: Axes, view: SpectrumView, model: np.ndarray, factor: float) -> None:
+    for part, colour, label in _STOKES:
+        _draw_points(axes, view, factor * part(view.polarisation), factor * view.sigma, color=colour, label=label)
+        axes.plot(view.band.lambda_sq_m2, np.where(view.rejected, np.nan, factor * part(model)), color=colour, lw=1.2)
     axes.axhline(0, color=DIRTY, lw=0.5)
     axes.legend(frameon=False, ncols=2)
+
+
+def _draw_checks(panels: Any, view: SpectrumView, model: np.ndarray, name: str, rm: float) -> None:
+    """What shows a bad fit: the fraction, the angle with the RM taken out, and the residuals."""
+    (fraction, angle, residual), lambda_sq, data = panels, view.band.lambda_sq_m2, view.polarisation
+    factor, unit = flux_scale(float(view.found["FDF_maxPI"]), view.unit)
+    has_i = view.total is not None and np.isfinite(view.found.get("stokes_i_model", np.nan))
+    scale = 100 / np.where(view.total > 0, view.total, np.nan) if view.total is not None and has_i else factor
+    _draw_points(fraction, view, scale * np.abs(data), scale * view.sigma, color=DIRTY)
+    fraction.plot(lambda_sq, np.where(view.rejected, np.nan, scale * np.abs(model)), color=UNET, lw=1.2)
+    fraction.set_ylabel("P / I (%)" if has_i else f"P ({unit})" if unit else "P")
+    # Where Stokes I is lost in its noise, the fraction has no bound.
+    fraction.set_ylim(
+        0, min(fraction.get_ylim()[1], 3 * np.nanmedian(scale * np.abs(model)) + 3 * np.nanmedian(scale * view.sigma))
+    )
+    turn = np.exp(-2j * rm * lambda_sq)
+    middle = np.angle(np.nansum(model * turn))
+    seen, fitted = (np.degrees(np.angle(part * turn * np.exp(-1j * middle)) + middle) / 2 for part in (data, model))
+    _draw_points(angle, view, seen, np.degrees(view.sigma / np.abs(data) / 2).clip(0, 90), color=DIRTY)
+    angle.plot(lambda_sq, np.where(view.rejected, np.nan, fitted), color=UNET, lw=1.2)
+    angle.set_ylabel("Angle less RM \u03bb\u00b2 (deg)")
+    for part, colour, _ in _STOKES:
+        _draw_points(residual, view, part(data - model) / view.sigma, None, color=colour)
+    residual.axhspan(-1, 1, color=DIRTY, alpha=0.2, lw=0)
+    residual.set_ylabel(f"{name} residual / noise")
+    if "unet_chi2" in view.found:
+        residual.set_title(f"Reduced \u03c7\u00b2 {view.found['unet_chi2']:.2f}", fontsize=10, loc="left")
+    for axes in panels:
+        axes.set_xlabel(_LAMBDA_SQ_LABEL)
+
+
+def _flags_in_words(view: SpectrumView) -> str:
+    words = [f"{flag.name}: {MEANINGS[flag]}" for flag in Flag(int(view.found["flags"]))]
+    return (
+        textwrap.fill("; ".join(words + ["dotted lines mark rejected channels"] * bool(view.rejected.any())), 150)
+        or "No flags"
+    )
 
 
 def spectrum_figure(view: SpectrumView) -> Figure:
@@ -74,14 +116,18 @@ def spectrum_figure(view: SpectrumView) -> Figure:
                 found["unet_restored_tot"],
                 parts["rm"],
                 parts["pol_int"],
-                component_model(parts, band, view.lambda0_sq_m2),
+                view.template * component_model(parts, band, view.lambda0_sq_m2),
                 "unet_rm",
                 "unet_rm_err",
             ),
         )
 
-    figure = new_figure(10, 0.4 + 2.9 * len(rows))
-    panels = figure.subplots(len(rows), 2, sharex="col", sharey="col", squeeze=False)
+    figure = new_figure(10, 3.2 + 2.9 * len(rows))
+    halves = figure.add_gridspec(2, 1, height_ratios=[2.9 * len(rows), 2.2])
+    panels = halves[0].subgridspec(len(rows), 2).subplots(sharex="col", sharey="col", squeeze=False)
+    name, _, _, _, _, model, rm, _ = rows[0]
+    _draw_checks(halves[1].subgridspec(1, 3).subplots(), view, model, name, float(np.nan_to_num(found[rm])))
+    figure.supxlabel(_flags_in_words(view), fontsize=8)
     for (faraday, channels), (name, colour, restored, where, sizes, model, rm, error) in zip(panels, rows, strict=True):
         faraday.plot(depths, factor * found["FDF_tot_dirty"], color=DIRTY, lw=1, label="dirty")
         faraday.plot(depths, factor * restored, color=colour, label="restored")
@@ -100,7 +146,7 @@ def spectrum_figure(view: SpectrumView) -> Figure:
         xlim=(max(depths[0], centres.min() - margin), min(depths[-1], centres.max() + margin)),
         ylim=0,
     )
-    panels[-1, 1].set_xlabel("\u03bb\u00b2 (m\u00b2)")
+    panels[-1, 1].set_xlabel(_LAMBDA_SQ_LABEL)
     if "cnn_p_complex" in found:
         panels[0, 1].set_title(
             f"S/N {found['snr']:.1f}, P(complex) {found['cnn_p_complex']:.2f}", fontsize=10, loc="left"
@@ -111,4 +157,6 @@ def spectrum_figure(view: SpectrumView) -> Figure:
 
 def draw_spectrum(gallery: Gallery, name: str, view: SpectrumView | None) -> None:
     if view is not None:
-        gallery.save(name, spectrum_figure(view), f"{view.title}: the Faraday spectrum, and the data with each model.")
+        gallery.save(
+            name, spectrum_figure(view), f"{view.title}: the Faraday spectrum, the data with each model, and residuals."
+        )
