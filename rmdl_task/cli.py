@@ -74,7 +74,7 @@ def _tools_parser() -> argparse.ArgumentParser:
     demo.add_argument("folder", type=Path, nargs="?", default=Path("rmdl_demo"))
     grid_demo = commands.add_parser("grid-demo", help="the same for an RM grid of a simulated POSSUM tile")
     grid_demo.add_argument("folder", type=Path, nargs="?", default=Path("rmdl_grid_demo"))
-    plot = commands.add_parser("plot", help="draw the spectrum of a position in a finished run")
+    plot = commands.add_parser("plot", help="draw the spectrum and QU-fits of a position in a finished run")
     inject = commands.add_parser("inject", help="add known sources to a finished run's empty pixels, and measure them")
     for command in (plot, inject):
         command.add_argument("out_dir", type=Path, help="the folder of the finished run")
@@ -88,6 +88,8 @@ def _tools_parser() -> argparse.ArgumentParser:
         default=Path("spectrum.png"),
         help="the figure; its ending sets the format (default spectrum.png)",
     )
+    plot.add_argument("--model", help="after QU-fitting: the model of the corner plot (default the likeliest)")
+    plot.add_argument("--samples", type=Path, help="after QU-fitting: a FITS file for the posterior samples")
     inject.add_argument("--count", type=int, default=6000, help="sources to add (default 6000)")
     inject.add_argument(
         "--output", type=Path, default=Path("rmdl_injection"), help="folder for the results (default rmdl_injection)"
@@ -113,8 +115,9 @@ def _run_tool(options: argparse.Namespace) -> None:
     elif options.command == "plot":
         from .tools.plot import plot_position
 
-        plot_position(options.out_dir, options.prefix, options.position, options.output)
-        print(f"Wrote {options.output}")
+        where = options.out_dir, options.prefix, options.position
+        for path in plot_position(*where, options.output, options.model, options.samples):
+            print(f"Wrote {path}")
     elif options.command == "inject":
         from .tools.injection import run_injection
 

@@ -4,8 +4,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
     import numpy as np
     from numpy.typing import ArrayLike
+    from torch import Tensor
 
     from .parset.options import Settings
 
@@ -59,8 +62,8 @@ def analyse(
 
     Returns:
         The products by name, each shaped like one channel; cubes have the depths `phi` (rad/m2) as a further first
-        axis. `lambda0_sq` is the reference wavelength squared (m2), and in `unet_components`, `x` counts the
-        flattened pixels.
+        axis. `lambda0_sq` is the reference wavelength squared (m2), and in `unet_components` and `qufit`, `x` counts
+        the flattened pixels.
 
     Raises:
         InputError: If the arrays or the settings are refused.
@@ -81,9 +84,31 @@ def analyse(
         settings = after_leakage_correction(settings)
     setup, found = process_in_memory(settings, source)
     components = found.pop("components")
+    tables = {"qufit": found.pop("qufit")} if setup.qufit else {}
     return {
         "phi": setup.depths_radm2,
         "lambda0_sq": np.array(setup.band.lambda0_sq_m2),
         **{name: values.T.reshape((*values.shape[1:], *np.shape(q)[1:])) for name, values in found.items()},
         **({"unet_components": components} if "unet" in setup.stages else {}),
+        **tables,
     }
+
+
+def register_term(
+    name: str, envelope: "Callable[[Tensor, Tensor, Tensor], Tensor]", widths: "Sequence[str]" = ("sigma",)
+) -> None:
+    """Adds a term that `qufit_models` can name, alone or in sums, in later calls of `run` and `analyse`.
+
+    Args:
+        name: Lower-case letters, digits and _. A term that was registered under it before is replaced.
+        envelope: From torch tensors `sigma`, `delta` and `lambda_sq`, which broadcast, to the real or complex factor D
+            in p0 exp(2i (angle + RM lambda^2)) D. It must tend to 1 for small widths, and depend only on their
+            products with `lambda_sq`.
+        widths: Which of `sigma` and `delta` it has. Each gets a uniform prior from 0 to `qufit_max_width`.
+
+    Raises:
+        InputError: If the name, the widths or the envelope are refused.
+    """
+    from .analysis.qu_fitting.choices import register
+
+    register(name, envelope, widths)

@@ -85,7 +85,7 @@ json.dump({"files": files, "max": highest, "peak": peak}, open("found.json", "w"
     found = json.loads(Path("found.json").read_text())
     products = Products(files=found["files"])
     assert_source(products)
-    assert set(found["max"]) == set(PRODUCTS)
+    assert set(found["max"]) == {name for name, product in PRODUCTS.items() if "qufit" not in product.needs}
     for name, value in found["max"].items():
         assert value == pytest.approx(float(np.nanmax(products[name])), rel=1e-5), name
     assert found["peak"] == pytest.approx(RM, abs=2)

@@ -31,14 +31,20 @@ HOSTILE = "<script>alert(1)</script> $\\x$"
 
 def test_every_product_has_a_sound_header():
     products = run(
-        **write(), stages="rmclean, unet, cnn", galactic_rm=5, write_cubes=True, prefix="a3376_", out_dir="caf\u00e9"
+        **write(),
+        stages="rmclean, unet, cnn, qufit",
+        qufit_models="thin",
+        galactic_rm=5,
+        write_cubes=True,
+        prefix="a3376_",
+        out_dir="caf\u00e9",
     )
     for name, product in PRODUCTS.items():
         with fits.open(products["files"][name]) as file:
             file.verify("exception")
             header = file[0].header
         units.Unit(header["BUNIT"], format="fits")
-        assert (header["NAXIS"], header["BITPIX"]) == (3 if product.axis else 2, 16 if name == "flags" else -32)
+        assert (header["NAXIS"], header["BITPIX"]) == (3 if product.axis else 2, 16 if name.endswith("flags") else -32)
         assert WCS(header).has_celestial
         assert "phi_max = 300" in header["HISTORY"]
         assert header["LAMSQ0"] == pytest.approx(BAND.lambda0_sq_m2, rel=0.02)

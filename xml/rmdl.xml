@@ -106,8 +106,8 @@
         <value type="string" />
       </param>
       <param type="any" name="stages">
-        <shortdescription>Any of synthesis, rmclean, unet and cnn; rmclean implies synthesis</shortdescription>
-        <description>Any of synthesis, rmclean, unet and cnn; rmclean implies synthesis. Default: [synthesis, rmclean, unet, cnn].</description>
+        <shortdescription>Any of synthesis, rmclean, unet, cnn and qufit; rmclean implies synthesis</shortdescription>
+        <description>Any of synthesis, rmclean, unet, cnn and qufit; rmclean implies synthesis. Default: [synthesis, rmclean, unet, cnn].</description>
         <any type="variant" />
         <value type="string">synthesis,rmclean,unet,cnn</value>
       </param>
@@ -124,8 +124,8 @@
         <value type="string" />
       </param>
       <param type="any" name="threshold">
-        <shortdescription>S/N below which rmclean, unet and cnn leave a pixel blank; 0 processes all</shortdescription>
-        <description>S/N below which rmclean, unet and cnn leave a pixel blank; 0 processes all. Default: false-alarm rate 1e-4 a pixel.</description>
+        <shortdescription>S/N below which rmclean, unet, cnn and qufit leave a pixel blank; 0 processes all</shortdescription>
+        <description>S/N below which rmclean, unet, cnn and qufit leave a pixel blank; 0 processes all. Default: false-alarm rate 1e-4 a pixel.</description>
         <any type="variant" />
         <value type="string" />
       </param>
@@ -160,6 +160,29 @@
         <shortdescription>Most RMCLEAN iterations a pixel</shortdescription>
         <description>Most RMCLEAN iterations a pixel. Default: 1000.</description>
         <value type="int">1000</value>
+      </param>
+      <param type="any" name="qufit_models">
+        <shortdescription>Terms thin, screen, slab and internal, sums of up to three such as slab+thin, or RM-Tools names such as m11</shortdescription>
+        <description>Terms thin, screen, slab and internal, sums of up to three such as slab+thin, or RM-Tools names such as m11. Default: [thin, screen, slab, internal, thin+thin, screen+screen, thin+thin+thin].</description>
+        <any type="variant" />
+        <value type="string">thin,screen,slab,internal,thin+thin,screen+screen,thin+thin+thin</value>
+      </param>
+      <param type="any" name="qufit_max_width">
+        <shortdescription>The top of the prior on sigma and delta</shortdescription>
+        <description>The top of the prior on sigma and delta (rad/m2). Default: from the band.</description>
+        <any type="variant" />
+        <value type="string" />
+      </param>
+      <param type="string" name="qufit_index">
+        <shortdescription>tied: components follow Stokes I; free: each has its own index</shortdescription>
+        <description>tied: components follow Stokes I; free: each has its own index. Default: tied.</description>
+        <value type="string">tied</value>
+      </param>
+      <param type="any" name="qufit_samples">
+        <shortdescription>Where to save posterior samples, given as plot_positions are</shortdescription>
+        <description>Where to save posterior samples, given as plot_positions are. Default: nowhere.</description>
+        <any type="variant" />
+        <value type="string" />
       </param>
       <param type="string" name="unet_preset">
         <shortdescription>fast, or paper: the published U-Net, trained on this observation</shortdescription>

@@ -60,7 +60,13 @@ class Results:
     detected: np.ndarray  # places in the batch
     at_detections: dict[str, np.ndarray] = field(default_factory=dict)
     components: np.ndarray = field(default_factory=lambda: np.zeros(0, COMPONENT_DTYPE))  # `x` is the place too
+    qufit: np.ndarray | None = None  # a row for each detection and model, whose `x` is again the place
     seconds: Timings = field(default_factory=Timings)
+
+    @property
+    def tables(self) -> dict[str, np.ndarray]:
+        """The products that have several rows for a spectrum."""
+        return {"components": self.components} | ({} if self.qufit is None else {"qufit": self.qufit})
 
     def store(self, places: np.ndarray, found: Found) -> None:
         """Values for these places in the batch. The others are NaN until they are given."""

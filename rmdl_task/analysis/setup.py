@@ -8,6 +8,7 @@ import numpy as np
 from ..errors import InputError
 from ..faraday.band import Band, depth_axis_radm2
 from ..parset.options import Settings
+from .qu_fitting.choices import QUChoices, choose
 
 MAX_DEPTHS = 200_001
 MAX_SEARCH_RESOLUTIONS = 10_000
@@ -33,6 +34,7 @@ class Setup:
     cnn_spectral_index: float | str  # or "free"
     device: str
     write_cubes: bool
+    qufit: QUChoices | None = None  # if that stage runs
     extras: tuple[str, ...] = ()  # dear products that only some sinks want
     models: dict[str, Path] = field(default_factory=dict)
     instrumental_rm_radm2: float = 0.0  # where leakage lies once the ionosphere is removed
@@ -82,6 +84,8 @@ def after_leakage_correction(settings: Settings) -> Settings:
 def resolve(settings: Settings, band: Band) -> Setup:
     """Fills in the defaults that follow from the band. Raises `InputError` for settings that do not suit it."""
     phi_max, phi_step = _depth_range_radm2(settings, band)
+    if settings.qufit_samples and "qufit" not in settings.stages:
+        raise InputError("qufit_samples needs the qufit stage. Add qufit to stages, or leave the key out.")
     return Setup(
         band=band,
         stages=settings.stages,
@@ -97,4 +101,5 @@ def resolve(settings: Settings, band: Band) -> Setup:
         cnn_spectral_index=settings.cnn_spectral_index,
         device=settings.device,
         write_cubes=settings.write_cubes,
+        qufit=choose(settings, band) if "qufit" in settings.stages else None,
     )

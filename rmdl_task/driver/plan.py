@@ -31,6 +31,7 @@ _DASK_WORKERS = 256
 _CPU_TILE_VOXELS, _GPU_TILE_VOXELS = (2**17, 2**21), (2**22, 2**25)
 _LARGEST_TILE_FLOOR = 2**14  # spectra, so that with many channels a tile's detections still fill a batch
 _RMCLEAN_TILE = 2**11  # spectra; RMCLEAN takes a millisecond for each, so even this many are worth a worker
+_QUFIT_TILE_FITS = 2**12  # of one component, which take a few seconds; a sum costs the square of its terms
 _VOXEL_BYTES, _PRODUCT_COPIES = 64, 5  # at the peak of reading and detection, and of writing
 
 
@@ -50,6 +51,8 @@ def tile_size(settings: Settings, setup: Setup, products: list[Product], spectra
     smallest, largest = (voxels / channels for voxels in _CPU_TILE_VOXELS)
     if "rmclean" in setup.stages:
         smallest = min(smallest, _RMCLEAN_TILE)
+    if setup.qufit:
+        smallest = min(smallest, _QUFIT_TILE_FITS / sum(model.count**2 for model in setup.qufit.models.values()))
     workers = settings.workers or _DASK_WORKERS if settings.scheduler else jobs_at_once(settings)
     if on_gpu:
         # Its batches should be large, but not so that it waits while the only tile is read.
@@ -111,6 +114,8 @@ def make_plan(settings: Settings, source: Source, scratch: Path, extras: tuple[s
         settings = replace(
             settings, phi_max=setup.phi_max_radm2, phi_step=setup.phi_step_radm2, threshold=setup.threshold
         )
+        if setup.qufit:
+            settings = replace(settings, qufit_max_width=setup.qufit.max_width_radm2)
     return Plan(settings, source, setups, products, tiles, foreground.origin if foreground else "")
 
 

@@ -46,11 +46,11 @@ def analyse_tile(job: Job, on_gpu: bool = False, workers: CPUWorkers | None = No
     with _GPU if on_gpu else nullcontext():
         results = recipe(batch)
     results.seconds.add(seconds)
-    if len(rows := results.components):
+    for rows in filter(len, results.tables.values()):
         with _WCS:
             located = job.tile.locate(rows["x"])
-        for name, values in located.items():
-            rows[name] = values
+        for name in located.keys() & set(rows.dtype.names or ()):
+            rows[name] = located[name]
     return results
 
 
@@ -77,10 +77,11 @@ def process_in_memory(
     """Runs a source of one band, and writes nothing but a model that it trains.
 
     Returns:
-        Its setup; and the products by name, with the row as their first axis, and `components`.
+        Its setup; and the products by name, with the row as their first axis, and those of `Results.tables`.
     """
     with TemporaryDirectory() as scratch, prepared(settings):
         plan = with_models(make_plan(settings, source, Path(scratch), extras))
         sink = RowSink(plan.products, plan.setups)
         records = (record for _, record in process(plan, plan.tiles, sink, Timings()))
-        return plan.setups[0], sink.gather(records, [product.name for product in plan.products])
+        tables = ("components", *["qufit"] * ("qufit" in settings.stages))
+        return plan.setups[0], sink.gather(records, [product.name for product in plan.products], tables)

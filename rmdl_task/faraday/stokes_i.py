@@ -85,7 +85,7 @@ def _fit_power_law(spectra: Spectra, values: Tensor, sigma: Tensor) -> tuple[Tot
     if len(values) >= 3 * _BLOCKS:
         # A broad misfit is lost in the chi^2 of many channels.
         block = torch.arange(len(values), device=values.device) * _BLOCKS // len(values)
-        member = functional.one_hot(block).T.float()
+        member = functional.one_hot(block).T.to(values.dtype)
         information = member @ weight
         blocks = ((member @ (weight * (values - model))).square() / information.clamp_min(1e-20)).sum(0)
         at_origin = response.depth_variance(level.new_zeros(()))

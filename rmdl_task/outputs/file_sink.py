@@ -1,5 +1,6 @@
 """What the sinks that write a run's files share: where they go, their provenance, the components and the report."""
 
+import logging
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -18,13 +19,17 @@ from ..parset.options import Settings
 from ..parset.render import parset_text
 from .fits_writer import write_table
 from .headers import provenance
+from .posterior_view import posterior_view
 from .products import Product, component_units
+from .qufit_tables import write_qufit_table, write_samples
 from .sink import Record, Sink
 from .summary import Summary
+from .views import Chosen, spectrum_view
 
 if TYPE_CHECKING:
     from .figures.saving import Gallery
 
+log = logging.getLogger(__name__)
 DEFAULT_SPECTRA = 3  # drawn where no positions are asked for
 _FIGURES = ("b_vectors", "rm", "frac_pol", "complexity", "width", "band", "measurement", "comparison", "loss")
 _GRID_FIGURES = ("grid", "rm_snr", "frac_pol_radius")
@@ -57,6 +62,11 @@ class Delivery:
         )
 
     @property
+    def positions(self) -> tuple[str, ...]:
+        """All that the user has picked out, as they were typed."""
+        return (*(self.settings.plot_positions or ()), *(self.settings.qufit_samples or ()))
+
+    @property
     def has_rms(self) -> bool:
         return "unet" in self.settings.stages or "rmclean" in self.settings.stages
 
@@ -71,10 +81,12 @@ class FileSink(Sink):
         """Of all that it may write, without the prefix."""
         settings = self.delivery.settings
         drawn = range(1, 1 + (len(settings.plot_positions or ()) or DEFAULT_SPECTRA))
-        spectra = [f"{kind}_{number}" for number in drawn for kind in ("spectrum", "source")]
+        spectra = [f"{kind}_{number}" for number in drawn for kind in ("spectrum", "source", "qufit", "corner")]
         figures = [f"fig_{name}.{kind}" for name in (*_FIGURES, *_GRID_FIGURES, *spectra) for kind in ("png", "pdf")]
         return [
             "unet_components.fits",
+            "qufit.fits",
+            *(f"qufit_samples_{number}.fits" for number, _ in enumerate(settings.qufit_samples or (), 1)),
             *["catalogue.fits", "catalogue_components.fits"] * settings.catalogue,
             *["report.html", *figures] * settings.plots,
         ]
@@ -104,6 +116,29 @@ class FileSink(Sink):
         if "unet" in self.delivery.settings.stages:
             path, primary = self.delivery.path("unet_components.fits"), fits.Header(cards) + self.delivery.history
             write_table(path, COMPONENT_DTYPE, component_units(flux_unit), parts, primary)
+
+    def write_qufit(
+        self, records: Records, flux_unit: str, chosen: Callable[[str], Chosen], names: list[str] | None = None
+    ) -> None:
+        """The table, with the rows' `names` if they have any; and the samples of the spectra `chosen` by position."""
+        delivery = self.delivery
+        if choices := delivery.setups[0].qufit:
+            parts = (record["qufit"] for record in records())
+            write_qufit_table(delivery.path("qufit.fits"), choices, parts, names, flux_unit, delivery.history)
+        for number, position in enumerate(delivery.settings.qufit_samples or (), 1):
+            if view := posterior_view(chosen(position)):
+                write_samples(delivery.path(f"qufit_samples_{number}.fits"), view, delivery.history)
+            else:
+                log.warning("There are no data at %r, so it has no samples.", position)
+
+    def draw_chosen(self, gallery: "Gallery", number: int, chosen: Chosen) -> None:
+        """The figures of one spectrum, the `number`th that is drawn."""
+        from .figures.qufit import draw_posterior
+        from .figures.spectrum import draw_spectrum
+
+        draw_spectrum(gallery, f"spectrum_{number}", spectrum_view(chosen))
+        if chosen.setup.qufit and (view := posterior_view(chosen)):
+            draw_posterior(gallery, number, view)
 
     def write_report(
         self, gallery: "Gallery", summary: Summary, values: dict[str, np.ndarray], title: str, dropped: tuple = ()

@@ -22,7 +22,7 @@ from .products import Product
 from .sink import Record
 from .summary import Summary, band_text, count_flags, covariance_facts
 from .vectors import field_vectors, write_regions
-from .views import pixel_view
+from .views import chosen_pixel
 
 log = logging.getLogger(__name__)
 _COMPARED_SIDE_PIXELS = 700
@@ -45,7 +45,7 @@ class MapSink(FileSink):
         )
 
     def check(self) -> None:
-        for position in self.delivery.settings.plot_positions or ():
+        for position in self.delivery.positions:
             pixel_of(position, self.field.grid)
 
     def file_names(self) -> list[str]:
@@ -78,7 +78,7 @@ class MapSink(FileSink):
     def add(self, tile: CubeTile, results: Results) -> Record:  # type: ignore[override]
         for product in self.delivery.products:
             self.files[product.name].write(tile.ys, tile.xs, results.dense(product.name, *self._planes(product)).T)
-        return {"components": results.components}
+        return results.tables
 
     def sync(self) -> None:
         for file in self.files.values():
@@ -165,7 +165,6 @@ class MapSink(FileSink):
             from .figures import charts, sky_maps
             from .figures.measurement import draw_measurement
             from .figures.saving import Gallery
-            from .figures.spectrum import draw_spectrum
 
         field, maps, settings, setup = self.field, self._maps, self.delivery.settings, self.delivery.setups[0]
         observation, gallery = field.observation, Gallery(self.delivery.folder, settings.prefix)
@@ -180,7 +179,7 @@ class MapSink(FileSink):
         sky_maps.draw_maps(gallery, maps, observation.beam_pixels, total_excess)
         chosen = [pixel_of(position, field.grid) for position in settings.plot_positions or ()]
         for number, (x, y) in enumerate(chosen or np.transpose(self._island_peaks)[:DEFAULT_SPECTRA, ::-1].tolist(), 1):
-            draw_spectrum(gallery, f"spectrum_{number}", pixel_view(setup, field, x, y))
+            self.draw_chosen(gallery, number, chosen_pixel(setup, field, x, y))
         values = {name: maps.overview(name, _COMPARED_SIDE_PIXELS).ravel() for name in charts.COMPARED if name in maps}
         self.write_report(gallery, summary, values, observation.target, observation.dropped)
 
@@ -188,6 +187,11 @@ class MapSink(FileSink):
         delivery, field = self.delivery, self.field
         cards = {"LAMSQ0": field.band.lambda0_sq_m2, "RADESYS": "ICRS"}
         self.write_components((record["components"] for record in records()), field.observation.unit, cards)
+        self.write_qufit(
+            records,
+            field.observation.unit,
+            lambda position: chosen_pixel(delivery.setups[0], field, *pixel_of(position, field.grid)),
+        )
         summary = self._summary(seconds)
         if delivery.has_rms and not field.grid.on_sky:
             log.info("The images have no sky WCS, so there is no catalogue and there are no region files.")

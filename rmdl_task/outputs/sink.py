@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..analysis.results import COMPONENT_DTYPE, Results
+from ..analysis.results import Results
 from ..analysis.setup import Setup
 from ..inputs.source import Tile
 from .products import Product
@@ -36,16 +36,18 @@ class RowSink(Sink):
     def add(self, tile: Tile, results: Results) -> Record:
         depths = len(self.setups[tile.band_number].depths_radm2)
         values = {product.name: results.dense(product.name, *product.planes(depths)) for product in self.products}
-        return values | {"row": results.row, "components": results.components}
+        return values | {"row": results.row} | results.tables
 
     @staticmethod
-    def gather(records: Iterable[Record], names: Iterable[str]) -> dict[str, np.ndarray]:
-        """These products and `components`, in the order of the rows. Cubes must all have the same depths."""
-        parts: dict[str, list[np.ndarray]] = {name: [] for name in ("row", *names, "components")}
+    def gather(
+        records: Iterable[Record], names: Iterable[str], tables: tuple[str, ...] = ("components",)
+    ) -> dict[str, np.ndarray]:
+        """These products and the `tables` of results, in the order of the rows. Cubes must all have the same depths."""
+        parts: dict[str, list[np.ndarray]] = {name: [] for name in ("row", *names, *tables)}
         for record in records:
             for name, values in parts.items():
                 values.append(record[name])
         order = np.argsort(np.concatenate(parts.pop("row")))
-        components = np.concatenate(parts.pop("components"), dtype=COMPONENT_DTYPE)
+        joined = {name: np.concatenate(parts.pop(name)) for name in tables}
         found = {name: np.concatenate(values)[order] for name, values in parts.items()}
-        return found | {"components": components[np.argsort(components["x"], kind="stable")]}
+        return found | {name: rows[np.argsort(rows["x"], kind="stable")] for name, rows in joined.items()}

@@ -20,7 +20,7 @@ from .headers import ascii_text
 from .products import DEPTH, unit_of
 from .sink import Record, RowSink
 from .summary import Summary, band_text, count_flags, covariance_facts
-from .views import row_view
+from .views import chosen_row
 
 if TYPE_CHECKING:
     from .figures.saving import Gallery
@@ -35,7 +35,7 @@ class TableSink(FileSink):
         self.rows = RowSink(delivery.products, delivery.setups)
 
     def check(self) -> None:
-        for typed in self.delivery.settings.plot_positions or ():
+        for typed in self.delivery.positions:
             self.source.row_of(typed)
 
     def file_names(self) -> list[str]:
@@ -120,9 +120,7 @@ class TableSink(FileSink):
 
     def draw_row(self, gallery: "Gallery", number: int, row: int, values: dict[str, np.ndarray]) -> None:
         """The figures of one spectrum, the `number`th that is drawn. `values` are the columns of spectra.fits."""
-        from .figures.spectrum import draw_spectrum
-
-        draw_spectrum(gallery, f"spectrum_{number}", row_view(self.delivery.setups, self.source, row))
+        self.draw_chosen(gallery, number, chosen_row(self.delivery.setups, self.source, row))
 
     def _draw(self, table: Table, summary: Summary) -> None:
         from .figures.grid import draw_grid
@@ -154,6 +152,12 @@ class TableSink(FileSink):
             table[name] = Column(source.details[name], unit=DETAILS[name][1] or None)
         fits.HDUList([fits.PrimaryHDU(header=delivery.history), fits.table_to_hdu(table)]).writeto(
             delivery.path("spectra.fits")
+        )
+        self.write_qufit(
+            records,
+            source.unit,
+            lambda typed: chosen_row(delivery.setups, source, source.row_of(typed)),
+            list(table["name"]),
         )
         if delivery.settings.write_cubes:
             self._write_faraday_spectra(records)

@@ -15,6 +15,16 @@ from ..inputs.tables import TableSource
 
 
 @dataclass(frozen=True, eq=False)
+class Chosen:
+    """One spectrum of a run, read again."""
+
+    setup: Setup
+    batch: Batch
+    title: str
+    unit: str
+
+
+@dataclass(frozen=True, eq=False)
 class SpectrumView:
     title: str
     unit: str
@@ -44,8 +54,10 @@ def _as_cleaned(setup: Setup, one: Batch) -> tuple[np.ndarray | None, np.ndarray
     )
 
 
-def _view(setup: Setup, one: Batch, title: str, unit: str) -> SpectrumView | None:
-    stages = tuple(dict.fromkeys(("synthesis", "rmclean", *setup.stages)))
+def spectrum_view(chosen: Chosen) -> SpectrumView | None:
+    """None if it is blank."""
+    setup, one, title, unit = chosen.setup, chosen.batch, chosen.title, chosen.unit
+    stages = tuple(name for name in dict.fromkeys(("synthesis", "rmclean", *setup.stages)) if name != "qufit")
     results = Recipe(replace(setup, stages=stages, write_cubes=True, threshold=0.0, extras=()))(one)
     if not len(results.detected):
         return None
@@ -69,15 +81,15 @@ def _view(setup: Setup, one: Batch, title: str, unit: str) -> SpectrumView | Non
     )
 
 
-def pixel_view(setup: Setup, field: Field, x: int, y: int) -> SpectrumView | None:
-    """Of a pixel of the products; None if it is blank."""
+def chosen_pixel(setup: Setup, field: Field, x: int, y: int) -> Chosen:
+    """A pixel of the products."""
     title = f"Pixel {x} {y}"
     if field.grid.on_sky:
         title += ", ICRS " + field.grid.position(np.array(x), np.array(y)).to_string("hmsdms", precision=1)
-    return _view(setup, field.read(slice(y, y + 1), slice(x, x + 1)), title, field.observation.unit)
+    return Chosen(setup, field.read(slice(y, y + 1), slice(x, x + 1)), title, field.observation.unit)
 
 
-def row_view(setups: list[Setup], source: TableSource, row: int) -> SpectrumView | None:
-    """Of a row of `spectra.fits`; None if it is blank. `setups` are those of the source's bands."""
+def chosen_row(setups: list[Setup], source: TableSource, row: int) -> Chosen:
+    """A row of `spectra.fits`. `setups` are those of the source's bands."""
     setup, batch = next(pair for pair in zip(setups, source.batches, strict=True) if row in pair[1].row)
-    return _view(setup, batch.take(np.flatnonzero(batch.row == row)), source.spectra[row].name, source.unit)
+    return Chosen(setup, batch.take(np.flatnonzero(batch.row == row)), source.spectra[row].name, source.unit)

@@ -32,7 +32,7 @@ def _section(name: str) -> Callable[..., Any]:
 
 _input, _search, _clean = _section("input"), _section("search"), _section("rmclean")
 _networks, _output, _execution = _section("networks"), _section("output"), _section("execution")
-_corrections = _section("corrections")
+_corrections, _qufit = _section("corrections"), _section("qufit")
 _PAPER_UNET, _PAPER_CNN = ("unet_preset", "paper"), ("cnn_preset", "paper")
 _IMAGE = "a FITS cube, a CASA image, or a glob or a text list of channel images"
 
@@ -119,7 +119,10 @@ class Settings:
     )
 
     stages: tuple[str, ...] = _search(
-        values.STAGES, "list", values.stages, "Any of synthesis, rmclean, unet and cnn; rmclean implies synthesis"
+        values.DEFAULT_STAGES,
+        "list",
+        values.stages,
+        "Any of synthesis, rmclean, unet, cnn and qufit; rmclean implies synthesis",
     )
     phi_max: float | None = _search(
         None,
@@ -141,7 +144,7 @@ class Settings:
         None,
         "float",
         number(0, 1e6, True),
-        "S/N below which rmclean, unet and cnn leave a pixel blank; 0 processes all",
+        "S/N below which rmclean, unet, cnn and qufit leave a pixel blank; 0 processes all",
         unset="false-alarm rate 1e-4 a pixel",
     )
     leakage_window: float = _search(
@@ -171,6 +174,22 @@ class Settings:
     )
     clean_gain: float = _clean(0.1, "float", number(0, 1), "RMCLEAN loop gain")
     clean_max_iter: int = _clean(1000, "int", integer(1, 1_000_000), "Most RMCLEAN iterations a pixel")
+
+    qufit_models: tuple[str, ...] = _qufit(
+        values.QUFIT_MODELS,
+        "list",
+        values.qufit_models,
+        "Terms thin, screen, slab and internal, sums of up to three such as slab+thin, or RM-Tools names such as m11",
+    )
+    qufit_max_width: float | None = _qufit(
+        None, "float", number(0, 1e6), "The top of the prior on sigma and delta", unit="rad/m2", unset="from the band"
+    )
+    qufit_index: str = _qufit(
+        "tied", "text", choice("tied", "free"), "tied: components follow Stokes I; free: each has its own index"
+    )
+    qufit_samples: tuple[str, ...] | None = _qufit(
+        None, "list", values.items, "Where to save posterior samples, given as plot_positions are", unset="nowhere"
+    )
 
     unet_preset: str = _networks(
         "fast", "text", choice("fast", "paper"), "fast, or paper: the published U-Net, trained on this observation"

@@ -8,7 +8,9 @@ from pathlib import Path
 _QUOTED = re.compile(r"""(?:"(.*)"|'(.*)'|\u201c(.*)\u201d|\u2018(.*)\u2019)""")
 _ITEM = re.compile(r"""\s*("[^"]*"|'[^']*'|[^,]+)""")
 _BYTES = {"k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
-STAGES = ("synthesis", "rmclean", "unet", "cnn")
+DEFAULT_STAGES = ("synthesis", "rmclean", "unet", "cnn")
+STAGES = (*DEFAULT_STAGES, "qufit")
+QUFIT_MODELS = ("thin", "screen", "slab", "internal", "thin+thin", "screen+screen", "thin+thin+thin")
 MIN_MEMORY_BYTES = 100e6
 MAX_LEAKAGE = 0.45  # aperture arrays reach 0.4; more is likelier to be a percentage
 _MAX_IONOSPHERE_RADM2 = 100.0  # a solar maximum gives about 10
@@ -89,6 +91,14 @@ def stages(text: str) -> tuple[str, ...]:
     if not asked or asked - set(STAGES):
         raise ValueError(f"one or more of {', '.join(STAGES)}")
     return tuple(stage for stage in STAGES if stage in asked or (stage == "synthesis" and "rmclean" in asked))
+
+
+def qufit_models(text: str) -> tuple[str, ...]:
+    """Only their form is checked here, because users may add terms."""
+    names = tuple(dict.fromkeys(_words(re.sub(r"\s*([+*])\s*", r"\1", text.lower()))))
+    if not names or not all(re.fullmatch(r"[\w+*()]+", name, re.ASCII) for name in names):
+        raise ValueError("one or more models, such as [thin, screen, slab+thin, m11]")
+    return names
 
 
 def box(text: str) -> tuple[int, ...]:

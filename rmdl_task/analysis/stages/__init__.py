@@ -5,7 +5,13 @@ from importlib import import_module
 from .stage import Stage
 
 # A stage's module is imported only when it runs, because RM-Tools alone takes a second.
-STAGES = {"synthesis": "SynthesisStage", "rmclean": "RMCleanStage", "unet": "UNetStage", "cnn": "ClassifierStage"}
+STAGES = {
+    "synthesis": "SynthesisStage",
+    "rmclean": "RMCleanStage",
+    "unet": "UNetStage",
+    "cnn": "ClassifierStage",
+    "qufit": "QUFitStage",
+}
 
 
 def stage_class(name: str) -> type[Stage]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..batched import scaled, times_i
 from ..response import Response
+from .profile import OPAQUE, TINY, Profile
 from .term import Derivatives, Limits, Term
 
 _SMALL_S = 0.05  # below it float32 cannot form (1 - exp(-S)) / S and its slope, and their series are good to 1e-4
@@ -30,6 +31,7 @@ def _envelope(sigma_sq: Tensor, delta: Tensor, lambda_sq: Tensor) -> tuple[Tenso
 
 class Internal(Term):
     name = "internal"
+    sampled = ("sigma", "delta")
     parameters = ("sigma_sq", "delta")
     delta_chi2 = 9.0  # it has a parameter more than a slab, which it can imitate
     # It can imitate a close pair, which is more common. With this, benchmarks/deconvolution.py keeps those.
@@ -51,7 +53,12 @@ class Internal(Term):
         return response.enveloped(thin, slope, envelope), derivatives
 
     def envelope(self, sigma: Tensor, delta: Tensor, lambda_sq: Tensor) -> Tensor:
-        return _envelope(sigma.square(), delta, lambda_sq)[0]
+        # In real numbers, which are several times faster, and need no series where S is small.
+        turn, loss = delta * lambda_sq, (2 * sigma.square() + TINY) * lambda_sq.square()
+        lost = (-loss).clamp_min(-OPAQUE).expm1()
+        even, odd, twice = -lost * turn.cos(), (2 + lost) * turn.sin(), 2 * turn
+        size = loss.square() + twice.square()
+        return torch.complex((even * loss + odd * twice) / size, (even * twice - odd * loss) / size)
 
     def bounds(self, limits: Limits) -> list[tuple[float, float]]:
         return [(0.0, _DEEPEST * limits.variance), (-2 * limits.depth, 2 * limits.depth)]
@@ -72,3 +79,13 @@ class Internal(Term):
     def surviving(self, own: Tensor, reference: float, lambda_sq: Tensor) -> tuple[Tensor, Tensor]:
         envelope, *by_own = _envelope(own[0], own[1], lambda_sq)
         return envelope.abs(), (envelope.sgn().conj() * torch.stack(by_own)).real
+
+
+class ReversedInternal(Profile):
+    """The same with the ordered field pointing away, for QU-fitting, whose prior on delta starts at 0."""
+
+    name = "internal_reversed"
+    sampled = Internal.sampled
+
+    def envelope(self, sigma: Tensor, delta: Tensor, lambda_sq: Tensor) -> Tensor:
+        return Internal().envelope(sigma, -delta, lambda_sq)

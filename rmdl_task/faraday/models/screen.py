@@ -5,11 +5,13 @@ from torch import Tensor
 
 from ..batched import scaled
 from ..response import Response
+from .profile import OPAQUE
 from .term import Derivatives, Limits, Term
 
 
 class Screen(Term):
     name = "screen"
+    sampled = ("sigma",)
     parameters = ("variance",)
 
     def spectra(
@@ -19,7 +21,7 @@ class Screen(Term):
         return shape, lambda amplitude, parts: [scaled(slope(), amplitude), parts * response.log_depolarisation]
 
     def envelope(self, sigma: Tensor, delta: Tensor, lambda_sq: Tensor) -> Tensor:
-        return (-2 * (sigma * lambda_sq).square()).exp()
+        return (-2 * sigma.square() * lambda_sq.square()).clamp_min(-OPAQUE).exp()
 
     def bounds(self, limits: Limits) -> list[tuple[float, float]]:
         return [(0.0, limits.variance)]

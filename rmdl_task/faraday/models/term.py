@@ -5,7 +5,7 @@ These travel as `own`, shaped (parameter, component, pixel). As everywhere in a 
 lambda^2 in their inverse. The defaults here are those of a term with no width.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..response import Response
+from .profile import Profile
 
 # From the amplitudes (component, 2, pixel) and the spectra scaled by them, the derivatives of those spectra:
 # by depth, and then by each own parameter. Each is shaped like the spectra.
@@ -31,8 +32,7 @@ class Limits:
     variance: float  # of a Gaussian that is invisible even in the highest channel
 
 
-class Term(ABC):
-    name: ClassVar[str]
+class Term(Profile):
     parameters: ClassVar[tuple[str, ...]] = ()
     delta_chi2: ClassVar[float] = 0.0  # that it must gain over a screen in its place
     handicap_chi2: ClassVar[float] = 0.0  # by which a further component's threshold is lowered against it
@@ -45,10 +45,6 @@ class Term(ABC):
 
         `depth`, `index` and `weight` are as in `Response.gaussians`.
         """
-
-    @abstractmethod
-    def envelope(self, sigma: Tensor, delta: Tensor, lambda_sq: Tensor) -> Tensor:
-        """The exact factor D by which the profile depolarises at each lambda^2. Any consistent units will do."""
 
     def bounds(self, limits: Limits) -> list[tuple[float, float]]:
         """The lowest and highest value of each own parameter."""

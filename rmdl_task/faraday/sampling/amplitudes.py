@@ -1,0 +1,81 @@
+"""The complex amplitudes, in which a model is linear: their Gaussian at each point, and draws from it.
+
+Their prior is uniform in modulus up to 1 and in angle, which is 1 / (2 pi |a|) on the unit disc. They are drawn one
+after another, each within the disc (Geweke, Hajivassiliou and Keane's simulator), and the weight of a draw is an
+estimate of the likelihood averaged over that prior.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+# A Gaussian of 1 sigma 0.5 stands in for the prior while drawing, for components that the data do not constrain.
+RIDGE = 4.0
+# Within this many sigma of 0 the prior is replaced by its mean there. That bounds the weights, and moves ln Z by 0.003.
+_CORE_SIGMA = 0.3
+_FAR_TAIL_SIGMA = 6.0  # beyond which a Gaussian's tail is drawn as an exponential
+
+
+def _modulus(values: Tensor) -> Tensor:
+    return (values.real.square() + values.imag.square()).sqrt()
+
+
+class Amplitudes:
+    """chi^2 + RIDGE |a|^2 = least + the sum over k of norm_k |a_k - mean_k|^2, and mean_k depends on the later a."""
+
+    def __init__(self, packed: Tensor, count: int) -> None:
+        """`packed` is (`packed_rows`, pixel, point), as `Shapes.orthogonalised` gives it."""
+        self.count, self.least = count, packed[0]
+        self._seen, self._norms = packed[1 : 1 + count], packed[1 + count : 1 + 2 * count]
+        slopes = iter(torch.complex(packed[1 + 2 * count :: 2], packed[2 + 2 * count :: 2]))
+        self._slopes = [[next(slopes) for _ in range(k, count)] for k in range(count)]
+
+    @staticmethod
+    def packed_rows(count: int) -> int:
+        return 1 + 2 * count + count * (count + 1)
+
+    def _conditionals(self, chosen: list[Tensor]) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Each component from the last, with its mean and norm. The caller puts its amplitude first in `chosen`."""
+        for k in reversed(range(self.count)):
+            *slopes, mean = self._slopes[k]
+            yield k, mean - sum(slope * later for slope, later in zip(slopes, chosen, strict=True)), self._norms[k]
+
+    def best(self) -> tuple[Tensor, Tensor]:
+        """The amplitudes (pixel, component, point) that fit best within the prior, or nearly so; and their chi^2."""
+        chosen: list[Tensor] = []
+        chi2 = self.least
+        for _, mean, norm in self._conditionals(chosen):
+            size = _modulus(mean)
+            chosen.insert(0, mean * size.clamp_min(1).reciprocal())
+            chi2 = chi2 + norm * (size - 1).clamp_min(0).square() - RIDGE * size.clamp_max(1).square()
+        return torch.stack(chosen, 1), chi2
+
+    def draw(self, across: Tensor, along: Tensor) -> tuple[Tensor, Tensor]:
+        """Amplitudes (pixel, component, point), and the ln of exp(-chi^2 / 2) averaged over their prior.
+
+        `across` holds Gaussian deviates and `along` uniform ones, each (component, point).
+        """
+        chosen: list[Tensor] = []
+        ln_weight = -0.5 * self.least
+        for k, mean, norm in self._conditionals(chosen):
+            size, spread = _modulus(mean).clamp_min(1e-100), norm.rsqrt()
+            side = across[k] * spread
+            rim = (1 - side.square()).clamp_min(0).sqrt()
+            room = (rim - size) / spread
+            inside = torch.special.ndtr(room.clamp(-_FAR_TAIL_SIGMA, _FAR_TAIL_SIGMA))
+            step, ln_inside = 2**0.5 * (2 * along[k] * inside - 1).erfinv(), inside.log()
+            if (far := room < -_FAR_TAIL_SIGMA).any():
+                step = torch.where(far, room - along[k].log() / room, step)
+                ln_inside[far] = torch.special.log_ndtr(room[far])
+            forward = size + step * spread
+            chosen.insert(0, torch.complex(forward / size, side / size) * mean)
+            modulus_sq, core = forward.square() + side.square(), _CORE_SIGMA * spread
+            modulus = torch.where(modulus_sq < core.square(), core / 2, modulus_sq.sqrt())
+            ln_weight = ln_weight + ln_inside + 0.5 * RIDGE * modulus_sq - (norm * modulus).log()
+            ln_weight = ln_weight.masked_fill((forward < -rim) | (rim == 0), -torch.inf)
+        return torch.stack(chosen, 1), ln_weight
+
+    def snr(self, amplitude: Tensor) -> Tensor:
+        """(pixel, component, point): that of each component by itself, at these amplitudes."""
+        return _modulus(amplitude) * (self._seen - RIDGE).clamp_min(0).sqrt().transpose(0, 1)

@@ -1,0 +1,80 @@
+"""One spectrum's QU-fits against lambda^2: the data, each model's band, and what each leaves."""
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from ..posterior_view import ModelView, PosteriorView
+from .corner import corner_figure, warnings_text
+from .saving import Gallery, flux_scale, new_figure
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6d31")
+_BAND_PERCENTILES = (15.87, 50, 84.13)
+_LAMBDA_SQ_LABEL = "\u03bb\u00b2 (m\u00b2)"
+
+
+def _points(axes: Axes, lambda_sq: np.ndarray, values: np.ndarray, errors: np.ndarray) -> None:
+    few = len(values) <= 64
+    axes.errorbar(
+        lambda_sq, values, errors, fmt="o", ms=3 if few else 1.2, lw=0.6 if few else 0.2, color="0.3", zorder=1
+    )
+
+
+def _angle_deg(values: np.ndarray, guide: np.ndarray) -> np.ndarray:
+    """The polarisation angle, within 90 degrees of the unwrapped angle of `guide` (channel)."""
+    return np.degrees(np.unwrap(np.angle(guide)) + np.angle(values * guide.conj())) / 2
+
+
+def _draw_residuals(axes: Axes, view: PosteriorView, model: ModelView, colour: str) -> None:
+    residual = (view.data - model.curves.mean(0)) / view.sigma
+    axes.axhspan(-1, 1, color="0.88", lw=0)
+    size = 3 if len(residual) <= 64 else 1.5
+    axes.plot(view.lambda_sq_m2, residual.real, "o", ms=size, color=colour)
+    axes.plot(view.lambda_sq_m2, residual.imag, "x", ms=size, mew=0.7, color="black")
+    row = model.row
+    facts = f"P {row['probability']:.2g}, ln Z {row['ln_evidence']:.1f}, "
+    facts += f"\u03c7\u00b2 {row['chi2']:.0f} for {row['dof']:.0f}"
+    axes.set_title(f"{model.name}: {facts}{warnings_text(model)}", fontsize=8, loc="left", color=colour, pad=2)
+    axes.tick_params(labelsize=8)
+
+
+def fits_figure(view: PosteriorView) -> Figure:
+    factor, unit = (100, "%") if view.fractional else flux_scale(float(np.median(abs(view.data))), view.flux_unit)
+    names = ("q", "u", "Fraction") if view.fractional else ("Q", "U", "P")
+    lambda_sq, guide, lines = view.lambda_sq_m2, view.models[0].curves.mean(0), -(-len(view.models) // 2)
+    figure = new_figure(11, 5.4 + 1.05 * lines)
+    panels = figure.subplots(2 + lines, 2, sharex=True, height_ratios=[2.8, 2.8, *[0.8] * lines]).ravel()
+
+    def quantities(values: np.ndarray) -> list[np.ndarray]:
+        return [factor * values.real, factor * values.imag, factor * abs(values), _angle_deg(values, guide)]
+
+    errors = [*[factor * view.sigma] * 3, np.degrees(view.sigma / (2 * abs(guide))).clip(0, 90)]
+    labels = [*(f"{name} ({unit})" if unit else name for name in names), "Angle (deg)"]
+    for axes, values, error, label in zip(panels, quantities(view.data), errors, labels, strict=False):
+        _points(axes, lambda_sq, values, error)
+        axes.set_ylabel(label)
+    for rank, model in enumerate(view.models):
+        colour, order = _COLOURS[rank % len(_COLOURS)], 2 + 1 / (1 + rank)
+        for axes, curves in zip(panels, quantities(model.curves), strict=False):
+            low, middle, high = np.percentile(curves, _BAND_PERCENTILES, 0)
+            axes.fill_between(lambda_sq, low, high, color=colour, alpha=0.25, lw=0, zorder=order)
+            axes.plot(lambda_sq, middle, color=colour, lw=0.8 if rank else 1.6, zorder=order)
+        _draw_residuals(panels[4 + rank], view, model, colour)
+    for axes in panels[4::2]:
+        axes.set_ylabel("Residual (\u03c3)", fontsize=8)
+    shown = 4 + len(view.models)
+    for axes in panels[shown - 2 : shown]:
+        axes.set_xlabel(_LAMBDA_SQ_LABEL)
+        axes.tick_params(labelbottom=True)
+    for axes in panels[shown:]:
+        axes.remove()
+    figure.suptitle(
+        f"{view.title}: 68% bands, and residuals in {names[0]} (dots) and {names[1]} (crosses)", parse_math=False
+    )
+    return figure
+
+
+def draw_posterior(gallery: Gallery, number: int, view: PosteriorView) -> None:
+    gallery.save(f"qufit_{number}", fits_figure(view), f"{view.title}: the QU-fits, the likeliest first.")
+    gallery.save(f"corner_{number}", corner_figure(view, view.models[0]), f"{view.title}: the likeliest posterior.")

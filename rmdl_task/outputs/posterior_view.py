@@ -1,0 +1,86 @@
+"""One spectrum's QU-fits made again with many more samples, which runs do not keep."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from ..analysis.detection import Detector
+from ..analysis.qu_fitting.fitter import Fitter, Group, ModelFit
+from ..analysis.qu_fitting.table import PARAMETERS, Tabulation
+from ..analysis.recipe import Recipe
+from ..analysis.results import on_host
+from ..faraday.sampling.sampler import Effort
+from .views import Chosen
+
+_EFFORT = Effort(effective=4000, draws=4000, blocks=7)
+_CURVE_EVERY = 16  # of the draws: 250 curves give a band's edges to a tenth of its width
+
+
+@dataclass(frozen=True, eq=False)
+class ModelView:
+    name: str
+    row: np.void  # as in qufit.fits
+    samples: dict[str, np.ndarray]  # (draw) for each free parameter, named as in that table
+    curves: np.ndarray  # (draw, channel): complex, like `PosteriorView.data`
+
+
+@dataclass(frozen=True, eq=False)
+class PosteriorView:
+    """The channels are those that were fitted."""
+
+    title: str
+    flux_unit: str
+    fractional: bool  # whether the data are over the model of Stokes I, or else in the flux unit
+    lambda_sq_m2: np.ndarray
+    data: np.ndarray  # Q + iU. Where there is leakage or an artefact, data and models both lose their part at RM 0
+    sigma: np.ndarray
+    models: list[ModelView]  # the likeliest first
+
+
+def _samples(fit: ModelFit, has_stokes_i: bool) -> dict[str, np.ndarray]:
+    unwanted = {"pol_int0" if has_stokes_i else "p0", *["index"] * (fit.model.index == "tied")}
+    found = {
+        f"{name}_{k + 1}": fit.draws.values[name][0, k]
+        for k in range(fit.model.count)
+        for name in PARAMETERS
+        if name not in unwanted and not (name == "index" and fit.model.index == "common" and k)
+    } | {"sigma_screen": fit.draws.sigma_screen[0]}
+    # Draws come sorted by their kernel, which a trace plot would show as a drift.
+    order = np.random.default_rng(0).permutation(_EFFORT.draws)
+    return {name: draws[order] for name, draws in found.items() if np.isfinite(draws).all()}
+
+
+def _whitened_curves(group: Group, fit: ModelFit) -> np.ndarray:
+    some = (part[..., ::_CURVE_EVERY] for part in (fit.posterior.points, fit.posterior.amplitude))
+    return on_host(torch.complex(*group.likelihood.on_channels(fit.model, *some)[0]).T)
+
+
+@torch.inference_mode()
+def posterior_view(chosen: Chosen) -> PosteriorView | None:
+    """None if the spectrum is blank. Its run must have had the `qufit` stage."""
+    setup, batch = replace(chosen.setup, threshold=0.0), Recipe.corrected(chosen.batch)
+    detector = Detector(setup)
+    results = detector.survey(batch)
+    if not (detections := detector.fit(batch, results)):
+        return None
+    fitter = Fitter(setup, detector.instrument)
+    (group,) = fitter.groups(detections[0], batch, results.detected, _EFFORT)
+    table, fits = Tabulation(group, fitter.choices), dict(group.fits)
+    for name, fit in fits.items():
+        table.add(name, fit)
+    table.finish()
+
+    spectra = group.likelihood.spectra
+    used = on_host(spectra.weight[:, 0] != 0)
+    sigma = batch.sigma[used, 0] * (1 if spectra.inflation is None else float(spectra.inflation.sqrt()))
+    scale = 1 / on_host(spectra.weight[:, 0])[used] if group.has_stokes_i else sigma
+    data = on_host(torch.complex(*spectra.data[..., 0]))[used]
+    ranked = sorted(zip(fits.items(), table.rows[0], strict=True), key=lambda pair: -pair[1]["ln_evidence"])
+    curves = {name: _whitened_curves(group, fit)[:, used] for name, fit in fits.items()}
+    models = [
+        ModelView(name, row, _samples(fit, group.has_stokes_i), curves[name] * scale) for (name, fit), row in ranked
+    ]
+    error = abs(scale) / (1 if spectra.inflation is None else float(spectra.inflation.sqrt()))
+    lambda_sq_m2 = setup.band.lambda_sq_m2[used]
+    return PosteriorView(chosen.title, chosen.unit, group.has_stokes_i, lambda_sq_m2, data * scale, error, models)
