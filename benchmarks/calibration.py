@@ -23,7 +23,7 @@ def reliability(network, seed, folder):
     for _ in range(200):
         instrument = random_instrument(rng, cases.CPU)
         truth = simulate(instrument, fast.POPULATION, 500, draw)
-        first = fit_thin(instrument, truth.spectra)
+        first = truth.fitted(instrument)
         true_class = torch.where(truth.thick, 3, 1 + truth.present[1])
         parts.append(
             torch.stack(

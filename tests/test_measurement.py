@@ -235,6 +235,15 @@ def test_a_noise_file_that_is_a_fifth_off_is_reported(factor, reported, caplog):
     assert ("times what noise_file" in caplog.text) == reported
 
 
+def test_a_field_of_bright_blends_is_not_taken_for_a_wrong_noise_file(caplog):
+    rng = np.random.default_rng(18)
+    rm = rng.uniform(-80, 80, 400) + np.array([[0], [1]]) * rng.uniform(10, 45, 400)
+    signal = sum(60 * component(MGCLS, part, rng.uniform(0, 3, 400)) for part in rm) + noise(rng, 12, 400)
+    Path("noise.txt").write_text("1\n" * 12)
+    run(**write(signal.reshape(12, 20, 20), None, MGCLS), noise_file="noise.txt")
+    assert "times what noise_file" not in caplog.text
+
+
 @pytest.mark.parametrize(("unit", "factor"), [("Jy/beam", 1), ("", 1), ("Q/I", 1), ("%", 100)])
 def test_cubes_of_fractions_give_what_their_fluxes_give(unit, factor):
     polarisation, total = point_source()

@@ -24,6 +24,7 @@ _LEVEL_SHARE = 0.04  # by which the steps may still grow from one lag to the nex
 _LEAST_FIRST_STEP = 0.08  # of the level: Hanning smoothing gives 0.33, and twice 0.2
 _LEAST_LEVEL = 0.25  # of the stated variance
 _LEAST_PAIRS, _PAIRS_FOR_A_LEVEL = 30, 1000  # for a step's variance to 25%, and for an rms to 3%
+_BLENDS_LEVEL = 2.0  # in variance: on few channels, sources that all leave more are more likely bright blends
 _LEAST_PLAIN_SHARE = 0.5  # a lesser share may be blends, whose power is spread over several depths
 
 
@@ -121,7 +122,9 @@ def scatter_ratio(band: Band, values: np.ndarray, sigma: np.ndarray) -> float:
     level, scatter = (power.sum(0) / dof)[plain], (2 * band.covariance.redundancy / dof[plain]).sqrt()
     level = level / (1 - scatter.square() / 3)  # from the median of chi^2 to its mean
     # Blends that passed for plain can only raise it, so the quieter samples must bear out a high level.
-    return min(float(level.median()), max(float((level * scatter.exp()).quantile(0.16)), 1.0)) ** 0.5
+    found = min(float(level.median()), max(float((level * scatter.exp()).quantile(0.16)), 1.0))
+    only_sources = not instrument.binning and (plain & ~source).float().mean() < _LEAST_PLAIN_SHARE
+    return 1.0 if only_sources and found > _BLENDS_LEVEL else found**0.5
 
 
 def with_correlation(band: Band, values: np.ndarray, sigma: np.ndarray) -> Band:
