@@ -8,6 +8,7 @@ import torch
 
 from ..band import Band
 from ..batched import where
+from ..fitting.greedy import fit_screen
 from ..fitting.instrument import ENOUGH_CHANNELS, Instrument
 from ..fitting.thin_fit import fit_thin
 from ..spectra import Spectra
@@ -103,7 +104,7 @@ def measure_correlation(band: Band, values: np.ndarray, sigma: np.ndarray, level
 
 
 def scatter_ratio(band: Band, values: np.ndarray, sigma: np.ndarray) -> float:
-    """The noise of empty sky and of what thin sources leave, over `sigma`; 1 if those are too few to tell."""
+    """The noise of empty sky and of what single sources leave, over `sigma`; 1 if those are too few to tell."""
     values, sigma = _sample(values, sigma)
     if _steps(band, values, 1)[1] < _PAIRS_FOR_A_LEVEL:
         return 1.0
@@ -112,8 +113,10 @@ def scatter_ratio(band: Band, values: np.ndarray, sigma: np.ndarray) -> float:
     source, dof = holds_source(search, spectra)[0], 2 * spectra.channels
     if len(rows := where(source)):
         thin = fit_thin(instrument, spectra.take(rows))
-        spectra.data[..., rows] = thin.fit.residual * thin.spectra.noise / spectra.noise[rows]
-        dof[rows] -= 4 * instrument.response.depth_variance(thin.depth)
+        spectra.data[..., rows] = (
+            fit_screen(instrument, thin.spectra, thin.fit).residual * thin.spectra.noise / spectra.noise[rows]
+        )
+        dof[rows] -= 4.5 * instrument.response.depth_variance(thin.depth)  # a width is 0 half the time
     power = spectra.data.square().sum(0)
     typical = power.where(power > 0, torch.nan).nanmedian(0).values / (2 * math.log(2))
     plain = ~holds_source(search, spectra, removed=2)[0] & (power.amax(0) < 2 * outlier_chi2(len(band)) * typical)
