@@ -29,7 +29,8 @@ _TILES_A_WORKER = 4  # so that few stand idle while the last tiles finish
 _DASK_WORKERS = 256
 # Voxels a tile: below the first, the cost of each step's call shows; above the second, nothing more is gained.
 _CPU_TILE_VOXELS, _GPU_TILE_VOXELS = (2**17, 2**21), (2**22, 2**25)
-_LARGEST_TILE_FLOOR = 2**14  # spectra, so that with many channels a tile's detections still fill a batch
+# Spectra whose detections fill a batch. A fit to fewer takes little less time, so a small field has fewer tiles.
+_FULL_BATCH_TILE, _FEWEST_TILES = 2**15, 8
 _RMCLEAN_TILE = 2**11  # spectra; RMCLEAN takes a millisecond for each, so even this many are worth a worker
 _QUFIT_TILE_FITS = 2**12  # of one component, which take a few seconds; a sum costs the square of its terms
 _VOXEL_BYTES, _PRODUCT_COPIES = 64, 5  # at the peak of reading and detection, and of writing
@@ -59,9 +60,11 @@ def tile_size(settings: Settings, setup: Setup, products: list[Product], spectra
         ideal, largest = (voxels / channels for voxels in _GPU_TILE_VOXELS)
         smallest = max(smallest, min(ideal, spectra / workers))
     wanted = spectra / max(_TILES_WANTED, _TILES_A_WORKER * workers)
+    if "rmclean" not in setup.stages and not settings.scheduler:
+        wanted = max(wanted, min(_FULL_BATCH_TILE, spectra / max(_FEWEST_TILES, workers)))
     product_bytes = sum(product.bytes_each(len(setup.depths_radm2)) for product in products)
     fitting = setup.batch_bytes / (_VOXEL_BYTES * channels + _PRODUCT_COPIES * product_bytes)
-    return int(max(1, min(fitting, np.clip(wanted, smallest, max(largest, _LARGEST_TILE_FLOOR)))))
+    return int(max(1, min(fitting, np.clip(wanted, smallest, max(largest, _FULL_BATCH_TILE)))))
 
 
 def _model_store(settings: Settings, setup: Setup) -> ModelStore:

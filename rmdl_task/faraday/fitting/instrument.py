@@ -24,6 +24,9 @@ _MAX_OUTER_DEPTH = 3000.0  # resolutions; bounds the cost of looking beyond the 
 # How often noise may add a far component, which would also drag the mean RM, and a near one.
 SPURIOUS_FAR_RATE, SPURIOUS_NEAR_RATE = 0.001, 0.005
 NEAR = 1.0  # resolutions
+# A close component hides most of its chi^2 from the residual's peak, so a peak with the first share of the threshold
+# is worth a try. Beyond the first sidelobes it hides little, and needs the second.
+TRIAL_SHARE_CLOSE, TRIAL_SHARE_APART, CLOSE = 0.42, 0.7, 1.6
 WIDTH_CHI2 = 6.0  # the price of a width, which noise pays for a thin source in 0.7% of spectra
 ENOUGH_CHANNELS = 6  # for two components and their widths
 

@@ -11,7 +11,7 @@ from ..models import THIN
 from ..spectra import Spectra
 from ..stokes_i import TotalIntensity
 from .greedy import fit_screen
-from .instrument import WIDTH_CHI2, Instrument
+from .instrument import CLOSE, TRIAL_SHARE_APART, TRIAL_SHARE_CLOSE, WIDTH_CHI2, Instrument
 from .least_squares import covariance, minimise
 from .scores import RIPPLE_FLOOR, excess_variance
 from .thin_fit import ThinFit, fit_thin
@@ -86,8 +86,9 @@ def fit_leakage(
     """
     assert spectra.leakage_ceiling is not None
     threshold, reach = instrument.far_threshold, spectra.leakage_ceiling / spectra.noise
-    unexplained = thin.fit.chi2 > threshold + 1.5 * thin.spectra.channels  # the other 0.5 allows for chance
-    rows = where((reach.square() > threshold) & unexplained & (thin.leftover.snr.square() > threshold / 3))
+    near = (thin.leftover.depth - spectra.response.instrumental_depth).abs() < CLOSE
+    telling = thin.leftover.snr.square() > threshold * torch.where(near, TRIAL_SHARE_CLOSE, TRIAL_SHARE_APART)
+    rows = where((reach.square() > threshold) & telling)
     if not len(rows):
         return rows, thin.take(rows), spectra.noise.new_zeros(2, 0)
     spectra, total, thin = spectra.take(rows), total.take(rows), thin.take(rows)

@@ -12,7 +12,7 @@ from ..models import SCREEN, THIN
 from ..models.source_model import SourceModel
 from ..search import Peak
 from ..spectra import Spectra
-from .instrument import NEAR, WIDTH_CHI2, Instrument
+from .instrument import CLOSE, NEAR, TRIAL_SHARE_APART, TRIAL_SHARE_CLOSE, WIDTH_CHI2, Instrument
 from .least_squares import Fit
 from .measure import Components, measure, screen_dispersion
 from .scores import excess_variance, misfit
@@ -20,9 +20,6 @@ from .unresolved import blend_variance
 
 _INDEX_CHI2 = 6.6  # the price of each further index, which noise pays in 1% of spectra
 _HANDOVER_CHI2 = 10.0  # over which the moments pass from one model to the next: odds of e^5
-# A close component hides most of its chi^2 from the residual's peak, so a peak with the first share of the threshold
-# is worth a try. Beyond the first sidelobes it hides little, and needs the second.
-_TRIAL_SHARE_CLOSE, _TRIAL_SHARE_APART, _CLOSE = 0.42, 0.7, 1.6
 _TRIAL_MISFIT_SIGMA = 2.5  # 0.6% of right models
 
 
@@ -59,13 +56,13 @@ class Selection:
     def needs_component(self, pixels: Tensor, spectra: Spectra, fit: Fit, leftover: Peak) -> Tensor:
         """Whether the residual, whose highest peak is `leftover`, could hold a component that passes the threshold."""
         floor, instrument = self.floor[pixels], self.instrument
-        close = (fit.parameters[: len(fit.amplitude)] - leftover.depth).abs().amin(0) < _CLOSE
+        close = (fit.parameters[: len(fit.amplitude)] - leftover.depth).abs().amin(0) < CLOSE
         threshold = floor.clamp_min(instrument.far_threshold)
         # Were the range wide, the price of a far component would say nothing of a close one.
         least = torch.where(
             close,
-            _TRIAL_SHARE_CLOSE * floor.clamp_min(min(instrument.far_threshold, 1.5 * instrument.near_threshold)),
-            _TRIAL_SHARE_APART * threshold,
+            TRIAL_SHARE_CLOSE * floor.clamp_min(min(instrument.far_threshold, 1.5 * instrument.near_threshold)),
+            TRIAL_SHARE_APART * threshold,
         )
         poor = misfit(spectra, fit) > _TRIAL_MISFIT_SIGMA
         return (leftover.snr.square() > least) | (poor & (fit.chi2 > threshold))

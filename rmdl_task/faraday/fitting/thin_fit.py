@@ -22,6 +22,7 @@ _RIVAL_SHARE = 0.8  # of the peak's power: a template with the wrong index or de
 # The misfit from which depths beyond the range are searched. With few channels a sidelobe can fit almost well, so
 # 7% of right fits are searched. With many, the search is dear but sidelobes are low, and 0.05% is enough.
 _OUTER_MISFIT_SIGMA_FEW, _OUTER_MISFIT_SIGMA_MANY, _MANY_CHANNELS = 1.5, 3.3, 100
+_BESIDE_SIDELOBE = 0.4  # the power that the fit of a sidelobe leaves, over its own, even if that is 85% of the peak
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,10 @@ def beyond_range(instrument: Instrument, first: ThinFit) -> Tensor:
     spectra = first.spectra
     outside = first.depth.abs() > instrument.max_depth
     telling = _OUTER_MISFIT_SIGMA_FEW if len(instrument.band) < _MANY_CHANNELS else _OUTER_MISFIT_SIGMA_MANY
-    suspects = where(misfit(spectra, first.fit) > telling)
+    poor = misfit(spectra, first.fit) > telling
+    if len(instrument.band) >= _MANY_CHANNELS:
+        poor &= first.fit.chi2 - 2 * spectra.channels > _BESIDE_SIDELOBE * first.snr.square()
+    suspects = where(poor)
     if len(suspects):
         part = spectra.take(suspects)
         peak = instrument.outer_search.peak(part.data, part.weight, part.common)

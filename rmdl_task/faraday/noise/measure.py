@@ -25,6 +25,7 @@ from .model import NoiseModel, Samples, smooth_map
 MIN_SAMPLES = 30  # for an rms to 13%
 _SOURCE_CHANCE = 0.01  # that pure noise is taken for a source; the test is free of scale, so this biases nothing
 _EMISSION_EXCESS = 1.06**2  # in variance; a more elaborate estimate is used only if it is lower by this much
+_NO_EMISSION = 1.03  # if projection gains less in every block, differences would not be used either
 _MAX_SEARCH_RESOLUTIONS = 150  # bounds the time; the median resists the few sources beyond
 _PATCH_VARIANCE, _MIN_PATCH_SAMPLES = 6.0, 20  # 7 sigma for so few samples
 
@@ -118,16 +119,15 @@ def _channel_sigma(power: np.ndarray, block_variance: np.ndarray) -> np.ndarray:
 
 def _noise_power(samples: Samples, remover: _SourceRemover, sigma: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each block the plainest estimate that emission has not inflated, and its variance over sigma^2."""
-    power = np.stack(
-        [
-            remover.masked(samples.values, sigma),
-            remover.projected(samples.values, sigma),
-            remover.projected(samples.differences, sigma),
-        ]
-    )
     # Where most samples hold a source, the rest hold faint ones.
     enough = np.maximum(MIN_SAMPLES, 0.6 * np.isfinite(samples.values).sum((0, 3)))[..., None]
-    variance = np.stack([_block_variance(part / sigma[:, None, None, None] ** 2, enough) for part in power])
+    estimates = [remover.masked(samples.values, sigma), remover.projected(samples.values, sigma)]
+    levels = [_block_variance(part / sigma[:, None, None, None] ** 2, enough) for part in estimates]
+    if (levels[0] <= _NO_EMISSION * levels[1]).all():
+        return estimates[0], levels[0]
+    estimates.append(remover.projected(samples.differences, sigma))
+    levels.append(_block_variance(estimates[2] / sigma[:, None, None, None] ** 2, enough))
+    power, variance = np.stack(estimates), np.stack(levels)
     chosen = (variance <= _EMISSION_EXCESS * np.fmin.reduce(variance)).argmax(0)
     best, variance = (
         np.take_along_axis(power, chosen[None, None, ..., None], 0)[0],
