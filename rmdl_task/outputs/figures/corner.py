@@ -49,7 +49,7 @@ def corner_figure(view: PosteriorView, model: ModelView) -> Figure:
     )
     units = {name: parameter_unit(name, view.flux_unit).replace(DEPTH, DEPTH_LABEL) for name in names}
     for row, column in zip(*np.tril_indices(count), strict=True):
-        axes, across, up = figure.add_subplot(grid[row, column]), names[column], names[row]
+        axes, across, up = figure.add_subplot(grid[int(row), int(column)]), names[column], names[row]
         edges = _edges(model.samples[across])
         if row == column:
             axes.stairs(np.histogram(model.samples[across], edges)[0], edges, color=UNET, lw=1.2)
