@@ -36,12 +36,19 @@ RM_TOOLS_COUNT = 4000  # sigma_add takes tens of milliseconds a source
 
 def rm_tools_scores(spectra, table):
     from rmdl_task.analysis.rm_tools.complexity import second_moment_radm2, sigma_add
+    from rmdl_task.analysis.rm_tools.hogbom import Loop
     from rmdl_task.analysis.rm_tools.rmclean import rmclean
     from rmdl_task.analysis.rm_tools.synthesis import Synthesis, Weighted
 
     data = table.polarisation.T.cpu().numpy()
     sigma, synthesis = np.broadcast_to(table.channel_noise.cpu().numpy(), data.shape), Synthesis(POSSUM_EARLY, 100, 0.5)
-    cleaned = rmclean(synthesis, Weighted.of(data.real, data.imag, sigma), spectra.noise.cpu().numpy(), 3, 0.1, 1000)
+    cleaned = rmclean(
+        synthesis,
+        Weighted.of(data.real, data.imag, sigma),
+        spectra.noise.cpu().numpy(),
+        Loop(3, 0.1, 1000),
+        every_depth=True,
+    )
     peaks = np.stack([cleaned.maps[name] for name in ("ampPeakPIfitEff", "polAngle0Fit_deg", "phiPeakPIfit_rm2")], 1)
     return {
         "sigma_add": torch.tensor(

@@ -39,12 +39,15 @@ def as_arrays(found, spectrum):
 
 
 def rmclean_method(case):
+    from rmdl_task.analysis.rm_tools.hogbom import Loop
     from rmdl_task.analysis.rm_tools.rmclean import rmclean
     from rmdl_task.analysis.rm_tools.synthesis import Synthesis, Weighted
 
     data = case.data.numpy()
     spectra = Weighted.of(data.real, data.imag, np.ones(data.shape, np.float32))
-    cleaned = rmclean(Synthesis(case.band, case.phi_max, 1), spectra, np.ones(data.shape[1]), 3, 0.1, 1000)
+    cleaned = rmclean(
+        Synthesis(case.band, case.phi_max, 1), spectra, np.ones(data.shape[1]), Loop(3, 0.1, 1000), every_depth=True
+    )
     names = {"rm": "phiPeakPIfit_rm2", "rm_err": "dPhiPeakPIfit_rm2", "pol_int": "ampPeakPIfitEff"}
     names |= {"pol_angle": "polAngle0Fit_deg", "pol_angle_err": "dPolAngle0Fit_deg"}
     return {name: cleaned.maps[key][None] for name, key in names.items()} | {"spectrum": cleaned.components[:EXAMPLES]}

@@ -32,6 +32,14 @@ def write(polarisation=None, total=None, band=BAND):
     return write_mock_cubes(Path(), band, polarisation, total)
 
 
+def columns(rm=40.0, second=0.0, flux=0.05):
+    """A text spectrum in RM-Tools' order."""
+    data = flux * (component(BAND, rm, 0.5) + second * component(BAND, rm + 80))[:, 0] + 1e-3 * noise(
+        np.random.default_rng(0), len(BAND)
+    )
+    return np.c_[BAND.freq_hz, np.full(len(BAND), 0.5), data.real, data.imag, np.full((len(BAND), 3), 1e-3)]
+
+
 def busy_field(size, lit_share=0.3, seed=0):
     """MGCLS cubes with scattered single and double sources."""
     rng, count = np.random.default_rng(seed), size * size

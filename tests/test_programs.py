@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from astropy.io import fits
-from fields import RM, X, Y, run, set_cards, write
-from test_spectra import columns
+from fields import RM, X, Y, columns, run, set_cards, write
 
 from rmdl_task.parset.external import stimela_cab
 

@@ -5,8 +5,7 @@ import polspectra
 import pytest
 from astropy.io import fits
 from astropy.table import Table
-from fields import BAND, SIGMA, busy_field, refusal, run
-from signals import component, noise
+from fields import BAND, SIGMA, busy_field, columns, refusal, run
 
 import rmdl_task
 from rmdl_task.cli import tools
@@ -15,13 +14,6 @@ from rmdl_task.faraday.flags import Flag
 from rmdl_task.faraday.telescopes import MGCLS
 from rmdl_task.inputs.tables import open_spectra
 from rmdl_task.outputs.table_sink import TableSink
-
-
-def columns(rm=40.0, second=0.0, flux=0.05):
-    data = flux * (component(BAND, rm, 0.5) + second * component(BAND, rm + 80))[:, 0] + 1e-3 * noise(
-        np.random.default_rng(0), len(BAND)
-    )
-    return np.c_[BAND.freq_hz, np.full(len(BAND), 0.5), data.real, data.imag, np.full((len(BAND), 3), 1e-3)]
 
 
 def test_each_spectrum_gets_a_row_with_its_own_band():
