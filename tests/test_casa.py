@@ -75,7 +75,8 @@ for name in "IQU":
 files = rmdl(stokes_i="I.image", stokes_q="Q.image", stokes_u="U.image", phi_max=300, galactic_rm=5.0, write_cubes=True,
              stages=["rmclean", "unet", "cnn"], plots=False, region=[0, 0, 35, 29], workers=2)
 tables = ("catalogue", "catalogue_components", "unet_components")
-highest = {name: imstat(path)["max"][0] for name, path in files.items() if path[-4:] == "fits" and name not in tables}
+images = {name: path for name, path in files.items() if path[-4:] == "fits" and name not in tables}
+highest = {name: max(imstat(path)["max"], default=None) for name, path in images.items()}
 tool = image()
 tool.open(files["FDF_clean_tot"])
 peak = tool.toworld(imstat(files["FDF_clean_tot"])["maxpos"].tolist())["numeric"][2]
@@ -86,7 +87,10 @@ json.dump({"files": files, "max": highest, "peak": peak}, open("found.json", "w"
     products = Products(files=found["files"])
     assert_source(products)
     assert set(found["max"]) == {name for name, product in PRODUCTS.items() if "qufit" not in product.needs}
-    for name, value in found["max"].items():
+    blank = {name for name, value in found["max"].items() if value is None}
+    assert blank == {"outlier_freq", "leakage_frac"}
+    for name in found["max"].keys() - blank:
+        value = found["max"][name]
         assert value == pytest.approx(float(np.nanmax(products[name])), rel=1e-5), name
     assert found["peak"] == pytest.approx(RM, abs=2)
     assert "Finished" in next(Path().glob("casa-*.log")).read_text()

@@ -23,7 +23,7 @@ from .proposals import ARCHITECTURE, KIND, Proposals, first_map, network_inputs,
 
 POPULATION = Population(count_odds=(0.2, 0.35, 0.3, 0.1, 0.05), thick_chance=0.3, slight_width=0.35, snr_range=(8, 800))
 ADAPTATION = Schedule(epochs=6, batch=256, learning_rate=3e-4)
-ADAPTATION_EXAMPLES = 60_000  # about 40 s on one core
+ADAPTATION_EXAMPLES = 60_000  # about a minute on one core
 MISFIT_WEIGHT = 0.1  # beta of the paper's Eq. 6, for a misfit that is ln(1 + reduced chi^2)
 
 
