@@ -51,7 +51,7 @@ class Detector:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.device = setup, choose_device(setup.device)
         self.instrument = Instrument(setup.band, setup.phi_max_radm2, self.device, setup.instrumental_rm_radm2)
-        self._noise_at_zero = self.instrument.response.depth_variance(torch.zeros((), device=self.device)).sqrt()
+        self._noise_at_zero = self.instrument.response.variance_at_zero**0.5
         channels, dense = len(setup.band), setup.write_cubes or setup.presets["unet"] == "paper"
         fitted = BINS if self.instrument.binning else channels
         bytes_each = max(_CHANNEL_BYTES * fitted, _BINNED_CHANNEL_BYTES * channels) + _NETWORK_BYTES

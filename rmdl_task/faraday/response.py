@@ -91,6 +91,11 @@ class Response(PerPixel):
         phase = 2 * self.instrumental_depth * self.offset
         return torch.stack([shape * phase.cos(), shape * phase.sin()])
 
+    @property
+    def variance_at_zero(self) -> float | Tensor:
+        """`depth_variance` at depth 0, where artefacts and leakage lie."""
+        return 1.0 if self.variance_by_depth is None else self.variance_by_depth[1][0]
+
     def depth_variance(self, depth: Tensor) -> Tensor:
         """The variance of the Faraday spectrum's noise at these depths, over that for independent channels."""
         if self.variance_by_depth is None:

@@ -86,7 +86,7 @@ class Spectra(PerPixel):
     def with_common(self, shape: Tensor) -> "Spectra":
         """Allowing for an instrumental term, whose whitened rms in Q and in U is `shape` (channel, pixel)."""
         size = shape.square().sum(0).clamp_min(1e-12)
-        left = (1 + size / self.response.depth_variance(size.new_zeros(()))).rsqrt()
+        left = (1 + size / self.response.variance_at_zero).rsqrt()
         common = self.response.instrumental(shape * ((1 - left) / size).sqrt())
         return replace(self, data=without_common(self.data, common), common=common)
 

@@ -88,8 +88,7 @@ def _fit_power_law(spectra: Spectra, values: Tensor, sigma: Tensor) -> tuple[Tot
         member = functional.one_hot(block).T.to(values.dtype)
         information = member @ weight
         blocks = ((member @ (weight * (values - model))).square() / information.clamp_min(1e-20)).sum(0)
-        at_origin = response.depth_variance(level.new_zeros(()))
-        rough |= misfit_sigma(blocks / at_origin, information.sign().sum(0) - 2) > _ROUGH_SIGMA
+        rough |= misfit_sigma(blocks / response.variance_at_zero, information.sign().sum(0) - 2) > _ROUGH_SIGMA
     flux, flux_err, index, index_err, curvature = found
     confused = (missed - 2 * dof > _CONFUSING_SNR**2) & (rough | ~detected)
     return TotalIntensity(

@@ -62,11 +62,14 @@ class Instrument:
         """The sum of these terms, bounded by this band and range."""
         return SourceModel(terms, self.limits, own_indices)
 
-    def peak(self, spectra: Spectra, data: Tensor) -> Peak:
-        """The highest peak of `data`, a residual of `spectra`: anywhere in the range, or within reach if binned."""
+    def peak(self, spectra: Spectra, data: Tensor, outer: bool = False) -> Peak:
+        """The highest peak of `data`, a residual of `spectra`: anywhere in the range, or within reach if binned.
+
+        With `outer`, the range is that of `outer_search`.
+        """
         if self.binning and isinstance(spectra.response, BinnedResponse):
             return self.binning.peak(spectra, data)
-        found = self.search.peak(data, spectra.weight, spectra.common)
+        found = (self.outer_search if outer else self.search).peak(data, spectra.weight, spectra.common)
         return found if spectra.inflation is None else Peak(found.depth, found.snr * spectra.inflation.sqrt())
 
     @cached_property

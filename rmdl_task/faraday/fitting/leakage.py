@@ -98,8 +98,8 @@ def fit_leakage(
 
     # What the common term leaves of itself is its amplitude in units of its prior, which is the limit.
     unit = spectra.response.instrumental(shape / shape.square().sum(0).sqrt())
-    at_origin = spectra.response.depth_variance(reach.new_zeros(()))
-    of_limit = torch.stack(inner(unit, beside.fit.residual)) * beside.spectra.noise / spectra.noise / at_origin.sqrt()
+    at_origin = spectra.response.variance_at_zero
+    of_limit = torch.stack(inner(unit, beside.fit.residual)) * beside.spectra.noise / spectra.noise / at_origin**0.5
     cost = beside.fit.cost * (beside.spectra.noise / thin.spectra.noise).square()
     excess = excess_variance(beside.spectra, beside.fit) * (beside.spectra.noise / thin.spectra.noise).square()
     excess = torch.maximum(excess, at_origin * (spectra.noise / thin.spectra.noise).square())

@@ -126,8 +126,7 @@ def beyond_range(instrument: Instrument, first: ThinFit) -> Tensor:
     suspects = where(poor)
     if len(suspects):
         part = spectra.take(suspects)
-        peak = instrument.outer_search.peak(part.data, part.weight, part.common)
-        snr_sq = peak.snr.square() * (1 if part.inflation is None else part.inflation)
-        brighter = snr_sq > first.snr[suspects].square() + _AMBIGUOUS_CHI2
+        peak = instrument.peak(part, part.data, outer=True)
+        brighter = peak.snr.square() > first.snr[suspects].square() + _AMBIGUOUS_CHI2
         outside[suspects] |= brighter & (peak.depth.abs() > instrument.max_depth)
     return outside

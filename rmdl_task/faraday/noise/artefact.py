@@ -47,7 +47,7 @@ def measure_artefact(
     def at_zero(spectra: Spectra, index: float) -> Tensor:
         shape = spectra.weight * (index * response.log_freq).exp()
         power = (spectra.data * shape).sum(1).square().sum(0) / shape.square().sum(0)
-        return power / response.depth_variance(power.new_zeros(()))
+        return power / response.variance_at_zero
 
     least = max(_LEAST_SAMPLES, _LEAST_EMPTY_SHARE * usable.sum())
     if (usable & dark).sum() < least:
@@ -59,7 +59,7 @@ def measure_artefact(
         return none
 
     # Sources are what stands out from noise that has such an artefact.
-    shape = (variance * response.depth_variance(torch.zeros(()))).sqrt() * (index * response.log_freq).exp()
+    shape = (variance * response.variance_at_zero) ** 0.5 * (index * response.log_freq).exp()
     limit = band.false_alarm_snr(instrument.phi_max_radm2, _SOURCE_RATE)
     empty = at_zero(pixels, index) < -2 * math.log(_SOURCE_RATE) * _MOST_LARGE_SCALE * variance
     for spectra in (pixels, steps):
@@ -74,5 +74,5 @@ def measure_artefact(
     if real or variance < 1 + _LEAST_EXCESS or _variance(at_zero(pixels, index)) > _MOST_LARGE_SCALE * variance:
         return none
     colour = band.inverse_variance @ (2 * index * response.log_freq[:, 0]).exp().numpy()
-    size = ((variance - 1) * float(response.depth_variance(torch.zeros(()))) / colour) ** 0.5
+    size = ((variance - 1) * float(response.variance_at_zero) / colour) ** 0.5
     return replace(none, artefact=round(float(size), 3), artefact_index=index)
