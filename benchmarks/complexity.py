@@ -1,17 +1,15 @@
 """Accuracy of each test of Faraday complexity, on Table 1 of Brown et al. (2019).
 
-    python benchmarks/complexity.py fast fast_free paper likelihood rm_tools    # any of them; results are kept in --out
-    python benchmarks/complexity.py report                                      # the tables, and its Figs. 5 and 6
-    python benchmarks/complexity.py calibration                                 # `fast` on other bands, and when faint
+    python benchmarks/complexity.py fast fast_free likelihood rm_tools    # any of them; results are kept in --out
+    python benchmarks/complexity.py report                                # the tables, and its Figs. 5 and 6
+    python benchmarks/complexity.py calibration                           # `fast` on other bands, and when faint
 
-Only `rm_tools`, `report` and `calibration` need more than numpy, scipy, torch and safetensors.
+complexity_paper.py adds the `paper` preset to them. Only `rm_tools`, `report` and `calibration` need more than numpy,
+scipy, torch and safetensors.
 """
 
 import argparse
-import json
 import logging
-import time
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -65,7 +63,7 @@ def likelihood_ratio(instrument, first):
     return first.fit.cost - torch.stack([minimise(model, first.spectra, start).cost for start in starts]).amin(0)
 
 
-def make_method(name, options, device):
+def make_method(name, device):
     instrument = Instrument(POSSUM_EARLY, 100, device)
 
     def flat(spectra):
@@ -75,42 +73,53 @@ def make_method(name, options, device):
         return rm_tools_scores
     if name == "likelihood":
         return lambda spectra, _: {name: likelihood_ratio(instrument, flat(spectra))}
-    if name == "paper":
-        recipe, began = paper.ClassifierTraining(options.width, options.epochs), time.monotonic()
-        model = paper.train_paper(POSSUM_EARLY, recipe, options.seed + 1, device, options.out / "cnn.checkpoint")
-        notes = {**asdict(recipe), "minutes": (time.monotonic() - began) / 60, "history": model.card["history"]}
-        (options.out / "complexity_paper.json").write_text(json.dumps(notes))
-        operator = paper.make_operator(POSSUM_EARLY, device)
-        return lambda spectra, _: {name: paper.classify(model.network, operator, spectra)[0]}
     network = load_model(SHIPPED / "cnn.safetensors", fast.KIND, Inception, device).network
     return lambda spectra, _: {
         name: fast.classify(network, instrument, flat(spectra) if name == "fast" else fit_thin(instrument, spectra))[0]
     }
 
 
-def run_method(name, options, device):
-    method, draw, parts = make_method(name, options, device), Draw(options.seed, torch.device("cpu")), []
-    for _ in range((min(options.count, RM_TOOLS_COUNT) if name == "rm_tools" else options.count) // CHUNK):
-        table = paper.table_one(POSSUM_EARLY, CHUNK, draw)
-        data = table.polarisation.T.contiguous().to(device)
-        scores = method(
-            Spectra.whiten(
-                Response.of(POSSUM_EARLY, device), data.real, data.imag, table.channel_noise[None].to(device)
-            ),
-            table,
-        )
-        parts.append(
-            {
-                "second": table.second_amplitude,
-                "separation": table.separation_radm2,
-                "noise": table.channel_noise,
-                **scores,
-            }
-        )
-    columns = {key: torch.cat([part[key].cpu() for part in parts]).numpy() for key in parts[0]}
-    truth = {key: columns.pop(key) for key in ("second", "separation", "noise")}
-    for label, score in columns.items():
-        np.savez_compressed(options.out / f"complexity_{label}.npz", score=score, **truth)
+def test_sources(count, seed):
+    draw = Draw(seed, torch.device("cpu"))
+    return (paper.table_one(POSSUM_EARLY, CHUNK, draw) for _ in range(count // CHUNK))
+
+
+def apply(method, tables, device):
+    """For each score that the method gives, its values beside the truth."""
+    response, parts = Response.of(POSSUM_EARLY, device), []
+    for table in tables:
+        data = table.polarisation.to(device).T.contiguous()
+        scores = method(Spectra.whiten(response, data.real, data.imag, table.channel_noise[None].to(device)), table)
+        truth = {"second": table.second_amplitude, "separation": table.separation_radm2, "noise": table.channel_noise}
+        parts.append(truth | scores)
+    columns = {key: torch.cat([part[key] for part in parts]).cpu().numpy() for key in parts[0]}
+    truth = {key: columns.pop(key) for key in truth}
+    return {label: {"score": score, **truth} for label, score in columns.items()}
+
+
+def keep(results, folder):
+    for label, found in results.items():
+        np.savez_compressed(folder / f"complexity_{label}.npz", **found)
+
+
+def error_rates(found):
+    """In %: false positives and negatives at a threshold of one half, in all sources and after the paper's cuts."""
+    double = found["second"] > 0
+    kept = (found["noise"] < 0.2) & (~double | ((found["second"] > 0.1) & (found["separation"] > 2.3)))
+    wrong = (found["score"] > 0.5) != double
+    kinds = {
+        "% FP": ~double,
+        "% FN": double,
+        "% FP after the cuts": ~double & kept,
+        "% FN after the cuts": double & kept,
+    }
+    return {"% right": 100 * (~wrong).mean()} | {name: 100 * wrong[chosen].mean() for name, chosen in kinds.items()}
+
+
+def missed(found, false_positive_rate):
+    """The % of complex sources under the threshold that gives this rate."""
+    score, double = found["score"], found["second"] > 0
+    return 100 * (score[double] <= np.quantile(score[~double], 1 - false_positive_rate)).mean()
 
 
 def print_tables(results):
@@ -122,17 +131,13 @@ def print_tables(results):
     at_equal_rates = []
     for name, found in results.items():
         score, double = found["score"], found["second"] > 0
-        kept = (found["noise"] < 0.2) & (~double | ((found["second"] > 0.1) & (found["separation"] > 2.3)))
         if name.startswith(("fast", "paper")):
             wrong = (score > 0.5) != double
             counts = [f"{(~wrong & kind).sum()}, {(wrong & kind).sum()}" for kind in (~double, double)]
-            rates = [100 * wrong[chosen].mean() for chosen in (~double, double, ~double & kept, double & kept)]
-            print(
-                f"| {name} | {len(score)} | {' | '.join(counts)} | {100 * (~wrong).mean():.1f} | "
-                f"{' | '.join(f'{rate:.2f}' for rate in rates)} |"
-            )
-        missed = [100 * (score[double] <= np.quantile(score[~double], 1 - rate)).mean() for rate in (0.003, 0.01, 0.03)]
-        at_equal_rates.append(f"| {name} | {len(score)} | {' | '.join(f'{rate:.1f}' for rate in missed)} |")
+            rates = [f"{rate:.2f}" for rate in error_rates(found).values()]
+            print(f"| {name} | {len(score)} | {' | '.join(counts + rates)} |")
+        rates = [f"{missed(found, rate):.1f}" for rate in (0.003, 0.01, 0.03)]
+        at_equal_rates.append(f"| {name} | {len(score)} | {' | '.join(rates)} |")
     print(
         "\n| % of complex sources missed | Sources | At 0.3% FP | At 1% | At 3% |\n|---|---|---|---|---|",
         *at_equal_rates,
@@ -143,14 +148,12 @@ def print_tables(results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument(
-        "methods", nargs="+", choices=["fast", "fast_free", "paper", "likelihood", "rm_tools", "report", "calibration"]
+        "methods", nargs="+", choices=["fast", "fast_free", "likelihood", "rm_tools", "report", "calibration"]
     )
     parser.add_argument("--out", type=Path, default=Path("benchmark_out"))
     parser.add_argument("--device", default="auto")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=100_000, help="test sources")
-    parser.add_argument("--width", type=int, default=paper.ClassifierTraining.width, help="of `paper`")
-    parser.add_argument("--epochs", type=int, default=paper.ClassifierTraining.epochs, help="of `paper`")
     options = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     options.out.mkdir(parents=True, exist_ok=True)
@@ -172,7 +175,8 @@ def main():
 
             calibration.main(options.seed, options.out)
         else:
-            run_method(name, options, device)
+            count = min(options.count, RM_TOOLS_COUNT) if name == "rm_tools" else options.count
+            keep(apply(make_method(name, device), test_sources(count, options.seed), device), options.out)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,16 @@
 """Accuracy of each deconvolver on simulated MGCLS spectra.
 
-    python benchmarks/deconvolution.py rmclean greedy fast adapted paper    # any of them; results are kept in --out
-    python benchmarks/deconvolution.py report                               # the table and the paper's Figs. 5-8
-    python benchmarks/deconvolution.py bands                                # `fast` from LOFAR to VLA S band
+    python benchmarks/deconvolution.py rmclean greedy fast adapted    # any of them; results are kept in --out
+    python benchmarks/deconvolution.py report                         # the table and the paper's Figs. 5-8
+    python benchmarks/deconvolution.py bands                          # `fast` from LOFAR to VLA S band
 
-Only `rmclean` and `report` need more than numpy, torch and safetensors.
+deconvolution_paper.py adds the `paper` preset to them. Only `rmclean` and `report` need more than numpy, scipy, torch
+and safetensors.
 """
 
 import argparse
 import json
 import logging
-import time
-from dataclasses import asdict
 from pathlib import Path
 
 import cases
@@ -22,11 +21,10 @@ from rmdl_task.faraday import telescopes
 from rmdl_task.faraday.band import FWHM_PER_SIGMA, depth_axis_radm2
 from rmdl_task.faraday.fitting.instrument import Instrument
 from rmdl_task.faraday.fitting.thin_fit import fit_thin
-from rmdl_task.faraday.operator import FaradayOperator
 from rmdl_task.faraday.simulate.sources import Draw, Sources, observe
 from rmdl_task.networks.device import choose_device
 from rmdl_task.networks.model_file import SHIPPED, load_model
-from rmdl_task.networks.unet import fast, paper, paper_training, proposals, training
+from rmdl_task.networks.unet import fast, proposals, training
 from rmdl_task.networks.unet.cubes import model_spectrum
 from rmdl_task.networks.unet.network import UNet
 
@@ -73,33 +71,6 @@ def fitting_method(network_for, device):
         depths = torch.tensor(depth_axis_radm2(case.phi_max, case.phi_max / 256), dtype=torch.float32, device=device)
         arrays = as_arrays(found, model_spectrum(found.take(slice(EXAMPLES)), depths, case.band.lambda0_sq_m2))
         return arrays | {"channels": model_channels(arrays, case.band)}
-
-    return method
-
-
-def paper_method(options, device, notes):
-    recipe = paper_training.UNetTraining(
-        options.width, options.epochs, options.observed, options.observed // 4, options.learning_rate
-    )
-    observed = cases.table_4(Draw(options.seed + 1, cases.CPU), recipe.observed, most=3)
-    operator = FaradayOperator(observed.band, depth_axis_radm2(256, 1), device)
-    began = time.monotonic()
-    model = paper_training.train_paper(
-        operator, observed.spectra(device), recipe, options.seed, options.out / "unet.checkpoint"
-    )
-    notes.update(
-        asdict(recipe),
-        minutes=(time.monotonic() - began) / 60,
-        **{key: model.card[key] for key in ("history", "test_loss")},
-    )
-
-    def method(case):
-        operator = FaradayOperator(case.band, depth_axis_radm2(max(256, case.phi_max), 1), device)
-        spectra = case.spectra(device)
-        dense = paper.dense_spectrum(model.network, operator, spectra)
-        found = paper.read_components(dense, operator, Instrument(case.band, case.phi_max, device), spectra)
-        turn = torch.tensor(np.exp(2j * operator.depths_radm2 * case.band.lambda0_sq_m2), device=device)
-        return as_arrays(found, dense[:EXAMPLES] * turn)
 
     return method
 
@@ -199,6 +170,20 @@ def print_table(title, columns):
         print(f"| {row} | {' | '.join('' if value is None else f'{value:.3g}' for value in values)} |")
 
 
+def keep(label, found, sets, folder):
+    """Prints a method's scores on all the cases, and writes what `report` needs."""
+    path, scores = folder / f"deconvolution_{label}.json", score(found, sets)
+    path.write_text(json.dumps({"scores": scores}, indent=1))
+    kept = {
+        f"{case}/{key}": each[key][0] if key in ("rm", "fwhm") else each[key]
+        for case, each in found.items()
+        for key in ("rm", "fwhm", "spectrum", "channels")
+        if key in each
+    }
+    np.savez_compressed(path.with_suffix(".npz"), **kept)
+    print_table("", {label: scores})
+
+
 def other_bands(method, options):
     bands = {
         "LOFAR HBA, 480": telescopes.LOFAR_HBA,
@@ -227,17 +212,11 @@ def other_bands(method, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument(
-        "methods", nargs="+", choices=["rmclean", "greedy", "fast", "adapted", "paper", "report", "bands"]
-    )
+    parser.add_argument("methods", nargs="+", choices=["rmclean", "greedy", "fast", "adapted", "report", "bands"])
     parser.add_argument("--out", type=Path, default=Path("benchmark_out"))
     parser.add_argument("--device", default="auto")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=4000, help="spectra in each case")
-    parser.add_argument("--label", help="the name under which to keep the result")
-    for key in ("width", "epochs", "observed", "learning_rate"):
-        default = getattr(paper_training.UNetTraining, key)
-        parser.add_argument(f"--{key}", type=type(default), default=default, help=f"of `paper` (default {default})")
     options = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     options.out.mkdir(parents=True, exist_ok=True)
@@ -267,25 +246,8 @@ def main():
                 {label: np.load(path.with_suffix(".npz")) for label, path in results.items()}, sets, options.out
             )
         else:
-            notes = {"hardware": torch.cuda.get_device_name() if device.type == "cuda" else "CPU"}
-            method = (
-                rmclean_method
-                if name == "rmclean"
-                else paper_method(options, device, notes)
-                if name == "paper"
-                else fitting_method(networks[name], device)
-            )
-            found = {case_name: method(case) for case_name, case in sets.items()}
-            path, scores = options.out / f"deconvolution_{options.label or name}.json", score(found, sets)
-            path.write_text(json.dumps({"scores": scores, **notes}, indent=1))
-            kept = {
-                f"{case}/{key}": each[key][0] if key in ("rm", "fwhm") else each[key]
-                for case, each in found.items()
-                for key in ("rm", "fwhm", "spectrum", "channels")
-                if key in each
-            }
-            np.savez_compressed(path.with_suffix(".npz"), **kept)
-            print_table("", {name: scores})
+            method = rmclean_method if name == "rmclean" else fitting_method(networks[name], device)
+            keep(name, {case_name: method(case) for case_name, case in sets.items()}, sets, options.out)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ class FaradayOperator:
     """Acts on (spectrum, depth) and (spectrum, channel) complex tensors, with phases at lambda^2 = `lambda0_sq_m2`."""
 
     def __init__(self, band: Band, depths_radm2: np.ndarray, device: torch.device, lambda0_sq_m2: float = 0.0) -> None:
-        self.band, self.depths_radm2 = band, depths_radm2
+        self.band, self.depths_radm2, self.lambda0_sq_m2 = band, depths_radm2, lambda0_sq_m2
         short, long = band.lambda_sq_edges_m2
         samples = math.ceil(2 * np.abs(depths_radm2).max() * (long - short).max() / _TURN_PER_SAMPLE_RAD)
         # Eq. 4: the mean over the narrow channels within each wide one.
@@ -44,6 +44,15 @@ class FaradayOperator:
     def dirty(self, polarisation: Tensor, weight: Tensor) -> Tensor:
         """Plain RM synthesis, which knows nothing of channel widths."""
         return (polarisation * weight / weight.sum(1, keepdim=True)) @ self._centres.conj()
+
+    def network_input(self, polarisation: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """What both `paper` networks see, in training and in use: the dirty spectrum over its peak. Also that peak.
+
+        Stored models depend on it, so a change needs a new `FORMAT_VERSION`.
+        """
+        dirty = self.dirty(polarisation, weight)
+        peak = dirty.abs().amax(1, keepdim=True).clamp_min(1e-12)
+        return dirty / peak, peak
 
 
 def unwhiten(spectra: Spectra) -> tuple[Tensor, Tensor]:

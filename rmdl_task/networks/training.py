@@ -1,9 +1,10 @@
 """The one training loop: mini-batches, validation, the best epoch kept, and a checkpoint to resume from."""
 
+import copy
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,15 +12,16 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from .gradients import Examples, Loss, eager, replayed
 from .model_file import read_tensors, write_tensors
 
 log = logging.getLogger(__name__)
-Examples = Sequence[Tensor]  # tensors whose first axis is the example
-Loss = Callable[[nn.Module, Examples], Tensor]
 History = dict[str, list[float]]  # an entry an epoch; `validation` starts with the untrained network's
+Watcher = Callable[[nn.Module, History], None]  # is shown the best network so far, after each epoch
 
 _TIMED_STEPS = (2, 6)
-_CHECKPOINT_EVERY_S = 20.0
+_CHECKPOINT_EVERY_S = 60.0  # one of the full-size U-Net is 200 MB
+_STEPS_WORTH_COMPILING = 10_000
 _PLATEAU_PATIENCE, _PLATEAU_FACTOR, _PLATEAU_FLOOR = 5, 0.1, 0.01
 
 
@@ -113,8 +115,13 @@ def train(
     seed: int,
     checkpoint: Path | None = None,
     identity: str = "",
+    replay: bool = False,
+    watch: Watcher | None = None,
 ) -> History:
-    """Leaves `network` with the weights that validated best, which may be those that it came with."""
+    """Leaves `network` with the weights that validated best, which may be those that it came with.
+
+    `replay` is quicker on a GPU, for a loss that `gradients.replayed` can record.
+    """
     device = training[0].device
     run = _Run(network, schedule, f"{identity} {seed} {len(training[0])}")
     if checkpoint and checkpoint.exists():
@@ -124,6 +131,12 @@ def train(
     first_epoch = len(run.history["training"])
     batch = min(schedule.batch, len(training[0]))
     steps = len(training[0]) // batch
+    watched = copy.deepcopy(network).eval() if watch else network
+    if replay and device.type == "cuda":
+        compiled = (schedule.epochs - first_epoch) * steps >= _STEPS_WORTH_COMPILING
+        backward = replayed(network, loss, training, batch, compiled)
+    else:
+        backward = eager(network, loss, training)
     saved_at = timed_from = time.monotonic()
 
     for epoch in range(first_epoch, schedule.epochs):
@@ -134,14 +147,13 @@ def train(
         for step, rows in enumerate(order.split(batch)):
             rate = schedule.rate((epoch + step / steps) / schedule.epochs, run.history["validation"])
             run.optimiser.param_groups[0]["lr"] = rate
-            value = loss(network, [tensor[rows] for tensor in training])
-            run.optimiser.zero_grad()
-            value.backward()
+            total += backward(rows)
             if schedule.clip_gradient:
                 nn.utils.clip_grad_norm_(network.parameters(), 1.0)
             run.optimiser.step()
-            total += value.detach()
             taken = (epoch - first_epoch) * steps + step
+            if taken in _TIMED_STEPS and device.type == "cuda":
+                torch.cuda.synchronize(device)
             if taken == _TIMED_STEPS[0]:
                 timed_from = time.monotonic()
             elif taken == _TIMED_STEPS[1]:
@@ -156,9 +168,12 @@ def train(
         if checkpoint and (epoch == first_epoch or time.monotonic() - saved_at > _CHECKPOINT_EVERY_S):
             run.save(checkpoint)
             saved_at = time.monotonic()
+        if watch:
+            watched.load_state_dict(run.best)
+            watch(watched, run.history)
 
     network.load_state_dict(run.best)
-    network.eval()
+    network.eval().zero_grad()
     if checkpoint:
         checkpoint.unlink(missing_ok=True)
     return run.history

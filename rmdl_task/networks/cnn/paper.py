@@ -16,7 +16,7 @@ from ...faraday.spectra import Spectra
 from ...faraday.telescopes import POSSUM_EARLY
 from ..device import predict
 from ..model_file import Trained
-from ..training import Examples, Schedule, forward, train
+from ..training import Examples, Schedule, Watcher, forward, train
 from .network import Inception
 
 KIND = "paper CNN"
@@ -69,12 +69,16 @@ def table_one(band: Band, count: int, draw: Draw) -> TableOne:
 
 
 def network_input(operator: FaradayOperator, polarisation: Tensor, weight: Tensor) -> Tensor:
-    dirty = operator.dirty(polarisation, weight)
-    return torch.view_as_real(dirty / dirty.abs().amax(1, keepdim=True).clamp_min(1e-12))
+    return torch.view_as_real(operator.network_input(polarisation, weight)[0])
 
 
 def train_paper(
-    band: Band, design: ClassifierTraining, seed: int, device: torch.device, checkpoint: Path | None = None
+    band: Band,
+    design: ClassifierTraining,
+    seed: int,
+    device: torch.device,
+    checkpoint: Path | None = None,
+    watch: Watcher | None = None,
 ) -> Trained:
     operator, draw = make_operator(band, device), Draw(seed, device)
     weight = torch.tensor(band.inverse_variance, dtype=torch.float32, device=device)[None]
@@ -96,9 +100,8 @@ def train_paper(
         design.epochs, design.batch, design.learning_rate, decay="none", optimiser="sgd", clip_gradient=False
     )
     identity = f"{design} {band.freq_hz.sum()} {band.lambda0_sq_m2}"
-    history = train(
-        network, loss, examples(design.training), examples(design.validation), schedule, seed, checkpoint, identity
-    )
+    training, validation = examples(design.training), examples(design.validation)
+    history = train(network, loss, training, validation, schedule, seed, checkpoint, identity, replay=True, watch=watch)
     return Trained(network, {"kind": KIND, "architecture": architecture(design.width), "history": history})
 
 

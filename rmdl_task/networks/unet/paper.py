@@ -45,10 +45,9 @@ def unpadded(cells: Tensor, depths: int) -> Tensor:
 
 
 def dense_spectrum(network: nn.Module, operator: FaradayOperator, spectra: Spectra) -> Tensor:
-    """(spectrum, depth), in units of the band noise a depth cell, with the angles of lambda^2 = 0."""
-    dirty = operator.dirty(*unwhiten(spectra))
-    scale = dirty.abs().amax(1, keepdim=True).clamp_min(1e-12)
-    return scale * unpadded(predict(network, padded(dirty / scale)), dirty.shape[1])
+    """(spectrum, depth), in units of the band noise a depth cell, with the phases of the operator."""
+    dirty, scale = operator.network_input(*unwhiten(spectra))
+    return scale * unpadded(predict(network, padded(dirty)), dirty.shape[1])
 
 
 def _peaks(dense: Tensor, depths: Tensor, reference: float) -> tuple[Tensor, Tensor, Tensor]:

@@ -14,11 +14,10 @@ from ...faraday.simulate.sources import Draw, Sources, observe
 from ...faraday.spectra import Spectra
 from ...faraday.telescopes import MGCLS
 from ..model_file import Trained
-from ..training import Examples, Schedule, forward, mean_loss, split, train
+from ..training import Examples, Schedule, Watcher, forward, mean_loss, split, train
 from .network import UNet
 from .paper import KIND, architecture, padded, unpadded
 
-BETA = 1e-5  # of the paper's Eq. 6
 _CHUNK = 2000
 
 
@@ -34,6 +33,18 @@ class UNetTraining:
     batch: int = 256
 
 
+@dataclass(frozen=True)
+class Method:
+    """The defaults are the paper's. benchmarks/deconvolution_paper.py varies them, to show what each does."""
+
+    beta: float = 1e-5  # of Eq. 6, from Table 3
+    widest_fwhm_radm2: float = 10.0  # Table 2, on the paper's band
+    noisy_simulations: bool = False  # section 6.2
+
+
+PUBLISHED = Method()
+
+
 def training_pixels(total_intensity: np.ndarray, channel_noise: np.ndarray) -> np.ndarray:
     """Whether each pixel of (channel, pixel) Stokes I lies between 3 and 30 times the sigma_I of Eq. 7."""
     valid = np.isfinite(total_intensity) & np.isfinite(channel_noise)
@@ -44,7 +55,7 @@ def training_pixels(total_intensity: np.ndarray, channel_noise: np.ndarray) -> n
 
 
 def simulate_like(
-    operator: FaradayOperator, peak: Tensor, peak_rm_radm2: Tensor, count: int, draw: Draw
+    operator: FaradayOperator, peak: Tensor, peak_rm_radm2: Tensor, count: int, draw: Draw, method: Method
 ) -> tuple[Tensor, Tensor]:
     """Table 2: noise-free Q + iU and true Faraday spectra of Gaussian mixtures, drawn from the data's peaks."""
     band, shape = operator.band, (5, count)
@@ -53,7 +64,7 @@ def simulate_like(
     amplitude, rm, angle = (
         values[draw.integers(len(peak), *shape)] for values in (peak.abs(), peak_rm_radm2, peak.angle() / 2)
     )
-    fwhm = draw.uniform(1, 10, *shape) * band.resolution_radm2 / MGCLS.resolution_radm2
+    fwhm = draw.uniform(1, method.widest_fwhm_radm2, *shape) * band.resolution_radm2 / MGCLS.resolution_radm2
     sources = Sources(
         flux=amplitude * present / components,
         rm_radm2=rm,
@@ -62,29 +73,34 @@ def simulate_like(
         index=draw.uniform(-3, 0, count),
         break_hz=draw.uniform(1e9, 1e10, count),
     )
-    distance = (rm.new_tensor(operator.depths_radm2) - rm[..., None]) / sources.dispersion_radm2[..., None]
+    depths = rm.new_tensor(operator.depths_radm2)
+    distance = (depths - rm[..., None]) / sources.dispersion_radm2[..., None]
     truth = (torch.polar(sources.flux, 2 * angle)[..., None] * (-0.5 * distance.square()).softmax(-1)).sum(0)
-    return observe(band, sources).T, truth
+    return observe(band, sources).T, truth * (2j * depths * operator.lambda0_sq_m2).exp()
 
 
-def make_examples(operator: FaradayOperator, observed: Spectra, simulated: int, draw: Draw) -> list[Tensor]:
+def make_examples(
+    operator: FaradayOperator, observed: Spectra, simulated: int, draw: Draw, method: Method = PUBLISHED
+) -> list[Tensor]:
     """Shuffled: the dirty spectrum, the true one, Q + iU, its unflagged channels, and whether it is simulated."""
     polarisation, weight = unwhiten(observed)
-    dirty = operator.dirty(polarisation, weight)
+    dirty, scale = operator.network_input(polarisation, weight)
     cell = dirty.abs().argmax(1)
-    peak, peak_rm = dirty.gather(1, cell[:, None])[:, 0], weight.new_tensor(operator.depths_radm2)[cell]
+    peak, peak_rm = (scale * dirty.gather(1, cell[:, None]))[:, 0], weight.new_tensor(operator.depths_radm2)[cell]
     sizes = [min(_CHUNK, simulated - start) for start in range(0, simulated, _CHUNK)]
     mock, truth = (
         torch.cat(part)
-        for part in zip(*(simulate_like(operator, peak, peak_rm, size, draw) for size in sizes), strict=True)
+        for part in zip(*(simulate_like(operator, peak, peak_rm, size, draw, method) for size in sizes), strict=True)
     )
     mock_weight = weight[draw.integers(len(weight), simulated)]
+    if method.noisy_simulations:
+        mock = mock + draw.noise(*mock.shape) * mock_weight.rsqrt().nan_to_num(posinf=0.0)
+    mock_dirty, mock_scale = operator.network_input(mock, mock_weight)
 
     truth = torch.cat([torch.zeros_like(dirty), truth])
-    dirty = torch.cat([dirty, operator.dirty(mock, mock_weight)])
-    scale = dirty.abs().amax(1, keepdim=True).clamp_min(1e-12)
+    dirty, scale = torch.cat([dirty, mock_dirty]), torch.cat([scale, mock_scale])
     examples = [
-        padded(dirty / scale),
+        padded(dirty),
         padded(truth / scale),
         torch.cat([polarisation, mock]) / scale,
         torch.cat([weight, mock_weight]) > 0,
@@ -94,7 +110,7 @@ def make_examples(operator: FaradayOperator, observed: Spectra, simulated: int, 
     return [tensor[order] for tensor in examples]
 
 
-def semi_supervised_loss(network: nn.Module, batch: Examples, operator: FaradayOperator) -> Tensor:
+def semi_supervised_loss(network: nn.Module, batch: Examples, operator: FaradayOperator, beta: float) -> Tensor:
     """Eq. 6, with each squared norm a sum over channels or depths."""
     dirty, truth, polarisation, unflagged, simulated = batch
     output = forward(network, dirty)
@@ -102,22 +118,30 @@ def semi_supervised_loss(network: nn.Module, batch: Examples, operator: FaradayO
     misfit = (torch.view_as_real(residual).square().sum(2) * unflagged).sum(1)
     error = (output - truth).square().sum((1, 2))
     observed = ~simulated
-    return BETA * (misfit * observed).sum() / observed.sum().clamp_min(1) + (
+    return beta * (misfit * observed).sum() / observed.sum().clamp_min(1) + (
         error * simulated
     ).sum() / simulated.sum().clamp_min(1)
 
 
 def train_paper(
-    operator: FaradayOperator, observed: Spectra, design: UNetTraining, seed: int, checkpoint: Path | None = None
+    operator: FaradayOperator,
+    observed: Spectra,
+    design: UNetTraining,
+    seed: int,
+    checkpoint: Path | None = None,
+    method: Method = PUBLISHED,
+    watch: Watcher | None = None,
 ) -> Trained:
     """Where the observation has fewer pixels than the design asks for, the simulations shrink in proportion."""
     device = observed.data.device
     observed = observed.take(slice(design.observed))
     simulated = max(10, round(design.simulated * len(observed) / design.observed))
-    training, validation, test = split(make_examples(operator, observed, simulated, Draw(seed, device)), 0.8, 0.1)
+    training, validation, test = split(
+        make_examples(operator, observed, simulated, Draw(seed, device), method), 0.8, 0.1
+    )
 
     def loss(network: nn.Module, batch: Examples) -> Tensor:
-        return semi_supervised_loss(network, batch, operator)
+        return semi_supervised_loss(network, batch, operator, method.beta)
 
     torch.manual_seed(seed)
     network = UNet(**architecture(design.width)).to(device)
@@ -126,7 +150,8 @@ def train_paper(
         nn.init.zeros_(parameter)
     schedule = Schedule(design.epochs, design.batch, design.learning_rate, decay="plateau", clip_gradient=False)
     data_hash = hashlib.sha256(observed.data.cpu().numpy().tobytes() + operator.depths_radm2.tobytes()).hexdigest()
-    history = train(network, loss, training, validation, schedule, seed, checkpoint, f"{design} {data_hash}")
+    identity = f"{design} {method} {data_hash}"
+    history = train(network, loss, training, validation, schedule, seed, checkpoint, identity, replay=True, watch=watch)
     card = {"kind": KIND, "architecture": architecture(design.width), "history": history}
     return Trained(
         network,
