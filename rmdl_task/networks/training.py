@@ -21,7 +21,9 @@ Watcher = Callable[[nn.Module, History], None]  # is shown the best network so f
 
 _TIMED_STEPS = (2, 6)
 _CHECKPOINT_EVERY_S = 60.0  # one of the full-size U-Net is 200 MB
+# On an H100 compiling takes a minute, and saves 5 ms in each step of the full-size U-Net.
 _STEPS_WORTH_COMPILING = 10_000
+_REPLAYED_VALIDATION_BATCHES = 8  # at once, since they are launched kernel by kernel
 _PLATEAU_PATIENCE, _PLATEAU_FACTOR, _PLATEAU_FLOOR = 5, 0.1, 0.01
 
 
@@ -126,13 +128,15 @@ def train(
     run = _Run(network, schedule, f"{identity} {seed} {len(training[0])}")
     if checkpoint and checkpoint.exists():
         run.resume(checkpoint)
+    replay = replay and device.type == "cuda"
+    validation_batch = schedule.batch * (_REPLAYED_VALIDATION_BATCHES if replay else 1)
     if not run.best:
-        run.record(mean_loss(network, loss, validation, schedule.batch))
+        run.record(mean_loss(network, loss, validation, validation_batch))
     first_epoch = len(run.history["training"])
     batch = min(schedule.batch, len(training[0]))
     steps = len(training[0]) // batch
     watched = copy.deepcopy(network).eval() if watch else network
-    if replay and device.type == "cuda":
+    if replay:
         compiled = (schedule.epochs - first_epoch) * steps >= _STEPS_WORTH_COMPILING
         backward = replayed(network, loss, training, batch, compiled)
     else:
@@ -162,7 +166,7 @@ def train(
                 log.info("Training %d epochs on %s will take about %.1f min.", left, device, left * steps * step_s / 60)
         run.history["training"].append(float(total) / steps)
         run.history["learning_rate"].append(rate)
-        run.record(mean_loss(network, loss, validation, schedule.batch))
+        run.record(mean_loss(network, loss, validation, validation_batch))
         losses = run.history["training"][-1], run.history["validation"][-1]
         log.info("Epoch %d of %d: loss %.4g, validation %.4g.", epoch + 1, schedule.epochs, *losses)
         if checkpoint and (epoch == first_epoch or time.monotonic() - saved_at > _CHECKPOINT_EVERY_S):
