@@ -24,6 +24,17 @@ def sample_key(rows: np.ndarray, seed: int) -> np.ndarray:
     return key
 
 
+def _as_the_stages_see(setup: Setup, batch: Batch) -> Spectra:
+    """By the stages' own route to a `paper` network. Undetected spectra are trained on too, so none is dropped."""
+    detector = Detector(replace(setup, threshold=0.0))
+    spectra = batch.whitened(detector.instrument.response)
+    if len(batch):
+        results = detector.survey(batch)
+        for part in detector.fit(batch, results):
+            spectra.put(part.place, part.as_observed(batch, results))
+    return spectra
+
+
 @torch.no_grad()
 def sample_spectra(setup: Setup, tiles: Sequence[Tile], seed: int, count: int, as_in_paper: bool) -> Spectra:
     """Up to `count` spectra of these tiles in random order: from those detected, or those the paper would train on."""
@@ -37,5 +48,5 @@ def sample_spectra(setup: Setup, tiles: Sequence[Tile], seed: int, count: int, a
             places = np.flatnonzero(training_pixels(batch.i, batch.sigma_i) & np.isfinite(results.everywhere["snr"]))
         both = Batch.join([*kept, batch.take(places)])
         kept = [both.take(np.argsort(sample_key(both.row, seed))[:count])]
-    response = detector.instrument.response
-    return kept[0].whitened(response) if as_in_paper else kept[0].with_stokes_i(response)[0]
+    (sample,) = kept
+    return _as_the_stages_see(setup, sample) if as_in_paper else sample.with_stokes_i(detector.instrument.response)[0]
