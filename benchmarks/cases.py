@@ -106,8 +106,10 @@ def single(draw, count, band, phi_max, snr, spread=(0, 0), profile="screen"):
 
 def mgcls_cases(seed, count):
     draw = Draw(seed, CPU)
+    noisy = table_4(draw, 2 * count)
     return {
-        "single": table_4(draw, 2 * count),
+        "single": noisy,
+        "noise-free": replace(noisy, data=noisy.signal),
         "high_rm": table_4(draw, 2 * count, rm_max=512),
         "width": table_4(draw, 2 * count, fwhm_max=50),
         "faint": single(draw, count, MGCLS, 256, (10, 10)),

@@ -16,6 +16,7 @@ from pathlib import Path
 import cases
 import numpy as np
 import torch
+from scipy.stats import spearmanr
 
 from rmdl_task.faraday import telescopes
 from rmdl_task.faraday.band import FWHM_PER_SIGMA, depth_axis_radm2
@@ -118,14 +119,35 @@ def resolved(found, case):
     return percent(right_count & (np.abs(np.sort(found["rm"], 0)[: len(true)] - true).max(0) < 5))
 
 
+def paper_scores(found, sets):
+    """The tests of Gustafsson et al. (2024), in its sections 5.1 and 6.2."""
+    high_rm = sets["high_rm"]
+    hit, rm = np.abs(offset(found["high_rm"], high_rm, "rm")) < HALF_RMSF, np.abs(truth_of(high_rm)["rm"][0])
+    rows = {"% found to 512": percent(hit), "% found to 200": percent(hit[rm < 200])}
+    rows["% found beyond 400"] = percent(hit[rm > 400])
+    for name, words in (("single", ""), ("noise-free", ", noise-free")):
+        case, clear = sets[name], sets[name].snr.numpy() > 8
+        rows[f"RM scatter / bound{words}"] = scatter_over_bound(found[name], case, clear)
+        if "pol_int" in found[name]:
+            ratio = found[name]["pol_int"][0] / truth_of(case)["pol_int"][0]
+            rows[f"Measured / true intensity{words}"] = float(np.nanmedian(ratio[clear]))
+    for name, words in (("single", "1-10"), ("noise-free", "1-10, noise-free"), ("width", "1-50")):
+        if "fwhm" in found[name]:
+            clear = sets[name].snr.numpy() > 8
+            measured, true = found[name]["fwhm"][0, clear], truth_of(sets[name])["fwhm"][0, clear]
+            rows[f"FWHM {words}: bias"] = float(np.nanmedian(measured - true))
+            rows[f"FWHM {words}: rank correlation"] = float(spearmanr(measured, true, nan_policy="omit").statistic)
+    if "chi2" in found["single"]:
+        rows["Median reduced chi^2"] = float(np.nanmedian(found["single"]["chi2"]))
+    return rows
+
+
 def score(found, sets):
     single, wide, faint = sets["single"], sets["width"], sets["faint"]
     clear, clear_wide = single.snr.numpy() > 8, wide.snr.numpy() > 8
-    rows = {
-        "RM scatter / Cramer-Rao bound": scatter_over_bound(found["single"], single, clear),
+    rows = paper_scores(found, sets) | {
         "% of RMs within 1 sigma": coverage(found["single"], single, "rm", clear),
         "% of angles within 1 sigma": coverage(found["single"], single, "pol_angle", clear),
-        "% found at RMs up to 512": percent(np.abs(offset(found["high_rm"], sets["high_rm"], "rm")) < HALF_RMSF),
         "Measured / true intensity at S/N 10": float(
             np.nanmedian(found["faint"]["pol_int"][0] / truth_of(faint)["pol_int"][0])
         ),
@@ -135,7 +157,6 @@ def score(found, sets):
         return rows
     width_offset = offset(found["width"], wide, "fwhm")[clear_wide]
     rows |= {
-        "FWHM bias, rad/m2": float(np.median(width_offset)),
         "Median FWHM error, rad/m2": float(np.median(np.abs(width_offset))),
         "% of FWHMs 1-50 within 1 sigma": coverage(found["width"], wide, "fwhm", clear_wide),
         "% of FWHMs 1-10 within 1 sigma": coverage(found["single"], single, "fwhm", clear),

@@ -86,11 +86,12 @@ def draw_recovery(results, true, key, label, path):
 
 
 def draw(results, sets, folder):
-    shown = {name: found for name, found in results.items() if name not in ("greedy", "adapted")}
+    shown = {name: results[name] for name in ("rmclean", "fast", "paper") if name in results}
     draw_example(shown, sets["single"], "single", folder / "deconvolution_single.png")
     draw_example(shown, sets["triples 30-60"], "triples 30-60", folder / "deconvolution_triple.png")
     fwhm = FWHM_PER_SIGMA * sets["width"].sources.dispersion_radm2[0].numpy()
     draw_recovery(shown, fwhm, "width/fwhm", "FWHM", folder / "deconvolution_width.png")
+    shown |= {name: found for name, found in results.items() if name == "paper_512"}
     draw_recovery(
         shown, sets["high_rm"].sources.rm_radm2[0].numpy(), "high_rm/rm", "RM", folder / "deconvolution_high_rm.png"
     )

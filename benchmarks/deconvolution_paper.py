@@ -8,17 +8,13 @@ The observation that it trains on is simulated, from the paper's Table 4. It nee
 safetensors.
 """
 
-from dataclasses import replace
-
 import cases
 import deconvolution
-import numpy as np
 import torch
-from deconvolution import EXAMPLES, HALF_RMSF, offset, percent, scatter_over_bound, truth_of
-from scipy.stats import spearmanr
+from deconvolution import EXAMPLES, paper_scores
 from training_course import Course, print_courses, read_options
 
-from rmdl_task.faraday.band import FWHM_PER_SIGMA, depth_axis_radm2
+from rmdl_task.faraday.band import depth_axis_radm2
 from rmdl_task.faraday.fitting.instrument import Instrument
 from rmdl_task.faraday.operator import FaradayOperator
 from rmdl_task.faraday.simulate.sources import Draw
@@ -45,7 +41,7 @@ def make_operator(phi_max, options, device):
 
 
 def other_read_outs(model, depths, step):
-    """Of dense spectra with the phases of the reference wavelength. The paper names the first two."""
+    """The paper's two: its sections 5.2 and 5.1. `model` has the phases of the reference wavelength."""
     size = model.abs()
     height, cell = size.max(1, keepdim=True)
     restored = restored_size(model, step, torch.full_like(height[:, 0], MGCLS.resolution_radm2))
@@ -54,12 +50,9 @@ def other_read_outs(model, depths, step):
     restored_rm = depths[summit] + step * ((left - right) / (left - 2 * middle + right) / 2).clamp(-1, 1)
     low, distance = size < height / 2, depths - depths[cell]
     above, below = (torch.where(low & (side * distance > 0), side * distance, 1e4).amin(1) for side in (1, -1))
-    share = size * ((depths - restored_rm).abs() < MGCLS.resolution_radm2)
-    share = share / share.sum(1, keepdim=True)
-    variance = (share * (depths - (share @ depths)[:, None]).square()).sum(1)
     return {
         "highest cell": {"rm": depths[cell].T, "fwhm": (above + below - step)[None]},
-        "restored peak": {"rm": restored_rm.T, "fwhm": FWHM_PER_SIGMA * variance.sqrt()[None], "pol_int": middle.T},
+        "restored peak": {"rm": restored_rm.T, "pol_int": middle.T},
     }
 
 
@@ -77,28 +70,6 @@ def deconvolve(network, case, options, device):
     }
 
 
-def paper_scores(found, sets):
-    """The paper's own tests, for one way of reading."""
-    high_rm = sets["high_rm"]
-    hit, rm = np.abs(offset(found["high_rm"], high_rm, "rm")) < HALF_RMSF, np.abs(truth_of(high_rm)["rm"][0])
-    rows = {"% found to 512": percent(hit), "% found to 200": percent(hit[rm < 200])}
-    rows["% found beyond 400"] = percent(hit[rm > 400])
-    for name, words in (("single", ""), ("noise-free", ", noise-free")):
-        case, clear = sets[name], sets[name].snr.numpy() > 8
-        rows[f"RM scatter / bound{words}"] = scatter_over_bound(found[name], case, clear)
-        if "pol_int" in found[name]:
-            ratio = found[name]["pol_int"][0] / truth_of(case)["pol_int"][0]
-            rows[f"Measured / true intensity{words}"] = np.nanmedian(ratio[clear])
-    for name, words in (("single", "1-10"), ("noise-free", "1-10, noise-free"), ("width", "1-50")):
-        clear = sets[name].snr.numpy() > 8
-        measured, true = found[name]["fwhm"][0, clear], truth_of(sets[name])["fwhm"][0, clear]
-        rows[f"FWHM {words}: bias"] = np.nanmedian(measured - true)
-        rows[f"FWHM {words}: rank correlation"] = spearmanr(measured, true, nan_policy="omit").statistic
-    if "chi2" in found["single"]:
-        rows["Median reduced chi^2"] = np.nanmedian(found["single"]["chi2"])
-    return rows
-
-
 def more_options(parser):
     parser.add_argument("--rm_max", type=float, default=200, help="of the observation; Fig. 8 has 512")
     parser.add_argument("--sources", type=int, default=3, help="the most in one of its spectra; Fig. 8 has 1")
@@ -114,8 +85,7 @@ def main():
         print_courses("unet", options.out)
         return
     device, sets = choose_device(options.device), cases.mgcls_cases(options.seed, options.count)
-    tests = {name: sets[name] for name in ("single", "high_rm", "width")}
-    tests["noise-free"] = replace(sets["single"], data=sets["single"].signal)
+    tests = {name: sets[name] for name in ("single", "high_rm", "width", "noise-free")}
 
     def score(network):
         found = {name: deconvolve(network, case, options, device) for name, case in tests.items()}
