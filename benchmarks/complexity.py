@@ -79,7 +79,7 @@ def make_method(name, device):
     }
 
 
-def test_sources(count, seed):
+def table_one_chunks(count, seed):
     draw = Draw(seed, torch.device("cpu"))
     return (paper.table_one(POSSUM_EARLY, CHUNK, draw) for _ in range(count // CHUNK))
 
@@ -176,7 +176,7 @@ def main():
             calibration.main(options.seed, options.out)
         else:
             count = min(options.count, RM_TOOLS_COUNT) if name == "rm_tools" else options.count
-            keep(apply(make_method(name, device), test_sources(count, options.seed), device), options.out)
+            keep(apply(make_method(name, device), table_one_chunks(count, options.seed), device), options.out)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def main():
     operator = paper.make_operator(POSSUM_EARLY, device)
     tables = [
         replace(table, polarisation=table.polarisation.to(device), channel_noise=table.channel_noise.to(device))
-        for table in complexity.test_sources(options.count, options.seed)
+        for table in complexity.table_one_chunks(options.count, options.seed)
     ]
 
     def score(network):

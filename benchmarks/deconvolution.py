@@ -11,6 +11,7 @@ and safetensors.
 import argparse
 import json
 import logging
+from dataclasses import replace
 from pathlib import Path
 
 import cases
@@ -142,6 +143,13 @@ def paper_scores(found, sets):
     return rows
 
 
+def true_spectrum_chi2(case):
+    """The median reduced chi^2 of the true Faraday spectra, which hold no spectral index. One screen has 5 unknowns."""
+    flat = replace(case.sources, index=0 * case.sources.index, break_hz=None)
+    chi2 = (case.data - observe(case.band, flat)).abs().square().mean(0)
+    return float(chi2.median()) / (2 * len(case.band) - 5)
+
+
 def score(found, sets):
     single, wide, faint = sets["single"], sets["width"], sets["faint"]
     clear, clear_wide = single.snr.numpy() > 8, wide.snr.numpy() > 8
@@ -263,6 +271,7 @@ def main():
                 for path in sorted(options.out.glob("deconvolution_*.json"))
             }
             print_table("", {label: json.loads(path.read_text())["scores"] for label, path in results.items()})
+            print(f"\nMedian reduced chi^2 of the true Faraday spectra: {true_spectrum_chi2(sets['single']):.3g}")
             deconvolution_figures.draw(
                 {label: np.load(path.with_suffix(".npz")) for label, path in results.items()}, sets, options.out
             )

@@ -2,6 +2,7 @@
 
     python benchmarks/deconvolution_paper.py paper                # at full size; deconvolution.py reports it too
     python benchmarks/deconvolution_paper.py paper_16 --width 16
+    python benchmarks/deconvolution_paper.py paper_512 --rm_max 512 --sources 1 --phi_step 2    # for its Fig. 8
     python benchmarks/deconvolution_paper.py report
 
 The observation that it trains on is simulated, from the paper's Table 4. It needs only numpy, scipy, torch and

@@ -16,7 +16,9 @@ SCORED_EPOCHS = (1, 2, 5, 10, 20, 30, 40, 55, 70, 85)  # and the last
 def read_options(description, designs, count, more=lambda parser: None):
     """With an option for each field of the dataclasses `designs`. Returns the options, and one of each design."""
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("label", help="the name under which to keep the results; `report` prints all that are kept")
+    parser.add_argument(
+        "label", help="the name under which to keep the results; or `report`, to print all that are kept"
+    )
     parser.add_argument("--out", type=Path, default=Path("benchmark_out"))
     parser.add_argument("--device", default="auto")
     parser.add_argument("--seed", type=int, default=0)

@@ -136,9 +136,8 @@ def train_paper(
     device = observed.data.device
     observed = observed.take(slice(design.observed))
     simulated = max(10, round(design.simulated * len(observed) / design.observed))
-    training, validation, test = split(
-        make_examples(operator, observed, simulated, Draw(seed, device), method), 0.8, 0.1
-    )
+    examples = make_examples(operator, observed, simulated, Draw(seed, device), method)
+    training, validation, test = split(examples, 0.8, 0.1)
 
     def loss(network: nn.Module, batch: Examples) -> Tensor:
         return semi_supervised_loss(network, batch, operator, method.beta)
