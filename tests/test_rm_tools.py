@@ -15,6 +15,7 @@ from signals import angle_offset, component, observed
 from rmdl_task.analysis.rm_tools import transform
 from rmdl_task.analysis.rm_tools.complexity import sigma_add
 from rmdl_task.analysis.rm_tools.hogbom import Loop
+from rmdl_task.analysis.rm_tools.peak import measure_peaks
 from rmdl_task.analysis.rm_tools.rmclean import rmclean
 from rmdl_task.analysis.rm_tools.synthesis import Synthesis, Weighted
 from rmdl_task.faraday.band import Band
@@ -170,6 +171,23 @@ def test_sigma_add_equals_that_of_rm_tools(band, second):
     theirs = util_RM.measure_qu_complexity(band.freq_hz, values.real, values.imag, sigma, sigma, *peak)[0]
     assert sigma_add(band.freq_hz, values, sigma, *peak) == pytest.approx(theirs["sigmaAddC"], rel=1e-9)
     assert np.isnan(sigma_add(band.freq_hz, values, sigma, np.nan, np.nan, np.nan))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_peak_measures_equal_those_of_rm_tools():
+    """From noise to bright sources, with peaks at and beyond the ends of the axis."""
+    rng, depths, lambda_sq = np.random.default_rng(0), np.arange(-100.0, 101, 4), MGCLS.lambda_sq_m2
+    shape = np.exp(-(((depths - rng.uniform(-130, 130, (300, 1))) / 25) ** 2) + 2j * np.pi * rng.random((300, 1)))
+    spectra = shape * rng.uniform(0, 7, (300, 1)) ** 2 + 0.05 * rng.standard_normal(shape.shape)
+    fwhm, counted, lambda0_sq = rng.uniform(40, 60, 300), rng.random((12, 300)) > 0.2, rng.uniform(0.05, 0.07, 300)
+    ours = measure_peaks(spectra, depths, fwhm, lambda_sq, counted, lambda0_sq)
+    theirs = [
+        util_RM.measure_FDF_parms(spectrum, depths, width, 1.0, lambda_sq[own], mean)
+        for spectrum, width, own, mean in zip(spectra, fwhm, counted.T, lambda0_sq, strict=True)
+    ]
+    assert 5 < np.isnan(ours["phiPeakPIfit_rm2"]).sum() < 100
+    for name, values in ours.items():
+        np.testing.assert_allclose(values, [row[name] for row in theirs], rtol=1e-6, err_msg=name)
 
 
 def test_depth_axis_is_symmetric_so_that_40_reads_40():

@@ -16,7 +16,7 @@ from ..faraday.spectra import Spectra
 from ..faraday.stokes_i import TotalIntensity
 from ..networks.device import batch_size, choose_device, in_batches
 from .batch import Batch
-from .results import Results, on_host
+from .results import Results, all_on_host, on_host
 from .setup import Setup
 
 _CPU_BATCH_VOXELS = 2**18  # of those that are fitted: larger batches fall out of the cache
@@ -77,7 +77,7 @@ class Detector:
         if stokes_i := batch.stokes_i(self.device):
             total, weight = stokes_i[0], stokes_i[1].pow(-2).add(stokes_i[0] * 0)
             maps["stokes_i_mean"] = (weight * total).nan_to_num_(0.0).sum(0) / weight.nan_to_num_(0.0).sum(0)
-        return {name: on_host(values) for name, values in maps.items()}
+        return all_on_host(maps)
 
     def survey(self, batch: Batch) -> Results:
         """The S/N, noise and flags of every spectrum, and which pass the threshold."""
@@ -99,9 +99,10 @@ class Detector:
 
     def _record(self, part: Cleaned, results: Results) -> None:
         """Puts what the cleaning found in the maps of every spectrum."""
-        places, thin, rejected = on_host(part.pixel), part.thin, on_host(part.rejected_channel)
-        flags = {Flag.OUTLIER: part.rejected_channel >= 0}
-        snr, maps, rows = on_host(part.snr), results.everywhere, results.detected[places]
+        wanted = {"places": part.pixel, "rejected": part.rejected_channel, "snr": part.snr}
+        places, rejected, snr = all_on_host(wanted).values()
+        thin, flags = part.thin, {Flag.OUTLIER: part.rejected_channel >= 0}
+        maps, rows = results.everywhere, results.detected[places]
         maps["snr"][rows] = np.where(np.isnan(snr), maps["snr"][rows], snr)
         results.store(rows, {"outlier_freq": np.where(rejected >= 0, self.setup.band.freq_hz[rejected], np.nan)})
         source = ~(part.snr < self.setup.threshold)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..faraday.flags import Flag
@@ -22,6 +23,15 @@ Found = Mapping[str, np.ndarray | Tensor]
 
 def on_host(values: np.ndarray | Tensor) -> np.ndarray:
     return values.cpu().numpy() if isinstance(values, Tensor) else values
+
+
+def all_on_host(found: Found) -> dict[str, np.ndarray]:
+    """With one wait for a GPU, and not one for each."""
+    tensors = {name: values for name, values in found.items() if isinstance(values, Tensor)}
+    copies = {name: values.to("cpu", non_blocking=True) for name, values in tensors.items()}
+    for device in {values.device for values in tensors.values() if values.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()
+    return {name: copies[name].numpy() if isinstance(values, Tensor) else values for name, values in found.items()}
 
 
 def complex_parts(pattern: str, values: np.ndarray) -> dict[str, np.ndarray]:
@@ -45,10 +55,10 @@ class Timings(dict[str, float]):
 
 
 def _store(target: dict[str, np.ndarray], count: int, places: np.ndarray | slice, found: Found) -> None:
-    for name, values in found.items():
+    for name, values in all_on_host(found).items():
         if name not in target:
             target[name] = np.full((count, *values.shape[1:]), np.nan, np.float32)
-        target[name][places] = on_host(values)
+        target[name][places] = values
 
 
 @dataclass

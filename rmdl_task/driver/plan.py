@@ -30,7 +30,7 @@ _DASK_WORKERS = 256
 # Voxels a tile: below the first, the cost of each step's call shows; above the second, nothing more is gained.
 _CPU_TILE_VOXELS, _GPU_TILE_VOXELS = (2**17, 2**21), (2**22, 2**25)
 # Spectra whose detections fill a batch. A fit to fewer takes little less time, so a small field has fewer tiles.
-_FULL_BATCH_TILE, _FEWEST_TILES = 2**15, 8
+_FULL_BATCH_TILE, _FEWEST_TILES = 2**17, 8
 _RMCLEAN_TILE = 2**11  # spectra; RMCLEAN takes a millisecond for each, so even this many are worth a worker
 _QUFIT_TILE_FITS = 2**12  # of one component, which take a few seconds; a sum costs the square of its terms
 _VOXEL_BYTES, _PRODUCT_COPIES = 64, 5  # at the peak of reading and detection, and of writing

@@ -112,6 +112,14 @@ def eliminate(matrix: Tensor, count: int) -> Tensor:
     return matrix
 
 
+def complement(matrix: Tensor, count: int) -> Tensor:
+    """The lower part alone of what `eliminate` gives: the Schur complement."""
+    for _ in range(count):
+        pivot = matrix[0, 1:] / matrix[0, 0].clamp_min(1e-20)
+        matrix = torch.addcmul(matrix[1:, 1:], matrix[1:, :1], pivot, value=-1)
+    return matrix
+
+
 def solve(matrix: Tensor, vector: Tensor) -> Tensor:
     return eliminate(torch.cat([matrix, vector[:, None]], 1), len(matrix))[:, 0]
 

@@ -3,19 +3,10 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from RMutils.util_RM import measure_FDF_parms
 
 from .hogbom import Loop, clean_signal, clean_whole
+from .peak import measure_peaks
 from .synthesis import Synthesis, Weighted
-
-MEASURES = (
-    "phiPeakPIfit_rm2",
-    "dPhiPeakPIfit_rm2",
-    "ampPeakPIfitEff",
-    "polAngle0Fit_deg",
-    "dPolAngle0Fit_deg",
-    "snrPIfit",
-)
 
 
 @dataclass(frozen=True)
@@ -23,18 +14,6 @@ class Cleaned:
     spectrum: np.ndarray  # (pixel, depth), restored, with the residual
     components: np.ndarray
     maps: dict[str, np.ndarray]
-
-
-def _measure_peak(
-    spectrum: np.ndarray, depths_radm2: np.ndarray, fwhm_radm2: float, lambda_sq_m2: np.ndarray, lambda0_sq_m2: float
-) -> list[float]:
-    # RM-Tools spends most of its time on a noise estimate that it ignores, so it gets only the cells at the peak.
-    size = np.abs(spectrum)
-    peak = 1 + int(size[1:-1].argmax())
-    # Where an end of the axis is higher still, its parabola can peak anywhere.
-    cells = slice(peak - 1, peak + 2) if size[peak] >= max(size[peak - 1], size[peak + 1]) else slice(None)
-    found = measure_FDF_parms(spectrum[cells], depths_radm2[cells], fwhm_radm2, 1.0, lambda_sq_m2, lambda0_sq_m2)
-    return [found[name] for name in MEASURES]
 
 
 def _turns(shift_m2: np.ndarray, depths_radm2: np.ndarray) -> np.ndarray:
@@ -73,15 +52,7 @@ def rmclean(synthesis: Synthesis, spectra: Weighted, noise: np.ndarray, loop: Lo
     else:
         found = clean_signal(dirty, rmsf, fwhm / step, loop, band.resolution_radm2 / step)
     spectrum, components = found.restored, found.components
-    counted = synthesis.counted_channels(spectra)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        rows = [
-            _measure_peak(
-                spectrum[pixel], depths, fwhm[pixel], band.lambda_sq_m2[counted[:, pixel]], own_lambda0_sq[pixel]
-            )
-            for pixel in range(len(spectrum))
-        ]
-    maps = dict(zip(MEASURES, np.array(rows, float).T, strict=True))
+    maps = measure_peaks(spectrum, depths, fwhm, band.lambda_sq_m2, synthesis.counted_channels(spectra), own_lambda0_sq)
     maps["ampPeakPIfitEff"] *= noise
     maps["CLEAN_nIter"] = found.iterations
     spectrum[moved] *= turn.conj()

@@ -19,7 +19,7 @@ from ...networks.unet import fast, paper
 from ...networks.unet.cubes import model_spectrum, restored_size
 from ..batch import Batch, on_device
 from ..detection import Detections
-from ..results import COMPONENT_DTYPE, COMPONENT_VALUES, Results, complex_parts, on_host
+from ..results import COMPONENT_DTYPE, COMPONENT_VALUES, Results, all_on_host, complex_parts, on_host
 from ..setup import Setup
 from .stage import Stage, on_each
 
@@ -32,15 +32,13 @@ _POSSIBLE_INDICES, _IMPOSSIBLE_SIGMA = (-5.0, 3.0), 3.0
 def _component_rows(found: Components, places: np.ndarray) -> np.ndarray:
     pixel, rank = found.rm.isfinite().T.nonzero().T
     names = (*COMPONENT_VALUES, "index", "index_err", "sigma", "delta", "curvature", "leakage")
-    columns = {name: getattr(found, name)[rank, pixel] for name in names}
-    columns["rank"] = rank + 1
+    columns = all_on_host(
+        {name: getattr(found, name)[rank, pixel] for name in (*names, "term")} | {"rank": rank + 1, "x": pixel}
+    )
+    columns |= {"x": places[columns["x"]], "term": np.array(list(TERMS), bytes)[columns["term"].astype(int)]}
     rows = np.zeros(len(pixel), COMPONENT_DTYPE)
     for name, values in columns.items():
-        rows[name] = on_host(values)
-    rows["x"], rows["term"] = (
-        places[on_host(pixel)],
-        np.array(list(TERMS), bytes)[on_host(found.term[rank, pixel].long())],
-    )
+        rows[name] = values
     rows["thin"], rows["slab"] = (rows["term"] == term.name.encode() for term in (THIN, SLAB))
     return rows
 

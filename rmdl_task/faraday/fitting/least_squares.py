@@ -1,13 +1,15 @@
 """Batched Levenberg-Marquardt fitting, with the amplitudes solved exactly at each step (variable projection)."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from ..batched import PerPixel, diagonal, eliminate, gram, inverse, power, scaled, take, where, without_common
+from ..batched import PerPixel, complement, diagonal, eliminate, gram, inverse, power, scaled, where, without_common
 from ..models.source_model import SourceModel
 from ..models.term import Derivatives
+from ..replay import launch_bound, replay
 from ..spectra import USUAL_INDEX_SCATTER, Spectra
 
 _MAX_DEPTH_STEP = 0.5  # resolutions; a longer step could leave the main lobe
@@ -30,11 +32,14 @@ class Fit(PerPixel):
 
 @dataclass(frozen=True)
 class _Descent(PerPixel):
-    parameters: Tensor
+    parameters: Tensor  # the best so far
     cost: Tensor
     system: Tensor  # (parameter, parameter + 1, pixel): the curvature, then the downhill gradient
     damping: Tensor
-    pixel: Tensor
+    trial: Tensor  # the parameters to try next; the answer, once the fit has stopped
+    going: Tensor
+    steps: Tensor
+    useful: Tensor
 
 
 def _amplitude_columns(shapes: Tensor) -> Tensor:
@@ -42,33 +47,38 @@ def _amplitude_columns(shapes: Tensor) -> Tensor:
     return torch.stack([real, imag, -imag, real], 1).unflatten(1, (2, 2)).flatten(0, 1)
 
 
-def _ridge(products: Tensor, spectra: Spectra, count: int) -> Tensor:
-    """Adds the prior on amplitudes to their curvature, and returns what it added."""
+def _ridge(spectra: Spectra, count: int) -> Tensor | float:
+    """The prior on amplitudes, as a share of their curvature."""
+    return 1e-6 + _BLEND_RIDGE / (1 + power(spectra.data)) if count > 1 else 1e-7
+
+
+def _add_ridge(products: Tensor, ridge: Tensor | float, count: int) -> Tensor:
+    """Adds that prior to the curvature, and returns what it added."""
     own = diagonal(products)[: 2 * count]
-    added = own * (1e-6 + _BLEND_RIDGE / (1 + power(spectra.data)) if count > 1 else 1e-7)
+    added = own * ridge
     own += added
     return added
 
 
 def _solve_amplitudes(
-    model: SourceModel, spectra: Spectra, parameters: Tensor
+    model: SourceModel, spectra: Spectra, parameters: Tensor, ridge: Tensor | float
 ) -> tuple[Fit, Tensor, Tensor, Derivatives]:
     shapes, derivatives = model.shapes(parameters, spectra)
     columns = _amplitude_columns(without_common(shapes, spectra.common))
     products = gram(torch.cat([columns, spectra.data[None]]))
-    ridge = _ridge(products, spectra, model.count)
+    added = _add_ridge(products, ridge, model.count)
     flat = eliminate(products[:-1], len(columns))[:, 0]
     amplitude = flat.unflatten(0, (model.count, 2))
     parts = scaled(shapes, amplitude)
     residual = spectra.data - without_common(parts.sum(0) if model.count > 1 else parts[0], spectra.common)
     chi2 = power(residual)
-    cost = chi2 + (ridge * flat.square()).sum(0) if model.count > 1 else chi2
+    cost = chi2 + (added * flat.square()).sum(0) if model.count > 1 else chi2
     return Fit(parameters, amplitude, residual, chi2, cost), columns, parts, derivatives
 
 
 def evaluate(model: SourceModel, spectra: Spectra, parameters: Tensor) -> Fit:
     """The best amplitudes at these parameters."""
-    fit = _solve_amplitudes(model, spectra, parameters)[0]
+    fit = _solve_amplitudes(model, spectra, parameters, _ridge(spectra, model.count))[0]
     cost = fit.cost + model.prior(parameters, spectra.index_prior)[0]
     return Fit(parameters, fit.amplitude, fit.residual, fit.chi2, cost.nan_to_num(torch.inf))
 
@@ -83,28 +93,46 @@ def on_channels(model: SourceModel, spectra: Spectra, fit: Fit) -> Fit:
 
 def linearise(model: SourceModel, spectra: Spectra, parameters: Tensor) -> tuple[Tensor, Tensor]:
     """The cost, and the normal equations for a step in the parameters with the amplitudes following."""
-    fit, columns, parts, derivatives = _solve_amplitudes(model, spectra, parameters)
+    ridge = _ridge(spectra, model.count)
+    fit, columns, parts, derivatives = _solve_amplitudes(model, spectra, parameters, ridge)
     slopes = [without_common(slope, spectra.common) for slope in derivatives(fit.amplitude, parts)]
     products = gram(torch.cat([columns, *slopes, fit.residual[None]]))
-    _ridge(products, spectra, model.count)
-    products[: len(columns), -1] = 0  # the amplitudes are at their optimum, ridge included
-    system = eliminate(products[:-1], len(columns))[len(columns) :]
+    _add_ridge(products, ridge, model.count)
+    products[: len(columns), -1].zero_()  # the amplitudes are at their optimum, ridge included
+    system = complement(products[:-1], len(columns))
     cost, pull, stiffness = model.prior(parameters, spectra.index_prior)
     diagonal(system).clamp_min_(0).add_(stiffness)
     system[:, -1] += pull
     return fit.cost + cost, system
 
 
-def _step(state: _Descent, bounds: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def _step(parameters: Tensor, system: Tensor, damping: Tensor, bounds: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The next parameters, and how far the cost should fall on the way."""
-    gradient = state.system[:, -1]
-    held = ((state.parameters <= bounds[0]) & (gradient < 0)) | ((state.parameters >= bounds[1]) & (gradient > 0))
-    system = state.system.clone()
-    diagonal(system).mul_(1 + state.damping + 1e12 * held)
+    gradient, (lowest, highest) = system[:, -1], bounds
+    held = torch.where(gradient < 0, parameters <= lowest, parameters >= highest)
+    system = system.clone()
+    diagonal(system).mul_(torch.where(held, 1e12, 1 + damping))
     step = eliminate(system, len(system))[:, 0].nan_to_num(0.0, 0.0, 0.0)
     gain = (step * gradient).sum(0)
-    step = step / (step[:count].abs().amax(0) / _MAX_DEPTH_STEP).clamp_min(1)
-    return (state.parameters + step).clamp(bounds[0], bounds[1]), gain.abs()
+    too_long = (step[:count].abs().amax(0) / _MAX_DEPTH_STEP).clamp_min(1)
+    return torch.addcdiv(parameters, step, too_long).clamp(lowest, highest), gain.abs()
+
+
+def _descend(model: SourceModel, bounds: Tensor, tolerance: float, spectra: Spectra, last: _Descent) -> _Descent:
+    """Tries the trial parameters, and makes the next. A fit that has stopped keeps its answer."""
+    cost, system = linearise(model, spectra, last.trial)
+    better = cost < last.cost
+    parameters, cost, system = (
+        torch.where(better, new, old)
+        for new, old in ((last.trial, last.parameters), (cost, last.cost), (system, last.system))
+    )
+    damping = torch.where(better, last.damping / 5, (last.damping * 10).clamp_min(3e-3))
+    trial, gain = _step(parameters, system, damping, bounds, model.count)
+    # Misfits and float32 rounding both make small changes in a large cost meaningless.
+    going = last.going & (gain > torch.add(tolerance, cost, alpha=1e-5))
+    going &= (last.steps < _PATIENCE) | (torch.sub(cost, gain, alpha=_OPTIMISM) < last.useful)
+    trial = torch.where(last.going, trial, last.trial)
+    return _Descent(parameters, cost, system, damping, trial, going, last.steps + 1, last.useful)
 
 
 def minimise(
@@ -120,31 +148,21 @@ def minimise(
     A fit is given up once it is clear that it will not get under the cost `useful` (pixel).
     """
     bounds = model.bounds(start.device)
-    best = start.clamp(bounds[0], bounds[1])
-    pixel = torch.arange(len(spectra), device=start.device)
-    state = _Descent(best.clone(), *linearise(model, spectra, best), torch.full_like(best[0], 1e-4), pixel)
-    active = spectra
-    for step in range(max_steps):
-        trial, gain = _step(state, bounds, model.count)
-        # Misfits and float32 rounding both make small changes in a large cost meaningless.
-        going = gain > torch.add(tolerance, state.cost, alpha=1e-5)
-        if useful is not None and step >= _PATIENCE:
-            going &= torch.sub(state.cost, gain, alpha=_OPTIMISM) < useful[state.pixel]
-        best.scatter_(1, state.pixel.expand_as(trial), torch.where(going, state.parameters, trial))
-        if not len(keep := where(going)):
-            return evaluate(model, spectra, best)
-        if len(keep) < len(going):
-            state, active, trial = state.take(keep), active.take(keep), take(trial, keep)
-        cost, system = linearise(model, active, trial)
-        better = cost < state.cost
-        state = _Descent(
-            torch.where(better, trial, state.parameters),
-            torch.where(better, cost, state.cost),
-            torch.where(better, system, state.system),
-            torch.where(better, state.damping / 5, (state.damping * 10).clamp_min(3e-3)),
-            state.pixel,
-        )
-    best.scatter_(1, state.pixel.expand_as(state.parameters), state.parameters)
+    best, pixel = start.clamp(bounds[0], bounds[1]), torch.arange(len(spectra), device=start.device)
+    endless, flat = torch.full_like(best[0], torch.inf), best.new_zeros(len(best), len(best) + 1, len(spectra))
+    damping, going = torch.full_like(endless, 5e-4), torch.ones_like(endless, dtype=torch.bool)
+    useful = endless.clone() if useful is None else useful
+    state = _Descent(best.clone(), endless, flat, damping, best.clone(), going, torch.zeros_like(endless), useful)
+    descend, active, steps_left = partial(_descend, model, bounds, tolerance), spectra, max_steps + 1
+    while steps_left and len(pixel):
+        if launch_bound(active.data):
+            replay(partial(descend, active), state, state.going, steps_left)
+            steps_left = 0
+        else:
+            state, steps_left = descend(active, state), steps_left - 1
+        best.scatter_(1, pixel.expand_as(state.trial), torch.where(state.going, state.parameters, state.trial))
+        if steps_left and len(keep := where(state.going)) < len(pixel) and len(pixel := pixel[keep]):
+            state, active = state.take(keep), active.take(keep)
     return evaluate(model, spectra, best)
 
 
@@ -161,7 +179,7 @@ def covariance(model: SourceModel, spectra: Spectra, fit: Fit) -> tuple[Tensor, 
     every = without_common(torch.cat(columns), spectra.common)
     # Close components are too nearly degenerate for float32.
     curvature = gram(every.double() if len(fit.parameters) > 3 else every)
-    _ridge(curvature, spectra, model.count)
+    _add_ridge(curvature, _ridge(spectra, model.count), model.count)
     diagonal(curvature)[2 * model.count :] += stiffness
     found = inverse(curvature)[:unknowns, :unknowns]
     if not model.own_indices:

@@ -17,7 +17,7 @@ from .least_squares import Fit, covariance
 from .scores import excess_variance, goodness
 
 MAX_COMPONENTS = 5  # as in Gustafsson et al. (2024)
-_NOISE_BIAS = 2.3  # George et al. (2012), as in RM-Tools
+NOISE_BIAS = 2.3  # George et al. (2012), as in RM-Tools
 # At zero width the whole error would hold the truth in 3 of 4 cases. This share of it holds 68 to 71% of the
 # FWHMs of 1 to 10 rad/m2 in benchmarks/deconvolution.py.
 _UNRESOLVED_ERROR_SHARE = 0.85
@@ -125,7 +125,7 @@ def measure(model: SourceModel, spectra: Spectra, fit: Fit, leakage_radm2: float
     errors = diagonal(covariances)[2 * count :].clamp_min(0).sqrt()
     depth, derived = fit.parameters[:count], _Derived(model, spectra, fit)
     size_err, angle_err, variance_err = _propagated(derived.gradient.flatten(0, 1), covariances).split(count)
-    pol_int = derived.size * (1 - _NOISE_BIAS / observed).clamp_min(0.25).sqrt()
+    pol_int = derived.size * (1 - NOISE_BIAS / observed).clamp_min(0.25).sqrt()
 
     faint_leakage = _leakage_beside(spectra, depth, errors[:count], derived.variance, pol_int * spectra.noise)
     leakage = faint_leakage | (depth.abs() * radm2 < leakage_radm2)
