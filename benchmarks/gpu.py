@@ -1,8 +1,9 @@
 """Spectra a second through detection, the fit and both networks. Needs only numpy, scipy, torch and safetensors.
 
-    python benchmarks/gpu.py [--device cuda] [--batch 400000]
+    python benchmarks/gpu.py [--device cuda] [--batch 20000 1000000]
 
 Every spectrum is lit, and a third hold two components. The time includes the copies to the device and back.
+A batch of POSSUM has a quarter as many spectra.
 """
 
 import argparse
@@ -47,6 +48,8 @@ def measure(band, count, device, repeats):
     unet = load_model(SHIPPED / "unet.safetensors", proposals.KIND, UNet, device).network
     classifier = load_model(SHIPPED / "cnn.safetensors", cnn.KIND, Inception, device).network
     instrument, draw, rounds = Instrument(band, 256, device), Draw(0, device), []
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
     for _ in range(repeats + 1):
         data, rm = lit_spectra(band, count, draw)
         q, u = data.real.cpu().contiguous(), data.imag.cpu().contiguous()
@@ -59,40 +62,46 @@ def measure(band, count, device, repeats):
         first = fit_thin(instrument, spectra)
         beyond_range(instrument, first).cpu()
         times.append(clock(device))
-        found = {name: values.cpu() for name, values in vars(deconvolve(unet, instrument, first)).items()}
+        found = deconvolve(unet, instrument, first)
+        found = {name: values.to("cpu", non_blocking=True) for name, values in vars(found).items()}
         times.append(clock(device))
         cnn.classify(classifier, instrument, first)[0].cpu()
         times.append(clock(device))
         rounds.append(torch.tensor(times, dtype=torch.float64).diff().tolist())
     stages = [1e6 * statistics.median(stage) / count for stage in zip(*rounds[1:], strict=True)]
     right = 100 * ((found["rm"][0] - rm.cpu()).abs() < 10).float().mean()
-    print(
-        f"| {len(band)} | {count} | {1e6 / sum(stages):,.0f} | {' | '.join(f'{stage:.3g}' for stage in stages)} | "
-        f"{right:.1f} |"
-    )
+    peak = f"{torch.cuda.max_memory_allocated(device) / 1e9:.1f}" if device.type == "cuda" else ""
+    cells = [
+        len(band),
+        f"{count:,}",
+        f"{1e6 / sum(stages):,.0f}",
+        *(f"{us:.3g}" for us in stages),
+        f"{right:.1f}",
+        peak,
+    ]
+    print("", *cells, "", sep=" | ", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="auto")
-    parser.add_argument(
-        "--batch", type=int, help="spectra at once with 12 channels (default 400000 on a GPU, 10000 on a CPU)"
-    )
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--batch", type=int, nargs="+", help="spectra at once with 12 channels")
+    parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     device = choose_device(options.device)
     torch.set_num_threads(1)
     use_full_precision()
-    batch = options.batch or (400_000 if device.type == "cuda" else 10_000)
+    batches = options.batch or ((20_000, 200_000, 1_000_000, 2_000_000) if device.type == "cuda" else (10_000,))
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "one CPU core"
     print(f"{name}, torch {torch.__version__}: float32 matrix products at {matrix_rate_gflops(device):,.0f} GFLOP/s\n")
     print(
         "| Channels | Batch | Spectra/s | Detection, us | First fit, us | U-Net and fits, us | CNN, us | % of RMs "
-        "right |"
+        "right | GPU memory, GB |"
     )
-    print("|---|---|---|---|---|---|---|---|")
-    measure(MGCLS, batch, device, options.repeats)
-    measure(POSSUM, batch // 12, device, options.repeats)
+    print("|---" * 9 + "|")
+    for band, share in ((MGCLS, 1), (POSSUM, 4)):
+        for batch in batches:
+            measure(band, batch // share, device, options.repeats)
 
 
 if __name__ == "__main__":

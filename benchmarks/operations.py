@@ -2,14 +2,17 @@
 
     python benchmarks/operations.py
 
+The fits of few pixels are counted as the CUDA graphs that they would be: once to record, and one launch a step.
 On a GPU each operation is at least one kernel launch, of some microseconds whatever its size, and each wait empties the
 queue. This prints the totals for detection, the fits and both networks, and the lines that cause most of each.
 """
 
+import itertools
 import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -20,6 +23,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import rmdl_task
 from rmdl_task.analysis.recipe import Recipe
 from rmdl_task.driver.plan import make_plan, with_models
+from rmdl_task.faraday import replay
+from rmdl_task.faraday.fitting import least_squares
 from rmdl_task.faraday.simulate.sources import Draw
 from rmdl_task.faraday.telescopes import MGCLS, POSSUM
 from rmdl_task.inputs.arrays import open_arrays
@@ -65,16 +70,32 @@ class _Operations(TorchDispatchMode):
             self.waits[_line()] += 1
         return operation(*arguments, **keywords)
 
+    def recorded(self, work, device):
+        """Stands in for a CUDA graph."""
+        launches = itertools.count()
+
+        def launch():
+            before = self.operations.copy()
+            work()
+            if next(launches):
+                self.operations = before
+            self.operations[_line()] += 1
+
+        return launch
+
 
 class _Copies(TorchFunctionMode):
     """Counts copies to the host, which on a CPU are no operations at all."""
 
     def __init__(self, waits):
         super().__init__()
-        self.waits = waits
+        self.waits, self._last = waits, None
 
     def __torch_function__(self, function, types, arguments=(), keywords=None):
         if function in (torch.Tensor.cpu, torch.Tensor.tolist):
+            self.waits[_line()] += 1
+        elif (keywords or {}).get("non_blocking") and (caller := sys._getframe(1)) is not self._last:
+            self._last = caller  # all that one call copies so share a wait
             self.waits[_line()] += 1
         return function(*arguments, **keywords or {})
 
@@ -88,7 +109,12 @@ def count(band, spectra):
     with tempfile.TemporaryDirectory() as scratch:
         recipe = Recipe(with_models(make_plan(settings, source, Path(scratch))).setups[0])
     recipe(source.batches[0].take(slice(100)))  # tables that are built at first use do not count
-    with _Operations() as counted, _Copies(counted.waits):
+    with (
+        _Operations() as counted,
+        _Copies(counted.waits),
+        patch.object(replay, "_recorded", counted.recorded),
+        patch.object(least_squares, "launch_bound", lambda values: values.numel() <= replay._LAUNCH_BOUND_VALUES),
+    ):
         recipe(source.batches[0])
     return counted.operations, counted.waits
 

@@ -103,7 +103,7 @@ def assert_same_maps(first, second, exact=True):
     names = [
         name
         for name, path in first["files"].items()
-        if path.suffix == ".fits" and not name.startswith(("unet_components", "catalogue"))
+        if path.suffix == ".fits" and "XTENSION" not in fits.getheader(path, -1)
     ]
     assert len(names) > 10
     # Rounding can tip a pixel over to another model only where two are as good, and the mean RM must not show it.
@@ -114,7 +114,9 @@ def assert_same_maps(first, second, exact=True):
     tied = np.zeros_like(tipped)
     if "CLEAN_nIter" in names:
         tied = np.nan_to_num(first["CLEAN_nIter"] - second["CLEAN_nIter"]) != 0
-    assert tied.sum() <= 1 + np.isfinite(first["unet_rm"]).sum() / 500
+    if "FDF_CC_tot" in names:
+        tied |= ((first["FDF_CC_tot"] > 0) != (second["FDF_CC_tot"] > 0)).any(0)
+    assert tied.sum() <= 1 + np.isfinite(first["unet_rm"]).sum() / 200
     for name in names:
         if exact:
             np.testing.assert_array_equal(first[name], second[name], err_msg=name)

@@ -8,7 +8,9 @@ import torch
 from signals import CPU, classes, cnn, component, components, first_look, observed, unet, whiten
 
 from rmdl_task import InputError
+from rmdl_task.faraday import replay
 from rmdl_task.faraday.band import depth_axis_radm2
+from rmdl_task.faraday.fitting import least_squares
 from rmdl_task.faraday.fitting.thin_fit import beyond_range
 from rmdl_task.faraday.operator import FaradayOperator
 from rmdl_task.faraday.simulate.sources import Draw
@@ -62,6 +64,17 @@ def test_no_tensor_is_made_on_the_default_device():
     assert {result.device for result in results} == {CPU}
 
 
+def test_fits_that_carry_finished_pixels_along_give_the_same(monkeypatch):
+    """As they do in a CUDA graph, for which a plain call stands in."""
+    data = mixed_sources(MGCLS, 300)
+    expected = components(MGCLS, data, 256)
+    monkeypatch.setattr(least_squares, "launch_bound", lambda values: values.shape[-1] < 200)
+    monkeypatch.setattr(replay, "_recorded", lambda work, device: work)
+    found = components(MGCLS, data, 256)
+    for name in ("rm", "rm_err", "pol_int"):
+        np.testing.assert_allclose(found[name], expected[name], rtol=1e-3, atol=0.01, err_msg=name)
+
+
 def test_cuda_is_refused_where_there_is_none(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -95,9 +108,12 @@ def test_gpu_agrees_with_cpu(band):
 @pytest.mark.gpu
 def test_gpu_runs_out_of_memory_and_goes_on():
     data = np.tile(mixed_sources(MGCLS, 2000), 100)
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
     whole = components(MGCLS, data, 256, CUDA)["rm"][0]
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(4e8 / torch.cuda.get_device_properties(0).total_memory)
+    allowed = (torch.cuda.memory_reserved() + torch.cuda.max_memory_allocated()) / 2
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.get_device_properties(0).total_memory)
     try:
         parts = list(
             in_batches(lambda rows: components(MGCLS, data[:, rows], 256, CUDA)["rm"][0], len(whole), len(whole))

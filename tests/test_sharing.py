@@ -29,7 +29,9 @@ def tile_count(band, spectra, **keys):
 def test_every_worker_gets_tiles(band, monkeypatch):
     assert tile_count(band, 96**2, workers=4) >= 4
     assert tile_count(band, 500**2, workers=1) == tile_count(band, 500**2, workers=8)
-    assert tile_count(band, 2000**2, workers=64) >= 4 * 64
+    assert (
+        tile_count(band, 2000**2, workers=64) >= 4 * 64 and tile_count(band, 2000**2, workers=64, stages="unet") >= 64
+    )
     assert tile_count(band, 2000**2, scheduler="tcp://127.0.0.1:1") >= 1000
     for module in (plan, execute):
         monkeypatch.setattr(module, "choose_device", lambda _: torch.device("cuda"))
@@ -52,6 +54,19 @@ def test_beside_a_gpu_rm_tools_runs_in_other_processes(monkeypatch):
     assert_same_maps(run(**keys, workers=5), serial)
     assert os.getpid() not in (cleaners := [int(path.stem) for path in Path().glob("*.pid")])
     assert cleaners
+
+
+@pytest.mark.parametrize("spectra", [20, 100])
+def test_a_tile_read_in_pieces_gives_the_same(spectra, monkeypatch):
+    """The pieces are parts of a row, or whole rows, and their detections are fitted in several goes."""
+    keys = {**busy_field(24), "stages": "rmclean, unet, cnn, qufit", "qufit_models": "thin", "galactic_rm": 5}
+    whole = run(**keys, out_dir="whole")
+    monkeypatch.setattr(plan, "_spectra_that_fit", lambda setup, products, channels: spectra if channels else 10**6)
+    pieces = run(**keys)
+    assert_same_maps(whole, pieces, exact=False)
+    for table, column in (("unet_components", "rm"), ("qufit", "rm_1")):
+        for name in ("x", "y", column):
+            np.testing.assert_allclose(pieces[table][name], whole[table][name], atol=0.1)
 
 
 def test_a_callers_low_precision_changes_nothing_and_is_kept():

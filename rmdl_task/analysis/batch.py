@@ -1,5 +1,6 @@
 """Spectra on one band, as every source hands them to the stages."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
 import numpy as np
@@ -47,7 +48,7 @@ class Batch:
         return Batch(**{name: values.take(spectra, -1) for name, values in self._arrays().items()})
 
     @classmethod
-    def join(cls, parts: list["Batch"]) -> "Batch":
+    def join(cls, parts: Sequence["Batch"]) -> "Batch":
         """One after the other. They must be on one band."""
         return cls(**{name: np.concatenate([getattr(part, name) for part in parts], -1) for name in parts[0]._arrays()})
 

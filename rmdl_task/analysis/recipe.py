@@ -1,5 +1,11 @@
 """The recipe for one batch: correct, detect, then run each stage."""
 
+import threading
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import replace
+
+import numpy as np
 import torch
 
 from .batch import Batch
@@ -9,6 +15,9 @@ from .limits import LIMITS, add_limits
 from .results import Results, Timings
 from .setup import Setup
 from .stages import stage_class
+
+# Threads that fit on a GPU at once. While one waits for its results or for RM-Tools, the other computes.
+_FITTING = threading.Semaphore(2)
 
 
 class Recipe:
@@ -25,20 +34,53 @@ class Recipe:
             batch = correction.before(batch)
         return batch
 
-    @torch.inference_mode()
-    def __call__(self, batch: Batch) -> Results:
-        seconds = Timings()
+    def _survey(self, batch: Batch, seconds: Timings) -> tuple[Batch, Results]:
         with seconds.of("detection"):
             batch = self.corrected(batch)
-            results = self.detector.survey(batch)
-        with seconds.of("thin fit"):
-            detections = self.detector.fit(batch, results)
-        for name, stage in self.stages.items():
-            with seconds.of(name):
-                stage.run(batch, detections, results)
+            return batch, self.detector.survey(batch)
+
+    def _finish(self, batch: Batch, results: Results, seconds: Timings) -> Results:
+        with _FITTING if self.detector.device.type == "cuda" and len(results.detected) else nullcontext():
+            with seconds.of("thin fit"):
+                detections = self.detector.fit(batch, results)
+            for name, stage in self.stages.items():
+                with seconds.of(name):
+                    stage.run(batch, detections, results)
         if self.gives_limits:
             add_limits(batch, self.detector.instrument.response, results)
         for correction in CORRECTIONS:
             correction.after(batch, results)
-        results.seconds = seconds
         return results
+
+    @torch.inference_mode()
+    def __call__(self, batch: Batch) -> Results:
+        seconds = Timings()
+        return replace(self._finish(*self._survey(batch, seconds), seconds), seconds=seconds)
+
+    @torch.inference_mode()
+    def on_pieces(self, pieces: Iterable[Batch]) -> Results:
+        """The same for a batch that is too large to hold. The detections of several pieces are fitted together."""
+        seconds, rows, start = Timings(), [], 0
+        parts: list[tuple[np.ndarray, Results]] = []
+        held: list[tuple[np.ndarray, Batch, dict[str, np.ndarray]]] = []
+
+        def finish_held() -> None:
+            places, batches, maps = zip(*held, strict=True)
+            batch, surveyed = Batch.join(batches), {name: np.hstack([one[name] for one in maps]) for name in maps[0]}
+            del batches, held[:]
+            results = Results(batch.row, surveyed, np.arange(len(batch)))
+            parts.append((np.concatenate(places), self._finish(batch, results, seconds)))
+
+        for piece in pieces:
+            batch, results = self._survey(piece, seconds)
+            found, results.detected = results.detected, results.detected[:0]
+            if held and len(found) + sum(len(places) for places, *_ in held) > self.detector.setup.spectra_in_memory:
+                finish_held()
+            held.append(
+                (start + found, batch.take(found), {name: at[found] for name, at in results.everywhere.items()})
+            )
+            parts.append((np.arange(start, start := start + len(batch)), self._finish(batch, results, seconds)))
+            rows.append(batch.row)
+            del piece, batch  # before the next is read
+        finish_held()
+        return replace(Results.merged(np.concatenate(rows), parts), seconds=seconds)

@@ -1,9 +1,9 @@
 """What the stages make of a batch: arrays named as the products are."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -57,7 +57,8 @@ class Timings(dict[str, float]):
 def _store(target: dict[str, np.ndarray], count: int, places: np.ndarray | slice, found: Found) -> None:
     for name, values in all_on_host(found).items():
         if name not in target:
-            target[name] = np.full((count, *values.shape[1:]), np.nan, np.float32)
+            shape, flags = (count, *values.shape[1:]), values.dtype == np.int16
+            target[name] = np.zeros(shape, np.int16) if flags else np.full(shape, np.nan, np.float32)
         target[name][places] = values
 
 
@@ -72,6 +73,19 @@ class Results:
     components: np.ndarray = field(default_factory=lambda: np.zeros(0, COMPONENT_DTYPE))  # `x` is the place too
     qufit: np.ndarray | None = None  # a row for each detection and model, whose `x` is again the place
     seconds: Timings = field(default_factory=Timings)
+
+    @classmethod
+    def merged(cls, row: np.ndarray, parts: Sequence[tuple[np.ndarray, "Results"]]) -> "Results":
+        """From the results at ascending places in `row`. Later parts overrule earlier ones, and detect other places."""
+        whole, first = cls(row, {}, np.concatenate([places[part.detected] for places, part in parts])), 0
+        tables: dict[str, list[np.ndarray]] = {}
+        for places, part in parts:
+            whole.store(places, part.everywhere)
+            whole.store_detected(slice(first, first := first + len(part.detected)), part.at_detections)
+            for name, rows in part.tables.items():
+                rows["x"] = places[rows["x"]]
+                tables.setdefault(name, []).append(rows)
+        return replace(whole, **{name: np.concatenate(rows) for name, rows in tables.items()})  # type: ignore[arg-type]
 
     @property
     def tables(self) -> dict[str, np.ndarray]:

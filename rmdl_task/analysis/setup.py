@@ -39,6 +39,7 @@ class Setup:
     models: dict[str, Path] = field(default_factory=dict)
     instrumental_rm_radm2: float = 0.0  # where leakage lies once the ionosphere is removed
     batch_bytes: int = 500_000_000
+    spectra_in_memory: int = 2**15  # how many a worker may hold at once
 
     @property
     def depths_radm2(self) -> np.ndarray:

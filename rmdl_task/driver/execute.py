@@ -30,8 +30,7 @@ Job = TypeVar("Job")
 Result = TypeVar("Result")
 _POLL_S = 1  # how soon a cluster that grows or fails is noticed
 _LOG_EVERY_S = 10
-# Threads, each with a tile. While one user of the GPU waits for its results or for RM-Tools, the other computes.
-GPU_READERS, GPU_USERS = 2, 2
+_GPU_THREADS = 4  # each with a tile, so that some read while others fit
 _NUFFT_THREADS = "OMP_NUM_THREADS"  # RM-Tools' NUFFT heeds nothing else
 _WORKER_BYTES = 100e6  # the least in which a worker's tiles are still large enough to be fast
 
@@ -49,7 +48,7 @@ def feeds_gpu(settings: Settings) -> bool:
 
 def jobs_at_once(settings: Settings) -> int:
     """How many tiles this machine works on at a time."""
-    return GPU_READERS + GPU_USERS if feeds_gpu(settings) else worker_count(settings)
+    return _GPU_THREADS if feeds_gpu(settings) else worker_count(settings)
 
 
 @contextmanager

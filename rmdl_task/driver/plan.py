@@ -12,7 +12,7 @@ from ..errors import InputError
 from ..faraday.band import Band
 from ..inputs.foreground import open_foreground
 from ..inputs.ionosphere import mean_rm_radm2, open_ionosphere
-from ..inputs.source import Source, Tile
+from ..inputs.source import HeldSource, Source, Tile
 from ..networks.cnn.paper import ClassifierTraining
 from ..networks.device import choose_device
 from ..networks.store import ModelStore
@@ -27,10 +27,10 @@ _TILES_WANTED = 32  # so that workers share the load, and a killed run loses lit
 _TILES_A_WORKER = 4  # so that few stand idle while the last tiles finish
 # How many workers Dask will have is not known beforehand, and a resumed run must have the same tiles as before.
 _DASK_WORKERS = 256
-# Voxels a tile: below the first, the cost of each step's call shows; above the second, nothing more is gained.
-_CPU_TILE_VOXELS, _GPU_TILE_VOXELS = (2**17, 2**21), (2**22, 2**25)
+_LEAST_TILE_VOXELS = 2**17  # below it, the cost of each step's call shows
 # Spectra whose detections fill a batch. A fit to fewer takes little less time, so a small field has fewer tiles.
-_FULL_BATCH_TILE, _FEWEST_TILES = 2**17, 8
+_FULL_BATCH_TILE, _FEWEST_TILES = {"cpu": 2**17, "cuda": 2**23}, 8
+_SLOW_STAGE_TILE = {"cpu": 2**15, "cuda": 2**18}  # spectra, which take RMCLEAN or QU-fitting long enough
 _RMCLEAN_TILE = 2**11  # spectra; RMCLEAN takes a millisecond for each, so even this many are worth a worker
 _QUFIT_TILE_FITS = 2**12  # of one component, which take a few seconds; a sum costs the square of its terms
 _VOXEL_BYTES, _PRODUCT_COPIES = 64, 5  # at the peak of reading and detection, and of writing
@@ -45,26 +45,35 @@ class Plan:
     tiles: Sequence[Tile]
     foreground_origin: str
 
+    @property
+    def pieces(self) -> list[Tile]:
+        """The tiles, cut so that each can be read whole."""
+        return [piece for tile in self.tiles for piece in tile.pieces(self.setups[tile.band_number].spectra_in_memory)]
+
+
+def _spectra_that_fit(setup: Setup, products: list[Product], channels: int) -> int:
+    """Within a worker's memory: with their products, and with so many channels."""
+    product_bytes = sum(product.bytes_each(len(setup.depths_radm2)) for product in products)
+    return max(1, setup.batch_bytes // max(1, _VOXEL_BYTES * channels + _PRODUCT_COPIES * product_bytes))
+
 
 def tile_size(settings: Settings, setup: Setup, products: list[Product], spectra: int) -> int:
     """How many of a band's `spectra` a tile holds. On up to 8 local workers, only their memory makes a difference."""
-    channels, on_gpu = len(setup.band), choose_device(setup.device).type == "cuda"
-    smallest, largest = (voxels / channels for voxels in _CPU_TILE_VOXELS)
+    device, slow = choose_device(setup.device).type, "rmclean" in setup.stages or bool(setup.qufit)
+    smallest, largest = _LEAST_TILE_VOXELS / len(setup.band), (_SLOW_STAGE_TILE if slow else _FULL_BATCH_TILE)[device]
     if "rmclean" in setup.stages:
         smallest = min(smallest, _RMCLEAN_TILE)
     if setup.qufit:
         smallest = min(smallest, _QUFIT_TILE_FITS / sum(model.count**2 for model in setup.qufit.models.values()))
     workers = settings.workers or _DASK_WORKERS if settings.scheduler else jobs_at_once(settings)
-    if on_gpu:
-        # Its batches should be large, but not so that it waits while the only tile is read.
-        ideal, largest = (voxels / channels for voxels in _GPU_TILE_VOXELS)
-        smallest = max(smallest, min(ideal, spectra / workers))
-    wanted = spectra / max(_TILES_WANTED, _TILES_A_WORKER * workers)
-    if "rmclean" not in setup.stages and not settings.scheduler:
-        wanted = max(wanted, min(_FULL_BATCH_TILE, spectra / max(_FEWEST_TILES, workers)))
-    product_bytes = sum(product.bytes_each(len(setup.depths_radm2)) for product in products)
-    fitting = setup.batch_bytes / (_VOXEL_BYTES * channels + _PRODUCT_COPIES * product_bytes)
-    return int(max(1, min(fitting, np.clip(wanted, smallest, max(largest, _FULL_BATCH_TILE)))))
+    if device == "cuda":
+        tiles = workers  # its batches should be large, but not so that it waits while the only tile is read
+    elif slow or settings.scheduler:
+        tiles = max(_TILES_WANTED, _TILES_A_WORKER * workers)
+    else:
+        tiles = max(_FEWEST_TILES, workers)
+    # A tile is read piece by piece, so only its products need fit.
+    return int(max(1, min(_spectra_that_fit(setup, products, 0), np.clip(spectra / tiles, smallest, largest))))
 
 
 def _model_store(settings: Settings, setup: Setup) -> ModelStore:
@@ -110,8 +119,15 @@ def make_plan(settings: Settings, source: Source, scratch: Path, extras: tuple[s
     for store in stores:
         store.check()
     products = planned_products(settings, source.has_stokes_i, foreground is not None, extras)
+    setups = [replace(one, spectra_in_memory=_spectra_that_fit(one, products, len(one.band))) for one in setups]
     by_band: dict[Band, Setup] = {setup.band: setup for setup in setups}
-    tiles = source.tiles(lambda band, spectra: tile_size(settings, by_band[band], products, spectra))
+
+    def size(band: Band, spectra: int) -> int:
+        wanted = tile_size(settings, by_band[band], products, spectra)
+        # Spectra that are in memory travel with their tile.
+        return min(wanted, by_band[band].spectra_in_memory) if isinstance(source, HeldSource) else wanted
+
+    tiles = source.tiles(size)
     if len(setups) == 1:
         (setup,) = setups
         settings = replace(
@@ -132,7 +148,7 @@ def with_models(plan: Plan) -> Plan:
     settings, setups = plan.settings, []
     with threads(worker_count(settings) if trains(settings) else 1):
         for number, setup in enumerate(plan.setups):
-            tiles = [tile for tile in plan.tiles if tile.band_number == number]
+            tiles = [tile for tile in plan.pieces if tile.band_number == number]
             models = _model_store(settings, setup).paths(partial(sample_spectra, setup, tiles, settings.seed))
             setups.append(replace(setup, models=models))
     return replace(plan, setups=setups)

@@ -3,7 +3,7 @@
 import threading
 import uuid
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from ..analysis.batch import Batch
 from ..analysis.recipe import Recipe
 from ..analysis.results import Results, Timings
 from ..analysis.setup import Setup
@@ -18,12 +19,11 @@ from ..inputs.source import Source, Tile
 from ..outputs.sink import Record, RowSink, Sink
 from ..parset.options import Settings
 from ..parset.values import size_bytes
-from .execute import GPU_USERS, execute, feeds_gpu, prepared, process_pool, worker_count
+from .execute import execute, feeds_gpu, prepared, process_pool, worker_count
 from .gpu import CPU_STAGES, CPUWorkers
 from .plan import Plan, make_plan, with_models
 from .recipes import forget_recipes, recipe_for
 
-_GPU = threading.Semaphore(GPU_USERS)
 _WCS = threading.Lock()  # wcslib is not safe among threads
 
 
@@ -36,15 +36,18 @@ class Job:
     tile: Tile
 
 
-def analyse_tile(job: Job, on_gpu: bool = False, workers: CPUWorkers | None = None) -> Results:
-    """Reads the tile and applies the recipe. `on_gpu` limits how many threads do the second at once."""
+def analyse_tile(job: Job, workers: CPUWorkers | None = None) -> Results:
+    """Reads the tile and applies the recipe."""
     key, seconds = (job.run, job.tile.band_number), Timings()
     with seconds.of("planning"):
         recipe = recipe_for(key, partial(workers.recipe, key, job.setup) if workers else partial(Recipe, job.setup))
-    with seconds.of("reading"):
-        batch = job.tile.read()
-    with _GPU if on_gpu else nullcontext():
-        results = recipe(batch)
+
+    def read(piece: Tile) -> Batch:
+        with seconds.of("reading"):
+            return piece.read()
+
+    pieces = job.tile.pieces(job.setup.spectra_in_memory)
+    results = recipe(read(job.tile)) if len(pieces) == 1 else recipe.on_pieces(map(read, pieces))
     results.seconds.add(seconds)
     for rows in filter(len, results.tables.values()):
         with _WCS:
@@ -57,15 +60,15 @@ def analyse_tile(job: Job, on_gpu: bool = False, workers: CPUWorkers | None = No
 def process(plan: Plan, tiles: Sequence[Tile], sink: Sink, seconds: Timings) -> Iterator[tuple[Tile, Record]]:
     """Runs these tiles of the plan on its workers. Yields each with the sink's record of it, as they finish."""
     settings, run, workers = plan.settings, uuid.uuid4().hex, None
-    jobs, on_gpu = [Job(run, plan.setups[tile.band_number], tile) for tile in tiles], feeds_gpu(settings)
+    jobs = [Job(run, plan.setups[tile.band_number], tile) for tile in tiles]
     with ExitStack() as stack:
         stack.callback(forget_recipes)
-        if on_gpu and set(CPU_STAGES) & set(settings.stages):
+        if feeds_gpu(settings) and set(CPU_STAGES) & set(settings.stages):
             # The fit's half of the memory limit is free, since the fit is on the GPU.
             count = worker_count(settings)
             batch_bytes = int(size_bytes(settings.memory_limit) / 2 / count)
             workers = CPUWorkers(stack.enter_context(process_pool(count)), batch_bytes)
-        finished = execute(partial(analyse_tile, on_gpu=on_gpu, workers=workers), jobs, settings)
+        finished = execute(partial(analyse_tile, workers=workers), jobs, settings)
         for job, results in stack.enter_context(closing(finished)):
             seconds.add(results.seconds)
             yield job.tile, sink.add(job.tile, results)

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from functools import cache
 from typing import TypeVar
 
 import torch
@@ -15,6 +14,7 @@ State = TypeVar("State", bound=PerPixel)
 _LAUNCH_BOUND_VALUES = 2**20
 _STEPS_A_LOOK = 3  # each look at the result leaves the GPU idle
 _RECORDING = threading.Lock()  # torch records one graph at a time
+_THREAD = threading.local()  # its `_Workspace` for each device
 
 
 class _Workspace:
@@ -37,9 +37,11 @@ class _Workspace:
         return graph
 
 
-@cache
-def _workspace(device: torch.device, _thread: int) -> _Workspace:
-    return _Workspace(device)
+def _recorded(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    if str(device) not in (workspaces := vars(_THREAD)):
+        workspaces[str(device)] = _Workspace(device)
+    with torch.cuda.device(device):
+        return workspaces[str(device)].record(work).replay
 
 
 def launch_bound(values: Tensor) -> bool:
@@ -58,9 +60,8 @@ def replay(step: Callable[[State], State], state: State, going: Tensor, most_ste
             if new is not old:
                 old.copy_(new)
 
-    with torch.cuda.device(going.device):
-        graph = _workspace(going.device, threading.get_ident()).record(in_place)
-        for done in range(1, most_steps + 1):
-            graph.replay()
-            if done % _STEPS_A_LOOK == 0 and not going.any():
-                break
+    one_step = _recorded(in_place, going.device)
+    for done in range(1, most_steps + 1):
+        one_step()
+        if done % _STEPS_A_LOOK == 0 and not going.any():
+            break

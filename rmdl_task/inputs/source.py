@@ -29,6 +29,9 @@ class Tile(Protocol):
 
     def read(self) -> Batch: ...
 
+    def pieces(self, spectra: int) -> Sequence["Tile"]:
+        """Its parts in order, of which none takes more memory to read than so many spectra."""
+
     def locate(self, places: np.ndarray) -> dict[str, np.ndarray]:
         """`x`, `y`, and ICRS `ra` and `dec` in degrees, of the spectra at these places in its batch."""
 
@@ -63,6 +66,9 @@ class HeldTile:
 
     def read(self) -> Batch:
         return self.batch
+
+    def pieces(self, spectra: int) -> list[Self]:
+        return [self]
 
     def locate(self, places: np.ndarray) -> dict[str, np.ndarray]:
         ra, dec = self.position_deg[:, places]

@@ -36,6 +36,15 @@ class CubeTile:
         values = CoarseGrid(np.load(path, "r"), step).at(np.r_[self.ys], np.r_[self.xs])
         return replace(batch, foreground=values.reshape(2, -1))
 
+    def pieces(self, spectra: int) -> list["CubeTile"]:
+        ys, xs = self.ys, self.xs
+        height, width = max(1, spectra // (xs.stop - xs.start)), min(xs.stop - xs.start, spectra)
+        return [
+            CubeTile(self.source, slice(y, min(y + height, ys.stop)), slice(x, min(x + width, xs.stop)))
+            for y in range(ys.start, ys.stop, height)
+            for x in range(xs.start, xs.stop, width)
+        ]
+
     def locate(self, places: np.ndarray) -> dict[str, np.ndarray]:
         y, x = np.divmod(places, self.xs.stop - self.xs.start)
         y, x = y + self.ys.start, x + self.xs.start
@@ -68,10 +77,4 @@ class CubeSource:
 
     def tiles(self, size: TileSize) -> list[CubeTile]:
         rows, columns = self.field.grid.shape
-        pixels = size(self.field.band, rows * columns)
-        height, width = max(1, pixels // columns), min(columns, pixels)
-        return [
-            CubeTile(self, slice(y, min(y + height, rows)), slice(x, min(x + width, columns)))
-            for y in range(0, rows, height)
-            for x in range(0, columns, width)
-        ]
+        return CubeTile(self, slice(0, rows), slice(0, columns)).pieces(size(self.field.band, rows * columns))
