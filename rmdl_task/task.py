@@ -18,7 +18,7 @@ def run(parset: str | Path | None = None, **keys: Any) -> dict[str, Path]:
 
     Args:
         parset: The path of a parset, if any.
-        **keys: Parset keys, which overrule it.
+        **keys: Parset keys, which overrule it. Values are text as in a parset, or numbers, booleans, paths or lists.
 
     Returns:
         The path of each product, by its name without the prefix or `.fits`.
@@ -49,16 +49,17 @@ def analyse(
     width_hz: "ArrayLike | None" = None,
     **keys: Any,
 ) -> "dict[str, np.ndarray]":
-    """Runs the stages on arrays in memory.
+    """Runs the stages on arrays in memory. It writes nothing but a model that it is asked to train.
 
     Args:
-        freq_hz: The channels' centres, in any order.
+        freq_hz: The channels' centres in Hz, in any order.
         q, u: Stokes Q and U in any one unit, shaped (channel, ...). NaN marks a flag.
         noise: The rms of Q or U: one number, one a channel, or one a voxel.
         i: Stokes I, shaped like `q`.
         i_noise: Its rms, given like `noise`, which is its default.
-        width_hz: The channels' widths; inferred from the centres if not given.
-        **keys: Parset keys. Here `galactic_rm` is none and `workers` is 1 by default.
+        width_hz: The channels' widths in Hz; inferred from the centres if not given.
+        **keys: Parset keys of the search, the networks and QU-fitting. `galactic_rm`, `leakage_q` and `leakage_u` may
+            be numbers, and `ionosphere` a number or a file. By default `galactic_rm` is none and `workers` is 1.
 
     Returns:
         The products by name, each shaped like one channel; cubes have the depths `phi` (rad/m2) as a further first

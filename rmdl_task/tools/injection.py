@@ -36,7 +36,7 @@ _KEPT = ("snr", "flags", "unet_fwhm", "unet_fwhm_err", "cnn_p_complex", "cnn_cla
 
 def _empty_pixels(plan: Plan, maps: Maps, count: int, rng: np.random.Generator) -> tuple[Batch, int, int]:
     """A sample of the pixels two beams clear of any secure source, how many there are, and how many were detected."""
-    (setup,), tiles = plan.setups, cast(list[CubeTile], plan.tiles)
+    (setup,), tiles = plan.setups, cast(list[CubeTile], plan.pieces)
     secure, threshold = setup.band.false_alarm_snr(setup.phi_max_radm2) + _SECURE_SNR_MARGIN, setup.threshold
     reach, found = int(2 * cast(CubeSource, plan.source).field.observation.beam_pixels) + 1, []
     detected = 0
