@@ -14,34 +14,24 @@ State = TypeVar("State", bound=PerPixel)
 _LAUNCH_BOUND_VALUES = 2**20
 _STEPS_A_LOOK = 3  # each look at the result leaves the GPU idle
 _RECORDING = threading.Lock()  # torch records one graph at a time
-_THREAD = threading.local()  # its `_Workspace` for each device
+# For each device, the stream that records, and the latest graph, whose working memory all share. They can, because
+# they run one after the other on the default stream, and keep nothing in it.
+_latest: dict[torch.device, tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]] = {}
 
 
-class _Workspace:
-    """A thread's stream for recording, and its last graph, whose memory the next one takes over."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.stream = torch.cuda.Stream(device)
-        self.graph: torch.cuda.CUDAGraph | None = None
-
-    def record(self, work: Callable[[], None]) -> torch.cuda.CUDAGraph:
+def _recorded(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
+    """A function that launches all the kernels of `work`. `torch.cuda.graph` would empty the allocator's cache."""
+    with _RECORDING, torch.cuda.device(device):
+        stream, last = _latest.get(device) or (torch.cuda.Stream(), None)
         graph = torch.cuda.CUDAGraph()
-        # `torch.cuda.graph` would empty the allocator's cache each time.
-        with _RECORDING, torch.cuda.stream(self.stream):
-            graph.capture_begin(self.graph.pool() if self.graph else None, capture_error_mode="thread_local")
+        with torch.cuda.stream(stream):
+            graph.capture_begin(last.pool() if last else None, capture_error_mode="thread_local")
             try:
                 work()
             finally:
                 graph.capture_end()
-            self.graph = graph
-        return graph
-
-
-def _recorded(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    if str(device) not in (workspaces := vars(_THREAD)):
-        workspaces[str(device)] = _Workspace(device)
-    with torch.cuda.device(device):
-        return workspaces[str(device)].record(work).replay
+        _latest[device] = stream, graph
+    return graph.replay
 
 
 def launch_bound(values: Tensor) -> bool:
