@@ -17,10 +17,13 @@ import rmdl_task
 from rmdl_task.faraday.telescopes import MGCLS, POSSUM
 
 LEARNED, ALL = "unet, cnn", "synthesis, rmclean, unet, cnn"
+QUFIT = {"stages": "qufit", "qufit_models": "screen, thin+thin"}
+# The band, the field's side, the share of its pixels that hold sources, and the settings of each run.
 RUNS = (
-    ("MGCLS", MGCLS, 3072, [{"stages": LEARNED}, {"stages": LEARNED, "memory_limit": "32GB"}]),
-    ("POSSUM", POSSUM, 768, [{"stages": LEARNED}, {"stages": LEARNED, "memory_limit": "32GB"}, {"stages": ALL}]),
-    ("MGCLS", MGCLS, 256, [{"stages": LEARNED}, {"stages": "qufit", "qufit_models": "screen, thin+thin"}]),
+    ("MGCLS", MGCLS, 2048, 0.1, [{"stages": LEARNED}]),
+    ("MGCLS", MGCLS, 1024, 1.0, [{"stages": LEARNED}]),
+    ("POSSUM", POSSUM, 512, 0.1, [{"stages": LEARNED}, {"stages": ALL}]),
+    ("MGCLS", MGCLS, 256, 0.1, [{"stages": LEARNED}, QUFIT]),
 )
 
 
@@ -39,12 +42,12 @@ def main():
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         wall_s(**write_field(MGCLS, 48), device="auto")
         print("| Field | Settings | All cores, s | GPU, s |\n|---|---|---|---|")
-        for name, band, side, runs in RUNS:
-            files = write_field(band, side := int(scale * side))
+        for name, band, side, lit_share, runs in RUNS:
+            files = write_field(band, side := int(scale * side), lit_share)
             for keys in runs:
                 times = (f"{wall_s(**files, **keys, device=device):.1f}" for device in ("cpu", "auto"))
                 settings = "; ".join(f"`{key} = {value}`" for key, value in keys.items())
-                print("", f"{name}, {side} x {side}", settings, *times, "", sep=" | ", flush=True)
+                print("", f"{name}, {side} x {side}, {lit_share:.0%} lit", settings, *times, "", sep=" | ", flush=True)
 
 
 if __name__ == "__main__":

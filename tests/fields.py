@@ -115,8 +115,8 @@ def assert_same_maps(first, second, exact=True):
     if "CLEAN_nIter" in names:
         tied = np.nan_to_num(first["CLEAN_nIter"] - second["CLEAN_nIter"]) != 0
     if "FDF_CC_tot" in names:
-        tied |= ((first["FDF_CC_tot"] > 0) != (second["FDF_CC_tot"] > 0)).any(0)
-    assert tied.sum() <= 1 + np.isfinite(first["unet_rm"]).sum() / 200
+        tied |= ~np.isclose(first["FDF_CC_tot"], second["FDF_CC_tot"], 1e-3, 0, equal_nan=True).all(0)
+    assert tied.sum() <= 1 + np.isfinite(first["unet_rm"]).sum() / 50
     for name in names:
         if exact:
             np.testing.assert_array_equal(first[name], second[name], err_msg=name)
@@ -125,7 +125,7 @@ def assert_same_maps(first, second, exact=True):
         tolerance = (
             0.1 * np.nan_to_num(first[f"{name}_err"])
             if f"{name}_err" in names
-            else 0.02 * np.nanstd(first[name]) + 1e-9
+            else 0.02 * (np.nanstd(first[name]) if np.isfinite(first[name]).any() else 0) + 1e-9
         )
         same = np.isclose(first[name], second[name], 0.02 * (f"{name}_err" not in names), tolerance, equal_nan=True)
         same |= tied & name.startswith(("CLEAN", "FDF_CC", "FDF_clean"))

@@ -53,7 +53,7 @@ def use_full_precision() -> Callable[[], None]:
 
 def batch_size(device: torch.device, bytes_each: int, host_bytes: int) -> int:
     """How many spectra to work on at once: a share of a GPU's memory, or of the host's budget."""
-    budget = torch.cuda.get_device_properties(device).total_memory // 5 if device.type == "cuda" else host_bytes
+    budget = torch.cuda.get_device_properties(device).total_memory // 3 if device.type == "cuda" else host_bytes
     return max(_SMALLEST_BATCH, budget // bytes_each)
 
 

@@ -54,6 +54,8 @@ class Fitter:
     def __init__(self, setup: Setup, instrument: Instrument) -> None:
         assert setup.qufit is not None
         self.setup, self.instrument, self.choices = setup, instrument, setup.qufit
+        # Torch loads its GPU linear algebra at first use, and fails if two threads are first together.
+        torch.linalg.inv(torch.eye(2, device=instrument.device))
         self.search = MatrixSearch(
             in_float64(replace(instrument.response, covariance=INDEPENDENT)), instrument.max_depth
         )
