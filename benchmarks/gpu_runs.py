@@ -23,7 +23,7 @@ RUNS = (
     ("MGCLS", MGCLS, 2048, 0.1, [{"stages": LEARNED}]),
     ("MGCLS", MGCLS, 1024, 1.0, [{"stages": LEARNED}]),
     ("POSSUM", POSSUM, 512, 0.1, [{"stages": LEARNED}, {"stages": ALL}]),
-    ("MGCLS", MGCLS, 256, 0.1, [{"stages": LEARNED}, QUFIT]),
+    ("MGCLS", MGCLS, 320, 0.1, [{"stages": LEARNED}, QUFIT]),
 )
 
 
