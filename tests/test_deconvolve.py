@@ -104,7 +104,7 @@ def test_leakage_is_kept_out_of_the_brightest_component_and_the_mean():
     assert [*found["rm"][:2, 0], found["rm_mean"][0]] == pytest.approx([120, 1, 120], abs=0.5)
 
 
-def test_paper_network_has_the_published_size():
+def test_paper_network_has_the_documented_size():
     assert sum(tensor.numel() for tensor in UNet(**paper.architecture(64)).parameters()) == pytest.approx(
         12.7e6, rel=0.01
     )

@@ -117,6 +117,12 @@ def test_paper_presets_train_are_reused_and_refuse_another_band(caplog):
     assert "another band" in message
 
 
+def test_a_training_that_diverges_is_refused_and_leaves_no_model():
+    keys = {**busy_field(24), **TINY_PAPER, "model_dir": "models", "unet_epochs": 3, "unet_learning_rate": 1}
+    assert "Lower unet_learning_rate" in refusal(**keys)
+    assert not list(Path("models").glob("*.safetensors"))
+
+
 def test_adapted_models_are_saved_reused_and_checked(monkeypatch, caplog):
     for module in (unet_training, cnn_training):
         monkeypatch.setattr(module.adapt, "__defaults__", (600,))

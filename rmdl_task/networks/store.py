@@ -29,6 +29,7 @@ from .unet.network import UNet
 
 log = logging.getLogger(__name__)
 MIN_ADAPTATION_SPECTRA, MIN_PAPER_SPECTRA = 500, 50  # so that the tenth held out can tell epochs apart
+_DIVERGED = 3.0  # times the untrained network's loss: more than a few unlucky steps give
 _ADAPTATION_VOXELS = 2**18
 _NETWORKS: dict[str, tuple[str, Callable[..., nn.Module]]] = {"unet": ("U-Net", UNet), "cnn": ("CNN", Inception)}
 _TRAIN_AGAIN = "Delete it to train again, or set model_dir to another folder."
@@ -49,6 +50,18 @@ def _load(path: Path, _modified_ns: int, stage: str, preset: str, device: torch.
 def load_stage_model(path: Path, stage: str, preset: str, device: torch.device) -> Trained:
     """The model of the `unet` or `cnn` stage in this file, read once in each process."""
     return _load(path, path.stat().st_mtime_ns, stage, preset, device)
+
+
+def _check_learning(stage: str, validation: list[float]) -> None:
+    """Training keeps the best weights, which are the untrained ones if no epoch did better."""
+    untrained, *losses = validation
+    if any(loss < untrained for loss in losses):
+        return
+    course = f"The validation loss of the paper {_NETWORKS[stage][0]} went from {untrained:.4g} to {losses[-1]:.4g}"
+    if not losses[-1] < _DIVERGED * untrained:
+        cure = "Lower unet_learning_rate" if stage == "unet" else "Try another seed"
+        raise InputError(f"{course}: its training diverged. {cure}.")
+    log.warning("Warning: %s, so it has learnt nothing and its results mean nothing. Raise %s_epochs.", course, stage)
 
 
 @dataclass(frozen=True)
@@ -130,6 +143,7 @@ class ModelStore:
                 self.band, depth_axis_radm2(self.phi_max_radm2, self.phi_step_radm2), self.device
             )
             model = paper_training.train_paper(operator, observed, self.unet_design, self.seed, checkpoint)
+        _check_learning(stage, model.card["history"]["validation"])
         model.card.update(recipe=self._design(stage), freq_hz=self.band.freq_hz.tolist(), phi_step=self.phi_step_radm2)
         return model
 
