@@ -90,7 +90,13 @@ def _tools_parser() -> argparse.ArgumentParser:
     )
     plot.add_argument("--model", help="after QU-fitting: the model of the corner plot (default the likeliest)")
     plot.add_argument("--samples", type=Path, help="after QU-fitting: a FITS file for the posterior samples")
-    inject.add_argument("--count", type=int, default=6000, help="sources to add (default 6000)")
+    inject.add_argument("--count", type=int, help="sources to add (default 6000), or with --extended patches (30)")
+    inject.add_argument("--extended", action="store_true", help="add faint extended emission, and test the pool stage")
+    inject.add_argument(
+        "--rm-rms",
+        type=float,
+        help="with --extended: the rms of its screen, rad/m2 (default a third of the resolution)",
+    )
     inject.add_argument(
         "--output", type=Path, default=Path("rmdl_injection"), help="folder for the results (default rmdl_injection)"
     )
@@ -118,10 +124,18 @@ def _run_tool(options: argparse.Namespace) -> None:
         where = options.out_dir, options.prefix, options.position
         for path in plot_position(*where, options.output, options.model, options.samples):
             print(f"Wrote {path}")
-    elif options.command == "inject":
-        from .tools.injection import run_injection
+    elif options.command == "inject" and options.extended:
+        from .tools.extended_injection import DEFAULT_PATCHES, run_extended_injection
 
-        print(run_injection(options.out_dir, options.prefix, options.count, options.output))
+        count = DEFAULT_PATCHES if options.count is None else options.count
+        print(run_extended_injection(options.out_dir, options.prefix, count, options.rm_rms, options.output))
+    elif options.command == "inject":
+        from .tools.injection import DEFAULT_SOURCES, run_injection
+
+        if options.rm_rms is not None:
+            raise InputError("--rm-rms applies to extended emission. Add --extended, or leave it out.")
+        count = DEFAULT_SOURCES if options.count is None else options.count
+        print(run_injection(options.out_dir, options.prefix, count, options.output))
     else:
         from .parset.external import casa_xml, stimela_cab
 

@@ -73,10 +73,13 @@ def analyse(
 
     from .analysis.setup import after_leakage_correction
     from .driver.process import process_in_memory
+    from .errors import InputError
     from .inputs.arrays import calibrated_arrays, open_arrays
     from .parset.reader import read_settings
 
     settings = read_settings(None, {"galactic_rm": "none", "workers": 1, **keys})
+    if "pool" in settings.stages or settings.apertures or settings.smooth_beam:
+        raise InputError("pool, apertures and smooth_beam need images with a beam. Write FITS cubes, and call run.")
     arrays = {"q": q, "u": u, "noise": noise, "i": i, "i_noise": i_noise}
     source = open_arrays(freq_hz, width_hz, {name: values for name, values in arrays.items() if values is not None})
     if settings.corrects_leakage or settings.ionosphere is not None:

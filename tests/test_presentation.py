@@ -207,7 +207,10 @@ def test_demo_and_injection_recover_the_truth():
     assert found["Relics: median error of the field direction, deg"] < 3
     assert found["Galaxy: % with both Faraday peaks found"] > 98
     assert found["Empty sky: % detected (expected 0.01)"] < 0.05
-    assert len(list(Path("demo/products").glob("fig_*.png"))) == 12
+    assert len(list(Path("demo/products").glob("fig_*.png"))) == 15
+    assert found["Faint relic: the same, pooled"] > 75 > 10 > found["Faint relic (S/N 2 to 4): % with a right RM alone"]
+    assert Table.read(files["apertures"])["frac_pol"][0] == pytest.approx(0.4, abs=0.01)
+    assert "<td>West relic, faint</td>" in Path("demo/products/report.html").read_text()
     assert tools(["demo", "."]) == 2
 
     assert tools(["inject", "demo/products", "--count", "1000"]) == 0

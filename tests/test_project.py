@@ -56,8 +56,8 @@ def test_imports_go_one_way():
 
 
 def test_every_stage_of_the_parset_has_a_class():
-    assert tuple(stages.STAGES) == values.STAGES
-    assert all(issubclass(stages.stage_class(name), stages.Stage) for name in values.STAGES)
+    assert tuple(stages.STAGES) == values.SPECTRUM_STAGES
+    assert all(issubclass(stages.stage_class(name), stages.Stage) for name in values.SPECTRUM_STAGES)
 
 
 def test_links_in_the_manual_lead_somewhere():

@@ -57,8 +57,8 @@
         <value type="string" />
       </param>
       <param type="string" name="mask">
-        <shortdescription>An image whose non-zero pixels are processed</shortdescription>
-        <description>An image whose non-zero pixels are processed. Default: whole image.</description>
+        <shortdescription>An image whose non-zero pixels are processed, or a DS9 or CRTF region file</shortdescription>
+        <description>An image whose non-zero pixels are processed, or a DS9 or CRTF region file. Default: whole image.</description>
         <value type="string" />
       </param>
       <param type="string" name="positions">
@@ -87,6 +87,12 @@
         <description>With sources, what is subtracted from each: annulus or none. Default: annulus.</description>
         <value type="string">annulus</value>
       </param>
+      <param type="any" name="smooth_beam">
+        <shortdescription>Smooth every channel to this beam first: a FWHM, or major, minor and the position angle in degrees</shortdescription>
+        <description>Smooth every channel to this beam first: a FWHM, or major, minor and the position angle in degrees (arcsec). Default: the smallest common beam.</description>
+        <any type="variant" />
+        <value type="string" />
+      </param>
       <param type="any" name="leakage_q">
         <shortdescription>The share of Stokes I that leaks into Q: a number, an image or a cube</shortdescription>
         <description>The share of Stokes I that leaks into Q: a number, an image or a cube.</description>
@@ -106,8 +112,8 @@
         <value type="string" />
       </param>
       <param type="any" name="stages">
-        <shortdescription>Any of synthesis, rmclean, unet, cnn and qufit; rmclean implies synthesis</shortdescription>
-        <description>Any of synthesis, rmclean, unet, cnn and qufit; rmclean implies synthesis. Default: [synthesis, rmclean, unet, cnn].</description>
+        <shortdescription>Any of synthesis, rmclean, unet, cnn, qufit and pool; rmclean implies synthesis, and pool unet</shortdescription>
+        <description>Any of synthesis, rmclean, unet, cnn, qufit and pool; rmclean implies synthesis, and pool unet. Default: [synthesis, rmclean, unet, cnn].</description>
         <any type="variant" />
         <value type="string">synthesis,rmclean,unet,cnn</value>
       </param>
@@ -145,6 +151,12 @@
         <description>The foreground: hutschenreuter, the path of a HEALPix map, a number such as 12.5 or 12.5 +- 3, or none (rad/m2). Default: hutschenreuter.</description>
         <any type="variant" />
         <value type="string">hutschenreuter</value>
+      </param>
+      <param type="any" name="redshift">
+        <shortdescription>Of the source: residual RMs and dispersions are also given in its frame</shortdescription>
+        <description>Of the source: residual RMs and dispersions are also given in its frame.</description>
+        <any type="variant" />
+        <value type="string" />
       </param>
       <param type="double" name="clean_cutoff">
         <shortdescription>RMCLEAN stops at this many times the local noise</shortdescription>
@@ -285,6 +297,11 @@
         <shortdescription>S/N from which an island gets a row in the catalogue</shortdescription>
         <description>S/N from which an island gets a row in the catalogue. Default: 0.2 false rows a field.</description>
         <any type="variant" />
+        <value type="string" />
+      </param>
+      <param type="string" name="apertures">
+        <shortdescription>A DS9 or CRTF region file: each region gets a row in apertures.fits; it implies pool</shortdescription>
+        <description>A DS9 or CRTF region file: each region gets a row in apertures.fits; it implies pool.</description>
         <value type="string" />
       </param>
       <param type="bool" name="plots">

@@ -1,11 +1,35 @@
 """What is known to lie between a source and the data. Each correction acts only on batches that carry its values."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from .batch import Batch
 from .results import Results
+
+# The products that are also given in the source's frame, with their errors.
+IN_REST_FRAME = (
+    "unet_rm_residual",
+    "rmclean_rm_residual",
+    "pool_rm_residual",
+    "unet_rm_dispersion",
+    "unet_fwhm",
+    "qufit_sigma_rm",
+)
+
+
+def in_rest_frame(
+    found: Mapping[str, np.ndarray], redshift: float | None, names: tuple[str, ...] = IN_REST_FRAME
+) -> dict[str, np.ndarray]:
+    """Those of `names` that were found, and their errors, with `_rest` in their names; none without a redshift.
+
+    The wavelength at the source is shorter by 1 + z, so the same turn takes (1 + z)^2 times the Faraday depth.
+    """
+    if redshift is None:
+        return {}
+    wanted = ((name, end) for name in names if name in found for end in ("", "_err"))
+    return {f"{name}_rest{end}": found[name + end] * (1 + redshift) ** 2 for name, end in wanted}
 
 
 class Correction:

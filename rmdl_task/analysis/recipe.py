@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .batch import Batch
-from .corrections import CORRECTIONS
+from .corrections import CORRECTIONS, in_rest_frame
 from .detection import Detector
 from .limits import LIMITS, add_limits
 from .results import Results, Timings
@@ -27,6 +27,7 @@ class Recipe:
         self.detector = Detector(setup)
         self.stages = {name: stage_class(name)(setup, self.detector.instrument) for name in setup.stages}
         self.gives_limits = LIMITS[0] in setup.extras
+        self.redshift = setup.redshift
 
     @staticmethod
     def corrected(batch: Batch) -> Batch:
@@ -50,6 +51,7 @@ class Recipe:
             add_limits(batch, self.detector.instrument.response, results)
         for correction in CORRECTIONS:
             correction.after(batch, results)
+        results.at_detections |= in_rest_frame(results.at_detections, self.redshift)
         return results
 
     @torch.inference_mode()

@@ -8,6 +8,7 @@ import numpy as np
 from ..errors import InputError
 from ..faraday.band import Band, depth_axis_radm2
 from ..parset.options import Settings
+from ..parset.values import SPECTRUM_STAGES
 from .qu_fitting.choices import QUChoices, choose
 
 MAX_DEPTHS = 200_001
@@ -21,7 +22,7 @@ class Setup:
     """All that a recipe is made from, with no blanks. It is small, and travels to the workers."""
 
     band: Band
-    stages: tuple[str, ...]
+    stages: tuple[str, ...]  # those that see one spectrum at a time
     phi_max_radm2: float
     phi_step_radm2: float
     threshold: float
@@ -40,6 +41,7 @@ class Setup:
     instrumental_rm_radm2: float = 0.0  # where leakage lies once the ionosphere is removed
     batch_bytes: int = 500_000_000
     spectra_in_memory: int = 2**15  # how many a worker may hold at once
+    redshift: float | None = None
 
     @property
     def depths_radm2(self) -> np.ndarray:
@@ -89,7 +91,7 @@ def resolve(settings: Settings, band: Band) -> Setup:
         raise InputError("qufit_samples needs the qufit stage. Add qufit to stages, or leave the key out.")
     return Setup(
         band=band,
-        stages=settings.stages,
+        stages=tuple(stage for stage in settings.stages if stage in SPECTRUM_STAGES),
         phi_max_radm2=phi_max,
         phi_step_radm2=phi_step,
         threshold=round(band.false_alarm_snr(phi_max), 3) if settings.threshold is None else settings.threshold,
@@ -103,4 +105,5 @@ def resolve(settings: Settings, band: Band) -> Setup:
         device=settings.device,
         write_cubes=settings.write_cubes,
         qufit=choose(settings, band) if "qufit" in settings.stages else None,
+        redshift=settings.redshift,
     )

@@ -17,7 +17,7 @@ import torch
 from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
-from ..analysis.stages import stage_class
+from ..analysis.stages import STAGES, stage_class
 from ..networks.device import choose_device, use_full_precision
 from ..parset.options import Settings
 from ..parset.values import size_bytes
@@ -82,7 +82,7 @@ def prepare_process() -> Callable[[], None]:
 def prepared(settings: Settings) -> Iterator[None]:
     """Readies the main process for a run, and leaves it afterwards as the calling program had it."""
     with importing():  # once here, and not in each forked worker
-        for name in settings.stages:
+        for name in STAGES.keys() & settings.stages:
             stage_class(name)
     undo = prepare_process()
     try:

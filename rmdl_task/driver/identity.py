@@ -19,6 +19,7 @@ _INPUT_KEYS = (
     "mask",
     "positions",
     "sources",
+    "apertures",
 )
 _FILE_OR_VALUE_KEYS = ("galactic_rm", "leakage_q", "leakage_u", "ionosphere")
 _HASHED_BYTES = 500_000_000

@@ -14,7 +14,7 @@ from ..version import VERSION
 from .folder import LOG, PARSET, OutputFolder
 
 log = logging.getLogger(__name__)
-_IMAGE_ONLY = ("freq_file", "noise_file", "noise_map", "region", "mask", "sources")
+_IMAGE_ONLY = ("freq_file", "noise_file", "noise_map", "region", "mask", "sources", "smooth_beam", "apertures")
 
 
 @contextmanager
@@ -51,6 +51,12 @@ def check_inputs_named(settings: Settings) -> None:
     for key in _IMAGE_ONLY if settings.spectra else ():
         if getattr(settings, key):
             raise InputError(f"{key} applies to images, but the input is spectra. Leave it out.")
+    if (settings.spectra or settings.sources) and (settings.apertures or "pool" in settings.stages):
+        asked = "apertures" if settings.apertures else "The pool stage"
+        raise InputError(
+            f"{asked} needs maps, but a run with {'spectra' if settings.spectra else 'sources'} makes none. "
+            "Leave one of them out."
+        )
 
 
 def run_job(settings: Settings) -> dict[str, Path]:

@@ -4,17 +4,25 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
-from ..inputs.source import Tile
 from ..outputs.sink import Record, Sink
 
 _SYNC_EVERY_S = 0.5
 _SYNC_SHARE = 0.05  # of the time, at most, on a slow disk
 
 
-class Journal:
+class Keyed(Protocol):
+    @property
+    def key(self) -> str: ...
+
+
+Tile = TypeVar("Tile", bound=Keyed)  # of a source, or a block of the pool stage
+
+
+class Journal(Generic[Tile]):
     def __init__(self, folder: Path, tiles: Sequence[Tile], sink: Sink, check_inputs: Callable[[], None]) -> None:
         self.folder, self.tiles, self.sink, self.check_inputs = folder, tiles, sink, check_inputs
         self._unsynced: list[tuple[Tile, Record]] = []

@@ -1,5 +1,6 @@
 """The plan of a run on any source: foreground, resolved settings, products, tiles and models, all fixed once."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,6 +24,7 @@ from ..parset.values import size_bytes
 from .execute import jobs_at_once, threads, worker_count
 from .training_sample import sample_spectra
 
+log = logging.getLogger(__name__)
 _TILES_WANTED = 32  # so that workers share the load, and a killed run loses little
 _TILES_A_WORKER = 4  # so that few stand idle while the last tiles finish
 # How many workers Dask will have is not known beforehand, and a resumed run must have the same tiles as before.
@@ -104,6 +106,11 @@ def make_plan(settings: Settings, source: Source, scratch: Path, extras: tuple[s
     """
     if foreground := open_foreground(settings, source.on_sky):
         source = source.with_foreground(foreground, scratch)
+    elif settings.redshift is not None:
+        log.warning(
+            "Warning: without a Galactic RM there are no residual RMs, so only dispersions are given in the source's "
+            "frame. Set galactic_rm to a map or a number; 0, if there is no foreground."
+        )
     # Half of each worker's share is for its tile, and half for the fit.
     half_bytes = int(size_bytes(settings.memory_limit) / (1 if settings.scheduler else jobs_at_once(settings)) / 2)
     setups = [replace(resolve(settings, band), extras=extras, batch_bytes=half_bytes) for band in source.bands]

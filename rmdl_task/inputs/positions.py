@@ -12,7 +12,7 @@ from astropy.io.registry import IORegistryError
 from astropy.table import Column, Table
 
 from ..errors import InputError
-from . import region_points
+from . import region_file, region_points
 from .cubes.sky import SkyGrid
 from .text_table import MAX_HEADINGS, read_lines, separator_of, split_lines, without_comment_mark
 from .titles import cells_of, split_unit
@@ -181,7 +181,7 @@ def read_positions(file: str, key: str = "positions", grid: SkyGrid | None = Non
     """
     path = Path(file)
     try:
-        if region_points.region_format(path):
+        if region_file.region_format(path):
             return region_points.read_region_points(path, grid)
         positions = _positions(table := _read_table(path))
     except (OSError, ValueError, TypeError, Warning, IORegistryError, units.UnitsError) as error:

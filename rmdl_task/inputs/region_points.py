@@ -1,43 +1,28 @@
 """The positions that a DS9 or CRTF region file marks."""
 
-import re
-import warnings
 from pathlib import Path
 
 import numpy as np
 from astropy.coordinates import SkyCoord
 
 from .cubes.sky import SkyGrid
-from .text_table import read_lines
-
-_BY_ENDING = {".reg": "ds9", ".ds9": "ds9", ".crtf": "crtf"}
-_BY_FIRST_LINE = {b"# Region file format: DS9": "ds9", b"#CRTF": "crtf"}
-_POINT_STYLE = re.compile(r"(?m)(?:^|(?<=;))\s*(?:cross|x|circle|box|boxcircle|diamond|arrow) +(?=point\b)")
-
-
-def region_format(path: Path) -> str | None:
-    """Its name in `regions`, or None if the file is no region file."""
-    with path.open("rb") as file:
-        first = file.read(100)
-    marked = (kind for mark, kind in _BY_FIRST_LINE.items() if mark in first.split(b"\n")[0])
-    return next(marked, _BY_ENDING.get(path.suffix.lower()))
+from .region_file import read_regions
 
 
 def read_region_points(path: Path, grid: SkyGrid | None) -> tuple[list[str], SkyCoord]:
     """The text, or else the number from 1, and the ICRS centre of each region. Pixels are those of `grid`.
 
-    Raises `ValueError`, or the `Warning` with which `regions` would skip a line.
+    Raises `ValueError`.
     """
-    from regions import PixelRegion, Regions
+    from regions import PixelRegion
 
-    # DS9 also takes a point's style before the word, which `regions` does not.
-    text = _POINT_STYLE.sub("", "\n".join(read_lines(path)))
-    with warnings.catch_warnings(action="error"):
-        found = Regions.parse(text, region_format(path))
-    if not len(found):
-        raise ValueError("it holds no regions")
+    found = read_regions(path, grid)
     centres = []
     for number, region in enumerate(found, 1):
+        if region.meta.get("type") == "box":
+            start, end = region.start, region.end
+            on_sky = not isinstance(region, PixelRegion)
+            region.center = _midpoint(start, end) if on_sky else type(start)(*np.mean([start.xy, end.xy], 0))
         if not hasattr(region, "center") or not region.meta.get("include", True):
             raise ValueError(f"region {number} is excluded or has no centre, as a point, circle or ellipse has")
         if not isinstance(region, PixelRegion):
@@ -46,8 +31,11 @@ def read_region_points(path: Path, grid: SkyGrid | None) -> tuple[list[str], Sky
             centres.append(grid.wcs.pixel_to_world(*region.center.xy))
         else:
             raise ValueError(f"region {number} is in pixels")
-    texts = [getattr(each, "text", "") or each.meta.get("text") or each.meta.get("label") or "" for each in found]
-    return [text.strip() or str(number) for number, text in enumerate(texts, 1)], _joined(centres)
+    return [region.meta["label"] or str(number) for number, region in enumerate(found, 1)], _joined(centres)
+
+
+def _midpoint(start: SkyCoord, end: SkyCoord) -> SkyCoord:
+    return start.directional_offset_by(start.position_angle(end), start.separation(end) / 2)
 
 
 def _joined(centres: list[SkyCoord]) -> SkyCoord:

@@ -9,6 +9,7 @@ from astropy.coordinates import SkyCoord
 from astropy.io import fits
 from rmtable import RMTable
 
+from ..analysis.corrections import in_rest_frame
 from ..analysis.results import COMPONENT_DTYPE
 from ..faraday.band import FWHM_PER_SIGMA, MIN_CHANNELS, Band
 from ..faraday.flags import Flag
@@ -203,6 +204,13 @@ def write_catalogues(delivery: Delivery, entries: Entries, parts: Iterable[np.nd
     products = (_FROM_UNET if from_unet else _FROM_RMCLEAN) | _ALWAYS
     made = {product.name for product in delivery.products}
     products |= {column: product for column, product in _LIMITS.items() if product in made}
+    at_rest = {
+        f"{column}_rest{end}": f"{products[column]}_rest{end}"
+        for column in ("rm_residual", "rm_dispersion")
+        for end in ("", "_err")
+        if column in products
+    }
+    products |= {column: product for column, product in at_rest.items() if product in made}
     every, all_source = _components_of(entries, parts)
     components, source = (part[every["leakage"] == 0] for part in (every, all_source))
     kinds = _kind_columns(entries.value("cnn_p_complex"), components, source)
@@ -214,6 +222,8 @@ def write_catalogues(delivery: Delivery, entries: Entries, parts: Iterable[np.nd
         source = np.flatnonzero(np.isfinite(by_source["rm"]))
     by_component = {name: values[source] for name, values in by_source.items()}
     by_component |= _own_columns(components, by_component) if from_unet else {"rank": np.ones(len(source), np.int16)}
+    if "rm_residual_rest" in products:
+        by_component |= in_rest_frame(by_component, delivery.settings.redshift, ("rm_residual",))
     north_deg = np.broadcast_to(entries.north_deg, len(entries.names))
     with warnings.catch_warnings(action="ignore"):
         for name, columns, north in (("", by_source, north_deg), ("_components", by_component, north_deg[source])):

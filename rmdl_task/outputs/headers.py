@@ -27,6 +27,8 @@ def provenance(settings: Settings, notes: list[str]) -> fits.Header:
     header["IONOCORR"] = settings.ionosphere is not None, "this run removed the ionosphere's rotation"
     if isinstance(settings.ionosphere, float):
         header["IONO_RM"] = settings.ionosphere, "[rad/m2] the RM that was removed"
+    if settings.redshift is not None:
+        header["REDSHIFT"] = settings.redshift, "of the products whose names hold _rest"
     if settings.sources:
         header["BKGSUB"] = settings.background, "what was subtracted from each source"
     lines = [
@@ -67,7 +69,7 @@ def product_header(
         header.update(
             CTYPE3="FDEP", CUNIT3="rad/m2", CRPIX3=shape[0] // 2 + 1.0, CRVAL3=0.0, CDELT3=float(phi_step_radm2)
         )
-    if product.name == "flags":
+    if product.name in ("flags", "pool_flags"):
         for flag, meaning in MEANINGS.items():  # a keyword has at most 8 characters
             header[f"{'FLAG' if flag.value < 10_000 else 'FLG'}{flag.value}"] = flag.name, meaning
     if product.name == "cnn_class":

@@ -2,22 +2,30 @@
 
 import logging
 from collections import Counter
+from collections.abc import Iterable
 from functools import cached_property, partial
+from pathlib import Path
 
 import numpy as np
 from astropy.io import fits
 
 from ..analysis.results import Results, Timings
 from ..faraday.flags import Flag
+from ..inputs.cubes.blocks import Block
 from ..inputs.cubes.source import CubeSource, CubeTile
+from ..inputs.files import find_files
 from ..inputs.ionosphere import method_in_history
 from ..inputs.positions import pixel_of, read_positions
+from ..inputs.region_areas import Area, read_areas
 from ..runtime.garbage import importing
+from .aperture_flux import Photometer
+from .apertures import measure_apertures, write_apertures
 from .file_sink import DEFAULT_SPECTRA, Delivery, FileSink, Records
 from .fits_writer import ImageFile
 from .headers import field_header, product_header
 from .islands import catalogue_threshold, island_peaks
 from .maps import Maps
+from .pooled_maps import Pooling, pooled_maps
 from .products import Product
 from .sink import Record
 from .summary import Summary, band_text, count_flags, covariance_facts
@@ -47,9 +55,17 @@ class MapSink(FileSink):
     def check(self) -> None:
         for position in self.delivery.positions:
             pixel_of(position, self.field.grid)
+        if self.delivery.settings.apertures and not any(area.bounds(Block(*self.field.box)) for area in self._areas):
+            log.warning("Warning: no region of apertures = %s lies on the image.", self.delivery.settings.apertures)
+
+    @cached_property
+    def _areas(self) -> list[Area]:
+        paths = find_files(str(self.delivery.settings.apertures), "apertures")
+        return [area for path in paths for area in read_areas(path, "apertures", self.field.observation.grid)]
 
     def file_names(self) -> list[str]:
         images = [f"{product.name}.fits" for product in self.delivery.products]
+        images += ["apertures.fits"] * bool(self.delivery.settings.apertures)
         return [*images, "b_vectors.reg", "b_vectors.crtf", *super().file_names()]
 
     def bytes_needed(self) -> int:
@@ -77,8 +93,19 @@ class MapSink(FileSink):
 
     def add(self, tile: CubeTile, results: Results) -> Record:  # type: ignore[override]
         for product in self.delivery.products:
-            self.files[product.name].write(tile.ys, tile.xs, results.dense(product.name, *self._planes(product)).T)
+            if "pool" not in product.needs:
+                self.files[product.name].write(tile.ys, tile.xs, results.dense(product.name, *self._planes(product)).T)
         return results.tables
+
+    @cached_property
+    def pooling(self) -> Pooling:
+        return Pooling.of(self.field, self.delivery.setups[0])
+
+    def add_pooled(self, blocks: Iterable[tuple[Block, np.ndarray]], scratch: Path) -> None:
+        """Writes the pool stage's maps, once all tiles and all its blocks of cells are done."""
+        for pixels, found in pooled_maps(self.pooling, blocks, self._maps, scratch):
+            for name in found.keys() & self.files.keys():
+                self.files[name].write(*pixels, found[name])
 
     def sync(self) -> None:
         for file in self.files.values():
@@ -128,6 +155,14 @@ class MapSink(FileSink):
             **covariance_facts([field.band]),
             "Detected": f"{detected} of {valid} pixels at S/N {setup.threshold:g} or more",
         }
+        if "pool_rm" in maps:
+            scales = (maps.read("pool_scale", ys) for ys in maps.strips())
+            given, pooled = sum(np.array([(scale > 0).sum(), (scale > 1).sum()]) for scale in scales)  # type: ignore[misc]
+            lattice, detected = self.pooling.ladder.lattice, max(detected, int(given))
+            facts["Pooled"] = (
+                f"{given} pixels have an RM, {pooled} of them from their neighbours; the noise is correlated over "
+                f"{lattice.noise_beams:.2f} beams"
+            )
         if self.delivery.settings.catalogue and self.delivery.has_rms and not self.positions:
             facts["Islands"] = f"{len(self._island_peaks[0])} that reach S/N {self._catalogue_threshold:g}"
         return Summary(facts, flags, seconds, detected)
@@ -162,7 +197,7 @@ class MapSink(FileSink):
 
     def _draw(self, summary: Summary) -> None:
         with importing():
-            from .figures import charts, sky_maps
+            from .figures import charts, pooled, sky_maps
             from .figures.measurement import draw_measurement
             from .figures.saving import Gallery
 
@@ -176,6 +211,8 @@ class MapSink(FileSink):
             gallery, field.band, setup.phi_max_radm2, outliers, leakage, (x, y, ("x (pixel)", "y (pixel)"))
         )
         total_excess = None if field.total_excess is None else float(np.median(field.total_excess))
+        if "pool_rm" in maps:
+            pooled.draw_pooled(gallery, maps)
         sky_maps.draw_maps(gallery, maps, observation.beam_pixels, total_excess)
         chosen = [pixel_of(position, field.grid) for position in settings.plot_positions or ()]
         for number, (x, y) in enumerate(chosen or np.transpose(self._island_peaks)[:DEFAULT_SPECTRA, ::-1].tolist(), 1):
@@ -193,6 +230,12 @@ class MapSink(FileSink):
             lambda position: chosen_pixel(delivery.setups[0], field, *pixel_of(position, field.grid)),
         )
         summary = self._summary(seconds)
+        if delivery.settings.apertures:
+            summary.regions = measure_apertures(Photometer(self.pooling, self._maps), self._areas)
+            primary = fits.Header({**cards, "REFFREQ": field.band.reference_hz}) + delivery.history
+            write_apertures(delivery.path("apertures.fits"), summary.regions, primary)
+            empty = np.count_nonzero(summary.regions["n_pixels"] == 0)
+            summary.facts["Regions"] = f"{len(self._areas)} in apertures.fits, {empty or 'none'} of them without data"
         if delivery.has_rms and not field.grid.on_sky:
             log.info("The images have no sky WCS, so there is no catalogue and there are no region files.")
         elif delivery.has_rms:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..analysis.corrections import IN_REST_FRAME
 from ..analysis.results import COMPONENT_VALUES
 from ..parset.options import Settings
 
@@ -16,7 +17,7 @@ class Product:
     name: str
     unit: str
     meaning: str
-    needs: tuple[str, ...] = ()  # stages, and "stokes_i", "galactic" or "cubes"
+    needs: tuple[str, ...] = ()  # stages, and "stokes_i", "galactic", "cubes" or "redshift"
     axis: str = ""  # of a cube: "depth", or "lag" for the RMSF's doubled one
     dtype: str = "float32"
 
@@ -85,9 +86,19 @@ PRODUCTS = {
             ("qufit",),
             dtype="int16",
         ),
+        *_with_error("pool_rm", DEPTH, "RM, from as many neighbours as the pixel needs", "pool"),
+        Product("pool_rm_noise", DEPTH, "The part of pool_rm_err that is noise, and not smoothing", ("pool",)),
+        *_with_error("pool_pol_int", FLUX, "Its polarised intensity, free of noise bias", "pool"),
+        *_with_error("pool_pol_angle", "deg", "Its polarisation angle at zero wavelength", "pool"),
+        Product("pool_b_angle", "deg", "Direction of its magnetic field on the sky", ("pool",)),
+        *_with_error("pool_frac_pol", "", "Its polarised fraction", "pool", "stokes_i"),
+        Product("pool_snr", "", "Its significance, as the S/N of a single spectrum", ("pool",)),
+        Product("pool_scale", "", "The resolution reached, in beams; 1 where the pixel stands alone", ("pool",)),
+        Product("pool_flags", "", "The bits of flags, for the pooled values", ("pool",), dtype="int16"),
         *_with_error("galactic_rm", DEPTH, "Galactic foreground RM", "galactic"),
         *_with_error("unet_rm_residual", DEPTH, "unet_rm less the foreground", "unet", "galactic"),
         *_with_error("rmclean_rm_residual", DEPTH, "phiPeakPIfit_rm2 less the foreground", "rmclean", "galactic"),
+        *_with_error("pool_rm_residual", DEPTH, "pool_rm less the foreground", "pool", "galactic"),
         *_complex_cubes("FDF_{}_dirty", FLUX, "Dirty Faraday spectrum", "synthesis"),
         *_complex_cubes("RMSF_{}", "", "Each pixel's RMSF", "synthesis", "lag"),
         Product("RMSF_FWHM", DEPTH, "Width of each pixel's RMSF", ("synthesis", "cubes")),
@@ -98,6 +109,13 @@ PRODUCTS = {
             "unet_restored_tot", FLUX, "U-Net model at the resolution of the RMSF, modulus", ("unet", "cubes"), "depth"
         ),
     ]
+}
+PRODUCTS |= {
+    product.name: product
+    for name in IN_REST_FRAME
+    for product in _with_error(
+        f"{name}_rest", DEPTH, f"{name} in the source's frame", *PRODUCTS[name].needs, "redshift"
+    )
 }
 # Too dear to make for every pixel of an image.
 EXTRA_PRODUCTS = {
@@ -117,6 +135,7 @@ def planned_products(
 ) -> list[Product]:
     """Those that a run makes. `extras` are the names of the dear ones that its sink wants."""
     given = {"stokes_i": has_stokes_i, "galactic": has_foreground, "cubes": settings.write_cubes}
+    given["redshift"] = settings.redshift is not None
     available = {*settings.stages, *(name for name, present in given.items() if present)}
     wanted = [*PRODUCTS.values(), *(EXTRA_PRODUCTS[name] for name in extras)]
     return [product for product in wanted if available.issuperset(product.needs)]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from astropy.table import Table
 
 from ..analysis.results import Timings
 from ..faraday.band import Band
@@ -29,6 +30,7 @@ class Summary:
     flags: Counter[Flag]
     seconds: Timings
     detected: int
+    regions: Table | None = None  # the rows of apertures.fits
 
     def warnings(self) -> list[str]:
         """What to do about each flag that marks a good share of the detections."""

@@ -11,6 +11,12 @@ from .maps import Maps
 
 MAX_VECTORS = 5000
 MAX_ANGLE_ERR_DEG = 20.0
+# A map of angles, that of their errors, and the turn in degrees from them to the field.
+_ANGLES = (
+    ("pool_b_angle", "pool_pol_angle_err", 0),
+    ("unet_b_angle", "unet_pol_angle_err", 0),
+    ("polAngle0Fit_deg", "dPolAngle0Fit_deg", 90),
+)
 
 
 @dataclass(frozen=True)
@@ -22,12 +28,8 @@ class Vectors:
 
 
 def field_vectors(maps: Maps, spacing_pixels: int) -> Vectors:
-    """From the U-Net's angles, or else RMCLEAN's. They are spaced more widely if there would be too many."""
-    name, error, turn_deg = (
-        ("unet_b_angle", "unet_pol_angle_err", 0)
-        if "unet_b_angle" in maps
-        else ("polAngle0Fit_deg", "dPolAngle0Fit_deg", 90)
-    )
+    """From the first of `_ANGLES` that the run made. They are spaced more widely if there would be too many."""
+    name, error, turn_deg = next(angles for angles in _ANGLES if angles[0] in maps)
     side = max(1, min(2000, max(maps.shape) // spacing_pixels))
     while (good := maps.overview(error, side) < MAX_ANGLE_ERR_DEG).sum() > MAX_VECTORS:
         side = int(0.8 * side)

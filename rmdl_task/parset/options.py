@@ -74,7 +74,13 @@ class Settings:
         unit="pixel",
         unset="whole image",
     )
-    mask: str | None = _input(None, "path", path, "An image whose non-zero pixels are processed", unset="whole image")
+    mask: str | None = _input(
+        None,
+        "path",
+        path,
+        "An image whose non-zero pixels are processed, or a DS9 or CRTF region file",
+        unset="whole image",
+    )
     positions: str | None = _input(
         None,
         "path",
@@ -105,6 +111,14 @@ class Settings:
     background: str = _input(
         "annulus", "text", choice("annulus", "none"), "With sources, what is subtracted from each: annulus or none"
     )
+    smooth_beam: tuple[float, float, float] | None = _input(
+        None,
+        "list",
+        values.beam,
+        "Smooth every channel to this beam first: a FWHM, or major, minor and the position angle in degrees",
+        unit="arcsec",
+        unset="the smallest common beam",
+    )
 
     leakage_q: str | float | None = _corrections(
         None, "text", values.leakage, "The share of Stokes I that leaks into Q: a number, an image or a cube"
@@ -122,7 +136,7 @@ class Settings:
         values.DEFAULT_STAGES,
         "list",
         values.stages,
-        "Any of synthesis, rmclean, unet, cnn and qufit; rmclean implies synthesis",
+        "Any of synthesis, rmclean, unet, cnn, qufit and pool; rmclean implies synthesis, and pool unet",
     )
     phi_max: float | None = _search(
         None,
@@ -167,6 +181,9 @@ class Settings:
         values.galactic_rm,
         "The foreground: hutschenreuter, the path of a HEALPix map, a number such as 12.5 or 12.5 +- 3, or none",
         unit="rad/m2",
+    )
+    redshift: float | None = _search(
+        None, "float", number(0, 20, True), "Of the source: residual RMs and dispersions are also given in its frame"
     )
 
     clean_cutoff: float = _clean(
@@ -253,6 +270,9 @@ class Settings:
         "S/N from which an island gets a row in the catalogue",
         unset="0.2 false rows a field",
         shown_if=("catalogue", True),
+    )
+    apertures: str | None = _output(
+        None, "path", path, "A DS9 or CRTF region file: each region gets a row in apertures.fits; it implies pool"
     )
     plots: bool = _output(True, "bool", boolean, "Draw figures and write the report page")
     plot_positions: tuple[str, ...] | None = _output(

@@ -9,7 +9,20 @@ _QUOTED = re.compile(r"""(?:"(.*)"|'(.*)'|\u201c(.*)\u201d|\u2018(.*)\u2019)""")
 _ITEM = re.compile(r"""\s*("[^"]*"|'[^']*'|[^,]+)""")
 _BYTES = {"k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 DEFAULT_STAGES = ("synthesis", "rmclean", "unet", "cnn")
-STAGES = (*DEFAULT_STAGES, "qufit")
+SPECTRUM_STAGES = (*DEFAULT_STAGES, "qufit")  # these see one spectrum at a time
+STAGES = (*SPECTRUM_STAGES, "pool")
+_IMPLIED_STAGES = {"rmclean": "synthesis", "pool": "unet"}
+_ARCSEC = {
+    "": 1.0,
+    "arcsec": 1.0,
+    "asec": 1.0,
+    '"': 1.0,
+    "''": 1.0,
+    "mas": 1e-3,
+    "arcmin": 60.0,
+    "'": 60.0,
+    "deg": 3600.0,
+}
 QUFIT_MODELS = ("thin", "screen", "slab", "internal", "thin+thin", "screen+screen", "thin+thin+thin")
 MIN_MEMORY_BYTES = 100e6
 MAX_LEAKAGE = 0.45  # aperture arrays reach 0.4; more is likelier to be a percentage
@@ -90,7 +103,23 @@ def stages(text: str) -> tuple[str, ...]:
     asked = {word.lower() for word in _words(text)}
     if not asked or asked - set(STAGES):
         raise ValueError(f"one or more of {', '.join(STAGES)}")
-    return tuple(stage for stage in STAGES if stage in asked or (stage == "synthesis" and "rmclean" in asked))
+    return tuple(stage for stage in STAGES if stage in asked or stage in map(_IMPLIED_STAGES.get, asked))
+
+
+def beam(text: str) -> tuple[float, float, float]:
+    """The major and minor FWHM in arcsec, and the position angle in degrees."""
+    plain = re.sub(r"(?<![\w.\"'])([\"'])([^\"']+)\1", r"\2", text.strip("[]() ").lower().replace("\u2033", '"'))
+    part = r"""([-+\u2212]?[\d.]+(?:e[-+]?\d+)?)\s*(arcsec|asec|mas|arcmin|deg|''|'|"|)"""
+    found = re.findall(part, plain)
+    # 12,5 may have a decimal comma.
+    readable = not re.sub(part, "", plain).strip(" ,x\u00d7") and not re.fullmatch(r"\d+,\d+\D*", text)
+    if readable and 1 <= len(found) <= 3 and all(unit in ("", "deg") for _, unit in found[2:]):
+        shared = found[:2][-1][1]  # as in 1 x 0.8 arcmin
+        axes = [as_float(value) * _ARCSEC[unit or shared] for value, unit in found[:2]]
+        angle = as_float(found[2][0]) if found[2:] else 0.0
+        if 0 < axes[-1] <= axes[0] <= 36_000 and abs(angle) <= 360:
+            return axes[0], axes[-1], angle
+    raise ValueError("a FWHM such as 15 or 15arcsec, or [major, minor, position angle] such as [20, 15, 30]")
 
 
 def qufit_models(text: str) -> tuple[str, ...]:

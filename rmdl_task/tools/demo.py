@@ -18,6 +18,16 @@ from .mock_cubes import write_mock_cubes
 
 SIZE, BEAM_PIXELS = 256, 3.5
 CHANNEL_NOISE_JY, FOREGROUND_RADM2, SECOND_PEAK_RADM2 = 15e-6, 22.0, 90.0
+FAINT_JY, REDSHIFT = 19e-6, 0.05
+# DS9 counts pixels from 1.
+REGIONS = """# Region file format: DS9
+image
+ellipse(220,162,9,30,20) # text={West relic, shock}
+polygon(178,186,189,202,171,214,162,199) # text={West relic, faint}
+ellipse(48,89,12,30,26) # text={East relic}
+circle(136,154,24) # text={Galaxy}
+circle(128,45,25) # text={Empty sky}
+"""
 MARK = "# The rmdl_task demo: a simulated cluster."
 
 
@@ -40,11 +50,16 @@ def make_cluster(rng: np.random.Generator) -> Cluster:
         # Sharp on the outside, where the shock is, and fading inwards.
         across = np.exp(-0.5 * ((radius - distance) / np.where(radius > distance, 3, 9)) ** 2)
         relics += peak_jy * across * np.exp(-0.5 * (np.angle(np.exp(1j * (azimuth - direction))) / reach) ** 4)
+    # Downstream of the first shock, and along it, the relic goes on at a S/N of 2 to 4 a beam.
+    depth, along = (100 - radius) / 38, np.angle(np.exp(1j * (azimuth - 0.3))) / 1.1
+    relics += (
+        FAINT_JY * (1 - 0.5 * depth) * ndimage.gaussian_filter(1.0 * (np.hypot(depth, along) < 1) * (depth > 0), 2)
+    )
     galaxy = sum(400e-6 * np.exp(-0.5 * (((x - x0) / 7) ** 2 + ((y - y0) / 5) ** 2)) for x0, y0 in ((-4, 22), (18, 28)))
     screen = ndimage.gaussian_filter(rng.standard_normal((SIZE, SIZE)), 14, mode="wrap")
     # East is towards -x, so the tangent to a circle has the position angle of the azimuth.
     b_angle = np.where(radius < 55, np.radians(105), azimuth)
-    dispersion = np.where(radius < 55, 0, np.clip((92 - radius) / 2, 0, 9))
+    dispersion = np.where(radius < 55, 0, np.clip((92 - radius) / 2, 0, 9)) * np.clip(relics / FAINT_JY - 1, 0, 1)
     return Cluster(relics, np.asarray(galaxy), FOREGROUND_RADM2 + 12 * screen / screen.std(), b_angle, dispersion)
 
 
@@ -81,6 +96,10 @@ def compare_with_truth(cluster: Cluster, files: dict[str, Path]) -> dict[str, fl
     miss = np.abs(found["unet_rm_residual"] - (cluster.rm - FOREGROUND_RADM2))
     classical_miss = np.abs(found["phiPeakPIfit_rm2"] - cluster.rm)
     angle_miss = np.abs((found["unet_b_angle"] - np.degrees(cluster.b_angle_rad) + 90) % 180 - 90)
+    snr = cluster.relics / CHANNEL_NOISE_JY * len(MGCLS) ** 0.5
+    faint, half_resolution = (snr > 2) & (snr < 4) & (cluster.galaxy < 1e-6), MGCLS.resolution_radm2 / 2
+    pooled_miss = np.abs(found["pool_rm"] - cluster.rm)
+    pooled = faint & np.isfinite(pooled_miss)
     return {
         "Relics: median RM error of the U-Net, rad/m2": np.median(miss[relic]),
         "Relics: the same for RMCLEAN": np.median(classical_miss[relic]),
@@ -92,6 +111,10 @@ def compare_with_truth(cluster: Cluster, files: dict[str, Path]) -> dict[str, fl
         "Galaxy: the same for RMCLEAN": np.median(classical_miss[galaxy]),
         "Galaxy: % with both Faraday peaks found": 100 * np.mean(found["unet_n_components"][galaxy] == 2),
         "Galaxy: % called complex": 100 * np.mean(found["cnn_p_complex"][galaxy] > 0.5),
+        "Faint relic (S/N 2 to 4): % with a right RM alone": 100 * np.mean(miss[faint] < half_resolution),
+        "Faint relic: the same, pooled": 100 * np.mean(pooled_miss[faint] < half_resolution),
+        "Faint relic: % within their 1 sigma": 100 * np.mean((pooled_miss < found["pool_rm_err"])[pooled]),
+        "Faint relic: polarised fraction (true 0.4)": np.nanmedian(found["pool_frac_pol"][pooled]),
         "Empty sky: % detected (expected 0.01)": 100 * np.mean(np.isfinite(found["unet_rm"][empty])),
         "Measured / true noise": np.median(found["noise"]) / CHANNEL_NOISE_JY * len(MGCLS) ** 0.5,
     }
@@ -125,5 +148,12 @@ def run_demo(folder: Path) -> str:
     parset, rng = claim_folder(folder, MARK), np.random.default_rng(0)
     cluster = make_cluster(rng)
     keys = write_mock_cubes(folder, MGCLS, *observe_cluster(cluster, rng), BEAM_PIXELS)
-    files = run_parset(parset, MARK, {**keys, "phi_max": 256, "galactic_rm": FOREGROUND_RADM2})
-    return demo_text("Against the truth, where the S/N is over 10:", compare_with_truth(cluster, files), parset, files)
+    (regions := folder / "regions.reg").write_text(REGIONS, encoding="utf-8")
+    search = {"stages": "synthesis, rmclean, unet, cnn, pool", "phi_max": 256, "galactic_rm": FOREGROUND_RADM2}
+    files = run_parset(parset, MARK, {**keys, **search, "redshift": REDSHIFT, "apertures": regions})
+    return demo_text(
+        "Against the truth, where the S/N is over 10 unless it says otherwise:",
+        compare_with_truth(cluster, files),
+        parset,
+        files,
+    )

@@ -29,7 +29,7 @@ def finished_settings(out_dir: Path, prefix: str) -> Settings:
         # The run's own spectra, so that nothing is extracted or corrected again.
         unset = dict.fromkeys(("sources", "leakage_q", "leakage_u", "ionosphere"))
         settings = replace(settings, spectra=str(out_dir / f"{prefix}polspectra.fits"), **unset)  # type: ignore[arg-type]
-    return replace(settings, train=False, galactic_rm="none", write_cubes=False)
+    return replace(settings, train=False, galactic_rm="none", write_cubes=False, redshift=None)
 
 
 @contextmanager

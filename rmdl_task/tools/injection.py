@@ -23,11 +23,13 @@ from ..outputs.figures.charts import COMPARED
 from ..outputs.figures.injection import draw_injection
 from ..outputs.figures.saving import Gallery
 from ..outputs.maps import Maps
+from ..parset.options import Settings
 from .finished import finished_settings, reopened
 from .injection_report import injection_report
 
+DEFAULT_SOURCES = 6000
 SNR_RANGE = (3.0, 150.0)
-_SECURE_SNR_MARGIN = 1.5  # above the threshold, where noise alone is some 10,000 times rarer again
+SECURE_SNR_MARGIN = 1.5  # above the threshold, where noise alone is some 10,000 times rarer again
 _POLARISED_FRACTION = 0.1
 _COMPARED_STAGES = ("synthesis", "rmclean", "unet", "cnn")
 _MIN_COUNT = 100
@@ -37,7 +39,7 @@ _KEPT = ("snr", "flags", "unet_fwhm", "unet_fwhm_err", "cnn_p_complex", "cnn_cla
 def _empty_pixels(plan: Plan, maps: Maps, count: int, rng: np.random.Generator) -> tuple[Batch, int, int]:
     """A sample of the pixels two beams clear of any secure source, how many there are, and how many were detected."""
     (setup,), tiles = plan.setups, cast(list[CubeTile], plan.pieces)
-    secure, threshold = setup.band.false_alarm_snr(setup.phi_max_radm2) + _SECURE_SNR_MARGIN, setup.threshold
+    secure, threshold = setup.band.false_alarm_snr(setup.phi_max_radm2) + SECURE_SNR_MARGIN, setup.threshold
     reach, found = int(2 * cast(CubeSource, plan.source).field.observation.beam_pixels) + 1, []
     detected = 0
     for ys, xs in ((tile.ys, tile.xs) for tile in tiles):
@@ -91,19 +93,29 @@ def _inject(setup: Setup, empty: Batch, draw: Draw) -> tuple[Batch, dict[str, np
     }
 
 
-def run_injection(out_dir: Path, prefix: str, count: int, output: Path) -> str:
-    """Adds `count` sources to the finished run, and returns the report. Its files go into `output`."""
-    settings = replace(finished_settings(out_dir, prefix), stages=_COMPARED_STAGES)
+def injection_settings(out_dir: Path, prefix: str) -> Settings:
+    """Those of a finished run on images."""
+    settings = replace(finished_settings(out_dir, prefix), apertures=None, qufit_samples=None)
     if settings.spectra:
         raise InputError(
             f"The run in {out_dir} was on spectra, which have no empty pixels. The injection test needs images."
         )
-    if not _MIN_COUNT <= count <= 1_000_000:
-        raise InputError(f"--count {count} is refused: give from {_MIN_COUNT} to 1000000 sources.")
+    return settings
+
+
+def make_output(output: Path) -> None:
     try:
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"--output {output} cannot be made: {error.strerror}. Choose another folder.") from None
+
+
+def run_injection(out_dir: Path, prefix: str, count: int, output: Path) -> str:
+    """Adds `count` sources to the finished run, and returns the report. Its files go into `output`."""
+    settings = replace(injection_settings(out_dir, prefix), stages=_COMPARED_STAGES)
+    if not _MIN_COUNT <= count <= 1_000_000:
+        raise InputError(f"--count {count} is refused: give from {_MIN_COUNT} to 1000000 sources.")
+    make_output(output)
     with reopened(settings) as plan:
         empty, empty_count, false_count = _empty_pixels(
             plan, Maps(out_dir, prefix), count, np.random.default_rng(settings.seed)

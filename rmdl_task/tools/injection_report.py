@@ -27,7 +27,7 @@ def _cell(value: float) -> str:
     return "" if np.isnan(value) else f"{value:.3g}" if value < 1000 else f"{value:.0f}"
 
 
-def _table(title: str, columns: list[str], rows: dict[str, list[float]]) -> str:
+def markdown_table(title: str, columns: list[str], rows: dict[str, list[float]]) -> str:
     lines = [f"| {name} | {' | '.join(map(_cell, values))} |" for name, values in rows.items()]
     return "\n".join([f"| {title} | {' | '.join(columns)} |", "|---" * (len(columns) + 1) + "|", *lines, ""])
 
@@ -68,9 +68,9 @@ def injection_report(table: Table, resolution_radm2: float, empty_count: int, fa
         f"({100 * false_count / empty_count:.3g}%) pass the threshold "
         "with nothing added. Both methods share this detection; the default threshold aims at 0.01%.\n",
         "## Completeness\n\n% of thin sources detected with an RM within half a resolution.\n",
-        _table("S/N", labels, curves["completeness"]),
+        markdown_table("S/N", labels, curves["completeness"]),
         "## RM errors\n\nScatter of thin sources over their quoted error (ideal 1), and % within 1 sigma (ideal 68).\n",
-        _table(
+        markdown_table(
             "S/N",
             labels,
             {
@@ -81,10 +81,10 @@ def injection_report(table: Table, resolution_radm2: float, empty_count: int, fa
         ),
         "## Width\n\nMedian measured over true FWHM of thick sources. "
         "RMCLEAN's is from the second moment of its components.\n",
-        _table("S/N", labels, curves["width"]),
+        markdown_table("S/N", labels, curves["width"]),
         f"## Confusion matrix\n\n% of detected sources. RMCLEAN calls one complex if that FWHM is over "
         f"{cut_radm2:.3g} rad/m2, which {_CLEAN_FALSE_POSITIVES:.0%} of the thin ones exceed.\n",
-        _table(
+        markdown_table(
             "Truth",
             ["Detected", *(f"CNN: {name}" for name in CLASSES.values()), "U-Net: several", "RMCLEAN: complex"],
             confusion,

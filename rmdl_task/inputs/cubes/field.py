@@ -13,14 +13,14 @@ from ...faraday.noise.measure import total_intensity_excess
 from ...faraday.noise.model import NoiseModel
 from ...parset.options import Settings
 from ..calibration import NO_CALIBRATION, Calibration, open_calibration
-from ..disk_space import check_disk_space
 from .disk_array import Index
 from .field_noise import band_of, blank_channels, find_noise, listed_noise, sample_lines
 from .image import Planes
-from .maps import open_map
+from .mask import open_mask
 from .noise_map import NoiseMap, open_noise_map
-from .observation import Observation, choose_beam, needs_smoothing, open_observation, smooth_to_common_beam
+from .observation import Observation, choose_beam, open_observation
 from .sky import SkyGrid
+from .smoothing import smooth_channels
 
 _PIXELS_AT_ONCE = 32  # all crossings of their rows and columns are read
 _CHECKED_SIDE = 64  # pixels, of the sample on which a leakage map is tried
@@ -50,6 +50,8 @@ class Field:
         relative = self.noise.relative(rows, columns)
         if self.noise_map:
             relative = self.noise_map.relative(self.observation.number, ys, xs)
+        if self.observation.edge_noise:
+            relative = relative * self.observation.edge_noise.read(slice(1), ys, xs)
         return self.noise.channel[:, None, None] * relative
 
     def sigma_at(self, y: np.ndarray, x: np.ndarray) -> np.ndarray:
@@ -111,14 +113,14 @@ def open_field(settings: Settings, scratch: Path) -> Field:
     grid, box = observation.grid, region_box(settings, observation.grid.shape)
     calibration = open_calibration(settings, scratch, observation)
     listed = listed_noise(settings.noise_file, len(observation.number)) if settings.noise_file else None
-    mask = open_map(settings.mask, "mask", grid, scratch, "nearest-neighbor") if settings.mask else None
+    mask = open_mask(settings.mask, grid, scratch) if settings.mask else None
     if mask and not any(
         (np.abs(mask.read(slice(1), slice(y, min(y + 256, box[0].stop)), box[1])) > 0).any()
         for y in range(box[0].start, box[0].stop, 256)
     ):
         raise InputError(
             f"mask = {settings.mask} is zero or blank everywhere in the region. "
-            "Its non-zero pixels are the ones processed."
+            "The pixels that are processed are its non-zero ones, or those inside its regions."
         )
     noise_map = (
         open_noise_map(settings.noise_map, observation, bool(settings.freq_file), scratch)
@@ -131,12 +133,7 @@ def open_field(settings: Settings, scratch: Path) -> Field:
     calibration.check(band_of(observation), sample, len(sample[0]), "I" in observation.stacks)
     lost = np.isnan(calibration.noise_gain(band_of(observation)))
     observation = observation.drop(lost, "depolarised by the ionosphere")
-    check_disk_space(
-        scratch,
-        4 * len(needs_smoothing(observation)) * len(observation.number) * int(np.prod(grid.shape)),
-        "Smoothing to a common beam",
-    )
-    observation = smooth_to_common_beam(observation, scratch)
+    observation = smooth_channels(observation, settings, scratch)
 
     noise = find_noise(observation, listed, noise_map, settings)
     bad = ~(noise.channel > 0)

@@ -1,7 +1,6 @@
 """Stokes Q, U and I on one grid, in one band, unit and beam; or a refusal that says why they are not."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,12 +12,13 @@ from ...parset.options import Settings
 from ..frequencies import check_frequencies
 from ..ionosphere import correction_in_history
 from ..text import read_list
-from .beams import common_beam, differs, outsized, smooth
+from .beams import common_beam, covariance_pixels2, differs, outsized
 from .channels import same_frequencies
 from .disk_array import Index
 from .fractions import stated_fraction, undo_fractions
+from .image import Planes
 from .sky import SkyGrid
-from .stack import ALL, Stack, flux_unit, gather_stack, written_unit
+from .stack import Stack, flux_unit, gather_stack, written_unit
 from .stokes import Sources, find_stokes
 
 log = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ class Observation:
     dropped: tuple[tuple[int, float, str], ...] = ()  # number, frequency in Hz, reason
     beam: np.ndarray | None = None
     ionosphere_history: str = ""  # the card of Q or U, if any, that says that the ionosphere was removed
+    edge_noise: Planes | None = None  # the factor by which `smooth_beam` leaves more noise beside blanks and edges
 
     @property
     def freq_hz(self) -> np.ndarray:
@@ -45,6 +46,10 @@ class Observation:
     @property
     def beam_pixels(self) -> float:
         return float(self.beam[0] / self.grid.pixel_deg) if self.beam is not None and self.grid.on_sky else 4.0
+
+    @property
+    def beam_covariance_pixels2(self) -> np.ndarray | None:
+        return covariance_pixels2(self.beam, self.grid) if self.beam is not None and self.grid.on_sky else None
 
     def beams_of(self, stokes: str) -> np.ndarray:
         """(channel, 3): each channel's beam, or the common one where it states none."""
@@ -190,36 +195,3 @@ def choose_beam(observation: Observation) -> Observation:
             "Give it its own beams, or smooth all images to one beam."
         )
     return replace(observation, stacks=stacks, beam=beam)
-
-
-def needs_smoothing(observation: Observation) -> list[str]:
-    if observation.beam is None:
-        return []
-    return [stokes for stokes, stack in observation.stacks.items() if differs(stack.beams, observation.beam).any()]
-
-
-def smooth_to_common_beam(observation: Observation, scratch: Path) -> Observation:
-    stacks, common, noise_factor = dict(observation.stacks), observation.beam, observation.noise_factor.copy()
-    if common is None or not (unequal := needs_smoothing(observation)):
-        return observation
-    if not observation.grid.on_sky:
-        raise InputError(
-            "The beam varies with channel, but the images have no sky WCS to smooth them by. Give them one."
-        )
-    log.info("Smoothing %s to a common beam of %.4g x %.4g arcsec.", ", ".join(unequal), *(3600 * common[:2]))
-
-    def smoothed_planes(stokes: str) -> Iterator[np.ndarray]:
-        for channel, beam in enumerate(stacks[stokes].beams):
-            plane = smoothed = stacks[stokes].select(np.array([channel])).read(ALL, ALL)[0]
-            if differs(beam, common) and np.isfinite(plane).any():
-                smoothed = smooth(plane, beam, common, observation.grid, per_beam=observation.unit in ("Jy/beam", ""))
-                if stokes == "Q":
-                    thinned = slice(None, None, 1 + plane.size // 10**6)
-                    noise_factor[channel] *= np.nanmedian(np.abs(smoothed[thinned])) / np.nanmedian(
-                        np.abs(plane[thinned])
-                    )
-            yield smoothed
-
-    for stokes in unequal:
-        stacks[stokes] = stacks[stokes].rewritten(smoothed_planes(stokes), observation.grid.shape, scratch)
-    return replace(observation, stacks=stacks, noise_factor=noise_factor)

@@ -13,7 +13,7 @@ from ...errors import InputError
 from ...faraday.flags import Flag
 from ...parset.options import Settings
 from ..cubes.field import region_box
-from ..cubes.maps import open_map
+from ..cubes.mask import open_mask
 from ..cubes.observation import Observation
 from ..positions import read_positions
 from .aperture import CLEAR_BEAMS, Aperture
@@ -78,7 +78,7 @@ def open_listed(settings: Settings, observation: Observation, scratch: Path) -> 
     ys, xs = region_box(settings, grid.shape)
     wanted = grid.cut(ys, xs).holds(pixel[:, 0] - xs.start, pixel[:, 1] - ys.start)
     if settings.mask and wanted.any():
-        mask = open_map(settings.mask, "mask", grid, scratch, "nearest-neighbor")
+        mask = open_mask(settings.mask, grid, scratch)
         wanted[wanted] = np.abs(mask.read_points(np.zeros(1, int), *nearest_pixels(pixel[wanted]))[0]) > 0
     if not wanted.any():
         centre = grid.centre.to_string("decimal", precision=3)

@@ -6,16 +6,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-from astropy import units
 
 from ...analysis.batch import Batch
 from ...errors import InputError
 from ...faraday.band import MIN_CHANNELS, Band
 from ...parset.options import Settings
 from ..calibration import Calibration, open_calibration
+from ..cubes.beams import jansky_per_beam
 from ..cubes.field_noise import band_of, listed_noise
 from ..cubes.noise_map import open_noise_map
 from ..cubes.observation import Observation, choose_beam, open_observation
+from ..cubes.smoothing import smooth_channels
 from ..ionosphere import method_in_history
 from ..shared_bands import share_bands
 from ..spectrum import Spectrum
@@ -26,7 +27,6 @@ from .listed import ListedSources, nearest_pixels, open_listed
 log = logging.getLogger(__name__)
 # Calls a function on each group, perhaps in workers, and yields each group with its result.
 Mapper = Callable[[Callable[[Group], list[Extracted]], Sequence[Group]], Iterable[tuple[Group, list[Extracted]]]]
-_STERADIANS_A_BEAM = np.pi / (4 * np.log(2)) * np.radians(1) ** 2  # for axes of 1 degree
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -36,17 +36,8 @@ class ListSource(TableSource):
 
 def _to_jansky(observation: Observation, stokes: str) -> np.ndarray:
     """(channel, 1): from the peak of a point source to its flux density. It is 1 for a unit that is not known."""
-    beams, unit = observation.beams_of(stokes), observation.unit
-    area = _STERADIANS_A_BEAM * beams[:, 0] * beams[:, 1] * units.sr
-    if unit == "K":
-        factor = units.K.to(units.Jy, 1.0, units.brightness_temperature(observation.freq_hz * units.Hz, area))
-    elif unit == "MJy/sr":
-        factor = 1e6 * area.value
-    elif unit == "Jy/pixel":
-        factor = area.value / np.radians(observation.grid.pixel_deg) ** 2
-    else:
-        factor = np.ones(len(beams))
-    return np.asarray(factor, np.float32)[:, None]
+    factor = jansky_per_beam(observation.unit, observation.beams_of(stokes), observation.freq_hz, observation.grid)
+    return factor.astype(np.float32)[:, None]
 
 
 def _stated_noise(settings: Settings, whole: Observation, listed: ListedSources, scratch: Path) -> np.ndarray | None:
@@ -137,7 +128,10 @@ def open_source_list(settings: Settings, scratch: Path, mapper: Mapper) -> ListS
     """Reads the spectrum of each row of `settings.sources`. Raises `InputError`."""
     whole = open_observation(settings, scratch)
     calibration = open_calibration(settings, scratch, whole)
-    listed = open_listed(settings, observation := choose_beam(whole), scratch)
+    observation = choose_beam(whole)
+    if settings.smooth_beam:  # or else each channel is measured with its own beam
+        observation = smooth_channels(observation, settings, scratch)
+    listed = open_listed(settings, observation, scratch)
     band, (x, y) = band_of(observation), listed.pixel[listed.wanted].T
     calibration.check(band, (x, y), len(x), "I" in observation.stacks)
     stated = _stated_noise(settings, whole, listed, scratch)

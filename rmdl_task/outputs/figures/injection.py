@@ -1,4 +1,4 @@
-"""The figure of the injection test."""
+"""The figures of the injection tests."""
 
 import numpy as np
 from astropy.table import Table
@@ -29,3 +29,19 @@ def draw_injection(gallery: Gallery, table: Table, curves: dict) -> None:
         ylim=(0, 2.5 * top),
     )
     gallery.save("injection", figure, "Recovery of injected sources.")
+
+
+def draw_extended_injection(gallery: Gallery, curves: dict) -> None:
+    figure = new_figure(12, 3.8)
+    completeness, errors, intensity = figure.subplots(1, 3)
+    for method, colour in zip(curves["right"], (RMCLEAN, UNET), strict=True):
+        completeness.plot(curves["snr"], curves["right"][method], "o-", color=colour, label=method)
+        errors.plot(curves["snr"], curves["coverage"][method], "o-", color=colour)
+    intensity.plot(curves["snr"], curves["pooled"]["Measured / true intensity"], "o-", color=UNET)
+    completeness.set(xlabel="S/N a beam", ylabel="Pixels with a right RM (%)", ylim=(0, 103))
+    completeness.legend(frameon=False)
+    errors.axhline(68.3, color=DIRTY, lw=0.8)
+    errors.set(xlabel="S/N a beam", ylabel="RMs within 1 sigma (%)", ylim=(0, 103))
+    intensity.axhline(1, color=DIRTY, lw=0.8)
+    intensity.set(xlabel="S/N a beam", ylabel="Measured / true intensity", ylim=(0.5, 1.5))
+    gallery.save("extended_injection", figure, "Recovery of injected extended emission.")

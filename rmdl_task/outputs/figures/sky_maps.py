@@ -1,6 +1,9 @@
 """Maps on the sky, drawn with APLpy."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import aplpy
 import numpy as np
@@ -28,7 +31,7 @@ def beam_angle_deg(grid: SkyGrid, position_angle_deg: float) -> float:
     return float(np.degrees(np.arctan2(-x, y)))
 
 
-class _Atlas:
+class Atlas:
     """Draws a run's maps, thinned to the size of a figure."""
 
     def __init__(self, gallery: Gallery, maps: Maps) -> None:
@@ -39,10 +42,23 @@ class _Atlas:
         return self.maps.overview(name, _SIDE_PIXELS)
 
     def panel(
-        self, values: np.ndarray, label: str, colours: str, low: float, high: float, **stretch: object
+        self,
+        values: np.ndarray,
+        label: str,
+        colours: str,
+        low: float,
+        high: float,
+        on: tuple[Figure, list[float]] | None = None,
+        **stretch: Any,
     ) -> tuple[Figure, aplpy.FITSFigure]:
-        figure, header, grid = new_figure(7, 6, layout=None), self.maps.header, self.maps.grid
-        panel = aplpy.FITSFigure(fits.PrimaryHDU(values, self.wcs.to_header()), figure=figure, auto_refresh=False)
+        """In a figure of its own, or `on` this one, at its shares left, bottom, width and height."""
+        (figure, place), header, grid = (
+            on or (new_figure(7, 6, layout=None), (1, 1, 1)),
+            self.maps.header,
+            self.maps.grid,
+        )
+        image = fits.PrimaryHDU(values, self.wcs.to_header())
+        panel = aplpy.FITSFigure(image, figure=figure, subplot=place, auto_refresh=False)
         panel.show_colorscale(vmin=low, vmax=high if high > low else low + 1, cmap=colours, **stretch)
         panel.set_nan_color("#d9d9d9")
         panel.add_colorbar(axis_label_text=label, pad=0.1)
@@ -85,7 +101,7 @@ class _Atlas:
         low, middle, high = np.nanpercentile(values, [5, 84, 99.9])
         factor, unit = flux_scale(high, self.maps.header["BUNIT"]) if name == "stokes_i_mean" else (1.0, "")
         low, middle, high = factor * low, factor * middle, factor * max(high, low + 8 * (middle - low))
-        stretch = (
+        stretch: dict[str, Any] = (
             {"stretch": "arcsinh", "vmid": low + max(2 * (middle - low), (high - low) / 100)} if high > low else {}
         )
         figure, panel = self.panel(
@@ -99,7 +115,7 @@ class _Atlas:
         )
 
 
-def _draw_rm(atlas: _Atlas, total_excess: float | None) -> None:
+def _draw_rm(atlas: Atlas, total_excess: float | None) -> None:
     names = ("unet_rm_residual", "unet_rm", "rmclean_rm_residual", "phiPeakPIfit_rm2")
     name = next(name for name in names if name in atlas.maps)
     rm, label = atlas[name], "Residual RM" if "residual" in name else "RM"
@@ -112,41 +128,48 @@ def _draw_rm(atlas: _Atlas, total_excess: float | None) -> None:
     atlas.draw("rm", rm, f"{label} ({DEPTH_LABEL})", "Spectral_r", caption, (centre - reach, centre + reach))
 
 
-def draw_maps(gallery: Gallery, maps: Maps, beam_pixels: float, total_excess: float | None) -> None:
-    """`total_excess` is the noise of Stokes I over that of Q and U."""
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without APLpy's notes and warnings."""
     level = astropy_log.level
     astropy_log.setLevel("ERROR")
     try:
         with warnings.catch_warnings(action="ignore"):
-            atlas = _Atlas(gallery, maps)
-            if "unet_rm" in maps or "phiPeakPIfit_rm2" in maps:
-                if maps.grid.on_sky:
-                    atlas.draw_vectors(beam_pixels)
-                _draw_rm(atlas, total_excess)
-            if "unet_frac_pol" in maps:
-                atlas.draw(
-                    "frac_pol",
-                    atlas["unet_frac_pol"],
-                    "Fractional polarisation",
-                    "viridis",
-                    "Fractional polarisation of the brightest component.",
-                )
-            if "cnn_p_complex" in maps:
-                atlas.draw(
-                    "complexity",
-                    atlas["cnn_p_complex"],
-                    "P(Faraday-complex)",
-                    "plasma",
-                    "Probability that the spectrum is Faraday-complex.",
-                    (0, 1),
-                )
-            if "unet_fwhm" in maps:
-                atlas.draw(
-                    "width",
-                    atlas["unet_fwhm"],
-                    f"FWHM ({DEPTH_LABEL})",
-                    "cividis",
-                    "Width in Faraday depth of the brightest component.",
-                )
+            yield
     finally:
         astropy_log.setLevel(level)
+
+
+def draw_maps(gallery: Gallery, maps: Maps, beam_pixels: float, total_excess: float | None) -> None:
+    """`total_excess` is the noise of Stokes I over that of Q and U."""
+    with quietly():
+        atlas = Atlas(gallery, maps)
+        if "unet_rm" in maps or "phiPeakPIfit_rm2" in maps:
+            if maps.grid.on_sky:
+                atlas.draw_vectors(beam_pixels)
+            _draw_rm(atlas, total_excess)
+        if "unet_frac_pol" in maps:
+            atlas.draw(
+                "frac_pol",
+                atlas["unet_frac_pol"],
+                "Fractional polarisation",
+                "viridis",
+                "Fractional polarisation of the brightest component.",
+            )
+        if "cnn_p_complex" in maps:
+            atlas.draw(
+                "complexity",
+                atlas["cnn_p_complex"],
+                "P(Faraday-complex)",
+                "plasma",
+                "Probability that the spectrum is Faraday-complex.",
+                (0, 1),
+            )
+        if "unet_fwhm" in maps:
+            atlas.draw(
+                "width",
+                atlas["unet_fwhm"],
+                f"FWHM ({DEPTH_LABEL})",
+                "cividis",
+                "Width in Faraday depth of the brightest component.",
+            )

@@ -1,0 +1,104 @@
+"""What the noise of a pixel shares with that of its neighbours.
+
+It is as wide as the beam after natural weighting, wider after smoothing, and narrower after uniform weighting, so it
+is measured. Patches lose their brightest Faraday components first, so that emission that fills them does not count.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import fft
+
+from ..band import Band, depth_axis_radm2
+from ..response import Response
+
+_STEPS_PER_RESOLUTION = 3
+_REMOVED_OFFSETS = (-0.5, 0.0, 0.5)  # resolutions: these span a component whose RM changes across the patch
+_CHANNELS_A_COMPONENT, _MOST_COMPONENTS = 6, 2  # half of the channels are always left
+_BRIGHT = 4.0  # times the median power of the residuals, which noise in 3 channels or more passes in under 0.2%
+_LEAST_VALID_SHARE = 0.25
+
+
+@dataclass(frozen=True, eq=False)
+class PixelCorrelation:
+    by_lag: np.ndarray  # (y, x), with 1 at lag 0 in the middle
+
+    @classmethod
+    def gaussian(cls, covariance_pixels2: np.ndarray, reach: int) -> "PixelCorrelation":
+        """For a covariance in (x, y), out to `reach` pixels."""
+        lags = np.stack(np.meshgrid(*[np.arange(-reach, reach + 1)] * 2), -1)
+        return cls(np.exp(-0.5 * np.einsum("...i,ij,...j", lags, np.linalg.inv(covariance_pixels2), lags)))
+
+    @property
+    def area_pixels(self) -> float:
+        """How many pixels count as one in a mean over many."""
+        return max(1.0, float(self.by_lag.sum()))
+
+    @property
+    def fwhm_pixels(self) -> float:
+        """That of a circular Gaussian with the same integral of the square, which the far lags do not disturb."""
+        return float(np.sqrt(np.square(self.by_lag).sum() * 8 * np.log(2) / np.pi))
+
+    def variance_after(self, kernel_covariance_pixels2: np.ndarray) -> float:
+        """The share of the variance that is left by a Gaussian kernel of unit sum, with this covariance in (x, y)."""
+        size = 2 * len(self.by_lag) + int(12 * np.sqrt(max(kernel_covariance_pixels2.diagonal().max(), 0)))
+        k = np.stack(np.meshgrid(*[2 * np.pi * fft.fftfreq(size)] * 2), -1)
+        spectrum = np.abs(fft.fft2(self.by_lag, (size, size)))
+        return float((spectrum * np.exp(-np.einsum("...i,ij,...j", k, kernel_covariance_pixels2, k))).mean())
+
+
+def _residual(values: np.ndarray, templates: np.ndarray) -> np.ndarray:
+    """(channel, pixel) values over their rms, less the components that are brightest in all pixels together."""
+    rms = np.sqrt(np.median(np.abs(values) ** 2, 1, keepdims=True)).clip(1e-30)
+    values, templates = values / rms, templates * (rms.min() / rms)
+    # The brightest pixels are left out later, and must not choose the depths.
+    typical = values / np.linalg.norm(values, axis=0).clip(1e-30)
+    covariance, basis = typical @ typical.conj().T, np.zeros((len(values), 0))
+    shifts = np.round(np.array(_REMOVED_OFFSETS) * 2).astype(int)
+    for _ in range(int(np.clip(len(values) // _CHANNELS_A_COMPONENT, 1, _MOST_COMPONENTS))):
+        rest = templates - basis @ (basis.conj().T @ templates)
+        power = (rest.conj() * (covariance @ rest)).sum(0).real / (np.abs(templates) ** 2).sum(0).clip(1e-30)
+        cells = np.clip(power.argmax(), 1, len(power) - 2) + shifts[: len(values) // 2]
+        basis = np.linalg.qr(np.c_[basis, templates[:, cells]])[0]
+    return values - basis @ (basis.conj().T @ values)
+
+
+def _of_patch(patch: np.ndarray, templates: np.ndarray, reach: int) -> np.ndarray | None:
+    finite = np.isfinite(patch)
+    channels = finite.mean((1, 2)) > 0.9 * finite.mean((1, 2)).max()
+    valid = finite[channels].all(0)
+    if channels.sum() < 2 or valid.mean() < _LEAST_VALID_SHARE:
+        return None
+    residual = np.zeros(patch[channels].shape, np.complex64)
+    residual[:, valid] = _residual(patch[channels][:, valid], templates[channels])
+    power = (np.abs(residual) ** 2).sum(0)
+    valid &= power < _BRIGHT * np.median(power[valid])
+    size, lags = [fft.next_fast_len(length + reach) for length in valid.shape], np.arange(-reach, reach + 1)
+
+    def pair_sums(planes: np.ndarray) -> np.ndarray:
+        return fft.ifft2((np.abs(fft.fft2(planes, size)) ** 2).sum(0)).real[np.ix_(lags, lags)]
+
+    pairs = pair_sums(valid[None].astype(float))
+    # Far lags, which a small patch holds few times, are drawn towards 0.
+    found = pair_sums(residual * valid) / np.maximum(pairs, max(1, pairs.max() / 3))
+    return found / found[reach, reach] if found[reach, reach] > 0 else None
+
+
+def measure_pixel_correlation(
+    patches: Iterable[np.ndarray], band: Band, phi_max_radm2: float, reach: int
+) -> PixelCorrelation | None:
+    """From patches of Q + iU, (channel, y, x) with NaN for flags, out to `reach` pixels. None if all are blank."""
+    response = Response.of(band, torch.device("cpu"))
+    depths = depth_axis_radm2(phi_max_radm2, band.resolution_radm2 / _STEPS_PER_RESOLUTION) / band.resolution_radm2
+    depths = np.r_[depths[0] - 1 / _STEPS_PER_RESOLUTION, depths, depths[-1] + 1 / _STEPS_PER_RESOLUTION]
+    templates = torch.complex(*response.template(torch.tensor(depths).float(), torch.ones(1, 1))).numpy()
+    found = [each for patch in patches if (each := _of_patch(patch, templates, reach)) is not None]
+    if not found:
+        return None
+    # Emission that was not removed widens a patch's correlation, far beyond the scatter of the others.
+    areas = np.square(found).sum((1, 2))
+    return PixelCorrelation(
+        np.mean([each for each, area in zip(found, areas, strict=True) if area <= 1.2 * np.median(areas)], 0)
+    )

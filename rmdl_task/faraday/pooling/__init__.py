@@ -1,0 +1,1 @@
+"""Faint extended emission, from the Faraday spectra of neighbouring pixels. Maps are (y, x), and come last."""

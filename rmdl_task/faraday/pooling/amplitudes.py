@@ -1,0 +1,54 @@
+"""Each pixel's own polarised intensity, however faint, in a form whose sum over a region has no noise bias."""
+
+import numpy as np
+import torch
+from scipy import signal
+
+from ..batched import inner, power, without_common
+from ..noise.outliers import outlier_chi2, typical_variance
+from ..noise.spatial import PixelCorrelation
+from ..spectra import Spectra
+
+# In widths of the noise's correlation: it is under 0.01 at the first, and the ring holds about 10 independent beams.
+_RING = (1.3, 2.3)
+# The modulus of A plus noise is high by 1 / 2A, and by up to half as much again for an RM that its noise helped to set.
+# Rice's distribution then leaves under 3% from A = 1 on. The second keeps the variance finite.
+_RICE_BIAS, _SOFTENING = 0.68, 0.1
+_MOST_PULL = 3.0  # S/N: a brighter neighbour counts no more than this in the ring's angle
+
+
+def thin_amplitudes(spectra: Spectra, depth: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """(pixel): complex P at lambda0^2 of a thin source at each pixel's `depth`, and its rms; without any spikes."""
+    voxel_power = spectra.data.square().sum(0)
+    price = outlier_chi2(len(voxel_power)) * typical_variance(voxel_power, spectra.weight != 0)
+    spectra = spectra.without_channels(voxel_power > price).with_artefact().at_depth(depth)
+    shape = without_common(spectra.response.template(depth, spectra.weight), spectra.common)
+    size = power(shape)
+    return (torch.complex(*inner(shape, spectra.data)) * spectra.noise / size).numpy(), (
+        spectra.noise / size.sqrt()
+    ).numpy()
+
+
+def ring_reach(correlation: PixelCorrelation) -> int:
+    """The pixels to either side on which `unbiased_intensity` depends."""
+    return int(np.ceil(_RING[1] * max(2.0, correlation.fwhm_pixels)))
+
+
+def unbiased_intensity(
+    amplitude: np.ndarray, noise: np.ndarray, has_rm: np.ndarray, correlation: PixelCorrelation
+) -> np.ndarray:
+    """(y, x), from maps of `thin_amplitudes`.
+
+    Where an RM was found there is a signal, and the modulus less its bias measures it whatever the angle does.
+    Elsewhere it is the part of P along the angle of a ring of neighbours, whose noise is not the pixel's own. That is 0
+    on empty sky, and low where the ring too is under the noise.
+    """
+    with np.errstate(all="ignore"):
+        snr = np.nan_to_num(amplitude / noise, posinf=0, neginf=0)
+    size, reach = np.abs(snr), ring_reach(correlation)
+    radius = np.hypot(*np.ogrid[-reach : reach + 1, -reach : reach + 1]) / reach * _RING[1]
+    ring = signal.fftconvolve(
+        snr / np.maximum(1, size / _MOST_PULL), (radius >= _RING[0]) & (radius <= _RING[1]), "same"
+    )
+    along = (snr * np.exp(-1j * np.angle(ring))).real
+    return noise * np.where(has_rm, size - _RICE_BIAS / np.sqrt(size**2 + _SOFTENING), along)

@@ -1,0 +1,32 @@
+"""Hysteresis: a cell that is only just significant keeps its RM if a secure one nearby has the same.
+
+Noise has the whole range of depths and every rung in which to imitate a lone patch, but only one resolution in which
+to continue a known one.
+"""
+
+import numpy as np
+
+from .lattice import Lattice
+
+_SECURE_CHI2 = 6.0  # over the threshold: a twentieth of its false alarms, shared among the six rungs
+_REACH_BEAMS = 3.5  # the widest kernel
+_SAME_DEPTH = 0.75  # resolutions, over that distance
+
+
+def margin(lattice: Lattice) -> np.ndarray:
+    """The cells along y and x, to either side, on which `adrift` depends."""
+    return np.round(_REACH_BEAMS * lattice.beam_cells).astype(int)
+
+
+def adrift(lattice: Lattice, depth: np.ndarray, snr: np.ndarray, threshold: float) -> np.ndarray:
+    """(y, x): the cells that have a depth, but no secure support for it."""
+    reach, secure = margin(lattice), snr**2 >= threshold**2 + _SECURE_CHI2
+    anchors = np.pad(np.where(secure, depth, np.nan), np.c_[reach, reach], constant_values=np.nan)
+    found = np.isfinite(depth) & ~secure
+    y, x = np.nonzero(found)
+    for row, column in np.ndindex(*2 * reach + 1):
+        if np.hypot(row / reach[0] - 1, column / reach[1] - 1) <= 1:
+            held = np.abs(anchors[y + row, x + column] - depth[y, x]) < _SAME_DEPTH
+            found[y[held], x[held]] = False
+            y, x = y[~held], x[~held]
+    return found

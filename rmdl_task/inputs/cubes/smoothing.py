@@ -1,0 +1,103 @@
+"""Smoothing the channels: to the beam that they can share, and on to the one that `smooth_beam` names."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ...errors import InputError
+from ...parset.options import Settings
+from ..disk_space import check_disk_space
+from .beams import area_ratio, beam_text, convolve, covariance_pixels2, differs, holds, smooth
+from .disk_array import DiskArray
+from .image import Axes, Planes, scratch_file
+from .observation import Observation
+from .pixel_correlation import beam_and_correlation
+from .stack import ALL
+
+log = logging.getLogger(__name__)
+_BLANKS_SOUGHT_IN = 5  # channels; a pixel that most of them lack counts as blank
+
+
+def _per_beam(observation: Observation) -> bool:
+    return observation.unit in ("Jy/beam", "")
+
+
+def _plane(observation: Observation, stokes: str, channel: int) -> np.ndarray:
+    return observation.stacks[stokes].select(np.array([channel])).read(ALL, ALL)[0]
+
+
+def _smoothed(observation: Observation, target: np.ndarray, scratch: Path) -> Observation:
+    """The noise of each channel is taken to change as the median size of its pixels does."""
+    stacks, noise_factor, grid = dict(observation.stacks), observation.noise_factor.copy(), observation.grid
+    if not (unequal := [stokes for stokes in stacks if differs(observation.beams_of(stokes), target).any()]):
+        return observation
+    if not grid.on_sky:
+        raise InputError(
+            "The beam varies with channel, but the images have no sky WCS to smooth them by. Give them one."
+        )
+    check_disk_space(scratch, 4 * len(unequal) * len(noise_factor) * int(np.prod(grid.shape)), "Smoothing the images")
+    log.info("Smoothing %s to a common beam of %s.", ", ".join(unequal), beam_text(target))
+
+    def smoothed_planes(stokes: str) -> Iterator[np.ndarray]:
+        for channel, beam in enumerate(observation.beams_of(stokes)):
+            plane = smoothed = _plane(observation, stokes, channel)
+            if differs(beam, target) and np.isfinite(plane).any():
+                smoothed = smooth(plane, beam, target, grid, _per_beam(observation))
+                if stokes == "Q":
+                    thinned = slice(None, None, 1 + plane.size // 10**6)
+                    after, before = (np.nanmedian(np.abs(each[thinned])) for each in (smoothed, plane))
+                    noise_factor[channel] *= after / before
+            yield smoothed
+
+    for stokes in unequal:
+        stack = stacks[stokes].rewritten(smoothed_planes(stokes), grid.shape, scratch)
+        stacks[stokes] = replace(stack, beams=np.broadcast_to(target, stack.beams.shape))
+    return replace(observation, stacks=stacks, noise_factor=noise_factor, beam=target)
+
+
+def _chosen_beam(observation: Observation, stated: tuple[float, float, float]) -> np.ndarray:
+    target, grid = np.divide(stated, (3600, 3600, 1)), observation.grid
+    label = f"smooth_beam, {beam_text(target)},"
+    if observation.beam is None or not grid.on_sky:
+        missing = "beam. Add BMAJ, BMIN and BPA to their headers" if grid.on_sky else "sky WCS. Give them one"
+        raise InputError(f"{label} cannot be reached, because the images have no {missing}.")
+    if not holds(target, observation.beam):
+        raise InputError(
+            f"{label} is smaller in some direction than the data's common beam of {beam_text(observation.beam)}, "
+            "and smoothing cannot sharpen an image. Give a beam, in arcsec, that holds that one."
+        )
+    if target[0] > grid.pixel_deg * min(grid.shape):
+        raise InputError(f"{label} is wider than the images. Give a smaller beam, in arcsec.")
+    return target
+
+
+def _edge_noise(observation: Observation, kernel: np.ndarray, scratch: Path) -> Planes:
+    """A mean over part of the kernel is noisier. The square of a Gaussian kernel has half its covariance."""
+    channels = np.unique(np.linspace(0, len(observation.number) - 1, _BLANKS_SOUGHT_IN).astype(int))
+    votes = sum(np.isfinite(_plane(observation, "Q", channel)).astype(np.uint8) for channel in channels)
+    valid = (np.asarray(votes) > len(channels) / 2).astype(np.float32)
+    factor = np.sqrt(convolve(valid, kernel / 2).clip(1e-6)) / convolve(valid, kernel).clip(1e-3)
+    array = DiskArray.create(scratch_file(scratch), (1, *valid.shape))
+    array.append(factor.clip(1))
+    return Planes(array, Axes(1, 2, 3, None))
+
+
+def smooth_channels(observation: Observation, settings: Settings, scratch: Path) -> Observation:
+    """All channels at one beam: that of `smooth_beam`, or else the common one. Raises `InputError`."""
+    target = _chosen_beam(observation, settings.smooth_beam) if settings.smooth_beam else observation.beam
+    if target is None or (common := observation.beam) is None:
+        return observation
+    if not differs(common, target):
+        return _smoothed(observation, common, scratch)
+    kernel = covariance_pixels2(target, observation.grid) - covariance_pixels2(common, observation.grid)
+    observation = replace(observation, edge_noise=_edge_noise(observation, kernel, scratch))
+    if not (settings.noise_file or settings.noise_map):
+        return _smoothed(observation, target, scratch)
+    # A stated noise must follow. Emission that was faint now rules the pixels' size, but not the noise's correlation.
+    observation = _smoothed(observation, common, scratch)
+    correlation = beam_and_correlation(observation, settings.phi_max or 0)[1]
+    gain = correlation.variance_after(kernel) ** 0.5 * (area_ratio(target, common) if _per_beam(observation) else 1)
+    return replace(_smoothed(observation, target, scratch), noise_factor=observation.noise_factor * np.float32(gain))
