@@ -94,7 +94,7 @@ def read_areas(path: Path, key: str, grid: SkyGrid) -> list[Area]:
     from regions import PixCoord, RectanglePixelRegion
 
     try:
-        marks = read_regions(path, grid)
+        marks = read_regions(path, grid, physical_is_image=True)
         kept = [(each.meta["label"], each.meta.get("include", True), each) for each in filter(_has_area, marks)]
         if not kept:
             raise ValueError("it holds only lines, text and annotations, which have no area")

@@ -34,7 +34,7 @@ def _quoted(match: re.Match | None) -> str:
     return "".join(filter(None, match.groups())).strip() if match else ""
 
 
-def _read_ds9(lines: list[str]) -> list[Any]:
+def _read_ds9(lines: list[str], physical_is_image: bool) -> list[Any]:
     from regions import Regions
 
     texts: list[str] = []
@@ -44,9 +44,9 @@ def _read_ds9(lines: list[str]) -> list[Any]:
         texts.append(_quoted(match))
         return f"text={{t{len(texts) - 1}}}"
 
-    # DS9 also takes a point's style before the word, and its default frame, physical, is the image's pixels.
-    text = _PHYSICAL.sub("image", _POINT_STYLE.sub("", _DS9_TEXT.sub(numbered, "\n".join(lines))))
-    found = list(Regions.parse(f"image\n{text}", "ds9"))
+    # DS9 also takes a point's style before the word. Its default frame is physical.
+    text = _POINT_STYLE.sub("", _DS9_TEXT.sub(numbered, "\n".join(lines)))
+    found = list(Regions.parse(f"image\n{_PHYSICAL.sub('image', text)}" if physical_is_image else text, "ds9"))
     for region in found:
         mark = str(getattr(region, "text", "") or region.meta.get("text") or "")
         region.meta["label"] = texts[int(mark[1:])] if re.fullmatch(r"t\d+", mark) else mark
@@ -81,11 +81,12 @@ def _read_crtf(lines: list[str], grid: SkyGrid | None) -> list[Any]:
     return found
 
 
-def read_regions(path: Path, grid: SkyGrid | None) -> list[Any]:
+def read_regions(path: Path, grid: SkyGrid | None, physical_is_image: bool = False) -> list[Any]:
     """The regions in their order, each with its text in `meta["label"]`.
 
     A CRTF region has its own word in `meta["type"]`, or "ann"; a box comes as its diagonal. One that names no frame is
-    in that of `grid`. Raises `ValueError` for any line that cannot be read.
+    in that of `grid`. DS9's physical pixels are those of an image without LTV cards, as radio images are; a list of
+    sources may come from any other. Raises `ValueError` for any line that cannot be read.
     """
     from regions.io.crtf.core import CRTFRegionParserError
 
@@ -94,7 +95,7 @@ def read_regions(path: Path, grid: SkyGrid | None) -> list[Any]:
         raise ValueError("it is not UTF-8 text")
     try:
         with warnings.catch_warnings(action="error"):
-            found = _read_crtf(lines, grid) if region_format(path) == "crtf" else _read_ds9(lines)
+            found = _read_crtf(lines, grid) if region_format(path) == "crtf" else _read_ds9(lines, physical_is_image)
     except (Warning, CRTFRegionParserError, TypeError, KeyError, IndexError) as error:
         raise ValueError(str(error).removesuffix(", skipping.")) from error
     if not found:

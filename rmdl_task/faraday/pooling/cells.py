@@ -1,10 +1,12 @@
 """The spectra of a block of cells, summed from its faint pixels and cleaned as single spectra are."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from scipy import ndimage
+from torch import Tensor
 
 from ..band import TYPICAL_INDEX
 from ..batched import without_common
@@ -14,6 +16,7 @@ from ..spectra import Spectra
 from .lattice import Lattice
 
 _PIECE_VOXELS = 2**17  # whitened at once, so that the block is held only once
+_LEAST_SHARE_LEFT = 0.01  # of a template that is almost the artefact, so that rounding cannot make a peak
 _SPIKE_CELLS = 9  # a spike's channel is dropped in the cells round it too, which hold its wings
 
 
@@ -25,12 +28,13 @@ def thin_templates(response: Response, depths: np.ndarray) -> np.ndarray:
 def inverse_variance(values: np.ndarray, sigma: np.ndarray) -> np.ndarray:
     """0 where the values or their rms are not finite."""
     with np.errstate(all="ignore"):
-        weight = 1 / np.square(sigma) + 0 * values
-    return np.where(np.isfinite(weight), weight, np.float32(0))
+        return torch.from_numpy(1 / np.square(sigma) + 0 * values).nan_to_num_(0.0, 0.0, 0.0).numpy()
 
 
 def weighted(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    return np.where(weight > 0, values, np.float32(0)) * weight
+    """The product, with 0 for flags."""
+    with np.errstate(invalid="ignore"):
+        return torch.from_numpy(values * weight).nan_to_num_(0.0, 0.0, 0.0).numpy()
 
 
 def stokes_i_sums(response: Response, total: np.ndarray, sigma_i: np.ndarray, weight: np.ndarray) -> np.ndarray:
@@ -38,7 +42,7 @@ def stokes_i_sums(response: Response, total: np.ndarray, sigma_i: np.ndarray, we
     second squared is its variance. It has the weights and the template of Q and U, so that their bias cancels in P / I.
     """
     shape = (TYPICAL_INDEX * response.log_freq[:, 0]).exp().numpy()
-    weight = np.where(np.isfinite(total + sigma_i), weight, np.float32(0))
+    weight = weight * np.isfinite(total + sigma_i)
     parts = (weighted(total, weight), weight, np.square(weighted(sigma_i, weight)))
     gains = (shape, shape**2, shape**2 * float(response.variance_at_zero))
     return np.stack([np.tensordot(gain, part, 1) for gain, part in zip(gains, parts, strict=True)])
@@ -152,14 +156,28 @@ class Cells:
             flat,
         )
 
-    def faraday_spectra(self, depths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """(2, depth, y, x) with phases at lambda0^2; and (depth, y, x), the S/N^2 of a source as bright as `noise`."""
-        real, imag = thin_templates(self.response, depths).transpose(0, 2, 1)
-        matched = np.block([[real, imag], [-imag, real]])
-        inflation = self.response.depth_variance(torch.tensor(depths, dtype=torch.float32)).numpy()[:, None]
-        norm = (real**2 + imag**2) @ self.weight_sq
-        if self.common is not None:
-            norm = np.maximum(norm - np.square(matched @ self.common).reshape(2, *norm.shape).sum(0), 0.01 * norm)
-        spectra = (matched @ self.weighted).reshape(2, *norm.shape)
-        spectra /= np.sqrt(norm * inflation + np.float32(1e-20))
-        return spectra.reshape(2, -1, *self.count.shape), (norm / inflation).reshape(-1, *self.count.shape)
+    def _matched(self, templates: Tensor, spectra: np.ndarray) -> Tensor:
+        """(sign, 2, cell, depth): inner products with (2, channel, depth) templates, and with those at minus the depth.
+
+        The second are their conjugates, so four real products serve both.
+        """
+        parts = torch.from_numpy(spectra).unflatten(0, (2, -1))
+        (ac, ad), (bc, bd) = ((part.T @ torch.cat(list(templates), 1)).chunk(2, 1) for part in parts)
+        found = ac.new_empty(2, 2, *ac.shape)
+        for sign, (real, imag) in zip((1, -1), found, strict=True):
+            torch.add(ac, bd, alpha=sign, out=real)
+            torch.sub(bc, ad, alpha=sign, out=imag)
+        return found
+
+    def faraday_spectra(self, depths: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
+        """For these depths and then for minus them: the depths; the spectra (2, y, x, depth), with phases at
+        lambda0^2; and (y, x, depth), the S/N^2 of a source that is as bright as `noise`.
+        """
+        templates, shape = torch.from_numpy(thin_templates(self.response, depths)), self.count.shape
+        inflation = self.response.depth_variance(torch.tensor(depths, dtype=torch.float32))
+        whole = torch.from_numpy(self.weight_sq).T @ templates.square().sum(0)
+        lost = [None] * 2 if self.common is None else self._matched(templates, self.common).square_().sum(1)
+        for sign, spectra, part in zip((1, -1), self._matched(templates, self.weighted), lost, strict=True):
+            norm = whole if part is None else torch.maximum(whole - part, _LEAST_SHARE_LEFT * whole)
+            spectra *= (norm * inflation).add_(1e-20).rsqrt_()
+            yield sign * depths, spectra.unflatten(1, shape), (norm / inflation).unflatten(0, shape)

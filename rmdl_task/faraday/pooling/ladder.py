@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from ..band import SPREADS_PER_RESOLUTION, Band, depth_axis_radm2
+from ..band import SPREADS_PER_RESOLUTION, Band
 from ..fitting.leakage import at_zero
 from ..flags import Flag
 from ..response import Response
 from ..stokes_i import MIN_SNR
 from .cells import Cells, CellSums, thin_templates
 from .lattice import Lattice
-from .peaks import GUIDED_SNR, Block, Peaks, Sweep
+from .peaks import DEPTHS_AT_ONCE, GUIDED_SNR, Block, Peaks, Sweep
 from .rungs import LADDER, MIDDLE, NARROW, WIDE, BlockNoise, Rung, equivalent_snr
 
 # What `Ladder.climb` gives for each cell. Errors are of the noise alone, depths in resolutions, angles in radians.
@@ -22,7 +22,7 @@ VALUES = ("depth", "depth_err", "angle", "angle_err", "pol_int", "pol_int_err", 
 FIELDS = (*VALUES, "rung", "offset", "flags")
 SAME_DEPTH = 0.5  # resolutions
 _BEYOND_RANGE = 16.0  # resolutions that are searched too, so that a source there does not pass its sidelobes for one
-_FINE_DEPTHS = 40.0  # resolutions; a wider range is sampled 3 times a resolution and not 4
+_STEPS_PER_RESOLUTION = 3  # a peak between two samples loses an eighth of its power, which interpolation restores
 _WING_BEAMS = 0.75  # beyond the last bright pixel of a point source, which falls from S/N 7 to under 1 within it
 # Inside a straight edge the centroid is under 0.8 sigma off, and 1.5 sigma at one sigma outside it, at any brightness.
 _MOST_OFFSET, _MOST_WEAK_OFFSET = 0.9, 0.6  # noise moves the centroid of a weak peak by the difference
@@ -71,7 +71,10 @@ class Ladder:
     def depths(self) -> np.ndarray:
         passed = 3 * self.band.half_sensitivity_radm2 / self.band.resolution_radm2
         reach = float(np.clip(passed, self.max_depth + 1, self.max_depth + _BEYOND_RANGE))
-        return depth_axis_radm2(reach, 1 / 4 if reach < _FINE_DEPTHS else 1 / 3)
+        whole, rest = divmod(int(reach * _STEPS_PER_RESOLUTION), DEPTHS_AT_ONCE)
+        # The last slab too fills whole vector registers, or it takes several times as long.
+        count = whole * DEPTHS_AT_ONCE + (2 if not rest else 16 if rest <= 14 else DEPTHS_AT_ONCE + 2)
+        return (np.arange(count) - 0.5) / _STEPS_PER_RESOLUTION
 
     @property
     def _thresholds(self) -> np.ndarray:

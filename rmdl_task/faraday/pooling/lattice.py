@@ -4,18 +4,20 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import linalg, ndimage, signal
+from scipy import linalg, signal
+from torch import Tensor
+from torch.nn import functional
 
 from ..band import FWHM_PER_SIGMA
 from ..noise.spatial import PixelCorrelation
 
 _KERNEL_SIGMAS = 2.5  # a kernel ends here, and loses 1% of its weight
-_BAND_ROWS = 24  # of the banded matrix that are applied at once; more would multiply mostly zeros
+_BAND_ROWS = 20  # of the banded matrix that are applied at once; more would multiply mostly zeros
 _LEAST_COVARIANCE = 2e-3  # of the variance: a lag that adds less is left out of the sum round blanks
 
 
 def _along_x(values: np.ndarray, kernel: np.ndarray, transposed: bool = False) -> np.ndarray:
-    """As products with a banded matrix, which on cubes are ten times faster than `ndimage`."""
+    """As products with a banded matrix, which are several times faster than `ndimage`."""
     reach, result = len(kernel) // 2, np.empty_like(values)
     band = linalg.convolution_matrix(kernel.astype(values.dtype), _BAND_ROWS)
     length = values.shape[-2 if transposed else -1]
@@ -92,13 +94,21 @@ class Lattice:
     def kernel(self, beams: float) -> tuple[np.ndarray, np.ndarray]:
         """A Gaussian of this FWHM along y and along x, each of unit sum."""
         y, x = (
-            signal.windows.gaussian(2 * reach + 1, max(beams * width / FWHM_PER_SIGMA, 1e-3))
+            16 ** -((np.arange(-reach, reach + 1) / max(beams * width, 1e-3)) ** 2)
             for reach, width in zip(self.reach(beams), self.beam_cells, strict=True)
         )
         return y / y.sum(), x / x.sum()
 
     def smoothed(self, values: np.ndarray, beams: float) -> np.ndarray:
         return convolved(values, self.kernel(beams)) if beams else values
+
+    def smoothed_cubes(self, cubes: Tensor, beams: float) -> Tensor:
+        """The same for (cube, y, x, depth), on which torch's convolution of each depth is four times faster still."""
+        depths, found = cubes.shape[-1], cubes.permute(0, 3, 1, 2)
+        for kernel, shape in zip(self.kernel(beams), ((-1, 1), (1, -1)), strict=True):
+            taps = cubes.new_tensor(kernel).view(shape).repeat(depths, 1, 1, 1)
+            found = functional.conv2d(found, taps, padding=[length // 2 for length in taps.shape[2:]], groups=depths)
+        return found.permute(0, 2, 3, 1).contiguous()
 
     @cached_property
     def _cell_covariance(self) -> np.ndarray:
@@ -125,7 +135,10 @@ class Lattice:
         padded, whole = np.pad(share, np.c_[lags, lags]), self.covariance(beams).max()
         counted = covariance[*middle] * np.square(kernel[0]).sum() * np.square(kernel[1]).sum()
         for lag in np.argwhere(np.ones(2 * lags + 1))[: np.prod(2 * lags + 1) // 2] - lags:
-            pair = [part * ndimage.shift(part, -step, order=0) for part, step in zip(kernel, lag, strict=True)]
+            pair = [
+                part * np.pad(part, abs(step))[abs(step) + step :][: len(part)]
+                for part, step in zip(kernel, lag, strict=True)
+            ]
             added = 2 * covariance[*(middle + lag)] * pair[0].sum() * pair[1].sum()
             if abs(added) > _LEAST_COVARIANCE * whole:
                 other = padded[lags[0] + lag[0] :, lags[1] + lag[1] :][: len(share), : share.shape[1]]
@@ -138,6 +151,6 @@ class Lattice:
         covariance = self.covariance(coherent_beams)
         correlation, kernel = covariance / covariance.max(), np.outer(*self.kernel(power_beams))
         first, second = (
-            1 / float((kernel * signal.convolve2d(kernel, correlation**order, "same")).sum()) for order in (1, 2)
+            1 / float((kernel * signal.fftconvolve(kernel, correlation**order, "same")).sum()) for order in (1, 2)
         )
         return max(1.0, first), max(1.0, second)

@@ -1,9 +1,12 @@
 """The sweep through Faraday depth that finds each rung's significant peaks in a block of cells."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from ..band import FWHM_PER_SIGMA
 from .cells import Cells
@@ -50,33 +53,36 @@ class Peaks:
 
 
 class _Slab:
-    """Some depths of a block, as cubes (depth, y, x)."""
+    """Some depths of a block, as cubes (y, x, depth)."""
 
-    def __init__(self, cells: Cells, noise: BlockNoise, depths: np.ndarray) -> None:
-        self.noise, self.depths = noise, depths
-        spectra, self.sensitivity = cells.faraday_spectra(depths)
-        smoothed = noise.lattice.smoothed
-        wider = smoothed(spectra if noise.clear.all() else spectra * noise.clear, MIDDLE)
+    def __init__(self, noise: BlockNoise, depths: np.ndarray, spectra: Tensor, sensitivity: Tensor) -> None:
+        self.noise, self.depths, self.sensitivity = noise, depths, sensitivity.numpy()
+        smoothed = noise.lattice.smoothed_cubes
+        wider = smoothed(spectra if noise.clear.all() else spectra * torch.from_numpy(noise.clear)[..., None], MIDDLE)
         self.spectra = {0: spectra, NARROW: smoothed(spectra, NARROW), MIDDLE: wider}
-        self._powers: dict[Rung, np.ndarray] = {}
+        self._powers: dict[Rung, Tensor] = {}
 
-    def power(self, rung: Rung) -> np.ndarray:
+    def power(self, rung: Rung) -> Tensor:
         if rung not in self._powers:
             if rung.power_beams:
-                found = self.noise.mean(self.power(Rung(rung.coherent_beams, 0)), rung.power_beams)
+                found = self.noise.mean_cube(self.power(Rung(rung.coherent_beams, 0)), rung.power_beams)
             else:
-                parts = self.spectra[rung.coherent_beams]
-                found = np.einsum("i...,i...->...", parts, parts)
-                found *= self.noise.precision[rung.coherent_beams]
+                real, imag = self.spectra[rung.coherent_beams]
+                found = (real * real).addcmul_(imag, imag)
+                found *= torch.from_numpy(self.noise.precision[rung.coherent_beams])[..., None]
             self._powers[rung] = found
         return self._powers[rung]
 
+    def over(self, rung: Rung, floor: np.ndarray, cells: np.ndarray) -> np.ndarray:
+        """(cell, depth): where the power of these cells is above the map `floor`."""
+        return self.power(rung).numpy().reshape(floor.size, -1)[cells] > floor.ravel()[cells, None]
+
     def _offset(self, rung: Rung, at: np.ndarray) -> np.ndarray:
         """Under a Gaussian kernel, the centroid is its variance times the slope of the log of the mean."""
-        power, lattice, slopes = self.power(rung), self.noise.lattice, []
-        flat, columns = power.ravel(), power.shape[2]
-        places = np.divmod(at % power[0].size, columns)
-        for place, length, stride, cells in zip(places, power.shape[1:], (columns, 1), lattice.beam_cells, strict=True):
+        power, lattice, slopes = self.power(rung).numpy(), self.noise.lattice, []
+        flat, (*lengths, depths) = power.ravel(), power.shape
+        places, strides = np.divmod(at // depths, lengths[1]), (lengths[1] * depths, depths)
+        for place, length, stride, cells in zip(places, lengths, strides, lattice.beam_cells, strict=True):
             ahead, behind = (place < length - 1) * 1, (place > 0) * 1
             rise = (flat[at + stride * ahead] - flat[at - stride * behind]) / np.maximum(ahead + behind, 1)
             slopes.append(rise * cells * rung.kernel_sq**0.5 / FWHM_PER_SIGMA)
@@ -84,22 +90,22 @@ class _Slab:
 
     def peaks(self, number: int, at: np.ndarray) -> Peaks:
         """Those among these flat places of the cubes that are higher than the depths to either side."""
-        rung, plane = LADDER[number], self.noise.count.size
-        flat = self.power(rung).ravel()
-        at = at[(flat[at] > flat[at - plane]) & (flat[at] >= flat[at + plane])]
-        around = at + plane * np.arange(-1, 2)[:, None]
+        rung = LADDER[number]
+        flat = self.power(rung).numpy().ravel()
+        at = at[(flat[at] > flat[at - 1]) & (flat[at] >= flat[at + 1])]
+        around, (cell, sample) = at + np.arange(-1, 2)[:, None], np.divmod(at, len(self.depths))
         excess = flat[around] - 2
         left, top, right = (excess / excess[1]).clip(0.02) ** _LOBE_ROOT
         bend = (2 * top - left - right).clip(1e-4)
         shift, step = 0.5 * (right - left) / bend, float(self.depths[1] - self.depths[0])
         lagrange = np.stack([shift * (shift - 1) / 2, 1 - shift**2, shift * (shift + 1) / 2])
 
-        def at_top(cube: np.ndarray) -> np.ndarray:
-            return (cube.ravel()[around] * lagrange).sum(0)
+        def at_top(cube: Tensor) -> np.ndarray:
+            return (cube.numpy().ravel()[around] * lagrange).sum(0)
 
         def power_at_top(coherent_beams: float, power_beams: float) -> np.ndarray:
-            cube = self.power(Rung(coherent_beams, power_beams)).ravel()
-            return np.maximum((cube[around] ** 0.5 * lagrange).sum(0) ** 2, 0.5 * cube[at])
+            cube = self.power(Rung(coherent_beams, power_beams)).numpy().ravel()
+            return np.maximum((cube[around].clip(0) ** 0.5 * lagrange).sum(0) ** 2, 0.5 * cube[at])
 
         narrow, middle = power_at_top(NARROW, 0), power_at_top(MIDDLE, 0)
         wider = (middle > narrow) & (rung.kernel_sq > NARROW**2)
@@ -108,7 +114,7 @@ class _Slab:
         )
         inner = {WIDE: MIDDLE, MIDDLE: 0 if rung.coherent_beams else NARROW, 0: 0}[rung.power_beams]
         found = (
-            self.depths[at // plane] + step * shift,
+            self.depths[sample] + step * shift,
             power_at_top(rung.coherent_beams, rung.power_beams),
             bend / (2 * _LOBE_ROOT * step**2),
             self._offset(rung, at),
@@ -120,7 +126,7 @@ class _Slab:
             np.where(wider, middle, narrow),
         )
         return Peaks(
-            (at % plane).astype(np.int32),
+            cell.astype(np.int32),
             np.full(len(at), number, np.int32),
             *(part.astype(np.float32) for part in found),
         )
@@ -130,7 +136,7 @@ class _Slab:
 class Sweep:
     cells: Cells
     noise: BlockNoise
-    depths: np.ndarray
+    depths: np.ndarray  # evenly spaced, from half a step below 0; minus each is searched too
     thresholds: np.ndarray  # (rung): as equivalent S/Ns
     wanted: np.ndarray  # (y, x): the cells whose peaks are sought
 
@@ -142,29 +148,44 @@ class Sweep:
     def _floor(self, number: int, snr: float) -> np.ndarray:
         return np.where(self.wanted, power_threshold(snr, self.samples[number, 1]), np.float32(np.inf))
 
+    @cached_property
+    def _floors(self) -> dict[Rung, np.ndarray]:
+        """The powers from which each rung is significant."""
+        return {rung: self._floor(number, self.thresholds[number]) for number, rung in enumerate(LADDER)}
+
+    @cached_property
+    def _guided_floors(self) -> dict[Rung, np.ndarray]:
+        return {
+            rung: self._floor(number, GUIDED_SNR) for number, rung in enumerate(LADDER) if rung.power_beams == MIDDLE
+        }
+
+    def _search(self, slab: _Slab, here: dict[Rung, np.ndarray], highest: dict[Rung, np.ndarray]) -> Iterator[Peaks]:
+        """`here` and `highest` are the highest powers in this slab and so far."""
+        floors, widest = self._floors, [rung for rung in LADDER if rung.power_beams == WIDE]
+        lit_cells = np.any([here[rung] > floors[rung] for rung in widest], 0)
+        for number, rung in enumerate(LADDER):
+            least = np.where(lit_cells, self._guided_floors.get(rung, floors[rung]), floors[rung])
+            least = np.maximum(least, _KEPT_SHARE * highest[rung])
+            if not len(cells := np.flatnonzero(here[rung] > least)):
+                continue
+            over = slab.over(rung, least, cells)[:, 1:-1]
+            if rung in self._guided_floors:
+                lit = np.any([slab.over(wide, floors[wide], cells) for wide in widest], 0)
+                over &= slab.over(rung, floors[rung], cells)[:, 1:-1] | lit[:, :-2] | lit[:, 1:-1] | lit[:, 2:]
+            row, sample = np.nonzero(over)
+            yield slab.peaks(number, cells[row] * len(slab.depths) + sample + 1)
+
     def run(self) -> tuple[Peaks, dict[Rung, np.ndarray]]:
         """The peaks; and each cell's highest power at any depth, on the rungs and without smoothing."""
-        floors = [self._floor(number, snr) for number, snr in enumerate(self.thresholds)]
-        guided = {n: self._floor(n, GUIDED_SNR) for n, rung in enumerate(LADDER) if rung.power_beams == MIDDLE}
         highest = {rung: np.zeros_like(self.noise.count) for rung in (*LADDER, Rung(0, 0))}
-        parts = []
+        parts: list[Peaks] = []
         for start in range(0, len(self.depths) - 2, DEPTHS_AT_ONCE):
-            slab = _Slab(self.cells, self.noise, self.depths[start : start + DEPTHS_AT_ONCE + 2])
-            here = {rung: slab.power(rung)[1:-1].max(0) for rung in highest}
-            for rung, top in highest.items():
-                np.maximum(top, here[rung], out=top)
-            wide = [(rung, floor) for rung, floor in zip(LADDER, floors, strict=True) if rung.power_beams == WIDE]
-            lit = np.logical_or(*(slab.power(rung) > floor for rung, floor in wide))
-            lit = lit[:-2] | lit[1:-1] | lit[2:]
-            for number, (rung, floor) in enumerate(zip(LADDER, floors, strict=True)):
-                least, power = (
-                    np.maximum(guided.get(number, floor), _KEPT_SHARE * highest[rung]),
-                    slab.power(rung)[1:-1],
-                )
-                if (here[rung] > least).any():
-                    over = (power > least) & (lit | (power > floor)) if number in guided else power > least
-                    if len(at := np.flatnonzero(over)):
-                        parts.append(slab.peaks(number, at + floor.size))
+            for spectra in self.cells.faraday_spectra(self.depths[start : start + DEPTHS_AT_ONCE + 2]):
+                slab = _Slab(self.noise, *spectra)
+                here = {rung: slab.power(rung).amax(-1).numpy() for rung in highest}
+                for rung, top in highest.items():
+                    np.maximum(top, here[rung], out=top)
+                parts += self._search(slab, here, highest)
         peaks = Peaks.join(parts)
         tops = np.stack([highest[rung].ravel() for rung in LADDER])
         # Between two samples a peak is up to a sixth higher, so this drops all that an earlier top would have.

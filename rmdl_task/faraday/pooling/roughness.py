@@ -79,6 +79,8 @@ def missed_variance(
         period: That of values that are angles.
     """
     values, noise, rung, offset = maps
+    if np.isnan(values).all():
+        return values
     offsets, missed = _missed_by_offset()
     prior = typical**2 / missed[1, 0]
     noise_sq = lattice.noise_beams**2

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 from scipy import special
+from torch import Tensor
 
 from .lattice import Lattice, convolved
 
@@ -90,11 +92,15 @@ class BlockNoise:
 
     def mean(self, values: np.ndarray, beams: float) -> np.ndarray:
         """The weighted mean of (..., y, x) values over a kernel of this FWHM."""
-        if not beams:
-            return values
         found = self.lattice.smoothed(values * self.weight(beams), beams)
         found *= 1 / self._cover[beams].clip(1e-6)
         return found
+
+    def mean_cube(self, cube: Tensor, beams: float) -> Tensor:
+        """The same for (y, x, depth)."""
+        weight, cover = (torch.from_numpy(part)[..., None] for part in (self.weight(beams), self._cover[beams]))
+        found = self.lattice.smoothed_cubes((cube if weight.min() == 1 else cube * weight)[None], beams)[0]
+        return found.mul_(1 / cover.clamp_min(1e-6))
 
     def samples(self, coherent_beams: float, power_beams: float) -> np.ndarray:
         """(2, y, x): as `Lattice.samples`, where blanks and edges have taken their share."""

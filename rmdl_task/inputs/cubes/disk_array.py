@@ -9,6 +9,7 @@ import numpy as np
 Index = slice | np.ndarray
 _MAX_MAPPED_BYTES = 2**26
 _LEAST_READ_VALUES, _MOST_READ_VALUES = 2**8, 2**27  # a read costs a microsecond, and ends at 2 GB
+_LEAST_ROW_VALUES, _SKIPPED_VALUES = 2**5, 2**11  # copying the second takes as long as a read
 _PAGE_GROUP_BYTES = 2**21  # touching one page can map this many bytes around it
 
 
@@ -46,25 +47,37 @@ class DiskArray:
         return mapped
 
     def _read_rows(self, spans: list[range]) -> np.ndarray:
-        """Whole rows, by one plain read for each plane: mapping the file costs more, and counts as memory."""
-        raw = np.empty([len(span) for span in spans], self.dtype)
-        planes, row_bytes = raw.reshape(-1, *raw.shape[-2:]), self.shape[-1] * raw.itemsize
+        """Rows or long parts of them, by plain reads: mapping the file costs more, and counts as memory."""
+        raw, (rows, columns), width = np.empty([len(span) for span in spans], self.dtype), spans[-2:], self.shape[-1]
+        # Where little lies between the parts of two rows, it is faster to read that too.
+        at_once = len(rows) if width - len(columns) <= _SKIPPED_VALUES else 1
+        lines = np.empty((at_once, width), self.dtype) if at_once > 1 and len(columns) < width else None
         with self.path.open("rb", buffering=0) as file:
-            for plane, place in zip(planes, product(*spans[:-2]), strict=True):
+            for plane, place in zip(raw.reshape(-1, *raw.shape[-2:]), product(*spans[:-2]), strict=True):
                 number = 0
-                for position, length in zip((*place, spans[-2].start), self.shape, strict=False):
+                for position, length in zip((*place, rows.start, columns.start), self.shape, strict=True):
                     number = number * length + position
-                file.seek(self.offset + number * row_bytes)
-                if file.readinto(plane.data) < plane.nbytes:
-                    raise OSError(f"{self.path} ends before its data do")
+                for row in range(0, len(rows), at_once):
+                    part = (
+                        plane[row : row + at_once]
+                        if lines is None
+                        else lines.ravel()[: lines.size - width + len(columns)]
+                    )
+                    file.seek(self.offset + (number + row * width) * raw.itemsize)
+                    if file.readinto(part.data) < part.nbytes:
+                        raise OSError(f"{self.path} ends before its data do")
+                if lines is not None:
+                    plane[:] = lines[:, : len(columns)]
         return self._values(raw)
 
     def read(self, index: tuple[Index, ...]) -> np.ndarray:
         """Float32 values at all crossings of the indices, one for each axis."""
         spans = [range(length)[part] for length, part in zip(self.shape, index, strict=True) if isinstance(part, slice)]
-        whole_rows = len(spans) == len(index) > 1 and spans[-1] == range(self.shape[-1]) and spans[-2].step == 1
-        if whole_rows and all(spans) and _LEAST_READ_VALUES <= len(spans[-2]) * len(spans[-1]) <= _MOST_READ_VALUES:
-            return self._read_rows(spans)
+        if len(spans) == len(index) > 1 and all(spans) and spans[-1].step == spans[-2].step == 1:
+            rows, columns = map(len, spans[-2:])
+            long = columns >= min(self.shape[-1], _LEAST_ROW_VALUES)
+            if long and _LEAST_READ_VALUES <= rows * columns <= _MOST_READ_VALUES:
+                return self._read_rows(spans)
         positions = [np.arange(length)[part] for length, part in zip(self.shape, index, strict=True)]
         if (pieces := -(-self._mapped_bytes(positions) // _MAX_MAPPED_BYTES)) > 1:
             axis = next(axis for axis, wanted in enumerate(positions) if len(wanted) > 1)
