@@ -18,6 +18,7 @@ from speed_jobs import command, measure
 
 import rmdl_task
 from rmdl_task.faraday.band import Band
+from rmdl_task.faraday.flags import Flag
 from rmdl_task.faraday.simulate.extended import INDEX, Emission, through_beam, turbulence
 from rmdl_task.faraday.telescopes import LOFAR_HBA, MGCLS, POSSUM, VLA_S
 from rmdl_task.tools.mock_cubes import PIXEL_DEG, write_mock_cubes
@@ -37,6 +38,7 @@ class Sky:
     noise_beams: float = 1.0  # the width of the noise's correlation
     step: float = 0.0
     side_beams: int = 80
+    levels: tuple[float, ...] = LEVELS
 
     def part(self, low, high):
         return slice(round(low * self.beam), round(high * self.beam))
@@ -54,7 +56,7 @@ class Sky:
         shape = (round(self.side_beams * self.beam),) * 2
         snr, rm = np.zeros(shape), 0.6 + self.rm_rms * turbulence(rng, shape, beam, self.outer_beams)
         rm[:, round(40 * self.beam) :] -= self.step
-        for number, level in enumerate(LEVELS):
+        for number, level in enumerate(self.levels):
             snr[self.strip(number)] = level
         snr[round(60 * self.beam), round(10 * self.beam) :: round(15 * self.beam)] = 100 * 1.133 * self.beam**2
         angle = 0.6 * turbulence(rng, shape, beam, self.outer_beams)
@@ -139,15 +141,20 @@ def skies(seeds):
 
 
 def apertures(seeds):
+    for sky in (Sky(), Sky(levels=(0.7, 1, 1.5))):
+        aperture_errors(sky, seeds)
+
+
+def aperture_errors(sky, seeds):
     """Each row is the mean and the rms of (measured - true) / error, over many regions and fields."""
-    sky, rows = Sky(), {}
+    rows, under, middle = {}, [], f"S/N {sky.levels[1]}"
     boxes = [
         (f"S/N {level}", sky.strip(n, 1)[0], sky.part(x, x + 16))
-        for n, level in enumerate(LEVELS)
+        for n, level in enumerate(sky.levels)
         for x in range(7, 70, 17)
     ]
-    boxes += [("S/N 3, with its edges", sky.part(19, 35), sky.part(x, x + 8)) for x in range(7, 70, 17)]
-    boxes += [("S/N 3, 3 x 3 beams", sky.part(25, 28), sky.part(x, x + 3)) for x in range(7, 70, 9)]
+    boxes += [(f"{middle}, with its edges", sky.part(19, 35), sky.part(x, x + 8)) for x in range(7, 70, 17)]
+    boxes += [(f"{middle}, 3 x 3 beams", sky.part(25, 28), sky.part(x, x + 3)) for x in range(7, 70, 9)]
     boxes += [("Point, S/N 100", sky.part(58, 62), sky.part(x - 2, x + 2)) for x in range(10, 75, 15)]
     boxes += [("Empty", sky.part(68, 76), sky.part(x, x + 16)) for x in range(7, 70, 17)]
     lines = [
@@ -162,11 +169,15 @@ def apertures(seeds):
             flux, rm = truth.pol_int[*box].mean(), np.r_[truth.rm_radm2[*box][given[*box]]]
             true = {"pol_int_mean": flux, "stokes_i_mean": flux / FRACTION, "frac_pol": FRACTION}
             true |= {"rm_mean": rm.mean() if len(rm) else np.nan, "rm_scatter": rm.std() if len(rm) else np.nan}
+            if row["flags"] & Flag.AMBIGUOUS_RM:
+                true |= {"rm_mean": np.nan, "rm_scatter": np.nan}
             rows.setdefault(name, []).append([(row[key] - value) / row[f"{key}_err"] for key, value in true.items()])
+            under.append(flux < row["pol_int_limit"])
     print(f"\n| Region | {' | '.join(f'`{key}`' for key in true)} |\n{'|---' * (len(true) + 1)}|")
     for name, found in rows.items():
         pulls = [column[np.isfinite(column)] for column in np.transpose(found)]
         print(f"| {name} | {' | '.join(f'{z.mean():+.1f}, {z.std():.1f}' if len(z) > 5 else '' for z in pulls)} |")
+    print(f"{100 * np.mean(under):.0f}% of the regions are under their pol_int_limit.")
 
 
 def cost(_):

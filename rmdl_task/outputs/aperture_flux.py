@@ -17,6 +17,7 @@ from ..faraday.flags import Flag
 from ..faraday.pooling.amplitudes import ring_reach, thin_amplitudes, unbiased_intensity
 from ..faraday.pooling.cells import inverse_variance, stokes_i_sums, weighted
 from ..faraday.pooling.ladder import THIN_CURVATURE
+from ..faraday.pooling.rungs import equivalent_snr
 from ..inputs.cubes.blocks import Block
 from ..inputs.region_areas import Area
 from .maps import Maps
@@ -24,6 +25,10 @@ from .pooled_maps import Pooling
 
 _SIDE_PIXELS = 400  # of the blocks in which a region is measured
 _READ_VOXELS, _SEARCHED_PIXELS = 2**18, 1024  # at once
+_FALSE_POWER_RATE = 2e-3  # of empty regions whose mean power passes for emission
+# The root of a mean power is the mean of even emission, and above that of patchy emission. Rings give under either.
+_MISSED_SHARE, _MISSED_SHARE_ERR = 0.8, 0.35
+_LIMIT_SIGMA = 1.645  # 95%
 _GUIDE_BEAMS = 3.0  # a pixel without an RM borrows the nearest one within this
 
 
@@ -61,7 +66,7 @@ class Photometer:
                 batch = field.read(slice(block.ys.start + start, block.ys.start + start + len(rows)), block.xs)
                 yield places + start * columns, calibrated(batch.take(places))
 
-    def stacked_rm(self, area: Area) -> float:
+    def _stacked_rm(self, area: Area) -> float:
         """The depth at which the region's pixels together hold the most power."""
         instrument, (high, wide) = self._instrument, self.pooling.ladder.lattice.cell
         power = torch.zeros_like(instrument.search.depths)
@@ -89,11 +94,12 @@ class Photometer:
         depth = (self._guide(pool["rm"], typical_rm) / response.resolution_radm2).ravel()
         counted = np.zeros_like(inside)
         counted[inner] = inside[inner]
-        amplitude, noise = np.zeros(inside.size, np.complex64), np.zeros(inside.size, np.float32)
-        total, sums = np.zeros((3, inside.size), np.float32), {"spectrum": np.zeros((2, len(response.offset)))}
+        amplitude, (noise, level) = np.zeros(inside.size, np.complex64), np.zeros((2, inside.size), np.float32)
+        total = np.zeros((3, inside.size), np.float32)
+        sums: dict = {"spectrum": np.zeros((2, len(response.offset)))}
         near = ndimage.maximum_filter(counted, 2 * ring_reach(correlation) + 1)
         for places, batch in self._batches(block, near):
-            amplitude[places], noise[places] = thin_amplitudes(
+            amplitude[places], noise[places], level[places] = thin_amplitudes(
                 batch.whitened(response), torch.from_numpy(depth[places])
             )
             if batch.i is not None and batch.sigma_i is not None:
@@ -109,7 +115,12 @@ class Photometer:
         # A pixel's own RM is not quite the pooled one, at which it was measured.
         missed = np.nan_to_num(pool["rm_err"] ** 2 - pool["rm_noise"] ** 2) / response.resolution_radm2**2
         faint *= (1 + 2 * THIN_CURVATURE * missed * (pool["flags"].astype(int) & Flag.AMBIGUOUS_RM == 0)) ** 0.25
-        faint *= has_rm | (pool["flags"].astype(int) & Flag.LEAKAGE == 0)
+        faint *= (sky := has_rm | (pool["flags"].astype(int) & Flag.LEAKAGE == 0))
+        dim = counted & sky & ~has_rm & (noise > 0)
+        sums |= {"dim_pixels": dim.sum(), "dim": faint[dim].sum(dtype=float), "dim_noise": noise[dim].sum(dtype=float)}
+        sums["dim_power"] = np.sum(np.abs(amplitude[dim.ravel()] / noise[dim]) ** 2, dtype=float)
+        sums["dim_level"] = np.nansum(level[dim.ravel()], dtype=float)
+        sums["dim_pairs"] = variance_of_sum(1.0 * (inside & sky & ~has_rm), inner, correlation.by_lag**2)
         errors = np.where(bright, pool["pol_int_err"], noise) * inside
         with np.errstate(all="ignore"):
             with_i = inside & (total[1] > 0).reshape(inside.shape)
@@ -139,8 +150,31 @@ class Photometer:
         assert total is not None
         return float(total.index), float(total.index_err)
 
-    def means(self, area: Area, typical_rm: float) -> dict[str, float]:
-        """The mean intensities at the reference frequency. `typical_rm` is for pixels that have none near them."""
+    def _missed_by_rings(self, sums: dict, least_snr: float) -> tuple[float, float]:
+        """How much more the pixels without an RM hold by their mean power, if they hold any; and how much they may."""
+        if not (count := sums["dim_pixels"]) or not sums["dim_level"] > 0:
+            return 0.0, 0.0
+        # The level is measured too, from the other channels.
+        samples = max(1.0, count**2 / sums["dim_pairs"] * (1 - 1 / len(self._instrument.band)))
+        power, rings = sums["dim_power"] / sums["dim_level"], max(0.0, sums["dim"] / sums["dim_noise"])
+        rings_snr = rings * max(1.0, count / self.pooling.ladder.lattice.correlation.area_pixels) ** 0.5
+        seen = np.hypot(equivalent_snr(np.array(power), np.array(samples)), rings_snr) >= least_snr
+        excess = max(0.0, power - 2)
+        most = excess + _LIMIT_SIGMA * 2 * ((1 + 2 * excess) / samples) ** 0.5
+        found, limit = (
+            np.sqrt(np.array([excess, most]) * sums["dim_level"] / count) * sums["dim_noise"] - sums["dim"]
+        ).clip(0)
+        return found * seen, limit
+
+    def means(self, area: Area, typical_rm: float | None) -> dict[str, float]:
+        """The mean intensities at the reference frequency. `typical_rm` is for pixels that have none near them.
+
+        Without one, the depth is searched for.
+        """
+        least_snr = self.pooling.setup.band.false_alarm_snr(
+            self.pooling.setup.phi_max_radm2 * (typical_rm is None), _FALSE_POWER_RATE
+        )
+        typical_rm = self._stacked_rm(area) if typical_rm is None else typical_rm
         lattice, sums = self.pooling.ladder.lattice, Counter[str]()
         margin = ring_reach(lattice.correlation) + int(_GUIDE_BEAMS * max(lattice.beam_pixels)) + 1
         for block in self.blocks(area, margin):
@@ -156,7 +190,10 @@ class Photometer:
             found = {"stokes_i_index": index, "stokes_i_index_err": index_err}
             found["stokes_i_mean"] = sums["stokes_i"] / gain / count
             found["stokes_i_mean_err"] = max(sums["variance_i"], 0) ** 0.5 / gain / count
+        missed, most = self._missed_by_rings(sums, least_snr)
+        measured, error = sums["bright"] + sums["faint"] / gain, max(sums["variance"], 0) ** 0.5
         return found | {
-            "pol_int_mean": (sums["bright"] + sums["faint"] / gain) / sums["pixels"],
-            "pol_int_mean_err": max(sums["variance"], 0) ** 0.5 / sums["pixels"],
+            "pol_int_mean": (measured + _MISSED_SHARE * missed / gain) / sums["pixels"],
+            "pol_int_mean_err": np.hypot(error, _MISSED_SHARE_ERR * missed) / sums["pixels"],
+            "pol_int_limit": (measured + max(most / gain, _LIMIT_SIGMA * error)) / sums["pixels"],
         }

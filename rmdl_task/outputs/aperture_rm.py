@@ -18,6 +18,8 @@ from .summary import count_flags
 _KEPT_PIXELS = 300_000  # a larger region is thinned to this many
 _REACH_BEAMS = 7.0  # where the correlation of the widest rung's noise is down to 1%
 _STRAY_SIGMA, _SURE_MARGIN = 5.0, 1.5  # noise passes the threshold by that S/N in 1e-4 of its false detections
+_MARGINAL = 0.5  # in S/N: the median of a region at a S/N of 1.5 a beam is above it, and at 1 below
+_FILLED = 0.25  # false detections cover this share of few regions, however small
 _LEAST_SAMPLES = 3.0  # independent RMs, for a scatter
 _CORRECTION_ACCURACY = 0.15  # of each variance that is added or taken out, in benchmarks/pooling.py
 
@@ -79,9 +81,16 @@ class RegionRMs:
         self.variance += variance_of_sum(noise, inner, correlation.by_lag)
         self.own_variance += float(np.square(noise[inner]).sum())
 
+    def marginal(self, threshold: float) -> bool:
+        """Whether most RMs are only just significant. Noise has then chosen them, and their errors are too small."""
+        return bool(np.median(self.sample["pool_snr"]) < threshold + _MARGINAL)
+
     def columns(self, threshold: float) -> dict[str, float]:
         """Each pixel that has an RM counts the same, but for false detections: one would swamp the scatter."""
-        if not self.with_rm or not (sure := self.sample["pool_snr"] > threshold + _SURE_MARGIN).any():
+        sure = self.sample.get("pool_snr", np.zeros(0)) > threshold + _SURE_MARGIN
+        if not sure.any() and self.with_rm > _FILLED * self.pixels:
+            sure = self.sample["pool_snr"] == self.sample["pool_snr"].max()
+        if not sure.any():
             return {"rm_coverage": 0.0}
         away = np.abs(self.sample["pool_rm"] - np.median(self.sample["pool_rm"][sure]))
         kept = sure | (away < _STRAY_SIGMA * np.hypot(1.48 * np.median(away[sure]), self.sample["pool_rm_noise"]))

@@ -23,7 +23,7 @@ _WITH_ERRORS = {
     **{"pol_int_mean": FLUX, "pol_flux": _JANSKY, "stokes_i_mean": FLUX, "stokes_i_flux": _JANSKY},
     **{"stokes_i_index": "", "frac_pol": "", "rm_mean": DEPTH, "rm_scatter": DEPTH},
 }
-_PLAIN = {"ra": "deg", "dec": "deg", "n_beams": "", "rm_coverage": "", "rm_scale": ""}
+_PLAIN = {"ra": "deg", "dec": "deg", "n_beams": "", "rm_coverage": "", "rm_scale": "", "pol_int_limit": FLUX}
 _PASSED_ON = (Flag.FEW_CHANNELS, Flag.POOR_FIT, Flag.BEYOND_RANGE, Flag.AMBIGUOUS_RM, Flag.LEAKAGE, Flag.UNPHYSICAL)
 _NOTABLE_SHARE = 0.1  # of the pixels that have an RM or a flag, from which a flag of theirs is the row's
 _COUNTED_SIDE_PIXELS = 500
@@ -43,10 +43,11 @@ def _row(photometer: Photometer, area: Area) -> dict[str, float]:
     row = {"ra": where.ra.deg, "dec": where.dec.deg, "n_pixels": rms.pixels, **rms.columns(pooling.ladder.threshold)}
     row["n_beams"] = rms.pixels / pooling.ladder.lattice.beam_area_pixels
     guided = row["rm_coverage"] > _GUIDING_COVERAGE
-    row |= photometer.means(area, float(np.median(rms.sample["pool_rm"])) if guided else photometer.stacked_rm(area))
+    row |= photometer.means(area, float(np.median(rms.sample["pool_rm"])) if guided else None)
 
     notable = _NOTABLE_SHARE * max(rms.telling, _GUIDING_COVERAGE * rms.pixels)
     flags: int = sum(flag for flag in _PASSED_ON if rms.flags[flag] > notable)
+    flags |= Flag.AMBIGUOUS_RM * ("rm_mean" in row and rms.marginal(pooling.ladder.threshold))
     drawn = sum(int(area.covers(part).sum()) for part in bounds.split(_COUNTED_SIDE_PIXELS))
     flags |= Flag.EDGE * (area.leaves(box) or rms.pixels < drawn)
     if "stokes_i_mean" in row and row["stokes_i_mean"] > MIN_SNR * row["stokes_i_mean_err"]:

@@ -17,16 +17,18 @@ _RICE_BIAS, _SOFTENING = 0.68, 0.1
 _MOST_PULL = 3.0  # S/N: a brighter neighbour counts no more than this in the ring's angle
 
 
-def thin_amplitudes(spectra: Spectra, depth: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """(pixel): complex P at lambda0^2 of a thin source at each pixel's `depth`, and its rms; without any spikes."""
+def thin_amplitudes(spectra: Spectra, depth: torch.Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """(pixel): complex P at lambda0^2 of a thin source at each pixel's `depth`, without any spikes; its rms; and the
+    variance that the rest of the spectrum shows, over the stated one.
+    """
     voxel_power = spectra.data.square().sum(0)
     price = outlier_chi2(len(voxel_power)) * typical_variance(voxel_power, spectra.weight != 0)
-    spectra = spectra.without_channels(voxel_power > price).with_artefact().at_depth(depth)
+    spectra = spectra.without_channels(voxel_power > price).with_artefact()
     shape = without_common(spectra.response.template(depth, spectra.weight), spectra.common)
-    size = power(shape)
-    return (torch.complex(*inner(shape, spectra.data)) * spectra.noise / size).numpy(), (
-        spectra.noise / size.sqrt()
-    ).numpy()
+    size, product = power(shape), torch.complex(*inner(shape, spectra.data))
+    inflation = spectra.response.depth_variance(depth)
+    level = (power(spectra.data) - product.abs().square() / size) / (2 * (spectra.channels - inflation))
+    return (product * spectra.noise / size).numpy(), (spectra.noise * (inflation / size).sqrt()).numpy(), level.numpy()
 
 
 def ring_reach(correlation: PixelCorrelation) -> int:

@@ -185,11 +185,13 @@ class Ladder:
             "inner_share": (peaks.inner_power / level - 2) / excess,
         }
 
-    def _leakage(self, found: dict[str, np.ndarray]) -> np.ndarray:
+    def _leakage(self, cell: np.ndarray, found: dict[str, np.ndarray]) -> np.ndarray:
+        """The peaks that could be leakage; or, being as little polarised, its sidelobes."""
         depth = found["depth"] - self.instrumental_rm_radm2 / self.band.resolution_radm2
-        near = at_zero(torch.tensor(depth), torch.tensor(found["depth_err"])).numpy()
-        faint = found["frac_pol"] - 2 * found["frac_pol_err"] < self.leakage_limit if self.leakage_limit else False
-        return (near & faint) | (np.abs(depth) * self.band.resolution_radm2 < self.leakage_window_radm2)
+        faint = (found["frac_pol"] - 2 * found["frac_pol_err"] < self.leakage_limit) & (self.leakage_limit > 0)
+        near = faint & at_zero(torch.tensor(depth), torch.tensor(found["depth_err"])).numpy()
+        in_window = np.abs(depth) * self.band.resolution_radm2 < self.leakage_window_radm2
+        return (faint & near[_best_of(cell, near * 1.0)]) | in_window
 
     def _choose(self, peaks: Peaks, found: dict[str, np.ndarray], flags: np.ndarray) -> np.ndarray:
         """The peak that each cell takes, if any. It sets the cells' flat `flags`, and their S/N to that of any rung."""
@@ -202,7 +204,7 @@ class Ladder:
         )
         here |= np.array([not rung.power_beams for rung in LADDER])[peaks.rung]
         usable = (snr >= self._thresholds[peaks.rung]) & real & here
-        leakage = usable & self._leakage(found)
+        leakage = usable & self._leakage(cell, found)
         flags[cell[leakage & (snr >= self.threshold)]] |= Flag.LEAKAGE
         usable &= ~leakage
 

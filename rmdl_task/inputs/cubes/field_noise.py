@@ -67,6 +67,8 @@ def _samples(observation: Observation, noise_map: NoiseMap | None) -> Samples:
             if noise_map
             else np.float32(1)
         )
+        if observation.edge_noise:
+            scale = scale * observation.edge_noise.read(slice(1), rows.ravel(), columns.ravel().clip(0))
         usable = (rows.ravel()[:, None] >= 0) & (columns.ravel() >= 0) & (scale > 0)
         return in_blocks((q + 1j * u) * (1 / np.where(usable, scale, np.float32(np.nan))))
 
