@@ -32,9 +32,10 @@ HOSTILE = "<script>alert(1)</script> $\\x$"
 def test_every_product_has_a_sound_header():
     products = run(
         **write(),
-        stages="rmclean, unet, cnn, qufit",
+        stages="rmclean, unet, cnn, qufit, pool",
         qufit_models="thin",
         galactic_rm=5,
+        redshift=0.1,
         write_cubes=True,
         prefix="a3376_",
         out_dir="caf\u00e9",

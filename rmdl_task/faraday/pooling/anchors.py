@@ -8,7 +8,8 @@ import numpy as np
 
 from .lattice import Lattice
 
-_SECURE_CHI2 = 6.0  # over the threshold: a twentieth of its false alarms, shared among the six rungs
+# Over the threshold: a 200th of its false alarms, since there are six rungs and each false cell holds a patch.
+_SECURE_CHI2 = 10.6
 _REACH_BEAMS = 3.5  # the widest kernel
 _SAME_DEPTH = 0.75  # resolutions, over that distance
 
