@@ -130,8 +130,8 @@
         <value type="string" />
       </param>
       <param type="any" name="threshold">
-        <shortdescription>S/N below which rmclean, unet, cnn and qufit leave a pixel blank; 0 processes all. Only a higher one affects pool</shortdescription>
-        <description>S/N below which rmclean, unet, cnn and qufit leave a pixel blank; 0 processes all. Only a higher one affects pool. Default: false-alarm rate 1e-4 a pixel.</description>
+        <shortdescription>S/N below which rmclean, unet, cnn and qufit leave a pixel blank; 0 processes all. pool heeds a higher one</shortdescription>
+        <description>S/N below which rmclean, unet, cnn and qufit leave a pixel blank; 0 processes all. pool heeds a higher one. Default: false-alarm rate 1e-4 a pixel.</description>
         <any type="variant" />
         <value type="string" />
       </param>

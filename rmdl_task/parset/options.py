@@ -158,7 +158,7 @@ class Settings:
         None,
         "float",
         number(0, 1e6, True),
-        "S/N below which rmclean, unet, cnn and qufit leave a pixel blank; 0 processes all. Only a higher one affects pool",
+        "S/N below which rmclean, unet, cnn and qufit leave a pixel blank; 0 processes all. pool heeds a higher one",
         unset="false-alarm rate 1e-4 a pixel",
     )
     leakage_window: float = _search(
