@@ -125,6 +125,7 @@ def skies(seeds):
         "Smooth screen: rms 0.1": Sky(rm_rms=0.1),
         "Strong screen: rms 0.6": Sky(rm_rms=0.6),
         "Eddies of 4 beams: rms 0.25": Sky(rm_rms=0.25, outer_beams=4),
+        "Eddies of 12 beams: rms 0.7": Sky(rm_rms=0.7, outer_beams=12),
         "A step of 2.5 in RM": Sky(step=2.5),
         "Beam of 2.5 pixels": Sky(beam=2.5),
         "Beam of 7 pixels": Sky(beam=7),
