@@ -67,7 +67,7 @@ class FFTSearch(DepthSearch):
         return squares[..., 0] + squares[..., 1]
 
     def _template_power(self, weight_sq: Tensor) -> Tensor:
-        return (weight_sq.T @ self._groups) @ self._group_power
+        return (self._groups.T @ weight_sq).T @ self._group_power
 
 
 def depth_search(band: Band, response: Response, max_depth: float) -> DepthSearch:

@@ -25,6 +25,11 @@ class Peak(PerPixel):
     snr: Tensor
 
 
+def _highest_cell(snr_sq: Tensor) -> Tensor:
+    """(pixel, 1). On a CPU numpy finds it ten times faster than torch."""
+    return snr_sq.argmax(1, True) if snr_sq.is_cuda else torch.from_numpy(snr_sq.numpy().argmax(1, keepdims=True))
+
+
 class DepthSearch(ABC):
     """Searches depths from -max_depth to max_depth, in units of the resolution.
 
@@ -77,18 +82,18 @@ class DepthSearch(ABC):
 
     def peak(self, data: Tensor, weight: Tensor, common: Tensor | None = None) -> Peak:
         chunks = self._chunks(data, weight, common)
-        return self._summit([self._around(snr_sq, snr_sq.max(1, keepdim=True).indices) for snr_sq in chunks])
+        return self._summit([self._around(snr_sq, _highest_cell(snr_sq)) for snr_sq in chunks])
 
     def peak_and_rival(self, data: Tensor, weight: Tensor, common: Tensor | None = None) -> tuple[Peak, Peak]:
         """The highest peak, and the highest point outside its main lobe."""
         reach, first, second = int(_MAIN_LOBE / self.step + 0.5), [], []
         lobe = torch.arange(-reach, reach + 1, device=data.device)
         for snr_sq in self._chunks(data, weight, common):
-            cell = snr_sq.max(1, keepdim=True).indices
+            cell = _highest_cell(snr_sq)
             first.append(self._around(snr_sq, cell))
             outside = snr_sq.scatter(1, (cell + lobe).clamp_(0, len(self.depths) - 1), 0.0)
-            highest, cell = outside.max(1, keepdim=True)
-            second.append(self._around(snr_sq, cell) * (highest > 0))
+            cell = _highest_cell(outside)
+            second.append(self._around(snr_sq, cell) * (outside.gather(1, cell) > 0))
         return self._summit(first), self._summit(second)
 
 

@@ -60,26 +60,22 @@ def _samples(observation: Observation, noise_map: NoiseMap | None) -> Samples:
         values = values.reshape(-1, *rows.shape, *columns.shape).swapaxes(2, 3)
         return values.reshape(len(values), len(rows), len(columns), -1)
 
-    def read(columns: np.ndarray) -> np.ndarray:
-        q, u = observation.read(rows.ravel(), columns.ravel().clip(0))
-        scale = (
-            noise_map.relative(observation.number, rows.ravel(), columns.ravel().clip(0))
-            if noise_map
-            else np.float32(1)
-        )
-        if observation.edge_noise:
-            scale = scale * observation.edge_noise.read(slice(1), rows.ravel(), columns.ravel().clip(0))
-        usable = (rows.ravel()[:, None] >= 0) & (columns.ravel() >= 0) & (scale > 0)
-        return in_blocks((q + 1j * u) * (1 / np.where(usable, scale, np.float32(np.nan))))
-
+    # The samples and their neighbours to either side are read at once, since most of the cost is in reaching the rows.
     flanked = (columns >= lag) & (columns + lag < width)
-    values, left, right = read(columns), *(read(np.where(flanked, columns + step, -1)) for step in (-lag, lag))
+    ys, xs = rows.ravel(), np.ravel([columns, *(np.where(flanked, columns + step, -1) for step in (-lag, lag))])
+    q, u = observation.read(ys, xs.clip(0))
+    scale = noise_map.relative(observation.number, ys, xs.clip(0)) if noise_map else np.float32(1)
+    if observation.edge_noise:
+        scale = scale * observation.edge_noise.read(slice(1), ys, xs.clip(0))
+    usable = (ys[:, None] >= 0) & (xs >= 0) & (scale > 0)
+    found = (q + 1j * u) * (1 / np.where(usable, scale, np.float32(np.nan)))
+    values, left, right = map(in_blocks, np.split(found, 3, -1))
     y, x = np.meshgrid(rows.ravel(), columns.ravel(), indexing="ij")
     return Samples(values, (left - 2 * values + right) * np.float32(6**-0.5), block, in_blocks(y)[0], in_blocks(x)[0])
 
 
 def blank_channels(observation: Observation) -> np.ndarray:
-    """A channel that looks blank in a sample is then read in full."""
+    """A channel that looks blank in the middle row, and in a sample, is then read in full."""
     rows, columns, _ = sample_lines(observation)
 
     def blank(part: Observation, ys: Index, xs: Index) -> np.ndarray:
@@ -87,7 +83,9 @@ def blank_channels(observation: Observation) -> np.ndarray:
         valid = np.isfinite(q + u)
         return ~((valid & (q != 0)).any((1, 2)) & (valid & (u != 0)).any((1, 2)))
 
-    found = blank(observation, rows[rows >= 0], columns[columns >= 0])
+    middle = observation.grid.shape[0] // 2
+    if (found := blank(observation, slice(middle, middle + 1), ALL)).any():
+        found[found] = blank(observation.select(np.flatnonzero(found)), rows[rows >= 0], columns[columns >= 0])
     for channel in np.flatnonzero(found):
         found[channel] = blank(observation.select(np.array([channel])), ALL, ALL)[0]
     return found
