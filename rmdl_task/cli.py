@@ -76,7 +76,10 @@ def _tools_parser() -> argparse.ArgumentParser:
     grid_demo.add_argument("folder", type=Path, nargs="?", default=Path("rmdl_grid_demo"))
     plot = commands.add_parser("plot", help="draw the spectrum and QU-fits of a position in a finished run")
     inject = commands.add_parser("inject", help="add known sources to a finished run's empty pixels, and measure them")
-    for command in (plot, inject):
+    sky_map = commands.add_parser("map", help="draw one map of a finished run, for a paper")
+    for command in (demo, grid_demo):
+        command.add_argument("--inputs-only", action="store_true", help="write the simulated files, and stop")
+    for command in (plot, inject, sky_map):
         command.add_argument("out_dir", type=Path, help="the folder of the finished run")
         command.add_argument("--prefix", default="", help="the prefix of that run")
     plot.add_argument(
@@ -90,6 +93,15 @@ def _tools_parser() -> argparse.ArgumentParser:
     )
     plot.add_argument("--model", help="after QU-fitting: the model of the corner plot (default the likeliest)")
     plot.add_argument("--samples", type=Path, help="after QU-fitting: a FITS file for the posterior samples")
+    sky_map.add_argument("product", help="such as pool_rm_residual or unet_frac_pol")
+    sky_map.add_argument("--output", type=Path, help="the figure; its ending sets the format (default PRODUCT.pdf)")
+    sky_map.add_argument(
+        "--box", type=int, nargs=4, metavar=("X_MIN", "Y_MIN", "X_MAX", "Y_MAX"), help="pixels of the map, from 0"
+    )
+    sky_map.add_argument("--range", type=float, nargs=2, metavar=("LOW", "HIGH"), help="in the product's unit")
+    sky_map.add_argument("--colours", default="", help="one of matplotlib's colour maps")
+    sky_map.add_argument("--vectors", action="store_true", help="add the magnetic field's direction")
+    sky_map.add_argument("--no-contours", action="store_true", help="leave out those of Stokes I")
     inject.add_argument("--count", type=int, help="sources to add (default 6000), or with --extended patches (30)")
     inject.add_argument("--extended", action="store_true", help="add faint extended emission, and test the pool stage")
     inject.add_argument(
@@ -113,17 +125,24 @@ def _run_tool(options: argparse.Namespace) -> None:
     elif options.command == "demo":
         from .tools.demo import run_demo
 
-        print(run_demo(options.folder))
+        print(run_demo(options.folder, options.inputs_only))
     elif options.command == "grid-demo":
         from .tools.grid_demo import run_grid_demo
 
-        print(run_grid_demo(options.folder))
+        print(run_grid_demo(options.folder, options.inputs_only))
     elif options.command == "plot":
         from .tools.plot import plot_position
 
         where = options.out_dir, options.prefix, options.position
         for path in plot_position(*where, options.output, options.model, options.samples):
             print(f"Wrote {path}")
+    elif options.command == "map":
+        from .tools.sky_map import draw_map
+
+        output = options.output or Path(f"{options.product}.pdf")
+        look = options.box, options.range, options.colours, not options.no_contours, options.vectors
+        notes = draw_map(options.out_dir, options.prefix, options.product, output, *look)
+        print(f"Wrote {output}. {notes}".strip())
     elif options.command == "inject" and options.extended:
         from .tools.extended_injection import DEFAULT_PATCHES, run_extended_injection
 

@@ -20,6 +20,7 @@ from rmdl_task.cli import tools
 from rmdl_task.faraday.telescopes import MGCLS
 from rmdl_task.outputs import maps as staged_maps
 from rmdl_task.outputs.figures import sky_maps
+from rmdl_task.outputs.figures.atlas import Atlas
 from rmdl_task.outputs.figures.saving import Gallery
 from rmdl_task.outputs.figures.spectrum import component_model
 from rmdl_task.outputs.islands import island_peaks
@@ -175,7 +176,7 @@ def test_vectors_and_the_beam_are_right_on_a_turned_image(monkeypatch):
         )
         assert_along(line.start, line.end, ANGLE_DEG + 90)
     monkeypatch.setattr(Gallery, "save", lambda _, name, figure, caption: figures.update({name: figure}))
-    sky_maps.draw_maps(Gallery(Path()), staged_maps.Maps(Path("out"), ""), 3, 1)
+    sky_maps.draw_maps(Gallery(Path()), Atlas(staged_maps.Maps(Path("out"), "")))
     axes = figures["b_vectors"].axes[0]
     ends = min(axes.collections[-1].get_segments(), key=lambda ends: np.hypot(*(ends.mean(0) - (X, Y))))
     assert_along(*wcs.pixel_to_world(*ends.T), ANGLE_DEG + 90)

@@ -31,18 +31,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 DEFAULT_SPECTRA = 3  # drawn where no positions are asked for
-_FIGURES: tuple[str, ...] = (
-    "b_vectors",
-    "rm",
-    "frac_pol",
-    "complexity",
-    "width",
-    "band",
-    "measurement",
-    "comparison",
-    "loss",
-)
-_FIGURES += ("pool_rm", "pool_frac_pol", "pool_scale")
+_MAPS = ("b_vectors", "rm", "b_vectors_close", "rm_close", "frac_pol", "complexity", "width")
+_FIGURES = (*_MAPS, "pool_rm", "pool_frac_pol", "pool_scale", "band", "measurement", "comparison", "loss")
 _GRID_FIGURES = ("grid", "rm_snr", "frac_pol_radius")
 Records = Callable[[], Iterator[Record]]  # each call goes through those of all tiles, in order
 

@@ -197,7 +197,8 @@ class MapSink(FileSink):
 
     def _draw(self, summary: Summary) -> None:
         with importing():
-            from .figures import charts, pooled, sky_maps
+            from .figures import charts, sky_maps
+            from .figures.atlas import Atlas
             from .figures.measurement import draw_measurement
             from .figures.saving import Gallery
 
@@ -210,10 +211,7 @@ class MapSink(FileSink):
         draw_measurement(
             gallery, field.band, setup.phi_max_radm2, outliers, leakage, (x, y, ("x (pixel)", "y (pixel)"))
         )
-        total_excess = None if field.total_excess is None else float(np.median(field.total_excess))
-        if "pool_rm" in maps:
-            pooled.draw_pooled(gallery, maps)
-        sky_maps.draw_maps(gallery, maps, observation.beam_pixels, total_excess)
+        sky_maps.draw_maps(gallery, Atlas(maps))
         chosen = [pixel_of(position, field.grid) for position in settings.plot_positions or ()]
         for number, (x, y) in enumerate(chosen or np.transpose(self._island_peaks)[:DEFAULT_SPECTRA, ::-1].tolist(), 1):
             self.draw_chosen(gallery, number, chosen_pixel(setup, field, x, y))

@@ -8,15 +8,20 @@ from astropy.wcs import WCS
 
 from ..inputs.cubes.disk_array import DiskArray
 from ..inputs.cubes.sky import SkyGrid
+from .products import PRODUCTS
 
 _STRIP_PIXELS = 2**21
+_CLASSES = ("cnn_class", "qufit_model")  # which have no mean
 
 
 class Maps:
-    def __init__(self, folder: Path, prefix: str) -> None:
+    def __init__(self, folder: Path, prefix: str, box: tuple[slice, slice] | None = None) -> None:
+        """With `box`, just these rows and columns, from which all pixels are then counted."""
         self.folder, self.prefix = folder, prefix
         self.header = fits.getheader(self._path("noise"))
-        self.shape = self.header["NAXIS2"], self.header["NAXIS1"]
+        self._whole = self.header["NAXIS2"], self.header["NAXIS1"]
+        self._box = box or (slice(0, self._whole[0]), slice(0, self._whole[1]))
+        self.shape = self._box[0].stop - self._box[0].start, self._box[1].stop - self._box[1].start
         self._arrays: dict[str, DiskArray] = {}
 
     def _path(self, name: str) -> Path:
@@ -27,21 +32,22 @@ class Maps:
 
     @property
     def grid(self) -> SkyGrid:
-        return SkyGrid(WCS(self.header, fix=False), self.shape)
+        return SkyGrid(WCS(self.header, fix=False), self._whole).cut(*self._box)
 
     def _array(self, name: str) -> DiskArray:
         if name not in self._arrays:
             with fits.open(self._path(name)) as file:
                 dtype = ">i2" if file[0].header["BITPIX"] == 16 else ">f4"
-                self._arrays[name] = DiskArray(self._path(name), file[0].fileinfo()["datLoc"], dtype, self.shape)
+                self._arrays[name] = DiskArray(self._path(name), file[0].fileinfo()["datLoc"], dtype, self._whole)
         return self._arrays[name]
 
-    def strips(self) -> list[slice]:
-        rows = max(1, _STRIP_PIXELS // self.shape[1])
+    def strips(self, multiple: int = 1) -> list[slice]:
+        rows = multiple * max(1, _STRIP_PIXELS // self.shape[1] // multiple)
         return [slice(start, min(start + rows, self.shape[0])) for start in range(0, self.shape[0], rows)]
 
     def read(self, name: str, ys: slice, xs: slice = slice(None)) -> np.ndarray:
-        return self._array(name).read((ys, xs))
+        spans = [range(edge.start, edge.stop)[part] for edge, part in zip(self._box, (ys, xs), strict=True)]
+        return self._array(name).read(tuple(slice(span.start, span.stop, span.step) for span in spans))
 
     def step_for(self, side_pixels: int) -> int:
         return -(-max(self.shape) // side_pixels)
@@ -55,6 +61,19 @@ class Maps:
                 for ys in self.strips()
             ]
         )
+
+    def binned(self, name: str, side_pixels: int) -> np.ndarray:
+        """Like `overview`, with the mean of each block's values, so that no small source falls between the pixels."""
+        step, product, parts = self.step_for(side_pixels), PRODUCTS[name], []
+        if step == 1 or product.is_angle or product.dtype == "int16" or name in _CLASSES:
+            return self.overview(name, side_pixels)
+        for ys in self.strips(step):
+            values = self.read(name, ys)
+            sums = np.stack([np.nan_to_num(values), np.isfinite(values)])
+            for axis in (1, 2):
+                sums = np.add.reduceat(sums, np.arange(0, sums.shape[axis], step), axis)
+            parts.append(sums[0] / np.where(sums[1] > 0, sums[1], np.nan))
+        return np.concatenate(parts)
 
     def finite(self, name: str) -> np.ndarray:
         """(3, pixel): the values that are not blank in a sparse map, and their y and x."""

@@ -21,6 +21,10 @@ class Product:
     axis: str = ""  # of a cube: "depth", or "lag" for the RMSF's doubled one
     dtype: str = "float32"
 
+    @property
+    def is_angle(self) -> bool:
+        return self.unit == "deg" and "_err" not in self.name and not self.name.startswith("dPol")
+
     def planes(self, depths: int) -> tuple[int, ...]:
         return {"": (), "depth": (depths,), "lag": (2 * depths + 1,)}[self.axis]
 

@@ -27,6 +27,10 @@ class Vectors:
     end: SkyCoord
 
 
+def has_angles(maps: Maps) -> bool:
+    return any(name in maps for name, *_ in _ANGLES)
+
+
 def field_vectors(maps: Maps, spacing_pixels: int) -> Vectors:
     """From the first of `_ANGLES` that the run made. They are spaced more widely if there would be too many."""
     name, error, turn_deg = next(angles for angles in _ANGLES if angles[0] in maps)

@@ -131,12 +131,13 @@ def claim_folder(folder: Path, mark: str) -> Path:
     return parset
 
 
-def run_parset(parset: Path, mark: str, keys: dict) -> dict[str, Path]:
-    """Writes a demo's parset, and runs it."""
+def write_parset(parset: Path, mark: str, keys: dict) -> str:
+    """Writes a demo's parset, and returns words that say so."""
     settings = {**keys, "out_dir": parset.parent / "products", "overwrite": "true"}
     lines = [mark, *(f'{key} = "{value}"' for key, value in settings.items()), ""]
     parset.write_text("\n".join(lines), encoding="utf-8")
-    return run_job(read_settings(parset))
+    names = sorted(path.name for path in parset.parent.iterdir() if path.is_file())
+    return f"Wrote {', '.join(names)} in {parset.parent}."
 
 
 def demo_text(heading: str, figures: dict[str, float], parset: Path, files: dict[str, Path]) -> str:
@@ -144,13 +145,16 @@ def demo_text(heading: str, figures: dict[str, float], parset: Path, files: dict
     return "\n".join([heading, *lines, f"The parset is {parset}. Open {files['report.html']}."])
 
 
-def run_demo(folder: Path) -> str:
+def run_demo(folder: Path, inputs_only: bool = False) -> str:
     parset, rng = claim_folder(folder, MARK), np.random.default_rng(0)
     cluster = make_cluster(rng)
     keys = write_mock_cubes(folder, MGCLS, *observe_cluster(cluster, rng), BEAM_PIXELS)
     (regions := folder / "regions.reg").write_text(REGIONS, encoding="utf-8")
     search = {"stages": "synthesis, rmclean, unet, cnn, pool", "phi_max": 256, "galactic_rm": FOREGROUND_RADM2}
-    files = run_parset(parset, MARK, {**keys, **search, "redshift": REDSHIFT, "apertures": regions})
+    written = write_parset(parset, MARK, {**keys, **search, "redshift": REDSHIFT, "apertures": regions})
+    if inputs_only:
+        return written
+    files = run_job(read_settings(parset))
     return demo_text(
         "Against the truth, where the S/N is over 10 unless it says otherwise:",
         compare_with_truth(cluster, files),

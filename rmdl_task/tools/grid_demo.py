@@ -5,8 +5,10 @@ from pathlib import Path
 import numpy as np
 from astropy.table import Table
 
+from ..driver.job import run_job
 from ..faraday.flags import Flag
-from .demo import claim_folder, demo_text, run_parset
+from ..parset.reader import read_settings
+from .demo import claim_folder, demo_text, write_parset
 from .mock_survey import BAND_NOISE_JY, GALACTIC_RADM2, SurveySources, write_survey
 
 SIZE, COUNT = 320, 120
@@ -32,10 +34,13 @@ def compare_grid(truth: SurveySources, spectra: Path) -> dict[str, float]:
     }
 
 
-def run_grid_demo(folder: Path) -> str:
+def run_grid_demo(folder: Path, inputs_only: bool = False) -> str:
     """Simulates and analyses the tile in `folder`, and returns the comparison as text."""
     parset, rng = claim_folder(folder, MARK), np.random.default_rng(0)
     truth = SurveySources.draw(rng, COUNT, SIZE)
     keys = write_survey(folder, truth, SIZE, rng)
-    files = run_parset(parset, MARK, {**keys, "phi_max": 1000, "galactic_rm": GALACTIC_RADM2})
+    written = write_parset(parset, MARK, {**keys, "phi_max": 1000, "galactic_rm": GALACTIC_RADM2})
+    if inputs_only:
+        return written
+    files = run_job(read_settings(parset))
     return demo_text("Against the truth:", compare_grid(truth, files["spectra"]), parset, files)

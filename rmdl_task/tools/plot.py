@@ -13,6 +13,7 @@ from ..inputs.positions import pixel_of
 from ..inputs.tables import TableSource
 from ..outputs.figures.corner import corner_figure
 from ..outputs.figures.qufit import fits_figure
+from ..outputs.figures.saving import save_for_print
 from ..outputs.figures.spectrum import spectrum_figure
 from ..outputs.headers import provenance
 from ..outputs.posterior_view import PosteriorView, posterior_view
@@ -63,7 +64,7 @@ def plot_position(
     written, key = [output.parent / f"{output.stem}{ending}{output.suffix}" for ending in figures], f"--output {output}"
     try:
         for path, figure in zip(written, figures.values(), strict=True):
-            figure.savefig(path, dpi=150)
+            save_for_print(figure, path)
         if samples and posterior:
             key = f"--samples {samples}"
             write_samples(samples, posterior, provenance(settings, []))

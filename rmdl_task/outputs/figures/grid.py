@@ -39,9 +39,9 @@ def _draw_sky(gallery: Gallery, where: SkyCoord, rm: np.ndarray, label: str) -> 
     axes = figure.add_subplot(projection=wcs)
     axes.scatter(x[~found], y[~found], _size(len(x)) / 4, DIRTY, marker="x", linewidths=0.5, rasterized=True)
     limit = max(float(np.percentile(np.abs(rm[found]), 95)), 1.0) if found.any() else 1.0
-    style = {"cmap": "RdBu_r", "vmin": -limit, "vmax": limit, "edgecolors": "#444444", "linewidths": 0.3}
+    style = {"cmap": "coolwarm", "vmin": -limit, "vmax": limit, "edgecolors": "#444444", "linewidths": 0.3}
     dots = axes.scatter(x[found], y[found], _size(len(x)), rm[found], rasterized=True, **style)  # type: ignore[arg-type]
-    figure.colorbar(dots, ax=axes, label=label, extend="both", shrink=0.8)
+    figure.colorbar(dots, ax=axes, label=f"{label}, centred on 0", extend="both", shrink=0.8)
     axes.set_aspect("equal", "datalim")
     axes.grid(color=DIRTY, linestyle=":", linewidth=0.5)
     axes.set_xlabel("Right ascension (ICRS)")

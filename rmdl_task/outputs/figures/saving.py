@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
@@ -11,7 +12,7 @@ from matplotlib.ticker import LogLocator, NullLocator
 UNET, RMCLEAN, DIRTY = "#0072b2", "#d55e00", "#999999"
 # Labels are plain Unicode, because parsing mathtext can take longer than drawing the figure.
 DEPTH_LABEL = "rad m\u207b\u00b2"
-_PNG_DPI, _PDF_DPI, _MARGIN_INCH = 130, 200, 0.1
+_PNG_DPI, _PRINT_DPI, _MARGIN_INCH = 130, 200, 0.1
 
 
 def new_figure(width_inch: float, height_inch: float, layout: str | None = "constrained") -> Figure:
@@ -37,6 +38,26 @@ def flux_scale(typical: float, unit: str) -> tuple[float, str]:
     return (1e3, f"m{unit}") if typical >= 1e-3 else (1e6, f"\u00b5{unit}")
 
 
+def _save(figure: Figure, paths: dict[Path, int]) -> None:
+    """In the formats that their endings name, each at its dots an inch."""
+    box = None
+    # The layout is found once. Left to `savefig`, it would be found twice for each format.
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+        figure.set_layout_engine(None)
+    else:
+        box = figure.get_tightbbox().padded(_MARGIN_INCH)  # type: ignore[union-attr]
+    for path, dpi in paths.items():
+        undated = {"CreationDate": None} if path.suffix == ".pdf" else None
+        figure.savefig(path, dpi=dpi, bbox_inches=box, metadata=undated)
+
+
+def save_for_print(figure: Figure, path: Path) -> None:
+    """With TrueType fonts, which some journals ask for. They would add half to the time of a run's figures."""
+    with rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):
+        _save(figure, {path: _PRINT_DPI})
+
+
 @dataclass
 class Gallery:
     """Saves each figure as PNG and PDF, and remembers it for the report."""
@@ -46,13 +67,6 @@ class Gallery:
     entries: list[tuple[Path, str, bool]] = field(default_factory=list)  # file, caption, whether it is wide
 
     def save(self, name: str, figure: Figure, caption: str) -> None:
-        path, box = self.folder / f"{self.prefix}fig_{name}.png", None
-        # The layout is found once. Left to `savefig`, it would be found twice for each format.
-        if engine := figure.get_layout_engine():
-            engine.execute(figure)
-            figure.set_layout_engine(None)
-        else:
-            box = figure.get_tightbbox().padded(_MARGIN_INCH)  # type: ignore[union-attr]
-        figure.savefig(path, dpi=_PNG_DPI, bbox_inches=box)
-        figure.savefig(path.with_suffix(".pdf"), dpi=_PDF_DPI, bbox_inches=box, metadata={"CreationDate": None})
+        path = self.folder / f"{self.prefix}fig_{name}.png"
+        _save(figure, {path: _PNG_DPI, path.with_suffix(".pdf"): _PRINT_DPI})
         self.entries.append((path, caption, figure.get_figwidth() > 8))
