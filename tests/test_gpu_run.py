@@ -20,3 +20,10 @@ def test_qu_fits_on_a_gpu_agree_with_the_cpu():
     likely = here["probability"] > 0.5
     assert np.mean(np.abs(there["ln_evidence"] - here["ln_evidence"])[likely] < 0.5) > 0.98
     assert np.mean((np.abs(there["rm_1"] - here["rm_1"]) < 0.25 * (here["rm_1_hi"] - here["rm_1_lo"]))[likely]) > 0.98
+
+
+def test_pooling_follows_a_run_on_a_gpu():
+    keys = {**busy_field(48), "stages": "pool", "workers": 2}
+    there, here = (run(**keys, device=device, out_dir=device) for device in ("cuda", "cpu"))
+    given = np.isfinite(here["pool_rm"])
+    assert np.mean((np.abs(there["pool_rm"] - here["pool_rm"]) < 0.2 * here["pool_rm_err"])[given]) > 0.98

@@ -1,5 +1,6 @@
 """What real data hold besides sources and white noise must not become Faraday components."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -81,6 +82,18 @@ def test_the_correlation_and_the_artefact_of_a_field_are_measured(tmp_path):
 def test_smooth_emission_at_rm_zero_is_no_artefact(tmp_path):
     rng, (y, x) = np.random.default_rng(2), np.indices((72, 72))
     assert not covariance_of(noise(rng, len(FEW), 72, 72) + 3 * np.exp(0.03j * (x + y)), FEW, tmp_path).artefact
+
+
+@pytest.mark.parametrize(("rm_rms", "with_stokes_i"), [(0.3, False), (0.0, True)])
+def test_faint_rough_emission_at_rm_zero_is_no_artefact(rm_rms, with_stokes_i, caplog):
+    """Its RMs scatter by `rm_rms` resolutions, or else it shows in Stokes I."""
+    rng, lit = np.random.default_rng(2), np.arange(72)[:, None] < 45
+    rm, angle = FEW.resolution_radm2 * rm_rms * rng.standard_normal(72**2), rng.uniform(0, np.pi, 72**2)
+    size = 2.5 / len(FEW) ** 0.5 * lit
+    data = noise(rng, len(FEW), 72, 72) + size * component(FEW, rm, angle).reshape(-1, 72, 72)
+    total = 2.5 * size + rng.standard_normal(data.shape) if with_stokes_i else None
+    run(**write(data, total, FEW), stages="synthesis")
+    assert re.search("Artefact +none found", caplog.text)
 
 
 def test_an_artefact_is_not_detected_and_is_reported(caplog):

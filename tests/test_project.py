@@ -63,7 +63,8 @@ def test_every_stage_of_the_parset_has_a_class():
 def test_links_in_the_manual_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
         for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text(encoding="utf-8")):
-            assert (target := page.parent / name if name else page).exists(), f"{page.name}: {name}"
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name}: {name}"
             if anchor:
                 titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8").lower(), re.MULTILINE)
                 anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]

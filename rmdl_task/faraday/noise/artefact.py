@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..band import Band
+from ..band import SPREADS_PER_RESOLUTION, Band
 from ..fitting.instrument import Instrument
 from ..spectra import Spectra
 from .covariance import ChannelCovariance
@@ -18,11 +18,28 @@ _LEAST_SAMPLES, _LEAST_EMPTY_SHARE = 200, 0.25  # the first gives its variance t
 _LEAST_EXCESS, _SIGNIFICANCE = 0.1, 5.0  # in variance; a tenth raises false detections by under half
 # Emission on larger scales than the beam is brighter in the pixels than in their differences, and an artefact is not.
 _MOST_LARGE_SCALE = 2.0
+# Emission's RMs scatter about 0 by more than these resolutions, and an artefact's not at all. Noise gives so many sigma
+# in 1 of 700 fields.
+_MOST_DEPTH_RMS, _TURNING_SIGMA = 0.06, 3.0
 _OFF_ZERO = 0.25  # resolutions; an excess that peaks further from RM 0 is real
 
 
 def _variance(power: Tensor) -> float:
     return float(power.median()) / (2 * math.log(2))
+
+
+def _scatters_in_depth(spectra: Spectra, index: float) -> bool:
+    """Whether the signal near RM 0 turns across the band, more than it changes in size, which noise does as much."""
+    response = spectra.response
+    level = spectra.weight * (index * response.log_freq).exp()
+    level = level / level.norm(dim=0)
+    slope = level * (response.offset - (level.square() * response.offset).sum(0))
+    mean, change = (torch.complex(*(spectra.data * shape).sum(1)) for shape in (level, slope / slope.norm(dim=0)))
+    turning, power = -(change * mean.conj()).square().real, mean.abs().square()
+    noise = 2 * response.variance_at_zero
+    fourth_moment = (power.square() - 4 * noise * power + 2 * noise**2).mean()  # of the signal alone
+    least = (2 * SPREADS_PER_RESOLUTION * _MOST_DEPTH_RMS) ** 2 * fourth_moment
+    return bool(turning.mean() > least.clamp_min(_TURNING_SIGMA * turning.std() / len(turning) ** 0.5))
 
 
 def measure_artefact(
@@ -71,7 +88,8 @@ def measure_artefact(
     variance = _variance(at_zero(steps, index))
     by_depth = instrument.search.snr_squared(steps.data, steps.weight).mean(0)
     real = instrument.search.depths[by_depth.argmax()].abs() > _OFF_ZERO + instrument.search.step / 2
-    if real or variance < 1 + _LEAST_EXCESS or _variance(at_zero(pixels, index)) > _MOST_LARGE_SCALE * variance:
+    large_scale = _variance(at_zero(pixels, index)) - 1 > _MOST_LARGE_SCALE * (variance - 1) + 2 * _LEAST_EXCESS
+    if real or large_scale or variance < 1 + _LEAST_EXCESS or _scatters_in_depth(pixels, index):
         return none
     colour = band.inverse_variance @ (2 * index * response.log_freq[:, 0]).exp().numpy()
     size = ((variance - 1) * float(response.variance_at_zero) / colour) ** 0.5

@@ -25,6 +25,7 @@ from .model import NoiseModel, Samples, smooth_map
 MIN_SAMPLES = 30  # for an rms to 13%
 _SOURCE_CHANCE = 0.01  # that pure noise is taken for a source; the test is free of scale, so this biases nothing
 _EMISSION_EXCESS = 1.06**2  # in variance; a more elaborate estimate is used only if it is lower by this much
+_MEDIAN_DEVIATE = 0.6745  # of the modulus of a unit Gaussian
 _NO_EMISSION = 1.03  # if projection gains less in every block, differences would not be used either
 _MAX_SEARCH_RESOLUTIONS = 150  # bounds the time; the median resists the few sources beyond
 _PATCH_VARIANCE, _MIN_PATCH_SAMPLES = 6.0, 20  # 7 sigma for so few samples
@@ -200,6 +201,11 @@ def measure_noise(samples: Samples, band: Band, shape: tuple[int, int], phi_max_
     return NoiseModel(sigma * correction, colour, grid, patches if patchy.any() else None, band.covariance)
 
 
+def rms_below_zero(snr: np.ndarray) -> float:
+    """The rms of Stokes I over the stated one, from its negative values, which no source has; 1 at the least."""
+    return max(1.0, float(np.median(-snr[snr < 0])) / _MEDIAN_DEVIATE) if (snr < 0).any() else 1.0
+
+
 def _stands_out(values: np.ndarray, band: Band) -> np.ndarray:
     """(sample): whether the mean of real (channel, sample) values is 3 sigma from 0, going by their own scatter."""
     with _blanks_allowed():
@@ -226,5 +232,5 @@ def total_intensity_excess(values: np.ndarray, sigma: np.ndarray, band: Band) ->
             scale = typical * excess[usable, None]
             basis = np.linalg.qr(smooth / scale)[0]
             residual = (values - scale * (basis @ (basis.T @ (values / scale)))) / sigma
-            excess[usable] = (np.median(np.abs(residual), 1) / 0.6745 / np.sqrt(1 - (basis**2).sum(1))).clip(1)
+            excess[usable] = (np.median(np.abs(residual), 1) / _MEDIAN_DEVIATE / np.sqrt(1 - (basis**2).sum(1))).clip(1)
     return excess

@@ -11,7 +11,7 @@ from ...faraday.band import Band
 from ...faraday.noise.artefact import measure_artefact
 from ...faraday.noise.correlation import measure_correlation, scatter_ratio, with_correlation
 from ...faraday.noise.covariance import INDEPENDENT, ChannelCovariance
-from ...faraday.noise.measure import MIN_SAMPLES, UnmeasurableNoise, measure_noise, rough_sigma
+from ...faraday.noise.measure import MIN_SAMPLES, UnmeasurableNoise, measure_noise, rms_below_zero, rough_sigma
 from ...faraday.noise.model import NoiseModel, Samples
 from ...parset.options import Settings
 from ..text import read_list
@@ -27,7 +27,7 @@ _MIN_INDEPENDENT_BEAMS = 20  # for a channel's rms to about 15%
 # A variance, a weight or another unit is further off than this; ways to measure an rms differ by far less.
 _MAX_NOISE_MISMATCH = 4.0
 _REPORTED_MISMATCH = 0.15  # a noise_file that is 20% off is reported, whatever the scatter of the measurement
-_BRIGHT_I_SNR = 20.0  # over the band, in the noise of Q and U
+_SOURCE_I_SIGMA = 3.0
 _ARTEFACT_SAMPLES, _ARTEFACT_VOXELS = 4000, 600_000  # the first gives its variance to 2.5%; the second bounds the time
 _CORRELATION_VOXELS = 100_000  # more than its measurement takes, to allow for blanks
 _CHANNELS_TO_TELL = 32  # with fewer, a field of unrelated blends looks just like correlated noise
@@ -184,10 +184,11 @@ def _with_artefact(observation: Observation, noise: NoiseModel, samples: Samples
     band = band_of(observation.select(np.flatnonzero(good)), noise.channel[good], noise.covariance)
     dark = np.ones(len(some), bool)
     if "I" in observation.stacks:
-        # An artefact in Stokes I is a few times its noise, where a source with leakage is hundreds.
         (ys, y), (xs, x) = _lines(samples, some)
         total = observation.stacks["I"].read(ys, xs)[good][:, y, x] / sigma
-        dark = ~(np.nanmean(total, 0) * len(band) ** 0.5 > _BRIGHT_I_SNR)
+        snr = np.nanmean(total, 0) * len(band) ** 0.5
+        # Stokes I has artefacts too, but those are as often negative.
+        dark = ~(snr > _SOURCE_I_SIGMA * rms_below_zero(snr))
     values, differences = (_flat(part)[good][:, some] for part in (samples.values, samples.differences))
     covariance = measure_artefact(band, values, differences, sigma, dark)
     if not covariance.artefact:

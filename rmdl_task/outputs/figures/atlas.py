@@ -15,6 +15,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from scipy import ndimage
 
+from ...faraday.noise.measure import rms_below_zero
 from ...inputs.cubes.sky import SkyGrid
 from ..maps import Maps
 from ..vectors import MAX_ANGLE_ERR_DEG, field_vectors
@@ -92,7 +93,7 @@ class Atlas:
         if "stokes_i_mean" not in self.maps:
             return None
         snr = self.maps.overview("stokes_i_mean", _SIDE_PIXELS) / self.maps.overview("noise", _SIDE_PIXELS)
-        return self["noise"] * max(1.0, float(np.median(-snr[snr < 0])) / 0.6745 if (snr < 0).any() else 1.0)
+        return self["noise"] * rms_below_zero(snr)
 
     @cached_property
     def _contours(self) -> tuple[np.ndarray, np.ndarray] | None:
