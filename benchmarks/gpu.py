@@ -79,7 +79,7 @@ def measure(band, count, device, repeats):
         f"{right:.1f}",
         peak,
     ]
-    print("", *cells, "", sep=" | ", flush=True)
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 def main():
@@ -91,7 +91,7 @@ def main():
     device = choose_device(options.device)
     torch.set_num_threads(1)
     use_full_precision()
-    batches = options.batch or ((20_000, 200_000, 1_000_000, 2_000_000) if device.type == "cuda" else (10_000,))
+    batches = options.batch or ((20_000, 200_000, 2_000_000) if device.type == "cuda" else (10_000,))
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "one CPU core"
     print(f"{name}, torch {torch.__version__}: float32 matrix products at {matrix_rate_gflops(device):,.0f} GFLOP/s\n")
     print(

@@ -47,7 +47,14 @@ def main():
             for keys in runs:
                 times = (f"{wall_s(**files, **keys, device=device):.1f}" for device in ("cpu", "auto"))
                 settings = "; ".join(f"`{key} = {value}`" for key, value in keys.items())
-                print("", f"{name}, {side} x {side}, {lit_share:.0%} lit", settings, *times, "", sep=" | ", flush=True)
+                print(
+                    f"| {name}, {side} x {side}, {lit_share:.0%} lit",
+                    settings,
+                    *times,
+                    sep=" | ",
+                    end=" |\n",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

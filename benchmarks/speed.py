@@ -97,6 +97,7 @@ def interfaces(side):
             "`rmdl_task.analyse`": (jobs.python_analyse, ALL),
             **({"The CASA task": (jobs.casa_task, keys)} if jobs.has_casa() else {}),
             "`rmdl_tools plot`": (jobs.tool, "plot", "out", "8 8"),
+            "`rmdl_tools map`": (jobs.tool, "map", "out", "unet_rm", "--vectors"),
             "`rmdl_tools inject --count 1000`": (jobs.tool, "inject", "out", "--count", "1000"),
         }
         columns.append([f"{cpu_s(*job):.1f}" for job in timed.values()])
