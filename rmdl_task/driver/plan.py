@@ -33,7 +33,8 @@ _LEAST_TILE_VOXELS = 2**17  # below it, the cost of each step's call shows
 # Spectra whose detections fill a batch. A fit to fewer takes little less time, so a small field has fewer tiles.
 _FULL_BATCH_TILE, _FEWEST_TILES = {"cpu": 2**17, "cuda": 2**23}, 8
 _SLOW_STAGE_TILE = {"cpu": 2**15, "cuda": 2**18}  # spectra, which take RMCLEAN or QU-fitting long enough
-_RMCLEAN_TILE = 2**11  # spectra; RMCLEAN takes a millisecond for each, so even this many are worth a worker
+# Spectra. RMCLEAN takes a millisecond for each, so the first are worth a worker; under the second, the fits' calls show.
+_RMCLEAN_TILE = (2**11, 2**13)
 _QUFIT_TILE_FITS = 2**12  # of one component, which take a few seconds; a sum costs the square of its terms
 _VOXEL_BYTES, _PRODUCT_COPIES = 64, 5  # at the peak of reading and detection, and of writing
 
@@ -63,11 +64,13 @@ def tile_size(settings: Settings, setup: Setup, products: list[Product], spectra
     """How many of a band's `spectra` a tile holds. On up to 8 local workers, only their memory makes a difference."""
     device, slow = choose_device(setup.device).type, "rmclean" in setup.stages or bool(setup.qufit)
     smallest, largest = _LEAST_TILE_VOXELS / len(setup.band), (_SLOW_STAGE_TILE if slow else _FULL_BATCH_TILE)[device]
+    workers = settings.workers or _DASK_WORKERS if settings.scheduler else jobs_at_once(settings)
     if "rmclean" in setup.stages:
-        smallest = min(smallest, _RMCLEAN_TILE)
+        smallest = np.clip(
+            spectra / (2 * max(_FEWEST_TILES, workers)), min(smallest, _RMCLEAN_TILE[0]), _RMCLEAN_TILE[1]
+        )
     if setup.qufit:
         smallest = min(smallest, _QUFIT_TILE_FITS / sum(model.count**2 for model in setup.qufit.models.values()))
-    workers = settings.workers or _DASK_WORKERS if settings.scheduler else jobs_at_once(settings)
     if device == "cuda":
         tiles = workers  # its batches should be large, but not so that it waits while the only tile is read
     elif slow or settings.scheduler:
