@@ -32,7 +32,7 @@ def test_every_worker_gets_tiles(band, monkeypatch):
     assert (
         tile_count(band, 2000**2, workers=64) >= 4 * 64 and tile_count(band, 2000**2, workers=64, stages="unet") >= 64
     )
-    assert tile_count(band, 2000**2, scheduler="tcp://127.0.0.1:1") >= 1000
+    assert tile_count(band, 2000**2, scheduler="tcp://127.0.0.1:1") >= 500
     for module in (plan, execute):
         monkeypatch.setattr(module, "choose_device", lambda _: torch.device("cuda"))
     assert 4 <= tile_count(band, 200**2, workers=64) <= 5

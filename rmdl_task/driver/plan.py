@@ -33,7 +33,7 @@ _LEAST_TILE_VOXELS = 2**17  # below it, the cost of each step's call shows
 # Spectra whose detections fill a batch. A fit to fewer takes little less time, so a small field has fewer tiles.
 _FULL_BATCH_TILE, _FEWEST_TILES = {"cpu": 2**17, "cuda": 2**23}, 8
 _SLOW_STAGE_TILE = {"cpu": 2**15, "cuda": 2**18}  # spectra, which take RMCLEAN or QU-fitting long enough
-# Spectra. RMCLEAN takes a millisecond for each, so the first are worth a worker; under the second, the fits' calls show.
+# Spectra. RMCLEAN takes a millisecond for each, so the first are worth a worker. Under the second, fits are slower.
 _RMCLEAN_TILE = (2**11, 2**13)
 _QUFIT_TILE_FITS = 2**12  # of one component, which take a few seconds; a sum costs the square of its terms
 _VOXEL_BYTES, _PRODUCT_COPIES = 64, 5  # at the peak of reading and detection, and of writing
