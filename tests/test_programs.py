@@ -25,31 +25,70 @@ def output_of(*command, **options):
 def test_fitsverify_passes_every_product():
     np.savetxt("one.txt", columns())
     Path("where.csv").write_text("name,ra,dec\none,10,20")
+    Path("one.reg").write_text("image; circle(22,12,5)")
     everything = {"stages": "rmclean, unet, cnn", "galactic_rm": 5, "write_cubes": True, "catalogue": True}
     runs = (
         run(**write(), **everything, out_dir="\u00e9" * 60),
         run(spectra="one.txt", positions="where.csv", **everything),
+        run(**write(), stages="pool", apertures="one.reg", galactic_rm=5, redshift=0.1, out_dir="pooled"),
         run(**write(), **everything, threshold=1e5, out_dir="empty"),
     )
     files = [path for products in runs for path in products["files"].values() if path.suffix == ".fits"]
     assert output_of("fitsverify", "-q", *files).count("verification OK") == len(files)
 
 
+def in_ds9(image, *commands):
+    """The lines that these XPA commands print, with the image open."""
+    script = f"""
+        ds9 -title rmdl -xpa local {image} >/dev/null 2>&1 &
+        for try in $(seq 300); do [ "$(xpaaccess rmdl)" = yes ] && break; sleep 0.2; done
+        {"; ".join(commands)}
+        kill %1
+    """
+    environment = {**os.environ, "XPA_METHOD": "local", "HOME": str(Path.cwd())}
+    return output_of("xvfb-run", "-a", "bash", "-c", script, env=environment).splitlines()
+
+
+@pytest.mark.parametrize(
+    "cards",
+    [{"CROTA2": 25.0}, {"CDELT1": 4 / 3600}, {"CTYPE1": "GLON-SIN", "CTYPE2": "GLAT-SIN"}],
+    ids=["turned", "mirrored", "galactic"],
+)
+def test_regions_that_ds9_saves_in_any_frame_give_the_same_apertures(cards):
+    keys = write()
+    set_cards("QUI", **cards)
+    Path("drawn.reg").write_text(
+        "image\nellipse(24.2,13.1,6.3,2.4,30) # text={source, core}\nbox(9.2,20.3,9,5,15)\nannulus(22.2,12.1,3.2,6.4)\n"
+        "polygon(3.2,3.3,12.4,4.1,8.3,11.6)\n-circle(9.2,20.3,1.7)\n"
+    )
+    frames = [
+        "physical",
+        "wcs -sky fk5 -skyformat sexagesimal",
+        "wcs -sky fk4",
+        "wcs -sky galactic",
+        "wcs -sky ecliptic",
+    ]
+    saving = (f"xpaget rmdl regions -system {frame} > {number}.reg" for number, frame in enumerate(frames))
+    in_ds9("I.fits", "xpaset -p rmdl regions load drawn.reg", *saving)
+    expected = np.array(run(**keys, apertures="drawn.reg")["apertures"])
+    for number, frame in enumerate(frames):
+        found = np.array(run(**keys, apertures=f"{number}.reg")["apertures"])
+        assert list(found["name"]) == list(expected["name"]), frame
+        # DS9's and astropy's FK4 differ by a fifth of an arcsecond, which can move a pixel across an edge.
+        np.testing.assert_allclose(found["n_pixels"], expected["n_pixels"], atol=2, err_msg=frame)
+        np.testing.assert_allclose(found["pol_int_mean"][0], expected["pol_int_mean"][0], 0.03, err_msg=frame)
+
+
 def test_ds9_reads_the_faraday_depth_and_the_vectors():
     products = run(**write(), write_cubes=True)
     plane = 1 + products["unet_restored_tot"][:, Y, X].argmax()
-    script = f"""
-        ds9 -title rmdl -xpa local out/unet_restored_tot.fits >/dev/null 2>&1 &
-        for try in $(seq 300); do [ "$(xpaaccess rmdl)" = yes ] && break; sleep 0.2; done
-        xpaset -p rmdl cube {plane}
-        xpaget rmdl cube wcs
-        xpaset -p rmdl regions load out/b_vectors.reg
-        xpaget rmdl regions -system image
-        kill %1
-    """
-    depth, *regions = output_of(
-        "xvfb-run", "-a", "bash", "-c", script, env={**os.environ, "XPA_METHOD": "local", "HOME": str(Path.cwd())}
-    ).splitlines()
+    depth, *regions = in_ds9(
+        "out/unet_restored_tot.fits",
+        f"xpaset -p rmdl cube {plane}",
+        "xpaget rmdl cube wcs",
+        "xpaset -p rmdl regions load out/b_vectors.reg",
+        "xpaget rmdl regions -system image",
+    )
     assert float(depth) == pytest.approx(RM, abs=2)
     ends = np.array([match[1].split(",") for line in regions if (match := re.match(r"line\((.*?)\)", line))], float)
     assert np.hypot(ends[:, ::2].mean(1) - 1 - X, ends[:, 1::2].mean(1) - 1 - Y).min() < 2

@@ -26,6 +26,8 @@ DISC, HOLE = np.hypot(EAST, NORTH) < 10.3, np.hypot(EAST, NORTH) < 4.3
 BOX = (abs(EAST) < 10.5) & (abs(NORTH) < 5.5)
 # Its major axis is 30 degrees east of north.
 ELLIPSE = np.hypot((0.5 * EAST + 0.75**0.5 * NORTH) / 14.2, (0.75**0.5 * EAST - 0.5 * NORTH) / 5.1) < 1
+TIP = GRID.wcs.pixel_to_world(25 - 0.5, 32 + 0.75**0.5)
+GALACTIC_DEG = CENTRE.galactic.position_angle(TIP.galactic).deg  # of the same axis
 CARTA = 'linewidth=2, linestyle=-, symsize=1, color=2EE6D6, font=Helvetica, usetex=false, label="Relic, [A]\'s"'
 
 
@@ -57,6 +59,7 @@ FORMS = {
     "galactic": ("reg", f'galactic\ncircle({at("galactic")},41.2")', DISC),
     "B1950": ("reg", f'fk4\ncircle({at("fk4")},41.2")', DISC),
     "ellipse": ("reg", f'icrs\nellipse({at("icrs")},56.8",20.4",120)', ELLIPSE),
+    "Galactic ellipse": ("reg", f'galactic\nellipse({at("galactic")},56.8",20.4",{GALACTIC_DEG + 90})', ELLIPSE),
     "annulus": ("reg", "image\nannulus(26,33,4.3,10.3)", DISC & ~HOLE),
     "excluded first": ("reg", "image\n-circle(26,33,4.3)\ncircle(26,33,10.3)", DISC & ~HOLE),
     "only excluded": ("reg", "image\n-circle(26,33,4.3)", ~HOLE),

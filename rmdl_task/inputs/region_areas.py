@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from astropy import units
+from astropy.wcs.utils import wcs_to_celestial_frame
 
 from ..errors import InputError
 from .cubes.blocks import Block
@@ -59,6 +61,15 @@ class Area:
         return found
 
 
+def _in_frame_of(grid: SkyGrid, region: Any) -> Any:
+    """`regions` counts an angle from the north of the image's frame, whichever frame the region is in."""
+    if not hasattr(region, "angle"):
+        return region
+    north = region.center.directional_offset_by(0 * units.deg, 1 * units.arcsec)
+    centre, north = (point.transform_to(wcs_to_celestial_frame(grid.wcs)) for point in (region.center, north))
+    return region.copy(center=centre, angle=region.angle + centre.position_angle(north))
+
+
 def _in_pixels(region: Any, grid: SkyGrid) -> Any:
     from regions import PixCoord, PixelRegion, RectanglePixelRegion
 
@@ -74,7 +85,7 @@ def _in_pixels(region: Any, grid: SkyGrid) -> Any:
         ):
             return None
         with warnings.catch_warnings(action="ignore"):
-            region = region.to_pixel(grid.wcs)
+            region = _in_frame_of(grid, region).to_pixel(grid.wcs)
     if region.meta.get("type") != "box":
         return region
     corners = np.array([region.start.xy, region.end.xy])
