@@ -50,6 +50,14 @@ def pixels(area):
     return area.covers(Block(slice(0, 60), slice(0, 60)))
 
 
+def test_a_crtf_box_follows_the_axes_of_its_own_frame():
+    centre, where = CENTRE.galactic, GRID.wcs.pixel_to_world(COLUMNS, ROWS).galactic
+    corners = (f"[{centre.l.deg + side * 0.0121}deg, {centre.b.deg + side * 0.0052}deg]" for side in (-1, 1))
+    (area,) = areas(f"box[{', '.join(corners)}] coord=GALACTIC", "crtf")
+    inside = (abs(where.l.deg - centre.l.deg) < 0.0121) & (abs(where.b.deg - centre.b.deg) < 0.0052)
+    np.testing.assert_array_equal(pixels(area), inside)
+
+
 CORNERS = [(14.5, 26.5), (35.5, 26.5), (35.5, 37.5), (14.5, 37.5)]
 FORMS = {
     "image": ("reg", "image\ncircle(26,33,10.3)", DISC),

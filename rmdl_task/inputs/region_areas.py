@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from astropy import units
+from astropy.coordinates import SkyCoord
 from astropy.wcs.utils import wcs_to_celestial_frame
 
 from ..errors import InputError
@@ -70,14 +71,26 @@ def _in_frame_of(grid: SkyGrid, region: Any) -> Any:
     return region.copy(center=centre, angle=region.angle + centre.position_angle(north))
 
 
-def _in_pixels(region: Any, grid: SkyGrid) -> Any:
-    from regions import PixCoord, PixelRegion, RectanglePixelRegion
+def _from_diagonal(box: Any) -> Any:
+    """A CRTF box, whose sides follow the coordinates that it is given in."""
+    from regions import PixCoord, PixelRegion, PolygonSkyRegion, RectanglePixelRegion
 
+    if isinstance(box, PixelRegion):
+        corners = np.array([box.start.xy, box.end.xy])
+        return RectanglePixelRegion(PixCoord(*corners.mean(0)), *np.ptp(corners, axis=0))
+    ends = SkyCoord([box.start, box.end]).spherical
+    return PolygonSkyRegion(SkyCoord(ends.lon[[0, 0, 1, 1]], ends.lat[[0, 1, 1, 0]], frame=box.start.frame))
+
+
+def _in_pixels(region: Any, grid: SkyGrid) -> Any:
+    from regions import PixelRegion
+
+    region = _from_diagonal(region) if region.meta.get("type") == "box" else region
     region.meta["include"] = True  # or it would contain all but itself
     if not isinstance(region, PixelRegion):
         if not grid.on_sky:
             raise ValueError("its regions are on the sky, but the images have no sky WCS")
-        points = (getattr(region, name) for name in ("center", "vertices", "start", "end") if hasattr(region, name))
+        points = (getattr(region, name) for name in ("center", "vertices") if hasattr(region, name))
         # Far round the sky a projection may have no pixel at all, or fold it back onto the image.
         if any(
             (grid.centre.separation(point.icrs).deg > 90).any() or np.isnan(point.to_pixel(grid.wcs)).any()
@@ -86,10 +99,7 @@ def _in_pixels(region: Any, grid: SkyGrid) -> Any:
             return None
         with warnings.catch_warnings(action="ignore"):
             region = _in_frame_of(grid, region).to_pixel(grid.wcs)
-    if region.meta.get("type") != "box":
-        return region
-    corners = np.array([region.start.xy, region.end.xy])
-    return RectanglePixelRegion(PixCoord(*corners.mean(0)), *np.ptp(corners, axis=0))
+    return region
 
 
 def _has_area(region: Any) -> bool:
