@@ -73,7 +73,8 @@ from rmdl_casa import rmdl
 for name in "IQU":
     importfits(f"{name}.fits", f"{name}.image")
 files = rmdl(stokes_i="I.image", stokes_q="Q.image", stokes_u="U.image", phi_max=300, galactic_rm=5.0, write_cubes=True,
-             stages=["rmclean", "unet", "cnn"], plots=False, region=[0, 0, 35, 29], workers=2)
+             stages=["rmclean", "unet", "cnn", "pool"], plots=False, redshift=0.1,
+             region=[0, 0, 35, 29], workers=2)
 tables = ("catalogue", "catalogue_components", "unet_components")
 images = {name: path for name, path in files.items() if path[-4:] == "fits" and name not in tables}
 highest = {name: max(imstat(path)["max"], default=None) for name, path in images.items()}

@@ -12,9 +12,13 @@ PAGES = sorted((Path(__file__).parent.parent / "docs" / "tutorials").glob("*.md"
 PROGRAMS = {"bash": ["bash", "-e", "-c"], "python": [sys.executable, "-c"]}
 
 
-def words(text):
-    """With numbers as numbers, and without a table's rules."""
-    return [float(word) if re.fullmatch(r"-?[\d.]+", word) else word for word in re.findall(r"[^\s,]*\w", text)]
+def assert_same_words(printed, shown):
+    """Another processor's rounding can move a number's last digit, or tip a marginal source."""
+    for found, expected in zip(*(re.findall(r"[^\s,]*\w", text) for text in (printed, shown)), strict=True):
+        if number := re.fullmatch(r"-?\d+(?:\.(\d+))?", expected):
+            assert float(found) == pytest.approx(float(expected), 0.05, 1.1 * 10 ** -len(number[1] or "")), printed
+        else:
+            assert found == expected, printed
 
 
 @pytest.mark.programs
@@ -24,8 +28,7 @@ def test_tutorial(page):
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for language, block in re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
         if language == "text":
-            # Another processor's rounding can move the last digit, or tip a marginal source.
-            assert words(printed) == pytest.approx(words(block), rel=0.05, abs=0.11), printed
+            assert_same_words(printed, block)
             compared += 1
             continue
         done = subprocess.run([*PROGRAMS[language], block], env=environment, capture_output=True, text=True)

@@ -95,5 +95,6 @@ def write_apertures(path: Path, table: Table, primary: fits.Header) -> None:
     plain = Table({**table.columns, "name": [ascii_text(name) for name in table["name"]]})
     extension = fits.table_to_hdu(plain)
     for name, unit in table.meta["units"].items():
-        extension.columns[name].unit = unit or None
+        if unit:
+            extension.columns[name].unit = unit
     fits.HDUList([fits.PrimaryHDU(header=primary), extension]).writeto(path, overwrite=True)
