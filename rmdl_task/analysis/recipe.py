@@ -81,6 +81,7 @@ class Recipe:
             held.append(
                 (start + found, batch.take(found), {name: at[found] for name, at in results.everywhere.items()})
             )
+            results.everywhere["snr"][found] = np.nan  # so that synthesis too leaves them for later
             parts.append((np.arange(start, start := start + len(batch)), self._finish(batch, results, seconds)))
             rows.append(batch.row)
             del piece, batch  # before the next is read

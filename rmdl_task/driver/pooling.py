@@ -21,7 +21,7 @@ from ..parset.values import size_bytes
 from .execute import execute, worker_count
 
 _GLARE = 1.5  # times the S/N of a bright pixel: noise lifts no faint emission to it
-_READ_VOXELS, _READ_BYTES = 2**18, 35e6  # at once; and what that and the templates take at the peak
+_READ_BYTES = 35e6  # what reading a strip and the templates take at the peak
 # For each cell: a channel's sums and flags, an artefact's shape, a depth's cubes, and its peaks where all are lit.
 _CHANNEL_BYTES, _ARTEFACT_BYTES, _DEPTH_BYTES, _PEAK_BYTES = 14, 8, 130, 3000
 _SIDES_IN_MARGINS = (1.5, 12)  # the first costs 5 times the work; beyond the second the cubes fall out of the cache
@@ -49,7 +49,7 @@ def pool_block(job: PoolJob) -> tuple[np.ndarray, Timings]:
         if not sums.count[inner].any():
             return np.full((len(FIELDS), *sums.count[inner].shape), np.nan, np.float32), seconds
         high = lattice.cell[0]
-        step = high * max(1, _READ_VOXELS // (len(field.band) * high * snr.shape[1]))
+        step = field.rows_at_once(snr.shape[1], high)
         for start in range(0, len(snr), step):
             if (used := pooled[start : start + step]).any():
                 batch = calibrated(field.read(slice(ys.start + start, ys.start + start + len(used)), xs))

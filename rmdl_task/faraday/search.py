@@ -16,7 +16,7 @@ _MAIN_LOBE = 0.8  # resolutions to either side, where the RMSF of a filled band 
 _TEMPLATE_BLOCK = 2**21  # channels times depths made at once
 _KEPT_BLOCKS = 4  # more than this are made again on each use, to bound memory
 # A template that is almost the common term keeps this share of its power, so that rounding cannot make a peak.
-_LEAST_SHARE_LEFT = 0.01
+LEAST_SHARE_LEFT = 0.01
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class DepthSearch(ABC):
         norm = self._template_power(weight.square())
         if common is not None:
             lost = (2 - common.square().sum((0, 1)))[:, None] * self._power(common * weight)
-            norm = torch.maximum(norm - lost, _LEAST_SHARE_LEFT * norm)
+            norm = torch.maximum(norm - lost, LEAST_SHARE_LEFT * norm)
         if self._variance is not None:
             norm *= self._variance
         return self._power(without_common(data, common) * weight).div_(norm.clamp_min_(1e-20))

@@ -24,7 +24,7 @@ from .maps import Maps
 from .pooled_maps import Pooling
 
 _SIDE_PIXELS = 400  # of the blocks in which a region is measured
-_READ_VOXELS, _SEARCHED_PIXELS = 2**18, 1024  # at once
+_SEARCHED_PIXELS = 1024  # at once
 _FALSE_POWER_RATE = 2e-3  # of empty regions whose mean power passes for emission
 # The root of a mean power is the mean of even emission, and above that of patchy emission. Rings give under either.
 _MISSED_SHARE, _MISSED_SHARE_ERR = 0.8, 0.35
@@ -60,7 +60,7 @@ class Photometer:
     def _batches(self, block: Block, wanted: np.ndarray) -> Iterator[tuple[np.ndarray, Batch]]:
         """The wanted pixels' flat places in the block, and their corrected spectra."""
         field, columns = self.pooling.field, block.shape[1]
-        step = max(1, _READ_VOXELS // (len(field.band) * columns))
+        step = field.rows_at_once(columns)
         for start in range(0, len(wanted), step):
             if len(places := np.flatnonzero(rows := wanted[start : start + step])):
                 batch = field.read(slice(block.ys.start + start, block.ys.start + start + len(rows)), block.xs)

@@ -11,7 +11,7 @@ from ..analysis.corrections import in_rest_frame
 from ..analysis.setup import Setup
 from ..faraday.flags import Flag
 from ..faraday.pooling import anchors, roughness
-from ..faraday.pooling.ladder import FIELDS, SAME_DEPTH, THIN_CURVATURE, Ladder
+from ..faraday.pooling.ladder import FIELDS, RANDOM_ANGLE_RAD, SAME_DEPTH, THIN_CURVATURE, Ladder
 from ..faraday.pooling.lattice import Lattice
 from ..faraday.pooling.rungs import LADDER
 from ..inputs.cubes.blocks import Block, blocks_of
@@ -27,7 +27,6 @@ _POOLING_GAIN = 1.2  # in S/N: smoothing gives a point source under 1, and exten
 _SIDE_PIXELS = 360  # with 300 bytes a pixel, a block stays under half of the least memory limit
 # What a kernel of 1.7 beams misses of an RM rms of a third of a resolution, with an outer scale of 40 beams.
 _TYPICAL_DEPTH, _TYPICAL_ANGLE_RAD = 0.03, 0.06
-_RANDOM_ANGLE_DEG = 180 / 12**0.5
 _SCALES = np.sqrt([1 + rung.kernel_sq for rung in LADDER])
 _OWN = ("rm", "rm_err", "pol_int", "pol_int_err", "pol_angle", "pol_angle_err", "frac_pol", "frac_pol_err")
 _NO_RM = Flag.AMBIGUOUS_RM | Flag.BEYOND_RANGE | Flag.LEAKAGE  # why a cell with a signal may have none
@@ -102,7 +101,7 @@ def _merged(pooling: Pooling, pooled: dict[str, np.ndarray], maps: Maps, pixels:
     found = {name: pooled[name] for name in ("pol_int", "pol_int_err", "frac_pol", "frac_pol_err", "snr", "scale")}
     found |= {f"rm{end}": resolution * pooled[f"depth{end}"] for end in ("", "_err", "_noise")}
     found["pol_angle"] = np.degrees(pooled["angle"]) % 180
-    found["pol_angle_err"] = np.minimum(np.degrees(pooled["angle_err"]), _RANDOM_ANGLE_DEG)
+    found["pol_angle_err"] = np.degrees(np.minimum(pooled["angle_err"], RANDOM_ANGLE_RAD))
 
     own = {name: maps.read(f"unet_{name}", *pixels) for name in _OWN if f"unet_{name}" in maps}
     snr, flags = maps.read("snr", *pixels), maps.read("flags", *pixels).astype(np.int16)

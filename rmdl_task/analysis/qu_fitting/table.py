@@ -5,6 +5,7 @@ from enum import IntFlag
 import numpy as np
 from scipy import special
 
+from ...faraday.fitting.scores import POOR_FIT_SIGMA
 from ...faraday.noise.outliers import misfit_sigma
 from ...faraday.sampling.draws import quantiles
 from ...faraday.sampling.model import MAX_TERMS
@@ -16,7 +17,6 @@ PARAMETERS = ("p0", "pol_int0", "angle", "rm", "sigma", "delta", "index")
 ENDS = ("", "_lo", "_hi")
 CONVERGED_SAMPLES = 100  # effective ones: ln Z is then good to 0.1, and the ends of an interval to 0.15 sigma
 _ONE_SIGMA = 0.6827
-_POOR_FIT_SIGMA = 4.0  # as for the deconvolver
 # An evidence that has not converged is mostly too low, so such a model counts as a rival from this far behind.
 _RIVAL_LN_ODDS = 10.0
 
@@ -62,7 +62,7 @@ def _fill(rows: np.ndarray, group: Group, fit: ModelFit) -> None:
     flags = {
         QUFlag.NOT_CONVERGED: ~(rows["effective_samples"] >= CONVERGED_SAMPLES) | ~np.isfinite(rows["ln_evidence"]),
         QUFlag.PRIOR_EDGE: draws.at_edge,
-        QUFlag.POOR_FIT: on_host(misfit_sigma(chi2, dof)) > _POOR_FIT_SIGMA,
+        QUFlag.POOR_FIT: on_host(misfit_sigma(chi2, dof)) > POOR_FIT_SIGMA,
         QUFlag.NO_STOKES_I: not group.has_stokes_i,
     }
     rows["flags"] = sum(mask * flag.value for flag, mask in flags.items())

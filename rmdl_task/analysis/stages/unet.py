@@ -9,6 +9,7 @@ from torch import Tensor
 from ...faraday.batched import where
 from ...faraday.fitting.instrument import Instrument
 from ...faraday.fitting.measure import Components
+from ...faraday.fitting.scores import POOR_FIT_SIGMA
 from ...faraday.flags import Flag
 from ...faraday.models import SLAB, TERMS, THIN
 from ...faraday.operator import FaradayOperator
@@ -24,7 +25,6 @@ from ..setup import Setup
 from .stage import Stage, on_each
 
 _OF_ALL_COMPONENTS = ("rm_mean", "rm_mean_err", "rm_dispersion", "rm_dispersion_err", "chi2")
-POOR_FIT_SIGMA = 4.0  # 3 in 100,000 right models
 # Self-absorption rises with an index of 2.5 at most, and the steepest pulsars and relics fall with about -4.5.
 _POSSIBLE_INDICES, _IMPOSSIBLE_SIGMA = (-5.0, 3.0), 3.0
 

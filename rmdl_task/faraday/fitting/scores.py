@@ -8,6 +8,7 @@ from ..spectra import Spectra
 from .least_squares import Fit
 
 MISFIT_SIGMA = 3.0  # from which chi^2 is taken to show more scatter than the stated noise
+POOR_FIT_SIGMA = 4.0  # from which a fit is flagged: 3 in 100,000 right models
 # Structure below this share of the polarised signal may be calibration error. MeerKAT's spectrum of 3C286 leaves
 # peaks of about 1% in Faraday depth.
 RIPPLE_FLOOR = 0.012

@@ -17,7 +17,7 @@ from .scores import misfit
 _CHANNELS_TO_JUDGE_NOISE = 32  # with fewer, real structure shows in the steps between channels
 # A blend's residual holds about half as much again as its peak, and the highest peak of noise gives about 20.
 _BESIDE_PEAK, _NOISE_PEAK_CHI2 = 1.5, 20.0
-_AMBIGUOUS_CHI2 = 4.0  # 2 sigma
+AMBIGUOUS_CHI2 = 4.0  # 2 sigma
 _RIVAL_SHARE = 0.8  # of the peak's power: a template with the wrong index or depth loses less than the rest
 # The misfit from which depths beyond the range are searched. With few channels a sidelobe can fit almost well, so
 # 7% of right fits are searched. With many, the search is dear but sidelobes are low, and 0.05% is enough.
@@ -97,12 +97,12 @@ def fit_thin(instrument: Instrument, spectra: Spectra) -> ThinFit:
     ambiguous = torch.zeros_like(peak.snr, dtype=torch.bool)
 
     # The templates have one index and a coarse step, so a close runner-up may yet fit better.
-    close = where(rival.snr.square() > _RIVAL_SHARE * peak.snr.square() - _AMBIGUOUS_CHI2)
+    close = where(rival.snr.square() > _RIVAL_SHARE * peak.snr.square() - AMBIGUOUS_CHI2)
     if len(close):
         first = fit.take(close)
         second, second_binned = _fit_near(instrument, spectra.take(close), rival.depth[close])
         apart = (second.parameters[0] - first.parameters[0]).abs() > 0.5
-        ambiguous[close] = apart & ((second.cost - first.cost).abs() < _AMBIGUOUS_CHI2)
+        ambiguous[close] = apart & ((second.cost - first.cost).abs() < AMBIGUOUS_CHI2)
         wins = where(apart & (second.cost < first.cost))
         fit.put(close[wins], second.take(wins))
         if binned and second_binned:
@@ -127,6 +127,6 @@ def beyond_range(instrument: Instrument, first: ThinFit) -> Tensor:
     if len(suspects):
         part = spectra.take(suspects)
         peak = instrument.peak(part, part.data, outer=True)
-        brighter = peak.snr.square() > first.snr[suspects].square() + _AMBIGUOUS_CHI2
+        brighter = peak.snr.square() > first.snr[suspects].square() + AMBIGUOUS_CHI2
         outside[suspects] |= brighter & (peak.depth.abs() > instrument.max_depth)
     return outside

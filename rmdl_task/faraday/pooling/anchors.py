@@ -7,16 +7,16 @@ to continue a known one.
 import numpy as np
 
 from .lattice import Lattice
+from .rungs import WIDE
 
 # Over the threshold: a 200th of its false alarms, since there are six rungs and each false cell holds a patch.
 _SECURE_CHI2 = 10.6
-_REACH_BEAMS = 3.5  # the widest kernel
-_SAME_DEPTH = 0.75  # resolutions, over that distance
+_SAME_DEPTH = 0.75  # resolutions, over the widest kernel
 
 
 def margin(lattice: Lattice) -> np.ndarray:
     """The cells along y and x, to either side, on which `adrift` depends."""
-    return np.round(_REACH_BEAMS * lattice.beam_cells).astype(int)
+    return np.round(WIDE * lattice.beam_cells).astype(int)
 
 
 def adrift(lattice: Lattice, depth: np.ndarray, snr: np.ndarray, threshold: float) -> np.ndarray:

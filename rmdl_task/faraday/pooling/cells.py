@@ -12,11 +12,11 @@ from ..band import TYPICAL_INDEX
 from ..batched import without_common
 from ..noise.outliers import outlier_chi2, typical_variance
 from ..response import Response
+from ..search import LEAST_SHARE_LEFT
 from ..spectra import Spectra
 from .lattice import Lattice
 
 _PIECE_VOXELS = 2**17  # whitened at once, so that the block is held only once
-_LEAST_SHARE_LEFT = 0.01  # of a template that is almost the artefact, so that rounding cannot make a peak
 _SPIKE_CELLS = 9  # a spike's channel is dropped in the cells round it too, which hold its wings
 
 
@@ -178,6 +178,6 @@ class Cells:
         whole = torch.from_numpy(self.weight_sq).T @ templates.square().sum(0)
         lost = [None] * 2 if self.common is None else self._matched(templates, self.common).square_().sum(1)
         for sign, spectra, part in zip((1, -1), self._matched(templates, self.weighted), lost, strict=True):
-            norm = whole if part is None else torch.maximum(whole - part, _LEAST_SHARE_LEFT * whole)
+            norm = whole if part is None else torch.maximum(whole - part, LEAST_SHARE_LEFT * whole)
             spectra *= (norm * inflation).add_(1e-20).rsqrt_()
             yield sign * depths, spectra.unflatten(1, shape), (norm / inflation).unflatten(0, shape)

@@ -9,6 +9,7 @@ from scipy import ndimage
 
 from ..band import SPREADS_PER_RESOLUTION, Band
 from ..fitting.leakage import at_zero
+from ..fitting.thin_fit import AMBIGUOUS_CHI2
 from ..flags import Flag
 from ..response import Response
 from ..stokes_i import MIN_SNR
@@ -29,9 +30,8 @@ _MOST_OFFSET, _MOST_WEAK_OFFSET = 0.9, 0.6  # noise moves the centroid of a weak
 _LEAST_INNER_SHARE = 0.35  # of a rung's signal that its next smaller kernel must hold, so that gaps are not bridged
 _OVER_SIDELOBE_SIGMA = 3.0
 _WEAK_RATE = 1e-3  # at which noise gives a weak peak within a resolution of a known depth
-_AMBIGUOUS_CHI2 = 4.0  # 2 sigma
 THIN_CURVATURE = (2 * SPREADS_PER_RESOLUTION) ** 2  # the main lobe's power is exp(-this depth^2)
-_RANDOM_ANGLE_RAD = np.pi / 12**0.5
+RANDOM_ANGLE_RAD = np.pi / 12**0.5
 
 
 def _best_of(group: np.ndarray, score: np.ndarray) -> np.ndarray:
@@ -172,7 +172,7 @@ class Ladder:
             "depth": peaks.depth,
             "depth_err": depth_err,
             "angle": (peaks.phase / 2 - peaks.depth * lever) % np.pi,
-            "angle_err": np.hypot(phase_err / 2, lever * depth_err).clip(0, _RANDOM_ANGLE_RAD),
+            "angle_err": np.hypot(phase_err / 2, lever * depth_err).clip(0, RANDOM_ANGLE_RAD),
             "pol_int": pol_int,
             "pol_int_err": pol_int_err,
             "frac_pol": pol_int / total,
@@ -212,7 +212,7 @@ class Ladder:
         competing = strong | (usable & ~strong[_best_of(cell, strong * 1.0)])
         best = _best_of(cell, np.where(competing, peaks.local_power, -np.inf))
         agrees = np.abs(depth - depth[best]) < SAME_DEPTH
-        rival = competing & ~agrees & (peaks.local_power > peaks.local_power[best] - _AMBIGUOUS_CHI2)
+        rival = competing & ~agrees & (peaks.local_power > peaks.local_power[best] - AMBIGUOUS_CHI2)
         ambiguous, beyond = rival[_best_of(cell, rival * 1.0)], np.abs(depth[best]) > self.max_depth
         flags[cell[strong & ambiguous]] |= Flag.AMBIGUOUS_RM
         flags[cell[strong & beyond]] |= Flag.BEYOND_RANGE

@@ -22,6 +22,7 @@ from .observation import Observation, choose_beam, open_observation
 from .sky import SkyGrid
 from .smoothing import smooth_channels
 
+_STRIP_VOXELS = 2**18  # which stay in a CPU's cache
 _PIXELS_AT_ONCE = 32  # all crossings of their rows and columns are read
 _CHECKED_SIDE = 64  # pixels, of the sample on which a leakage map is tried
 
@@ -66,6 +67,10 @@ class Field:
             q, u = (values[:, row, column] for values in self.observation.read(ys, xs))
             found[:, pixels] = np.where(np.isfinite(q + u), self.sigma(ys, xs)[:, row, column], np.nan)
         return found * self.calibration.noise_gain(self.band)[:, None].astype(np.float32)
+
+    def rows_at_once(self, columns: int, multiple: int = 1) -> int:
+        """How many rows of this width to read in one go, for work that holds a whole block of the image."""
+        return multiple * max(1, _STRIP_VOXELS // (len(self.band) * multiple * columns))
 
     def read(self, ys: slice, xs: slice) -> Batch:
         """Rows and columns are counted within the box here."""

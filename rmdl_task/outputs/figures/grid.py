@@ -6,7 +6,7 @@ from astropy.wcs import WCS
 from matplotlib.axes import Axes
 
 from ...faraday.flags import Flag
-from .saving import DEPTH_LABEL, DIRTY, RMCLEAN, UNET, Gallery, new_figure
+from .saving import DEPTH_LABEL, DIRTY, RMCLEAN, SHOWN_RMS, UNET, Gallery, new_figure
 
 Columns = dict[str, np.ndarray]
 _MIN_SOURCES = 3
@@ -109,7 +109,7 @@ def draw_grid(gallery: Gallery, values: Columns) -> None:
     if shown.sum() < _MIN_SOURCES:
         return
     values = {name: column[shown] for name, column in values.items()}
-    name = _first(values, "unet_rm_residual", "unet_rm", "rmclean_rm_residual", "phiPeakPIfit_rm2")
+    name = _first(values, *SHOWN_RMS)
     rm, error = values[name], values[_first(values, "unet_rm_err", "dPhiPeakPIfit_rm2")]
     label = f"{'Residual RM' if name.endswith('residual') else 'RM'} ({DEPTH_LABEL})"
     on_sky = np.isfinite(values["ra"] + values["dec"]).all() and np.ptp(values["ra"]) + np.ptp(values["dec"]) > 0

@@ -6,12 +6,11 @@ from matplotlib.figure import Figure
 
 from ..posterior_view import ModelView, PosteriorView
 from .corner import corner_figure, warnings_text
-from .saving import Gallery, flux_scale, new_figure
+from .saving import LAMBDA_SQ_LABEL, Gallery, flux_scale, new_figure
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8c6d31")
 _BAND_PERCENTILES = (15.87, 50, 84.13)
-_LAMBDA_SQ_LABEL = "\u03bb\u00b2 (m\u00b2)"
 
 
 def _points(axes: Axes, lambda_sq: np.ndarray, values: np.ndarray, errors: np.ndarray) -> None:
@@ -65,7 +64,7 @@ def fits_figure(view: PosteriorView) -> Figure:
         axes.set_ylabel("Residual (\u03c3)", fontsize=8)
     shown = 4 + len(view.models)
     for axes in panels[shown - 2 : shown]:
-        axes.set_xlabel(_LAMBDA_SQ_LABEL)
+        axes.set_xlabel(LAMBDA_SQ_LABEL)
         axes.tick_params(labelbottom=True)
     for axes in panels[shown:]:
         axes.remove()

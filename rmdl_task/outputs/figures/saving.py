@@ -12,6 +12,9 @@ from matplotlib.ticker import LogLocator, NullLocator
 UNET, RMCLEAN, DIRTY = "#0072b2", "#d55e00", "#999999"
 # Labels are plain Unicode, because parsing mathtext can take longer than drawing the figure.
 DEPTH_LABEL = "rad m\u207b\u00b2"
+LAMBDA_SQ_LABEL = "\u03bb\u00b2 (m\u00b2)"
+# Of these, the figures show the first that a run has.
+SHOWN_RMS = ("unet_rm_residual", "unet_rm", "rmclean_rm_residual", "phiPeakPIfit_rm2")
 _PNG_DPI, _PRINT_DPI, _MARGIN_INCH = 130, 200, 0.1
 
 

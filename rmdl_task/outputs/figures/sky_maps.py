@@ -4,10 +4,9 @@ from dataclasses import replace
 
 from .atlas import Atlas, quietly
 from .layers import Layer
-from .saving import Gallery, new_figure
+from .saving import SHOWN_RMS, Gallery, new_figure
 
 _MASK_SIGMA = 3  # in Stokes I, as in Gustafsson et al. (2024)
-_RMS = ("unet_rm_residual", "unet_rm", "rmclean_rm_residual", "phiPeakPIfit_rm2")
 _OTHERS = (
     ("frac_pol", "unet_frac_pol", "Fractional polarisation of the brightest component."),
     ("complexity", "cnn_p_complex", "Probability that the spectrum is Faraday-complex."),
@@ -64,7 +63,7 @@ def draw_maps(gallery: Gallery, atlas: Atlas) -> None:
     with quietly():
         if "pool_rm" in maps:
             _draw_pooled(gallery, atlas)
-        if rm := next((name for name in _RMS if name in maps), None):
+        if rm := next((name for name in SHOWN_RMS if name in maps), None):
             _draw_field_and_rm(gallery, atlas, rm)
             if close := atlas.close_up():
                 pooled = rm.replace("unet", "pool")

@@ -12,10 +12,9 @@ from ...faraday.band import SPEED_OF_LIGHT_M_S, Band
 from ...faraday.flags import MEANINGS, Flag
 from ...faraday.models import TERMS
 from ..views import SpectrumView
-from .saving import DEPTH_LABEL, DIRTY, RMCLEAN, UNET, Gallery, flux_scale, new_figure
+from .saving import DEPTH_LABEL, DIRTY, LAMBDA_SQ_LABEL, RMCLEAN, UNET, Gallery, flux_scale, new_figure
 
 _STOKES = ((np.real, "#009e73", "Q"), (np.imag, "#cc79a7", "U"))
-_LAMBDA_SQ_LABEL = "\u03bb\u00b2 (m\u00b2)"
 
 
 def component_model(components: np.ndarray, band: Band, lambda0_sq_m2: float) -> np.ndarray:
@@ -78,7 +77,7 @@ def _draw_checks(panels: Any, view: SpectrumView, model: np.ndarray, name: str, 
     if "unet_chi2" in view.found:
         residual.set_title(f"Reduced \u03c7\u00b2 {view.found['unet_chi2']:.2f}", fontsize=10, loc="left")
     for axes in panels:
-        axes.set_xlabel(_LAMBDA_SQ_LABEL)
+        axes.set_xlabel(LAMBDA_SQ_LABEL)
 
 
 def _flags_in_words(view: SpectrumView) -> str:
@@ -146,7 +145,7 @@ def spectrum_figure(view: SpectrumView) -> Figure:
         xlim=(max(depths[0], centres.min() - margin), min(depths[-1], centres.max() + margin)),
         ylim=0,
     )
-    panels[-1, 1].set_xlabel(_LAMBDA_SQ_LABEL)
+    panels[-1, 1].set_xlabel(LAMBDA_SQ_LABEL)
     if "cnn_p_complex" in found:
         panels[0, 1].set_title(
             f"S/N {found['snr']:.1f}, P(complex) {found['cnn_p_complex']:.2f}", fontsize=10, loc="left"
