@@ -170,6 +170,7 @@ class Atlas:
         image = fits.PrimaryHDU(layer.values, self.wcs.to_header())
         panel = aplpy.FITSFigure(image, figure=figure, subplot=place, auto_refresh=False)
         shown = panel.ax.imshow(layer.values, layer.colours, layer.norm, origin="lower", interpolation="none")
+        panel.ax.set_adjustable("box")  # or an oblong field would be padded with what looks like empty sky
         bar = panel.ax.inset_axes((1.025, 0, 0.04 * max(1, layer.values.shape[0] / layer.values.shape[1]), 1))
         figure.colorbar(shown, bar, label=layer.label, extend=layer.clipped, ticks=layer.ticks, format="{x:g}")
         panel.ticks.set_color("black")
