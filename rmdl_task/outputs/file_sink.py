@@ -137,9 +137,11 @@ class FileSink(Sink):
         from .figures.qufit import draw_posterior
         from .figures.spectrum import draw_spectrum
 
-        draw_spectrum(gallery, f"spectrum_{number}", spectrum_view(chosen))
-        if chosen.setup.qufit and (view := posterior_view(chosen)):
-            draw_posterior(gallery, number, view)
+        with gallery.attempt(f"spectrum_{number}"):
+            draw_spectrum(gallery, f"spectrum_{number}", spectrum_view(chosen))
+        with gallery.attempt(f"qufit_{number}"):
+            if chosen.setup.qufit and (view := posterior_view(chosen)):
+                draw_posterior(gallery, number, view)
 
     def write_report(
         self, gallery: "Gallery", summary: Summary, values: dict[str, np.ndarray], title: str, dropped: tuple = ()
@@ -149,12 +151,17 @@ class FileSink(Sink):
         from .figures.report import write_report
 
         settings, presets = self.delivery.settings, self.delivery.setups[0].presets
-        agreement = charts.compare_methods(gallery, values) if {"unet", "rmclean"} <= set(settings.stages) else {}
-        cards = [
-            load_stage_model(path, stage, presets[stage], torch.device("cpu")).card
-            for stage, path in self.delivery.models
-        ]
-        charts.draw_losses(gallery, {card["kind"]: card["history"] for card in cards})
+        agreement: dict[str, str] = {}
+        if {"unet", "rmclean"} <= set(settings.stages):
+            with gallery.attempt("comparison"):
+                agreement = charts.compare_methods(gallery, values)
+        with gallery.attempt("loss"):
+            cards = [
+                load_stage_model(path, stage, presets[stage], torch.device("cpu")).card
+                for stage, path in self.delivery.models
+            ]
+            charts.draw_losses(gallery, {card["kind"]: card["history"] for card in cards})
+        summary.problems += gallery.failures
         write_report(
             self.delivery.path("report.html"), title, summary, dropped, agreement, gallery, parset_text(settings)
         )

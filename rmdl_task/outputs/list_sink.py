@@ -30,7 +30,8 @@ class ListSink(TableSink):
     def draw_row(self, gallery: "Gallery", number: int, row: int, values: dict[str, np.ndarray]) -> None:
         from .figures.source import draw_source
 
-        draw_source(gallery, f"source_{number}", self.source, row, {name: own[row] for name, own in values.items()})
+        with gallery.attempt(figure := f"source_{number}"):
+            draw_source(gallery, figure, self.source, row, {name: own[row] for name, own in values.items()})
         super().draw_row(gallery, number, row, values)
 
     def finish(self, records: Records, seconds: Timings) -> Summary:

@@ -204,14 +204,15 @@ class MapSink(FileSink):
 
         field, maps, settings, setup = self.field, self._maps, self.delivery.settings, self.delivery.setups[0]
         observation, gallery = field.observation, Gallery(self.delivery.folder, settings.prefix)
-        charts.draw_band(
-            gallery, field.band, field.noise.channel, observation.dropped, observation.unit, setup.phi_max_radm2
-        )
-        (outliers, _, _), (leakage, y, x) = (maps.finite(name) for name in ("outlier_freq", "leakage_frac"))
-        draw_measurement(
-            gallery, field.band, setup.phi_max_radm2, outliers, leakage, (x, y, ("x (pixel)", "y (pixel)"))
-        )
-        sky_maps.draw_maps(gallery, Atlas(maps))
+        with gallery.attempt("band"):
+            noise, dropped = field.noise.channel, observation.dropped
+            charts.draw_band(gallery, field.band, noise, dropped, observation.unit, setup.phi_max_radm2)
+        with gallery.attempt("measurement"):
+            (outliers, _, _), (leakage, y, x) = (maps.finite(name) for name in ("outlier_freq", "leakage_frac"))
+            places = x, y, ("x (pixel)", "y (pixel)")
+            draw_measurement(gallery, field.band, setup.phi_max_radm2, outliers, leakage, places)
+        with gallery.attempt("rm and the other maps"):
+            sky_maps.draw_maps(gallery, Atlas(maps))
         chosen = [pixel_of(position, field.grid) for position in settings.plot_positions or ()]
         for number, (x, y) in enumerate(chosen or np.transpose(self._island_peaks)[:DEFAULT_SPECTRA, ::-1].tolist(), 1):
             self.draw_chosen(gallery, number, chosen_pixel(setup, field, x, y))

@@ -1,7 +1,7 @@
 """What a run found, for the end of the log and the top of the report."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -31,8 +31,13 @@ class Summary:
     seconds: Timings
     detected: int
     regions: Table | None = None  # the rows of apertures.fits
+    problems: list[str] = field(default_factory=list)  # other warnings, as sentences
 
     def warnings(self) -> list[str]:
+        """All that the user should know before quoting a value."""
+        return [*self._flag_warnings(), *self.problems]
+
+    def _flag_warnings(self) -> list[str]:
         """What to do about each flag that marks a good share of the detections."""
         if not self.detected:
             return ["Nothing was detected. Check the noise, the threshold, and that phi_max reaches the expected RMs."]

@@ -130,11 +130,13 @@ class TableSink(FileSink):
         settings, values = self.delivery.settings, {name: np.asarray(table[name]) for name in table.colnames}
         gallery = Gallery(self.delivery.folder, settings.prefix)
         if self.delivery.has_rms:
-            draw_grid(gallery, values)
+            with gallery.attempt("grid"):
+                draw_grid(gallery, values)
         setup, leakage = self.delivery.setups[0], values.get("leakage_frac", np.zeros(0))
         on_sky = values["ra"], values["dec"], ("Right ascension (deg)", "Declination (deg)")
         places = on_sky if self.source.on_sky else (np.arange(len(table)), 100 * leakage, ("Row", "Leakage (%)"))
-        draw_measurement(gallery, setup.band, setup.phi_max_radm2, values["outlier_freq"], leakage, places)
+        with gallery.attempt("measurement"):
+            draw_measurement(gallery, setup.band, setup.phi_max_radm2, values["outlier_freq"], leakage, places)
         chosen = [self.source.row_of(typed) for typed in settings.plot_positions or ()]
         for number, row in enumerate(chosen or np.argsort(-values["snr"])[:DEFAULT_SPECTRA], 1):
             self.draw_row(gallery, number, int(row), values)

@@ -113,9 +113,13 @@ def draw_grid(gallery: Gallery, values: Columns) -> None:
     rm, error = values[name], values[_first(values, "unet_rm_err", "dPhiPeakPIfit_rm2")]
     label = f"{'Residual RM' if name.endswith('residual') else 'RM'} ({DEPTH_LABEL})"
     on_sky = np.isfinite(values["ra"] + values["dec"]).all() and np.ptp(values["ra"]) + np.ptp(values["dec"]) > 0
+    where = SkyCoord(values["ra"], values["dec"], unit="deg")
     if on_sky:
-        _draw_sky(gallery, where := SkyCoord(values["ra"], values["dec"], unit="deg"), rm, label)
-    _draw_against_snr(gallery, values, rm, error, label)
+        with gallery.attempt("grid"):
+            _draw_sky(gallery, where, rm, label)
+    with gallery.attempt("rm_snr"):
+        _draw_against_snr(gallery, values, rm, error, label)
     if on_sky and "frac_pol_limit" in values:
-        distance_deg = values["beamdist"] if "beamdist" in values else _mean_position(where).separation(where).deg
-        _draw_against_distance(gallery, values, distance_deg, np.isfinite(rm))
+        with gallery.attempt("frac_pol_radius"):
+            distance_deg = values["beamdist"] if "beamdist" in values else _mean_position(where).separation(where).deg
+            _draw_against_distance(gallery, values, distance_deg, np.isfinite(rm))

@@ -14,7 +14,8 @@ Places = tuple[np.ndarray, np.ndarray, tuple[str, str]]  # two coordinates of ea
 
 def _draw_noise(axes: Axes, band: Band, phi_max_radm2: float) -> None:
     depths = np.linspace(-1, 1, 601) * phi_max_radm2
-    variance = Response.of(band, torch.device("cpu")).depth_variance(torch.tensor(depths / band.resolution_radm2))
+    response = Response.of(band, torch.device("cpu"))
+    variance = response.depth_variance(response.offset.new_tensor(depths / band.resolution_radm2))
     rmsf = np.abs(np.exp(-2j * np.outer(depths, band.lambda_sq_m2)) @ band.inverse_variance)
     axes.plot(depths, np.sqrt(variance.numpy() + (band.covariance.artefact * rmsf) ** 2), color=UNET)
     axes.axhline(1, color=DIRTY, lw=0.8, ls="--")

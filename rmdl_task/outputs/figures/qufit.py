@@ -75,5 +75,7 @@ def fits_figure(view: PosteriorView) -> Figure:
 
 
 def draw_posterior(gallery: Gallery, number: int, view: PosteriorView) -> None:
-    gallery.save(f"qufit_{number}", fits_figure(view), f"{view.title}: the QU-fits, the likeliest first.")
-    gallery.save(f"corner_{number}", corner_figure(view, view.models[0]), f"{view.title}: the likeliest posterior.")
+    with gallery.attempt(name := f"qufit_{number}"):
+        gallery.save(name, fits_figure(view), f"{view.title}: the QU-fits, the likeliest first.")
+    with gallery.attempt(name := f"corner_{number}"):
+        gallery.save(name, corner_figure(view, view.models[0]), f"{view.title}: the likeliest posterior.")

@@ -1,5 +1,8 @@
 """Where figures go, and their common style."""
 
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,6 +12,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullLocator
 
+log = logging.getLogger(__name__)
 UNET, RMCLEAN, DIRTY = "#0072b2", "#d55e00", "#999999"
 # Labels are plain Unicode, because parsing mathtext can take longer than drawing the figure.
 DEPTH_LABEL = "rad m\u207b\u00b2"
@@ -68,6 +72,19 @@ class Gallery:
     folder: Path
     prefix: str = ""
     entries: list[tuple[Path, str, bool]] = field(default_factory=list)  # file, caption, whether it is wide
+    failures: list[str] = field(default_factory=list)  # a sentence for each figure that could not be drawn
+
+    @contextmanager
+    def attempt(self, name: str) -> Iterator[None]:
+        """Wraps the drawing of one figure, so that an error costs that figure and not the run's products."""
+        try:
+            yield
+        except Exception as error:
+            self.failures.append(
+                f"{self.prefix}fig_{name} could not be drawn ({type(error).__name__}: {error}). "
+                "The products are not affected."
+            )
+            log.error("Error: %s", self.failures[-1], exc_info=True)
 
     def save(self, name: str, figure: Figure, caption: str) -> None:
         path = self.folder / f"{self.prefix}fig_{name}.png"

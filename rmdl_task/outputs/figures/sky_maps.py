@@ -18,8 +18,9 @@ _SIDE, _LEFT, _BELOW, _RIGHT, _ABOVE = 4.4, 1.15, 0.65, 1.15, 0.35
 
 def _draw(gallery: Gallery, atlas: Atlas, name: str, layer: Layer | None, caption: str, vectors: bool = False) -> None:
     if layer:
-        figure = atlas.panel(layer, None, not vectors, vectors)
-        gallery.save(name, figure, f"{caption} {atlas.notes(not vectors, vectors)}")
+        with gallery.attempt(name):
+            figure = atlas.panel(layer, None, not vectors, vectors)
+            gallery.save(name, figure, f"{caption} {atlas.notes(not vectors, vectors)}")
 
 
 def _draw_field_and_rm(gallery: Gallery, atlas: Atlas, rm: str, ending: str = "") -> None:
@@ -39,11 +40,12 @@ def _draw_pair(gallery: Gallery, atlas: Atlas, name: str, titles: dict[str, str]
         return
     first = (None if shared else atlas.layer(left)) or replace(second, values=atlas[left])
     width, height = 2 * (_LEFT + _SIDE + _RIGHT), _BELOW + _SIDE + _ABOVE
-    figure = new_figure(width, height, layout=None)
-    for column, (layer, title) in enumerate(zip((first, second), titles.values(), strict=True)):
-        place = [column / 2 + _LEFT / width, _BELOW / height, _SIDE / width, _SIDE / height]
-        atlas.panel(replace(layer, title=title), (figure, place))
-    gallery.save(name, figure, f"{caption} {atlas.notes()}")
+    with gallery.attempt(name):
+        figure = new_figure(width, height, layout=None)
+        for column, (layer, title) in enumerate(zip((first, second), titles.values(), strict=True)):
+            place = [column / 2 + _LEFT / width, _BELOW / height, _SIDE / width, _SIDE / height]
+            atlas.panel(replace(layer, title=title), (figure, place))
+        gallery.save(name, figure, f"{caption} {atlas.notes()}")
 
 
 def _draw_pooled(gallery: Gallery, atlas: Atlas) -> None:
