@@ -46,7 +46,7 @@ def test_every_product_has_a_sound_header():
             file.verify("exception")
             header = file[0].header
         units.Unit(header["BUNIT"], format="fits")
-        assert (header["NAXIS"], header["BITPIX"]) == (3 if product.axis else 2, 16 if name.endswith("flags") else -32)
+        assert (header["NAXIS"], header["BITPIX"]) == (3 if product.axis else 2, 32 if name.endswith("flags") else -32)
         assert WCS(header).has_celestial
         assert "phi_max = 300" in header["HISTORY"]
         assert header["LAMSQ0"] == pytest.approx(BAND.lambda0_sq_m2, rel=0.02)

@@ -72,7 +72,7 @@ class Detector:
         maps = {
             "snr": snr.where(valid, torch.nan),
             "noise": (spectra.noise * self._noise_at_zero).where(valid, torch.nan),
-            "flags": (~valid * int(Flag.NO_DATA) + few * int(Flag.FEW_CHANNELS)).short(),
+            "flags": (~valid * int(Flag.NO_DATA) + few * int(Flag.FEW_CHANNELS)).int(),
         }
         if stokes_i := batch.stokes_i(self.device):
             total, weight = stokes_i[0], stokes_i[1].pow(-2).add(stokes_i[0] * 0)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..faraday.flags import Flag
+from ..faraday.flags import FLAG_DTYPE, Flag
 
 # Those that the maps give for the brightest component.
 COMPONENT_VALUES = tuple(f"{name}{end}" for name in ("rm", "fwhm", "pol_int", "pol_angle") for end in ("", "_err"))
@@ -57,8 +57,8 @@ class Timings(dict[str, float]):
 def _store(target: dict[str, np.ndarray], count: int, places: np.ndarray | slice, found: Found) -> None:
     for name, values in all_on_host(found).items():
         if name not in target:
-            shape, flags = (count, *values.shape[1:]), values.dtype == np.int16
-            target[name] = np.zeros(shape, np.int16) if flags else np.full(shape, np.nan, np.float32)
+            shape, flags = (count, *values.shape[1:]), values.dtype == FLAG_DTYPE
+            target[name] = np.zeros(shape, FLAG_DTYPE) if flags else np.full(shape, np.nan, np.float32)
         target[name][places] = values
 
 
@@ -103,7 +103,7 @@ class Results:
     def flag(self, detections: np.ndarray | slice, flags: Mapping[Flag, np.ndarray | Tensor]) -> None:
         """Sets each flag at those of these places in `detected` where its mask is true."""
         bits = sum(mask * flag.value for flag, mask in flags.items())
-        self.everywhere["flags"][self.detected[detections]] |= on_host(bits).astype(np.int16)  # type: ignore[arg-type]
+        self.everywhere["flags"][self.detected[detections]] |= on_host(bits).astype(FLAG_DTYPE)  # type: ignore[arg-type]
 
     def dense(self, name: str, *depths: int) -> np.ndarray:
         """(spectrum, *depths), with NaN where there is no value."""

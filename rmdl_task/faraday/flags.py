@@ -2,6 +2,10 @@
 
 from enum import IntFlag
 
+import numpy as np
+
+FLAG_DTYPE = np.int32  # of every array, map and column of flags
+
 
 class Flag(IntFlag):
     NO_DATA = 1

@@ -8,7 +8,7 @@ from astropy.io import fits
 from astropy.table import Table
 
 from ..analysis.corrections import in_rest_frame
-from ..faraday.flags import Flag
+from ..faraday.flags import FLAG_DTYPE, Flag
 from ..faraday.stokes_i import MIN_SNR
 from ..inputs.cubes.beams import jansky_per_beam
 from ..inputs.cubes.blocks import Block
@@ -78,7 +78,7 @@ def measure_apertures(photometer: Photometer, areas: list[Area]) -> Table:
     at_rest = in_rest_frame(columns, photometer.pooling.setup.redshift, ("rm_residual", "rm_scatter"))
     whole = {
         name: np.array([row[name] for row in rows], kind)
-        for name, kind in (("flags", np.int16), ("n_pixels", np.int64))
+        for name, kind in (("flags", FLAG_DTYPE), ("n_pixels", np.int64))
     }
     return Table(
         {"name": [area.name for area in areas], "number": 1 + np.arange(len(rows), dtype=np.int32)}

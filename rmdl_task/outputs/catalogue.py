@@ -12,7 +12,7 @@ from rmtable import RMTable
 from ..analysis.corrections import in_rest_frame
 from ..analysis.results import COMPONENT_DTYPE
 from ..faraday.band import FWHM_PER_SIGMA, MIN_CHANNELS, Band
-from ..faraday.flags import Flag
+from ..faraday.flags import FLAG_DTYPE, Flag
 from ..inputs.quick_median import quick_median
 from ..version import VERSION
 from .file_sink import Delivery
@@ -151,7 +151,7 @@ def _source_columns(entries: Entries, products: dict[str, str], kinds: Columns) 
         "cat_id": np.array([ascii_text(name) for name in entries.names], str),
         "rm_width": value("unet_fwhm") / FWHM_PER_SIGMA,
         "rm_width_err": value("unet_fwhm_err") / FWHM_PER_SIGMA,
-        "flags": np.nan_to_num(value("flags"), nan=1).astype(np.int16),
+        "flags": np.nan_to_num(value("flags"), nan=1).astype(FLAG_DTYPE),
         "pol_bias": "2012PASA...29..214G",
         "catalog_name": f"rmdl_task {VERSION}",
         **kinds,

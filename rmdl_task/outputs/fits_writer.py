@@ -12,13 +12,18 @@ from ..inputs.cubes.disk_array import DiskArray
 _BLOCK_BYTES = 2880
 
 
+def stored_dtype(header: fits.Header) -> str:
+    """The type of an image's values in its file."""
+    return np.dtype(fits.BITPIX2DTYPE[header["BITPIX"]]).newbyteorder(">").str
+
+
 class ImageFile:
     """An image whose header is known in advance. Opening it again keeps what was written."""
 
     def __init__(self, path: Path, header: fits.Header) -> None:
         text = header.tostring().encode("ascii")
         shape = tuple(header[f"NAXIS{number}"] for number in range(header["NAXIS"], 0, -1))
-        self.array = DiskArray(path, len(text), ">i2" if header["BITPIX"] == 16 else ">f4", shape)
+        self.array = DiskArray(path, len(text), stored_dtype(header), shape)
         path.touch()
         self._file = path.open("r+b")
         self._file.write(text)

@@ -58,7 +58,7 @@ def field_header(grid: SkyGrid, band: Band, beam: np.ndarray | None, target: str
 def product_header(
     product: Product, shared: fits.Header, shape: tuple[int, ...], flux_unit: str, phi_step_radm2: float
 ) -> fits.Header:
-    header = fits.Header({"SIMPLE": True, "BITPIX": 16 if product.dtype == "int16" else -32, "NAXIS": len(shape)})
+    header = fits.Header({"SIMPLE": True, "BITPIX": 32 if product.is_flags else -32, "NAXIS": len(shape)})
     header.update({f"NAXIS{number}": length for number, length in enumerate(reversed(shape), 1)})
     per_rmsf = (
         product.unit == FLUX and product.name.startswith(("FDF", "amp", "unet_restored")) and "CC" not in product.name

@@ -8,6 +8,7 @@ from astropy.wcs import WCS
 
 from ..inputs.cubes.disk_array import DiskArray
 from ..inputs.cubes.sky import SkyGrid
+from .fits_writer import stored_dtype
 from .products import PRODUCTS
 
 _STRIP_PIXELS = 2**21
@@ -37,7 +38,7 @@ class Maps:
     def _array(self, name: str) -> DiskArray:
         if name not in self._arrays:
             with fits.open(self._path(name)) as file:
-                dtype = ">i2" if file[0].header["BITPIX"] == 16 else ">f4"
+                dtype = stored_dtype(file[0].header)
                 self._arrays[name] = DiskArray(self._path(name), file[0].fileinfo()["datLoc"], dtype, self._whole)
         return self._arrays[name]
 
@@ -65,7 +66,7 @@ class Maps:
     def binned(self, name: str, side_pixels: int) -> np.ndarray:
         """Like `overview`, with the mean of each block's values, so that no small source falls between the pixels."""
         step, product, parts = self.step_for(side_pixels), PRODUCTS[name], []
-        if step == 1 or product.is_angle or product.dtype == "int16" or name in _CLASSES:
+        if step == 1 or product.is_angle or product.is_flags or name in _CLASSES:
             return self.overview(name, side_pixels)
         for ys in self.strips(step):
             values = self.read(name, ys)

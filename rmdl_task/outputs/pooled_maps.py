@@ -9,7 +9,7 @@ from astropy.io import fits
 
 from ..analysis.corrections import in_rest_frame
 from ..analysis.setup import Setup
-from ..faraday.flags import Flag
+from ..faraday.flags import FLAG_DTYPE, Flag
 from ..faraday.pooling import anchors, roughness
 from ..faraday.pooling.ladder import FIELDS, RANDOM_ANGLE_RAD, SAME_DEPTH, THIN_CURVATURE, Ladder
 from ..faraday.pooling.lattice import Lattice
@@ -69,7 +69,7 @@ def _with_roughness(cells: dict[str, np.ndarray], lattice: Lattice) -> dict[str,
     edge = step > SAME_DEPTH
     found["depth_err"] = np.hypot(found["depth_err"], edge * step / 2)
     found["angle_err"] = np.where(edge, np.pi, found["angle_err"])
-    found["flags"] = np.nan_to_num(cells["flags"]).astype(np.int16) | edge * np.int16(Flag.AMBIGUOUS_RM)
+    found["flags"] = np.nan_to_num(cells["flags"]).astype(FLAG_DTYPE) | edge * FLAG_DTYPE(Flag.AMBIGUOUS_RM)
     return found | {"scale": np.where(cells["rung"] >= 0, _SCALES[np.nan_to_num(cells["rung"]).astype(int)], np.nan)}
 
 
@@ -104,20 +104,20 @@ def _merged(pooling: Pooling, pooled: dict[str, np.ndarray], maps: Maps, pixels:
     found["pol_angle_err"] = np.degrees(np.minimum(pooled["angle_err"], RANDOM_ANGLE_RAD))
 
     own = {name: maps.read(f"unet_{name}", *pixels) for name in _OWN if f"unet_{name}" in maps}
-    snr, flags = maps.read("snr", *pixels), maps.read("flags", *pixels).astype(np.int16)
+    snr, flags = maps.read("snr", *pixels), maps.read("flags", *pixels).astype(FLAG_DTYPE)
     own |= {"rm_noise": own["rm_err"], "snr": snr, "scale": np.ones_like(snr)}
     pooled_flags = pooled["flags"]
     # A compact source gains nothing from its neighbours, and keeps its own values as soon as it is detected.
     alone = (snr >= setup.secure_threshold) & ~(pooled["snr"] > _POOLING_GAIN * snr)
-    alone &= np.isfinite(found["rm"]) | (pooled_flags & np.int16(Flag.LEAKAGE | Flag.BEYOND_RANGE) == 0)
+    alone &= np.isfinite(found["rm"]) | (pooled_flags & FLAG_DTYPE(Flag.LEAKAGE | Flag.BEYOND_RANGE) == 0)
     alone |= snr >= pooling.bright_snr
     kept = ~alone & np.isfinite(snr)
     if pooling.field.total_excess is not None:
-        pooled_flags |= (np.isfinite(found["rm"]) & np.isnan(found["frac_pol"])) * np.int16(Flag.FAINT_STOKES_I)
-    pooled_flags &= np.where(np.isfinite(found["rm"]), np.int16(-1), np.int16(_NO_RM))
+        pooled_flags |= (np.isfinite(found["rm"]) & np.isnan(found["frac_pol"])) * FLAG_DTYPE(Flag.FAINT_STOKES_I)
+    pooled_flags &= np.where(np.isfinite(found["rm"]), FLAG_DTYPE(-1), FLAG_DTYPE(_NO_RM))
     for name, values in found.items():
         found[name] = np.where(alone & np.isfinite(own["rm"]), own.get(name, np.nan), np.where(kept, values, np.nan))
-    found["flags"] = np.where(kept, pooled_flags | flags & np.int16(Flag.FEW_CHANNELS), flags)
+    found["flags"] = np.where(kept, pooled_flags | flags & FLAG_DTYPE(Flag.FEW_CHANNELS), flags)
     found["b_angle"] = (found["pol_angle"] + 90) % 180
     if "galactic_rm" in maps:
         found["rm_residual"] = found["rm"] - maps.read("galactic_rm", *pixels)

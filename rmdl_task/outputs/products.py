@@ -6,6 +6,7 @@ import numpy as np
 
 from ..analysis.corrections import IN_REST_FRAME
 from ..analysis.results import COMPONENT_VALUES
+from ..faraday.flags import FLAG_DTYPE
 from ..parset.options import Settings
 
 FLUX = "flux"  # stands for the unit of the input
@@ -19,7 +20,11 @@ class Product:
     meaning: str
     needs: tuple[str, ...] = ()  # stages, and "stokes_i", "galactic", "cubes" or "redshift"
     axis: str = ""  # of a cube: "depth", or "lag" for the RMSF's doubled one
-    dtype: str = "float32"
+    is_flags: bool = False
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(FLAG_DTYPE if self.is_flags else np.float32)
 
     @property
     def is_angle(self) -> bool:
@@ -30,7 +35,7 @@ class Product:
 
     def bytes_each(self, depths: int) -> int:
         """For one pixel or spectrum."""
-        return np.dtype(self.dtype).itemsize * int(np.prod(self.planes(depths)))
+        return self.dtype.itemsize * int(np.prod(self.planes(depths)))
 
 
 def _with_error(name: str, unit: str, meaning: str, *needs: str) -> list[Product]:
@@ -50,7 +55,7 @@ PRODUCTS = {
     for product in [
         Product("snr", "", "S/N of the best thin component anywhere in the range"),
         Product("noise", FLUX, "Noise of Q or U over the whole band"),
-        Product("flags", "", "Warnings, a bit each", dtype="int16"),
+        Product("flags", "", "Warnings, a bit each", is_flags=True),
         Product("stokes_i_mean", FLUX, "Weighted mean of Stokes I over the band", ("stokes_i",)),
         Product("outlier_freq", "Hz", "Frequency of the worst channel that was rejected as a spike"),
         Product("leakage_frac", "", "Share of Stokes I in a term that is, or could be, leakage", ("stokes_i",)),
@@ -88,7 +93,7 @@ PRODUCTS = {
             "",
             "1 not converged, 2 edge of a prior, 4 poor fit, 8 no Stokes I",
             ("qufit",),
-            dtype="int16",
+            is_flags=True,
         ),
         *_with_error("pool_rm", DEPTH, "RM, from as many neighbours as the pixel needs", "pool"),
         Product("pool_rm_noise", DEPTH, "The part of pool_rm_err that is noise, and not smoothing", ("pool",)),
@@ -98,7 +103,7 @@ PRODUCTS = {
         *_with_error("pool_frac_pol", "", "Its polarised fraction", "pool", "stokes_i"),
         Product("pool_snr", "", "Its significance, as the S/N of a single spectrum", ("pool",)),
         Product("pool_scale", "", "The resolution reached, in beams; 1 where the pixel stands alone", ("pool",)),
-        Product("pool_flags", "", "The bits of flags, for the pooled values", ("pool",), dtype="int16"),
+        Product("pool_flags", "", "The bits of flags, for the pooled values", ("pool",), is_flags=True),
         *_with_error("galactic_rm", DEPTH, "Galactic foreground RM", "galactic"),
         *_with_error("unet_rm_residual", DEPTH, "unet_rm less the foreground", "unet", "galactic"),
         *_with_error("rmclean_rm_residual", DEPTH, "phiPeakPIfit_rm2 less the foreground", "rmclean", "galactic"),

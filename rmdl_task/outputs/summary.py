@@ -9,7 +9,7 @@ from astropy.table import Table
 
 from ..analysis.results import Timings
 from ..faraday.band import Band
-from ..faraday.flags import Flag
+from ..faraday.flags import FLAG_DTYPE, Flag
 
 _NOTABLE_SHARE = 0.05
 _ADVICE = {
@@ -77,5 +77,5 @@ def covariance_facts(bands: list[Band]) -> dict[str, str]:
 
 
 def count_flags(flags: np.ndarray) -> Counter[Flag]:
-    flags = flags[flags != 0].astype(np.int16)
+    flags = flags[flags != 0].astype(FLAG_DTYPE)
     return Counter({flag: np.count_nonzero(flags & flag.value) for flag in Flag})

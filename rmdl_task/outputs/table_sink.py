@@ -11,6 +11,7 @@ from astropy.table import Column, Table
 from ..analysis.limits import LIMITS
 from ..analysis.results import Results, Timings
 from ..faraday.band import MIN_CHANNELS, SPREADS_PER_RESOLUTION
+from ..faraday.flags import FLAG_DTYPE
 from ..inputs.polspectra import DETAILS
 from ..inputs.source import Tile
 from ..inputs.tables import TableSource
@@ -149,7 +150,7 @@ class TableSink(FileSink):
         self.write_components([components := found.pop("components")], source.unit, {})
         table = Table({"name": list(map(ascii_text, source.names)), **found}, units=units)
         table.update(self._own_band_columns())
-        table["flags"] |= np.asarray(source.details.get("extraction_flags", 0), np.int16)
+        table["flags"] |= np.asarray(source.details.get("extraction_flags", 0), FLAG_DTYPE)
         for name in filter(source.details.__contains__, _SHOWN_DETAILS):
             table[name] = Column(source.details[name], unit=DETAILS[name][1] or None)
         fits.HDUList([fits.PrimaryHDU(header=delivery.history), fits.table_to_hdu(table)]).writeto(

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...faraday.fitting.instrument import Instrument
+from ...faraday.flags import FLAG_DTYPE
 from ...faraday.sampling.sampler import Effort
 from ...networks.device import batch_size, in_batches
 from ..batch import Batch
@@ -41,7 +42,7 @@ class QUFitStage(Stage):
         return in_batches(lambda places: self._fit(part.take(places), batch, results), len(part), self._size)
 
     def run(self, batch: Batch, detections: list[Detections], results: Results) -> None:
-        results.everywhere["qufit_flags"] = np.zeros(len(batch), np.int16)
+        results.everywhere["qufit_flags"] = np.zeros(len(batch), FLAG_DTYPE)
         parts = [rows for part in detections for piece in self._pieces(part, batch, results) for rows in piece]
         rows = np.concatenate([np.zeros(0, table_dtype(self.fitter.choices)), *parts])
         results.qufit = rows[np.argsort(rows["x"], kind="stable")]
