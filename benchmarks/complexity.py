@@ -18,11 +18,11 @@ import torch
 from rmdl_task.faraday.fitting.instrument import Instrument
 from rmdl_task.faraday.fitting.least_squares import minimise
 from rmdl_task.faraday.fitting.thin_fit import fit_thin
-from rmdl_task.faraday.models import THIN
 from rmdl_task.faraday.response import Response
 from rmdl_task.faraday.simulate.sources import Draw
 from rmdl_task.faraday.spectra import Spectra
 from rmdl_task.faraday.telescopes import POSSUM_EARLY
+from rmdl_task.faraday.terms import THIN
 from rmdl_task.networks.cnn import fast, paper
 from rmdl_task.networks.cnn.network import Inception
 from rmdl_task.networks.device import choose_device

@@ -7,8 +7,8 @@ from signals import CPU, C, whiten
 
 from rmdl_task.faraday.batched import scaled
 from rmdl_task.faraday.fitting.instrument import Instrument
-from rmdl_task.faraday.models import SCREEN, TERMS
 from rmdl_task.faraday.telescopes import MGCLS, POSSUM
+from rmdl_task.faraday.terms import SCREEN, TERMS
 
 each_term = pytest.mark.parametrize("term", TERMS.values(), ids=TERMS)
 VARIANCE = torch.tensor([[0.02]])

@@ -23,11 +23,11 @@ from rmdl_task.analysis.qu_fitting.repeatable import in_float64
 from rmdl_task.analysis.qu_fitting.table import QUFlag
 from rmdl_task.analysis.stages.qufit import QUFitStage
 from rmdl_task.faraday.band import Band
-from rmdl_task.faraday.models import PROFILES
 from rmdl_task.faraday.sampling import sampler
 from rmdl_task.faraday.sampling.likelihood import Likelihood
 from rmdl_task.faraday.sampling.model import RM_TOOLS_MODELS, QUModel
 from rmdl_task.faraday.telescopes import MGCLS, POSSUM, even_band
+from rmdl_task.faraday.terms import PROFILES
 from rmdl_task.outputs import posterior_view
 
 PRIORS = {"phi_max": 150, "qufit_max_width": 40}

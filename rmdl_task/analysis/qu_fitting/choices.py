@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ...errors import InputError
 from ...faraday.band import Band
-from ...faraday.models import PROFILES
-from ...faraday.models.profile import WIDTHS, Profile
 from ...faraday.sampling.model import RM_TOOLS_MODELS, QUModel
+from ...faraday.terms import PROFILES
+from ...faraday.terms.profile import WIDTHS, Profile
 from ...parset.options import Settings
 
 Envelope = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -11,10 +11,10 @@ from ...faraday.fitting.instrument import Instrument
 from ...faraday.fitting.measure import Components
 from ...faraday.fitting.scores import POOR_FIT_SIGMA
 from ...faraday.flags import Flag
-from ...faraday.models import SLAB, TERMS, THIN
 from ...faraday.operator import FaradayOperator
 from ...faraday.spectra import Spectra
 from ...faraday.stokes_i import TotalIntensity
+from ...faraday.terms import SLAB, TERMS, THIN
 from ...networks.store import load_stage_model
 from ...networks.unet import fast, paper
 from ...networks.unet.cubes import model_spectrum, restored_size

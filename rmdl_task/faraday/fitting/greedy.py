@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from ..models import SCREEN
-from ..models.source_model import SourceModel
 from ..spectra import Spectra
+from ..terms import SCREEN
 from .instrument import Instrument
 from .least_squares import Fit, minimise
+from .source_model import SourceModel
 
 
 def fit_screen(instrument: Instrument, spectra: Spectra, thin: Fit) -> Fit:

@@ -10,12 +10,12 @@ from ..band import SPREADS_PER_RESOLUTION, Band
 from ..batched import times_i
 from ..binning import BINS, BinnedResponse, Binning
 from ..fft_search import depth_search
-from ..models import Term
-from ..models.source_model import SourceModel
-from ..models.term import Limits
 from ..response import Response
 from ..search import DepthSearch, Peak
 from ..spectra import Spectra
+from ..terms import Term
+from ..terms.term import Limits
+from .source_model import SourceModel
 
 # The networks see 4 resolutions to either side of the peak. Changing these needs new weights.
 WINDOW_CELLS = 40

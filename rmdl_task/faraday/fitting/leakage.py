@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..batched import diagonal, inner, take, where
-from ..models import THIN
 from ..spectra import Spectra
 from ..stokes_i import TotalIntensity
+from ..terms import THIN
 from .greedy import fit_screen
 from .instrument import CLOSE, TRIAL_SHARE_APART, TRIAL_SHARE_CLOSE, WIDTH_CHI2, Instrument
 from .least_squares import covariance, minimise

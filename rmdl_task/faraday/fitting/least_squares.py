@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ..batched import PerPixel, complement, diagonal, eliminate, gram, inverse, power, scaled, where, without_common
-from ..models.source_model import SourceModel
-from ..models.term import Derivatives
 from ..replay import launch_bound, replay
 from ..spectra import USUAL_INDEX_SCATTER, Spectra
+from ..terms.term import Derivatives
+from .source_model import SourceModel
 
 _MAX_DEPTH_STEP = 0.5  # resolutions; a longer step could leave the main lobe
 # In a blend, each component is expected to be about as bright as the whole spectrum, or fainter.

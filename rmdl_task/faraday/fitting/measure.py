@@ -8,13 +8,13 @@ from torch.nn import functional
 
 from ..band import FWHM_PER_SIGMA
 from ..batched import PerPixel, diagonal, joined
-from ..models import TERMS
-from ..models.source_model import SourceModel
 from ..noise.outliers import misfit_sigma
 from ..spectra import Spectra
+from ..terms import TERMS
 from .leakage import APART, mirror_images, set_aside
 from .least_squares import Fit, covariance
 from .scores import excess_variance, goodness
+from .source_model import SourceModel
 
 MAX_COMPONENTS = 5  # as in Gustafsson et al. (2024)
 NOISE_BIAS = 2.3  # George et al. (2012), as in RM-Tools

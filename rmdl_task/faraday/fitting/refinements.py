@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..models import SCREEN, SLAB, TERMS
-from ..models.source_model import SourceModel
 from ..spectra import Spectra
+from ..terms import SCREEN, SLAB, TERMS
 from .instrument import WIDTH_CHI2, Instrument
 from .least_squares import Fit
+from .source_model import SourceModel
 
 # A model, its starting parameters, and in which pixels it is worth a try.
 Trial = tuple[SourceModel, Tensor, Tensor]

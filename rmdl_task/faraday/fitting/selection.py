@@ -8,14 +8,14 @@ from torch import Tensor
 
 from ..band import FWHM_PER_SIGMA
 from ..batched import where
-from ..models import SCREEN, THIN
-from ..models.source_model import SourceModel
 from ..search import Peak
 from ..spectra import Spectra
+from ..terms import SCREEN, THIN
 from .instrument import CLOSE, NEAR, TRIAL_SHARE_APART, TRIAL_SHARE_CLOSE, WIDTH_CHI2, Instrument
 from .least_squares import Fit
 from .measure import Components, measure, screen_dispersion
 from .scores import excess_variance, misfit
+from .source_model import SourceModel
 from .unresolved import blend_variance
 
 _INDEX_CHI2 = 6.6  # the price of each further index, which noise pays in 1% of spectra

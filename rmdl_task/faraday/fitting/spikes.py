@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..batched import power, take, where
-from ..models import SCREEN
 from ..noise.outliers import FALSE_OUTLIER_RATE, isolated_outliers, misfit_sigma, outlier_chi2, typical_variance
 from ..spectra import Spectra
+from ..terms import SCREEN
 from .greedy import fit_screen, with_screen_at
 from .instrument import ENOUGH_CHANNELS, WIDTH_CHI2, Instrument
 from .least_squares import Fit, minimise

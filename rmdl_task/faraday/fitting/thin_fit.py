@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ..batched import PerPixel, power, take, where
 from ..binning import too_coarse
-from ..models import THIN
 from ..search import Peak
 from ..spectra import Spectra
+from ..terms import THIN
 from .instrument import Instrument
 from .least_squares import Fit, minimise, on_channels
 from .scores import misfit

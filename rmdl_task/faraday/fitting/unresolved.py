@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ..band import TYPICAL_INDEX
 from ..batched import power, scaled
-from ..models import THIN
 from ..spectra import USUAL_INDEX_SCATTER, Spectra
+from ..terms import THIN
 from .instrument import Instrument
 from .least_squares import Fit, minimise
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from scipy import special
 
-from ..models.profile import WIDTHS
+from ..terms.profile import WIDTHS
 from .model import QUModel, Values
 from .sampler import Posterior
 

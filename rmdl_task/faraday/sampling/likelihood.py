@@ -16,8 +16,8 @@ from torch.nn import functional
 
 from ..band import TYPICAL_INDEX
 from ..batched import inner, power, times, where, without_common
-from ..models import THIN
 from ..spectra import Spectra
+from ..terms import THIN
 from .amplitudes import RIDGE, Amplitudes
 from .channels import ERROR_SIGMA, Channels, on_nodes
 from .model import QUModel, Values

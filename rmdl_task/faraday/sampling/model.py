@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...errors import InputError
-from ..models import PROFILES, SCREEN, Profile
+from ..terms import PROFILES, SCREEN, Profile
 
 MAX_TERMS = 3
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..band import SPEED_OF_LIGHT_M_S, Band
-from ..models import SCREEN, TERMS
+from ..terms import SCREEN, TERMS
 
 # The terms that are fitted, and two profiles that are not: a one-sided exponential, with its tail on the side of the
 # dispersion's sign, and a screen of a few cells within the beam, at Gaussian depths.

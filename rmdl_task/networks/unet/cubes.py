@@ -6,7 +6,7 @@ from torch import Tensor
 from ...faraday.band import FWHM_PER_SIGMA
 from ...faraday.batched import where
 from ...faraday.fitting.measure import Components
-from ...faraday.models import TERMS
+from ...faraday.terms import TERMS
 
 
 def model_spectrum(found: Components, depths_radm2: Tensor, lambda0_sq_m2: Tensor | float) -> Tensor:

@@ -14,8 +14,8 @@ from ...faraday.fitting.least_squares import Fit, minimise, on_channels
 from ...faraday.fitting.measure import MAX_COMPONENTS, Components
 from ...faraday.fitting.scores import goodness, misfit, ripple_floor
 from ...faraday.fitting.selection import Selection
+from ...faraday.fitting.source_model import SourceModel
 from ...faraday.fitting.thin_fit import BinnedFit, ThinFit
-from ...faraday.models.source_model import SourceModel
 from ...faraday.noise.outliers import misfit_sigma
 from ...faraday.search import Peak
 from ...faraday.spectra import Spectra

@@ -8,9 +8,9 @@ from ...faraday.batched import power, where
 from ...faraday.fitting.instrument import Instrument
 from ...faraday.fitting.least_squares import Fit
 from ...faraday.fitting.measure import MAX_COMPONENTS, Components, measure
-from ...faraday.models import SCREEN
 from ...faraday.operator import FaradayOperator, unwhiten
 from ...faraday.spectra import Spectra
+from ...faraday.terms import SCREEN
 from ..device import predict
 
 KIND = "paper U-Net"

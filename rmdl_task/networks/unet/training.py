@@ -11,9 +11,9 @@ from ...faraday.fitting.instrument import CELLS_PER_RESOLUTION, WINDOW_CELLS, In
 from ...faraday.fitting.least_squares import evaluate
 from ...faraday.fitting.measure import MAX_COMPONENTS
 from ...faraday.fitting.thin_fit import ThinFit
-from ...faraday.models import SCREEN
 from ...faraday.simulate.population import Population, simulate
 from ...faraday.simulate.sources import Draw
+from ...faraday.terms import SCREEN
 from ..layers import with_context
 from ..model_file import Trained
 from ..prior_examples import PriorTask, in_one_band

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from ...faraday.band import SPEED_OF_LIGHT_M_S, Band
 from ...faraday.flags import MEANINGS, Flag
-from ...faraday.models import TERMS
+from ...faraday.terms import TERMS
 from ..views import SpectrumView
 from .saving import DEPTH_LABEL, DIRTY, LAMBDA_SQ_LABEL, RMCLEAN, UNET, Gallery, flux_scale, new_figure
 

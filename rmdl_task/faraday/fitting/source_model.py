@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ..batched import joined
 from ..spectra import Spectra
-from .term import Derivatives, Limits, Term
+from ..terms.term import Derivatives, Limits, Term
 
 _MAX_INDEX = 12.0  # far beyond any source, so that a thin fit to a depolarised one can still converge
 _OWN_INDEX_SPREAD = 1.2  # at the least: cores and lobes lie within it of their sum's index
