@@ -111,6 +111,12 @@
         <any type="variant" />
         <value type="string" />
       </param>
+      <param type="any" name="band_edges">
+        <shortdescription>Frequencies that part bands which were calibrated apart; each band gets its own angle and flux scale</shortdescription>
+        <description>Frequencies that part bands which were calibrated apart; each band gets its own angle and flux scale (Hz). Default: one band.</description>
+        <any type="variant" />
+        <value type="string" />
+      </param>
       <param type="any" name="stages">
         <shortdescription>Any of synthesis, rmclean, unet, cnn, qufit and pool; rmclean implies synthesis, and pool unet</shortdescription>
         <description>Any of synthesis, rmclean, unet, cnn, qufit and pool; rmclean implies synthesis, and pool unet. Default: [synthesis, rmclean, unet, cnn].</description>
@@ -136,8 +142,8 @@
         <value type="string" />
       </param>
       <param type="double" name="leakage_window">
-        <shortdescription>U-Net components nearer to RM 0 than this are taken as instrumental leakage</shortdescription>
-        <description>U-Net components nearer to RM 0 than this are taken as instrumental leakage (rad/m2). Default: 0.</description>
+        <shortdescription>Components nearer to RM 0 than this are taken as instrumental leakage, by unet, qufit and pool</shortdescription>
+        <description>Components nearer to RM 0 than this are taken as instrumental leakage, by unet, qufit and pool (rad/m2). Default: 0.</description>
         <value type="double">0.0</value>
       </param>
       <param type="any" name="leakage_limit">
@@ -174,8 +180,8 @@
         <value type="int">1000</value>
       </param>
       <param type="any" name="qufit_models">
-        <shortdescription>Terms thin, screen, slab and internal, sums of up to three such as slab+thin, or RM-Tools names such as m11</shortdescription>
-        <description>Terms thin, screen, slab and internal, sums of up to three such as slab+thin, or RM-Tools names such as m11. Default: [thin, screen, slab, internal, thin+thin, screen+screen, thin+thin+thin].</description>
+        <shortdescription>Terms thin, screen, slab and internal, sums of up to five such as slab+thin, or RM-Tools names such as m11</shortdescription>
+        <description>Terms thin, screen, slab and internal, sums of up to five such as slab+thin, or RM-Tools names such as m11. Default: [thin, screen, slab, internal, thin+thin, screen+screen, thin+thin+thin].</description>
         <any type="variant" />
         <value type="string">thin,screen,slab,internal,thin+thin,screen+screen,thin+thin+thin</value>
       </param>
@@ -186,9 +192,9 @@
         <value type="string" />
       </param>
       <param type="string" name="qufit_index">
-        <shortdescription>tied: components follow Stokes I; free: each has its own index</shortdescription>
-        <description>tied: components follow Stokes I; free: each has its own index. Default: tied.</description>
-        <value type="string">tied</value>
+        <shortdescription>tied: components follow Stokes I; free: each has its own index; auto: tied unless the data ask for another</shortdescription>
+        <description>tied: components follow Stokes I; free: each has its own index; auto: tied unless the data ask for another. Default: auto.</description>
+        <value type="string">auto</value>
       </param>
       <param type="any" name="qufit_samples">
         <shortdescription>Where to save posterior samples, given as plot_positions are</shortdescription>

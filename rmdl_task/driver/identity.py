@@ -22,7 +22,6 @@ _INPUT_KEYS = (
     "apertures",
 )
 _FILE_OR_VALUE_KEYS = ("galactic_rm", "leakage_q", "leakage_u", "ionosphere")
-_LATER_KEYS = ("smooth_beam", "apertures", "redshift")  # a run from before they came is the same as one without them
 _HASHED_BYTES = 500_000_000
 
 
@@ -63,5 +62,4 @@ def stamps(paths: list[Path]) -> list[str]:
 
 def fingerprint(settings: Settings, inputs: list[str], ignored: tuple[str, ...] = ()) -> str:
     values = [(key, getattr(settings, key)) for key in OPTIONS if key not in (*PRACTICAL_KEYS, *ignored)]
-    values = [(key, value) for key, value in values if value is not None or key not in _LATER_KEYS]
     return hashlib.sha256(ascii([VERSION, values, inputs]).encode()).hexdigest()

@@ -88,6 +88,8 @@ def stimela_cab() -> str:
         dtype = (
             "List[int]"
             if option.name == "region"
+            else "List[float]"
+            if option.name == "band_edges"
             else "Union[str, float]"
             if option.name in _NUMBER_OR_TEXT
             else types.get(option.kind, option.kind)

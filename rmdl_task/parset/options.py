@@ -131,6 +131,14 @@ class Settings:
         "The RM of the ionosphere, or a FRion prediction file; it is removed after the leakage",
         unit="rad/m2",
     )
+    band_edges: tuple[float, ...] | None = _corrections(
+        None,
+        "list",
+        values.frequencies_hz,
+        "Frequencies that part bands which were calibrated apart; each band gets its own angle and flux scale",
+        unit="Hz",
+        unset="one band",
+    )
 
     stages: tuple[str, ...] = _search(
         values.DEFAULT_STAGES,
@@ -165,7 +173,7 @@ class Settings:
         0.0,
         "float",
         number(0, 1e6, True),
-        "U-Net components nearer to RM 0 than this are taken as instrumental leakage",
+        "Components nearer to RM 0 than this are taken as instrumental leakage, by unet, qufit and pool",
         unit="rad/m2",
     )
     leakage_limit: float | None = _search(
@@ -196,13 +204,16 @@ class Settings:
         values.QUFIT_MODELS,
         "list",
         values.qufit_models,
-        "Terms thin, screen, slab and internal, sums of up to three such as slab+thin, or RM-Tools names such as m11",
+        "Terms thin, screen, slab and internal, sums of up to five such as slab+thin, or RM-Tools names such as m11",
     )
     qufit_max_width: float | None = _qufit(
         None, "float", number(0, 1e6), "The top of the prior on sigma and delta", unit="rad/m2", unset="from the band"
     )
     qufit_index: str = _qufit(
-        "tied", "text", choice("tied", "free"), "tied: components follow Stokes I; free: each has its own index"
+        "auto",
+        "text",
+        choice("auto", "tied", "free"),
+        "tied: components follow Stokes I; free: each has its own index; auto: tied unless the data ask for another",
     )
     qufit_samples: tuple[str, ...] | None = _qufit(
         None, "list", values.items, "Where to save posterior samples, given as plot_positions are", unset="nowhere"

@@ -130,6 +130,13 @@ def qufit_models(text: str) -> tuple[str, ...]:
     return names
 
 
+def frequencies_hz(text: str) -> tuple[float, ...]:
+    found = sorted(set(map(as_float, _words(text))))
+    if not found or not all(1e6 <= hz <= 1e13 for hz in found):
+        raise ValueError("one or more frequencies in Hz, such as [1.5e9, 4e9]")
+    return tuple(found)
+
+
 def box(text: str) -> tuple[int, ...]:
     corners = [as_float(word) for word in _words(text)]
     whole = len(corners) == 4 and all(corner >= 0 and corner.is_integer() for corner in corners)

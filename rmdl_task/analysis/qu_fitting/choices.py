@@ -51,7 +51,11 @@ def choose(settings: Settings, band: Band) -> QUChoices:
     max_width = settings.qufit_max_width or float(f"{math.pi / band.lambda_sq_m2.min():.3g}")
     models: dict[str, QUModel] = {}
     for name in settings.qufit_models:
-        model = replace(QUModel.named(name), index=settings.qufit_index, max_width=max_width / band.resolution_radm2)
+        model = replace(
+            QUModel.named(name),
+            index=settings.qufit_index.replace("auto", "tied"),
+            max_width=max_width / band.resolution_radm2,
+        )
         if same := [other for other in models if models[other] == model]:
             raise InputError(f"qufit_models has {same[0]} and {name}, which are one model. Leave one out.")
         models[name] = model
