@@ -12,6 +12,7 @@ import time
 
 import torch
 from lit_spectra import lit_spectra
+from rmdl_task.networks.unet.fast import deconvolve
 
 from rmdl_task.faraday.fitting.instrument import Instrument
 from rmdl_task.faraday.fitting.thin_fit import beyond_range, fit_thin
@@ -23,7 +24,6 @@ from rmdl_task.networks.cnn.network import Inception
 from rmdl_task.networks.device import choose_device, use_full_precision
 from rmdl_task.networks.model_file import SHIPPED, load_model
 from rmdl_task.networks.unet import proposals
-from rmdl_task.networks.unet.fast import deconvolve
 from rmdl_task.networks.unet.network import UNet
 
 

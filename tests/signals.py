@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from rmdl_task.networks.unet.fast import deconvolve
 
 from rmdl_task.faraday.fitting.instrument import Instrument
 from rmdl_task.faraday.fitting.thin_fit import fit_thin
@@ -11,7 +12,6 @@ from rmdl_task.networks.cnn import fast as fast_cnn
 from rmdl_task.networks.cnn.network import Inception
 from rmdl_task.networks.model_file import SHIPPED, load_model
 from rmdl_task.networks.unet import proposals
-from rmdl_task.networks.unet.fast import deconvolve
 from rmdl_task.networks.unet.network import UNet
 
 C = 299_792_458.0

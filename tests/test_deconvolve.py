@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from rmdl_task.networks.unet.fast import deconvolve
 from signals import CPU, angle_offset, component, components, first_look, noise, observed, whiten
 
 from rmdl_task.faraday.band import depth_axis_radm2
@@ -8,7 +9,6 @@ from rmdl_task.faraday.fitting.instrument import Instrument
 from rmdl_task.faraday.operator import FaradayOperator
 from rmdl_task.faraday.telescopes import MGCLS, VLA_S, even_band
 from rmdl_task.networks.unet import paper
-from rmdl_task.networks.unet.fast import deconvolve
 from rmdl_task.networks.unet.network import UNet
 
 BANDS = {"mgcls": MGCLS, "lofar": even_band(120e6, 168e6, 120), "vla_s": VLA_S, "eight": even_band(1e9, 2e9, 8)}

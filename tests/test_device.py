@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from rmdl_task.networks.unet.fast import deconvolve
 from signals import CPU, classes, cnn, component, components, first_look, observed, unet, whiten
 
 from rmdl_task import InputError
@@ -24,7 +25,6 @@ from rmdl_task.networks.training import Schedule, train
 from rmdl_task.networks.unet import paper, paper_training
 from rmdl_task.networks.unet import training as unet_training
 from rmdl_task.networks.unet.cubes import model_spectrum, restored_size
-from rmdl_task.networks.unet.fast import deconvolve
 
 CUDA = torch.device("cuda")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")

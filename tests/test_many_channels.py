@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from rmdl_task.networks.unet.fast import deconvolve
 from signals import CPU, component, components, first_look, noise, observed, unet, whiten
 
 from rmdl_task.faraday.band import Band
@@ -11,7 +12,6 @@ from rmdl_task.faraday.fitting.instrument import Instrument
 from rmdl_task.faraday.fitting.thin_fit import fit_thin
 from rmdl_task.faraday.search import MatrixSearch
 from rmdl_task.faraday.telescopes import LOFAR_HBA, POSSUM, even_band
-from rmdl_task.networks.unet.fast import deconvolve
 
 WIDE = even_band(1e9, 3e9, 200)
 GAPPED = Band.of(np.delete(POSSUM.freq_hz, np.s_[60:150]), 1e6)

@@ -15,11 +15,11 @@ import torch
 from astropy.io import fits
 from astropy.table import Table
 from qu_truth import covered, fitted, fraction, ln_evidence, ln_evidence_on_grid, prior_draws, stokes_i
+from rmdl_task.analysis.qu_fitting.repeatable import in_float64
 from signals import angle_offset, noise, whiten
 
 import rmdl_task
 from rmdl_task import InputError, cli
-from rmdl_task.analysis.qu_fitting.repeatable import in_float64
 from rmdl_task.analysis.qu_fitting.table import QUFlag
 from rmdl_task.analysis.stages.qufit import QUFitStage
 from rmdl_task.faraday.band import Band

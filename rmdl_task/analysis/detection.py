@@ -1,6 +1,7 @@
-"""Detection: the maps that every spectrum gets, and the thin fit from which the stages start."""
+"""Detection: the maps that every spectrum gets, and the fit of sky and instrument that the stages read."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -8,14 +9,18 @@ import torch
 from ..faraday.band import MIN_CHANNELS
 from ..faraday.batched import PerPixel, where
 from ..faraday.binning import BINS
-from ..faraday.fitting.cleaning import Cleaned, clean
+from ..faraday.fitting.explain import explain
+from ..faraday.fitting.explainer import Explainer
+from ..faraday.fitting.explanation import Explanation
 from ..faraday.fitting.instrument import ENOUGH_CHANNELS, Instrument
-from ..faraday.fitting.thin_fit import ThinFit, beyond_range
+from ..faraday.fitting.thin_fit import beyond_range
 from ..faraday.flags import Flag
 from ..faraday.spectra import Spectra
-from ..faraday.stokes_i import TotalIntensity
+from ..faraday.terms import INSTRUMENT_TERMS, LEAKAGE
 from ..networks.device import batch_size, choose_device, in_batches
-from .batch import Batch
+from ..networks.store import load_stage_model
+from ..networks.unet.proposals import propose
+from .batch import Batch, on_device
 from .results import Results, all_on_host, on_host
 from .setup import Setup
 
@@ -32,25 +37,35 @@ class Detections(PerPixel):
     """Some of a batch's detected spectra, on the device."""
 
     place: torch.Tensor  # in `Results.detected`
-    thin: ThinFit
-    total: TotalIntensity | None
-    leakage_term: torch.Tensor  # as in `Cleaned`
+    found: Explanation
 
     def __len__(self) -> int:
         return len(self.place)
 
     def as_observed(self, batch: Batch, results: Results) -> Spectra:
         """For the `paper` networks, which are trained on plain spectra: with only the rejected channels taken out."""
-        fitted = self.thin.spectra
+        fitted = self.found.thin.spectra
         spectra = batch.take(results.detected[on_host(self.place)]).whitened(fitted.response)
         spectra = replace(spectra.without_channels(fitted.weight == 0), index_prior=fitted.index_prior)
-        return spectra.at_depth(self.thin.depth)
+        return spectra.at_depth(self.found.thin.depth)
 
 
 class Detector:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.device = setup, choose_device(setup.device)
-        self.instrument = Instrument(setup.band, setup.phi_max_radm2, self.device, setup.instrumental_rm_radm2)
+        self.instrument = Instrument(
+            setup.band,
+            setup.phi_max_radm2,
+            self.device,
+            setup.instrumental_rm_radm2,
+            setup.leakage_limit,
+            setup.band_edges_hz,
+        )
+        proposer = None
+        if "unet" in setup.models and setup.presets["unet"] == "fast":
+            network = load_stage_model(setup.models["unet"], "unet", "fast", self.device).network
+            proposer = partial(propose, network, self.instrument)
+        self.explainer = Explainer(self.instrument, proposer, setup.leakage_window_radm2)
         self._noise_at_zero = self.instrument.response.variance_at_zero**0.5
         channels, dense = len(setup.band), setup.write_cubes or setup.presets["unet"] == "paper"
         fitted = BINS if self.instrument.binning else channels
@@ -86,48 +101,64 @@ class Detector:
         maps = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         return Results(batch.row, maps, np.flatnonzero(maps["snr"] >= self.setup.threshold))
 
-    def cleaned(self, batch: Batch) -> list[Cleaned]:
-        """These spectra under the measurement model. Each part's `pixel` is a place in the batch."""
+    def explained(self, batch: Batch) -> list[Explanation]:
+        """The sky and the instrument terms of these spectra. Each part's `pixel` is a place in the batch."""
 
-        def parts(places: slice) -> list[Cleaned]:
+        def parts(places: slice) -> list[Explanation]:
             some = batch.take(places)
-            spectra, stokes_i = some.whitened(self.instrument.response), some.stokes_i(self.device)
-            found = clean(self.instrument, spectra, stokes_i, self.setup.leakage_limit)
+            found = explain(self.explainer, some.whitened(self.instrument.response), some.stokes_i(self.device))
             return [replace(part, pixel=part.pixel + places.start) for part in found]
 
         return [part for found in in_batches(parts, len(batch), self.batch_size) for part in found]
 
-    def _record(self, part: Cleaned, results: Results) -> None:
-        """Puts what the cleaning found in the maps of every spectrum."""
-        wanted = {"places": part.pixel, "rejected": part.rejected_channel, "snr": part.snr}
-        places, rejected, snr = all_on_host(wanted).values()
-        thin, flags = part.thin, {Flag.OUTLIER: part.rejected_channel >= 0}
-        maps, rows = results.everywhere, results.detected[places]
-        maps["snr"][rows] = np.where(np.isnan(snr), maps["snr"][rows], snr)
-        results.store(rows, {"outlier_freq": np.where(rejected >= 0, self.setup.band.freq_hz[rejected], np.nan)})
-        source = ~(part.snr < self.setup.threshold)
-        found = {Flag.BEYOND_RANGE: beyond_range(self.instrument, thin), Flag.AMBIGUOUS_RM: thin.ambiguous}
-        if part.total is not None:
-            found |= {
-                Flag.FAINT_STOKES_I: part.total.flux.isnan(),
-                Flag.POOR_STOKES_I: part.total.poor | part.total.confused,
+    def _leakage_frac(self, part: Explanation) -> torch.Tensor:
+        """(pixel): the share of Stokes I in the leakage term, or else in a component that could be leakage; or NaN."""
+        assert part.total is not None
+        share = part.components.pol_int.where(part.could_be_leakage, 0).amax(0) / part.total.flux
+        if (accepted := part.has(LEAKAGE.name)).any():
+            amplitude = part.instrument_signal(self.instrument)[0][LEAKAGE.name]
+            share = torch.where(accepted, LEAKAGE.share(part.thin.spectra, amplitude).abs(), share)
+        return share.where(share > 0, torch.nan)
+
+    def _record(self, part: Explanation, results: Results) -> None:
+        """Puts what the fit found of the instrument, and the S/N that follows, in the maps of every spectrum."""
+        thin, choice, total, places = part.thin, part.choice, part.total, on_host(part.pixel)
+        rows, maps = results.detected[places], {"outlier_freq": torch.full_like(thin.snr, torch.nan)}
+        # The search is made again where channels were rejected or Stokes I is the template.
+        searched = torch.zeros_like(thin.ambiguous) if total is None else total.is_template
+        snr = thin.peak_snr
+        if choice is not None:
+            spiked, worst = choice.rejected.any(0), (choice.plain.data.square().sum(0) * choice.rejected).argmax(0)
+            maps["outlier_freq"] = snr.new_tensor(self.setup.band.freq_hz)[worst].where(spiked, torch.nan)
+            searched, snr = searched | spiked, snr * choice.scatter.sqrt()
+        maps["snr"] = snr.where(searched, on_device(results.everywhere["snr"][rows], self.device))
+        source = maps["snr"] >= self.setup.threshold
+        flags = {Flag.BEYOND_RANGE: beyond_range(self.instrument, thin), Flag.AMBIGUOUS_RM: thin.ambiguous}
+        if total is not None:
+            maps["leakage_frac"] = self._leakage_frac(part).where(source, torch.nan)
+            flags |= {
+                Flag.FAINT_STOKES_I: total.flux.isnan(),
+                Flag.POOR_STOKES_I: total.poor | total.confused,
+                Flag.LEAKAGE: maps["leakage_frac"].isfinite(),
+                Flag.STOKES_I_TEMPLATE: total.is_template,
             }
-            found |= {Flag.LEAKAGE: part.leakage_frac.isfinite(), Flag.STOKES_I_TEMPLATE: part.total.is_template}
-            results.store(rows, {"leakage_frac": part.leakage_frac.where(source, torch.nan)})
-        results.flag(places, flags | {flag: mask & source for flag, mask in found.items()})
+        results.store(rows, maps)
+        results.flag(places, {flag: mask & source for flag, mask in flags.items()})
+        for name, term in INSTRUMENT_TERMS.items() if choice is not None else ():
+            results.flag(places, {term.flag: part.has(name) & (source | term.rejects_channels)})
 
     def fit(self, batch: Batch, results: Results) -> list[Detections]:
-        """The thin fits of the detected spectra, in parts that suit the device.
+        """The explanations of the detected spectra, in parts that suit the device.
 
         It sets their flags in `results`, and drops from `results.detected` those that were no more than a spike.
         """
-        parts = self.cleaned(batch.take(results.detected))
+        parts = self.explained(batch.take(results.detected))
         for part in parts:
             self._record(part, results)
         kept = results.everywhere["snr"][results.detected] >= self.setup.threshold
         results.detected = results.detected[kept]
         place = torch.from_numpy(np.where(kept, kept.cumsum() - 1, -1)).to(self.device)
-        found = [Detections(place[part.pixel], part.thin, part.total, part.leakage_term) for part in parts]
+        found = [Detections(place[part.pixel], part) for part in parts]
         if not kept.all():
             found = [part.take(where(part.place >= 0)) for part in found]
         return [part for part in found if len(part)]

@@ -42,7 +42,7 @@ class Recipe:
 
     def _finish(self, batch: Batch, results: Results, seconds: Timings) -> Results:
         with _FITTING if self.detector.device.type == "cuda" and len(results.detected) else nullcontext():
-            with seconds.of("thin fit"):
+            with seconds.of("fit"):
                 detections = self.detector.fit(batch, results)
             for name, stage in self.stages.items():
                 with seconds.of(name):

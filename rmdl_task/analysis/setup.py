@@ -39,6 +39,7 @@ class Setup:
     extras: tuple[str, ...] = ()  # dear products that only some sinks want
     models: dict[str, Path] = field(default_factory=dict)
     instrumental_rm_radm2: float = 0.0  # where leakage lies once the ionosphere is removed
+    band_edges_hz: tuple[float, ...] = ()
     batch_bytes: int = 500_000_000
     spectra_in_memory: int = 2**15  # how many a worker may hold at once
     redshift: float | None = None
@@ -104,6 +105,7 @@ def resolve(settings: Settings, band: Band) -> Setup:
         cnn_spectral_index=settings.cnn_spectral_index,
         device=settings.device,
         write_cubes=settings.write_cubes,
-        qufit=choose(settings, band) if "qufit" in settings.stages else None,
+        qufit=choose(settings, band, phi_max) if "qufit" in settings.stages else None,
+        band_edges_hz=settings.band_edges or (),
         redshift=settings.redshift,
     )

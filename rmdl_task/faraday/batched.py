@@ -75,6 +75,11 @@ def power(spectrum: Tensor) -> Tensor:
     return spectrum.square().flatten(-3, -2).sum(-2)
 
 
+def channel_power(spectrum: Tensor) -> Tensor:
+    """(channel, pixel): |Q + iU|^2 of a (2, channel, pixel) spectrum."""
+    return (spectrum[0] * spectrum[0]).addcmul_(spectrum[1], spectrum[1])
+
+
 def inner(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """The real and imaginary parts (..., pixel) of the sum over channels of conj(first) * second."""
     (a, b), (c, d) = first.unbind(-3), second.unbind(-3)
@@ -82,11 +87,17 @@ def inner(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def without_common(spectrum: Tensor, common: Tensor | None) -> Tensor:
-    """(1 - v v^H) spectrum, where v is `common` (2, channel, pixel): see `Spectra.common`."""
-    if common is None:
-        return spectrum
-    real, imag = inner(common, spectrum)
-    return spectrum - times(common, real.unsqueeze(-2), imag.unsqueeze(-2))
+    """(1 - V V^H) spectrum, where V is `common` (column, 2, channel, pixel): see `Spectra.common`."""
+    left = spectrum
+    for column in () if common is None else common:
+        real, imag = inner(column, spectrum)
+        left = left - times(column, real.unsqueeze(-2), imag.unsqueeze(-2))
+    return left
+
+
+def as_matrices(columns: Tensor) -> Tensor:
+    """Spectra (column, 2, channel, pixel) as complex128 matrices (pixel, channel, column), for `torch.linalg`."""
+    return torch.view_as_complex(columns.permute(3, 2, 0, 1).to(torch.float64, memory_format=torch.contiguous_format))
 
 
 def gram(columns: Tensor) -> Tensor:

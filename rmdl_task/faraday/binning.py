@@ -38,11 +38,11 @@ class BinnedResponse(Response):
 class Binning:
     """Bins of equal width in wavelength: one width in lambda^2 would leave single channels in the lowest."""
 
-    def __init__(self, response: Response, weight_sq: Tensor) -> None:
+    def __init__(self, response: Response, weight_sq: Tensor, bins: int = BINS) -> None:
         """`weight_sq` (channel, 1) is that of a typical pixel."""
         wavelength = (response.offset[:, 0] + response.reference).sqrt()
         place = (wavelength.max() - wavelength) / (wavelength.max() - wavelength.min())
-        number = (place * BINS).long().clamp_max(BINS - 1)
+        number = (place * bins).long().clamp_max(bins - 1)
         self.member = (number.unique()[:, None] == number).float()
         self._centre = self.member @ response.offset / self.member.sum(1, keepdim=True)
         within = response.offset - self.member.T @ self._centre
@@ -94,7 +94,7 @@ class Binning:
             response=response,
             data=project(spectra.data),
             weight=power * scale * (-TYPICAL_INDEX * response.log_freq).exp(),
-            common=None if spectra.common is None else project(spectra.common),
+            common=None if spectra.common is None else torch.stack([project(column) for column in spectra.common]),
             inflation=None,
         )
 

@@ -23,6 +23,7 @@ class Flag(IntFlag):
     STOKES_I_TEMPLATE = 4096
     EDGE = 8192
     BLENDED = 16384
+    RIPPLE = 32768
 
 
 MEANINGS = {
@@ -31,7 +32,7 @@ MEANINGS = {
     Flag.POOR_FIT: "U-Net chi^2 is over 4 sigma too high",
     Flag.BEYOND_RANGE: "RM beyond phi_max, or a sidelobe of one",
     Flag.AMBIGUOUS_RM: "a distant RM fits almost as well",
-    Flag.LEAKAGE: "a component is, or could be, leakage",
+    Flag.LEAKAGE: "leakage or a mirror image is, or may be, there",
     Flag.FAINT_STOKES_I: "I under S/N 5: no fraction, index free",
     Flag.POOR_STOKES_I: "I is no smooth power law, or is below P",
     Flag.CNN_UNTRAINED: "outside the trained range of the CNN",
@@ -41,4 +42,5 @@ MEANINGS = {
     Flag.STOKES_I_TEMPLATE: "P follows the measured I; fluxes are band means",
     Flag.EDGE: "off the image, or 2 beams from a blank",
     Flag.BLENDED: "a neighbour within 2 beams, or extended",
+    Flag.RIPPLE: "gain errors show; the errors allow for them",
 }

@@ -13,14 +13,15 @@ import torch
 from torch import Tensor
 
 from .band import TYPICAL_INDEX, Band
-from .batched import PerPixel, times, times_i
-from .noise.covariance import ChannelCovariance
+from .batched import PerPixel, power, times
+from .noise.covariance import INDEPENDENT, ChannelCovariance
 
 _SMALLEST_TURN_RAD = 0.02  # below it float32 cannot form j1(x) / x
 _MAX_LOG_SIZE = 18.0  # keeps depolarised channels clear of denormal numbers, which are slow
 _VARIANCE_DEPTHS = 256  # at which the variance of correlated noise is tabled; it changes smoothly with depth
 # Hanning smoothing leaves almost no noise at the highest depths, but a measured correlation cannot show how little.
 _LEAST_DEPTH_VARIANCE = 0.5
+_NODE = 0.6**0.5  # of three-point Gauss-Legendre quadrature
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,11 @@ class Response(PerPixel):
     tilt_per_variance: Tensor
     bend: Tensor | None  # the second-order term of the same expansion, for a typical source
     covariance: ChannelCovariance
+    neighbour_correlation: Tensor | None = None  # (lag, channel): of the noise with that `lag` places up
     variance_by_depth: tuple[float, Tensor] | None = None  # a step, and a table from depth 0: see `depth_variance`
     instrumental_depth: float = 0.0  # of leakage and artefacts, which removing the ionosphere moves from 0
+    leakage_limit: float = 0.0  # the largest share of Stokes I that may be leakage; 0 rules out mirror images too
+    calibrated_apart: tuple[slice, ...] = ()  # the channels of each band that has its own calibration
 
     @classmethod
     def of(cls, band: Band, device: torch.device) -> "Response":
@@ -68,16 +72,36 @@ class Response(PerPixel):
         response = cls(band.resolution_radm2, reference, *shapes, band.covariance)
         return response._with_variances(band) if band.covariance.correlation else response
 
+    @classmethod
+    def monochromatic(cls, lambda_sq: Tensor, reference: float) -> "Response":
+        """Of channels without width at `lambda_sq` (channel, pixel)."""
+        zero, log_freq = torch.zeros_like(lambda_sq), -0.5 * (lambda_sq / reference).log()
+        log_depolarisation = -2 * (lambda_sq - reference) * (lambda_sq + reference)
+        shapes = (lambda_sq - reference, zero, log_freq, log_depolarisation, zero, zero, zero)
+        return cls(1.0, reference, *shapes, None, INDEPENDENT)
+
     def _with_variances(self, band: Band) -> "Response":
+        lags = enumerate(band.covariance.correlation, 1)
+        shared = np.array([np.r_[rho * band.neighbours(lag), np.zeros(lag)] for lag, rho in lags])
+        response = replace(self, neighbour_correlation=self.offset.new_tensor(shared))
         step = 4 * band.half_sensitivity_radm2 / band.resolution_radm2 / _VARIANCE_DEPTHS
         depths = step * torch.arange(_VARIANCE_DEPTHS, device=self.offset.device)
         shape = self.template(depths, self.offset.new_tensor(band.inverse_variance[:, None] ** 0.5))
+        return replace(response, variance_by_depth=(step, response.variance_along(shape)))
+
+    def variance_along(self, spectra: Tensor) -> Tensor:
+        """(..., pixel): of the noise along spectra (..., 2, channel, pixel), over that for independent channels."""
+        if self.neighbour_correlation is None:
+            return torch.ones_like(spectra[..., 0, 0, :])
         shared = sum(
-            2 * rho * shape.new_tensor(band.neighbours(lag)) @ (shape[:, lag:] * shape[:, :-lag]).sum(0)
-            for lag, rho in enumerate(band.covariance.correlation, 1)
+            2 * rho[:-lag] @ (spectra[..., lag:, :] * spectra[..., :-lag, :]).sum(-3)
+            for lag, rho in enumerate(self.neighbour_correlation, 1)
         )
-        variances = (1 + shared / shape.square().sum((0, 1))).clamp_min(_LEAST_DEPTH_VARIANCE)
-        return replace(self, variance_by_depth=(step, variances))
+        return (1 + shared / power(spectra).clamp_min(1e-20)).clamp_min(_LEAST_DEPTH_VARIANCE)
+
+    def before_depolarisation(self) -> Self:
+        """The same, but a Gaussian in depth is 1 at lambda^2 = 0 and not at lambda0^2."""
+        return replace(self, log_depolarisation=self.log_depolarisation - 2 * self.reference**2)
 
     def take(self, pixels: Tensor | slice) -> Self:
         return self
@@ -108,6 +132,36 @@ class Response(PerPixel):
         """The depth and the log of the modulus as the channels see them, which binning changes."""
         return depth, log_size
 
+    def log_screen(self, variance: Tensor) -> Tensor:
+        """The log of what a Gaussian in depth passes in each channel. `variance` broadcasts against the channels."""
+        # The mean of an exponential over a channel is above the exponential of its mean.
+        fall = self.tilt_per_variance * variance
+        return torch.addcmul(self.log_depolarisation * variance, fall, fall.clamp_min(-2), value=1 / 6)
+
+    def _centre_and_bessel(
+        self, depth: Tensor, variance: Tensor | None, index: Tensor, weight: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        """The signal at each channel's middle, its tilt, and j0, j1 and j1 / x of the turn x to the edge."""
+        index = index[:, None]
+        depth, log_size = self._from_origin(depth[:, None], self.log_freq * index)
+        depth, tilt = 2 * depth, torch.addcmul(self.tilt, self.tilt_per_index, index)
+        if variance is not None:
+            log_size = log_size + self.log_screen(variance[:, None])
+            tilt = torch.addcmul(tilt, self.tilt_per_variance, variance[:, None])
+        size = log_size.clamp(-_MAX_LOG_SIZE, _MAX_LOG_SIZE).exp() * weight
+        phase = depth * self.offset
+        centre = torch.stack([size * phase.cos(), size * phase.sin()], 1)
+
+        turn = depth * self.half_width
+        safe = turn.abs().clamp_min(_SMALLEST_TURN_RAD)
+        j0 = safe.sin() / safe
+        j1_over_turn = (j0 - safe.cos()) / safe.square()
+        return centre, tilt, j0, j1_over_turn * turn, j1_over_turn
+
+    def _thin_factor(self, j0: Tensor, j1_over_turn: Tensor) -> Tensor:
+        """The real part of a channel's average over its middle value."""
+        return j0 if self.bend is None else torch.addcmul(j0, self.bend, j0.sub(j1_over_turn, alpha=3))
+
     def gaussians(
         self, depth: Tensor, variance: Tensor | None, index: Tensor, weight: Tensor
     ) -> tuple[Tensor, Callable[[], Tensor]]:
@@ -121,23 +175,8 @@ class Response(PerPixel):
         Returns:
             Spectra and slopes are shaped (component, 2, channel, pixel).
         """
-        index = index[:, None]
-        depth, log_size = self._from_origin(depth[:, None], self.log_freq * index)
-        depth, tilt = 2 * depth, torch.addcmul(self.tilt, self.tilt_per_index, index)
-        if variance is not None:
-            log_size = torch.addcmul(log_size, self.log_depolarisation, variance[:, None])
-            tilt = torch.addcmul(tilt, self.tilt_per_variance, variance[:, None])
-        size = log_size.clamp(-_MAX_LOG_SIZE, _MAX_LOG_SIZE).exp() * weight
-        phase = depth * self.offset
-        centre = torch.stack([size * phase.cos(), size * phase.sin()], 1)
-
-        turn = depth * self.half_width
-        safe = turn.abs().clamp_min(_SMALLEST_TURN_RAD)
-        j0 = safe.sin() / safe
-        j1_over_turn = (j0 - safe.cos()) / safe.square()
-        j1 = j1_over_turn * turn
-        real = j0 if self.bend is None else torch.addcmul(j0, self.bend, j0.sub(j1_over_turn, alpha=3))
-        imag = tilt * j1
+        centre, tilt, j0, j1, j1_over_turn = self._centre_and_bessel(depth, variance, index, weight)
+        real, imag = self._thin_factor(j0, j1_over_turn), tilt * j1
 
         def slope() -> Tensor:
             slope_real = torch.addcmul(-2 * self.half_width * j1, self.offset, imag, value=-2)
@@ -145,22 +184,29 @@ class Response(PerPixel):
 
         return times(centre, real, imag), slope
 
+    def sampled(self, depth: Tensor, index: Tensor, weight: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """For thin spectra times a smooth envelope, which is taken as a parabola within each channel.
+
+        The arguments are those of `gaussians`.
+
+        Returns:
+            Three values of lambda^2 in each channel, (3, 1, channel, pixel or 1); and a function from the real or
+            complex envelope at those, (3, component, channel, pixel), to the spectra.
+        """
+        centre, tilt, j0, j1, j1_over_turn = self._centre_and_bessel(depth, None, index, weight)
+        j2 = 3 * j1_over_turn - j0
+        by_level = torch.complex(self._thin_factor(j0, j1_over_turn), tilt * j1)
+        by_slope = torch.complex(tilt * (j0 - 2 * j2) / 3, j1) / (2 * _NODE)
+
+        def average(envelope: Tensor) -> Tensor:
+            short, middle, long = envelope
+            bend = short + long - 2 * middle
+            factor = (middle + 5 / 18 * bend) * by_level + (long - short) * by_slope - bend * (j2 / 1.8)
+            return times(centre, factor.real, factor.imag)
+
+        middle, step = self.offset + self.reference, _NODE * self.half_width
+        return torch.stack([middle - step, middle, middle + step])[:, None], average
+
     def template(self, depth: Tensor, weight: Tensor) -> Tensor:
         """The weighted spectrum (2, channel, pixel) of a thin source with the typical index at `depth` (pixel)."""
         return self.gaussians(depth[None], None, depth.new_full((1, 1), TYPICAL_INDEX), weight)[0][0]
-
-    @property
-    def lambda_sq_samples(self) -> Tensor:
-        """(3, 1, channel, pixel or 1): each channel's short edge, middle and long edge."""
-        middle = self.offset + self.reference
-        return torch.stack([middle - self.half_width, middle, middle + self.half_width])[:, None]
-
-    def enveloped(self, shape: Tensor, slope: Tensor, envelope: Tensor) -> Tensor:
-        """A thin `shape`, whose slope by depth is `slope`, times a smooth complex `envelope` within each channel.
-
-        The envelope is (3, component, channel, pixel), at `lambda_sq_samples`.
-        """
-        short, middle, long = envelope
-        mean, gradient = (short + 4 * middle + long) / 6, (long - short) / (2 * self.half_width)
-        first_moment = -times_i(slope) / 2 - self.offset * shape
-        return times(shape, mean.real, mean.imag) + times(first_moment, gradient.real, gradient.imag)

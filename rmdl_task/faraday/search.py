@@ -8,14 +8,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .batched import PerPixel, joined, times_i, without_common
+from .batched import PerPixel, joined, power, times_i, without_common
 from .response import Response
 
 _STEPS_PER_RESOLUTION = 5  # a peak between two loses 5% of its power, which interpolation restores
 _MAIN_LOBE = 0.8  # resolutions to either side, where the RMSF of a filled band has its first null
 _TEMPLATE_BLOCK = 2**21  # channels times depths made at once
 _KEPT_BLOCKS = 4  # more than this are made again on each use, to bound memory
-# A template that is almost the common term keeps this share of its power, so that rounding cannot make a peak.
+# A template that is almost a common column keeps this share of its power, so that rounding cannot make a peak.
 LEAST_SHARE_LEFT = 0.01
 
 
@@ -55,7 +55,7 @@ class DepthSearch(ABC):
         """(pixel, depth): how far chi^2 falls if a thin component is fitted at that depth."""
         norm = self._template_power(weight.square())
         if common is not None:
-            lost = (2 - common.square().sum((0, 1)))[:, None] * self._power(common * weight)
+            lost = sum((2 - power(column))[:, None] * self._power(column * weight) for column in common)
             norm = torch.maximum(norm - lost, LEAST_SHARE_LEFT * norm)
         if self._variance is not None:
             norm *= self._variance
@@ -119,4 +119,4 @@ class MatrixSearch(DepthSearch):
         return joined([(real * real).addcmul_(imag, imag) for real, imag in parts], 1)
 
     def _template_power(self, weight_sq: Tensor) -> Tensor:
-        return joined([weight_sq.T @ power for _, power in self._all_templates()], 1)
+        return joined([weight_sq.T @ size for _, size in self._all_templates()], 1)

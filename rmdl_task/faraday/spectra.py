@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .band import TYPICAL_INDEX
-from .batched import PerPixel, without_common
+from .batched import PerPixel, as_matrices, power, without_common
 from .response import Response
 
 TYPICAL_INDEX_SPREAD = 1.5  # holds everything from inverted cores to relics within 1.5 sigma
@@ -15,6 +15,7 @@ TYPICAL_INDEX_SPREAD = 1.5  # holds everything from inverted cores to relics wit
 # coverage in benchmarks/deconvolution.py.
 USUAL_INDEX_SCATTER = 0.55
 STATED_INDEX_SPREAD = 0.005  # of an index that the user states: its error at S/N 1000 on a 2:1 band
+_NEGLIGIBLE_SNR = 0.1  # of a column at its prior: it would change an error by 0.5%
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,16 @@ class Spectra(PerPixel):
     noise: Tensor  # (pixel): of the band average, in the flux unit
     index_prior: Tensor  # (2, pixel): mean and standard deviation of the spectral index
     own_reference: Tensor | None = None  # (pixel): the lambda^2 at which fluxes are quoted, if not the band's
-    # (2, channel, pixel): for a term of known shape and unknown amplitude, an artefact or leakage. Data and models are
-    # multiplied by 1 - v v^H, where v is this, which marginalises that amplitude and leaves white noise.
+    # (column, 2, channel, pixel): V, which stands for the instrument terms that are allowed for. Data and models are
+    # multiplied by 1 - V V^H, which integrates out those terms' amplitudes and leaves white noise.
     common: Tensor | None = None
     # (pixel): where channels are correlated, the variance at the peak's depth, by whose root the data were divided.
     inflation: Tensor | None = None
     curvature: Tensor | None = None  # (pixel): that of Stokes I, which `weight` holds
-    leakage_ceiling: Tensor | None = None  # (pixel): the flux under which a component at RM 0 may be leakage
+    leakage_ceiling: Tensor | None = None  # (pixel): `Response.leakage_limit` times Stokes I, or 0 where that is faint
+    gain_error: Tensor | None = None  # (pixel): `TotalIntensity.smooth_misfit`
+    # (pixel): the channels' variance over the stated one, by whose root the data were divided.
+    scatter: Tensor | None = None
 
     @classmethod
     def whiten(cls, response: Response, q: Tensor, u: Tensor, sigma: Tensor) -> "Spectra":
@@ -70,6 +74,16 @@ class Spectra(PerPixel):
         """(pixel): ln of that frequency over the band's reference frequency."""
         return -0.5 * (self.reference / self.response.reference).log()
 
+    @property
+    def noise_factor(self) -> Tensor:
+        """(pixel): by which the data were divided beyond the stated noise of their channels."""
+        variances = [variance for variance in (self.inflation, self.scatter) if variance is not None]
+        return torch.stack(variances).prod(0).sqrt() if variances else torch.ones_like(self.noise)
+
+    def power_law(self, index: Tensor) -> Tensor:
+        """(channel, pixel): with this `index` (pixel), and 1 at each spectrum's reference frequency."""
+        return (index * (self.response.log_freq - self.reference_log_freq)).exp()
+
     def weight_for_own_indices(self) -> Tensor:
         """Stokes I bends upwards where it is a sum of power laws, and the components do not share that."""
         if self.curvature is None:
@@ -78,29 +92,51 @@ class Spectra(PerPixel):
         return self.weight * (-self.curvature.clamp_min(0) * log_freq.square()).exp()
 
     def without_channels(self, rejected: Tensor) -> "Spectra":
-        """With these voxels (channel, pixel) flagged. It must come before `with_common`."""
+        """With these voxels (channel, pixel) flagged. It must come before `with_columns`."""
         kept = ~rejected
         left = ((self.weight * kept).square().sum(0) / self.weight.square().sum(0)).sqrt().clamp_min(1e-6)
         return replace(self, data=self.data * kept, weight=self.weight * kept / left, noise=self.noise / left)
 
-    def with_common(self, shape: Tensor) -> "Spectra":
-        """Allowing for an instrumental term, whose whitened rms in Q and in U is `shape` (channel, pixel)."""
-        size = shape.square().sum(0).clamp_min(1e-12)
-        left = (1 + size / self.response.variance_at_zero).rsqrt()
-        common = self.response.instrumental(shape * ((1 - left) / size).sqrt())
+    def with_columns(self, columns: Tensor) -> "Spectra":
+        """With instrument terms integrated out. These spectra must not yet allow for any.
+
+        `columns` (column, 2, channel, pixel) are whitened spectra, whose complex amplitudes have a Gaussian prior with
+        an rms of 1 in each part. With C = 1 + B B^H for the columns B, 1 - V V^H is the inverse root of C.
+        """
+        if self.response.neighbour_correlation is not None:
+            columns = columns * self.response.variance_along(columns).rsqrt()[:, None, None]
+        if len(columns) > 1:
+            matrix = as_matrices(columns)
+            size, axes = torch.linalg.eigh(matrix.mH @ matrix)
+            needed = max(1, int((size > _NEGLIGIBLE_SNR**2).sum(1).max()))
+            columns = torch.view_as_real(matrix @ axes[..., -needed:]).permute(2, 3, 1, 0)
+            columns = columns.to(self.data.dtype, memory_format=torch.contiguous_format)
+        size = power(columns).clamp_min(1e-12)
+        common = columns * ((1 - (1 + size).rsqrt()) / size).sqrt()[:, None, None]
         return replace(self, data=without_common(self.data, common), common=common)
 
-    def with_artefact(self) -> "Spectra":
-        """Allowing for the band's artefact, if it has one and no other common term is allowed for."""
+    @property
+    def artefact_columns(self) -> Tensor | None:
+        """The column of the band's imaging artefact, as `with_columns` takes it; or None if the band has none."""
         covariance = self.response.covariance
-        if not covariance.artefact or self.common is not None:
+        if not covariance.artefact:
+            return None
+        shape = covariance.artefact * (covariance.artefact_index * self.response.log_freq).exp() * self.weight
+        return self.response.instrumental(shape if self.scatter is None else shape * self.scatter.rsqrt())[None]
+
+    def with_artefact(self) -> "Spectra":
+        """Allowing for the band's artefact, if it has one and no terms are allowed for yet."""
+        if self.common is not None or (columns := self.artefact_columns) is None:
             return self
-        colour = (covariance.artefact_index * self.response.log_freq).exp()
-        return self.with_common(covariance.artefact * colour * self.weight)
+        return self.with_columns(columns)
 
     def noisier(self, factor: Tensor) -> "Spectra":
         """With `factor` (pixel) times the noise."""
         return replace(self, data=self.data / factor, noise=self.noise * factor)
+
+    def with_scatter(self, variance: Tensor) -> "Spectra":
+        """With `variance` (pixel) times the stated variance, as the channels' scatter shows."""
+        return replace(self.noisier(variance.sqrt()), scatter=variance)
 
     def at_depth(self, depth: Tensor) -> "Spectra":
         """With the noise that correlated channels give at `depth` (pixel), unless that has been done."""

@@ -31,6 +31,7 @@ class TotalIntensity(PerPixel):
     index: Tensor
     index_err: Tensor
     curvature: Tensor
+    smooth_misfit: Tensor  # the rms of what it misses on scales above a channel, as a share of it; else 0
     poor: Tensor  # whether the model misses the data badly
     rough: Tensor  # whether it misses them significantly
     confused: Tensor  # whether what it misses could show in Q and U, as a sidelobe of a polarised source would
@@ -44,6 +45,19 @@ class TotalIntensity(PerPixel):
         """(channel, pixel): the model over its flux, or 1 where there is none."""
         log_freq = spectra.response.log_freq - spectra.reference_log_freq
         return (self.index * log_freq + self.curvature * log_freq.square()).nan_to_num(0.0).exp()
+
+
+def _smooth_misfit(spectra: Spectra, residual: Tensor, model: Tensor) -> Tensor:
+    """(pixel): see `TotalIntensity`. Both arguments are (channel, pixel) over the noise, with 0 for flags.
+
+    It is the variance beyond what the steps between channels show, so that noise which is understated does not count.
+    """
+    covariance, both = spectra.response.covariance, (model[1:] * model[:-1]).sign()
+    count = model.sign().sum(0).clamp_min(1)
+    white = (residual.diff(dim=0) * both).square().sum(0) / (2 * covariance.step_variance * both.sum(0))
+    variance = residual.square().sum(0) / count
+    significant = variance > white.clamp_min(1) * (1 + _ROUGH_SIGMA * (2 * covariance.redundancy / count).sqrt())
+    return ((variance - white) * count / model.square().sum(0)).sqrt().where(significant, 0)
 
 
 def _fit_power_law(spectra: Spectra, values: Tensor, sigma: Tensor) -> tuple[TotalIntensity, Tensor]:
@@ -80,7 +94,9 @@ def _fit_power_law(spectra: Spectra, values: Tensor, sigma: Tensor) -> tuple[Tot
     terms = torch.cat([(move * terms).sum(1), terms[2:]])
     flux = level * terms[0].exp()
     found = torch.where(detected, torch.stack([flux, flux * errors[0], terms[1], errors[1], terms[2]]), torch.nan)
-    missed = (inverse_variance * (level * (values - detected * model)).square()).sum(0)
+    per_noise = inverse_variance.sqrt() * level
+    residual = per_noise * (values - detected * model)
+    missed, smooth = residual.square().sum(0), _smooth_misfit(spectra, residual, per_noise * model).where(detected, 0)
     poor, rough = reduced > _WORST_REDUCED_CHI2, misfit_sigma(reduced * dof, dof) > _ROUGH_SIGMA
     if len(values) >= 3 * _BLOCKS:
         # A broad misfit is lost in the chi^2 of many channels.
@@ -92,7 +108,7 @@ def _fit_power_law(spectra: Spectra, values: Tensor, sigma: Tensor) -> tuple[Tot
     flux, flux_err, index, index_err, curvature = found
     confused = (missed - 2 * dof > _CONFUSING_SNR**2) & (rough | ~detected)
     return TotalIntensity(
-        flux, flux_err, index, index_err, curvature, detected & poor, detected & rough, confused
+        flux, flux_err, index, index_err, curvature, smooth, detected & poor, detected & rough, confused
     ), chi2
 
 
@@ -108,11 +124,18 @@ def fit_total_intensity(spectra: Spectra, values: Tensor, sigma: Tensor) -> Tota
 
 
 def with_stokes_i_prior(spectra: Spectra, total: TotalIntensity) -> Spectra:
-    """Centre the prior on the polarised index on that of Stokes I, and give the model its curvature."""
+    """Centre the prior on the polarised index on that of Stokes I, and give the model its curvature.
+
+    The spectra also get what Stokes I says of leakage and of the gains.
+    """
     usable = total.flux.isfinite() & ~total.poor
     spread = (total.index_err.square() + INDEX_MISMATCH**2).sqrt().clamp_max(TYPICAL_INDEX_SPREAD)
     prior = torch.where(usable, torch.stack([total.index, spread]), spectra.index_prior)
     log_freq = spectra.response.log_freq - spectra.reference_log_freq
     curvature = total.curvature.where(usable, 0.0)
     weight = spectra.weight * (curvature * log_freq.square()).exp()
-    return replace(spectra, weight=weight, index_prior=prior, curvature=curvature)
+    spectra = replace(
+        spectra, weight=weight, index_prior=prior, curvature=curvature, gain_error=total.smooth_misfit.clone()
+    )
+    limit = spectra.response.leakage_limit
+    return replace(spectra, leakage_ceiling=limit * total.flux.nan_to_num(0.0)) if limit else spectra

@@ -9,15 +9,30 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..faraday.fitting.explainer import Explainer
 from ..faraday.fitting.instrument import Instrument
 from ..faraday.fitting.thin_fit import ThinFit
-from ..faraday.simulate.population import random_instrument
+from ..faraday.simulate.population import Population, Simulation, random_instrument, simulate
 from ..faraday.simulate.sources import Draw
 from .model_file import Trained
 from .training import Loss, Schedule, split, train
 
 log = logging.getLogger(__name__)
 Maker = Callable[[Instrument, int, Draw, ThinFit | None], list[Tensor]]
+
+
+def maker(population: Population, examples: Callable[[Instrument, Simulation, ThinFit], list[Tensor]]) -> Maker:
+    """It simulates so many sources, or sources like those observed, and returns their `examples` as they were drawn."""
+
+    def make(instrument: Instrument, count: int, draw: Draw, like: ThinFit | None = None) -> list[Tensor]:
+        truth = simulate(instrument, population, count, draw, like)
+        # As in a run, the networks see the spectra once the instrument terms are integrated out.
+        parts = Explainer(instrument)(truth.spectra)
+        order = torch.cat([part.pixel for part in parts]).argsort()
+        found = [examples(instrument, truth.take(part.pixel), part.thin) for part in parts]
+        return [torch.cat(tensors)[order] for tensors in zip(*found, strict=True)]
+
+    return make
 
 
 def across_bands(make: Maker, count: int, bands: int, seed: int, device: torch.device) -> list[Tensor]:

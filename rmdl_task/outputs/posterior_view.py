@@ -13,7 +13,7 @@ from ..analysis.results import on_host
 from ..faraday.sampling.sampler import Effort
 from .views import Chosen
 
-_EFFORT = Effort(effective=4000, draws=4000, blocks=7)
+_EFFORT = Effort(effective=4000, draws=4000, blocks=7, every_model=True)
 _CURVE_EVERY = 16  # of the draws: 250 curves give a band's edges to a tenth of its width
 
 
@@ -33,7 +33,7 @@ class PosteriorView:
     flux_unit: str
     fractional: bool  # whether the data are over the model of Stokes I, or else in the flux unit
     lambda_sq_m2: np.ndarray
-    data: np.ndarray  # Q + iU. Where there is leakage or an artefact, data and models both lose their part at RM 0
+    data: np.ndarray  # Q + iU. Data and models both lose what an instrument term could make
     sigma: np.ndarray
     models: list[ModelView]  # the likeliest first
 
@@ -53,7 +53,7 @@ def _samples(fit: ModelFit, has_stokes_i: bool) -> dict[str, np.ndarray]:
 
 def _whitened_curves(group: Group, fit: ModelFit) -> np.ndarray:
     some = (part[..., ::_CURVE_EVERY] for part in (fit.posterior.points, fit.posterior.amplitude))
-    return on_host(torch.complex(*group.likelihood.on_channels(fit.model, *some)[0]).T)
+    return on_host(group.likelihood.signals(fit.model, *some))
 
 
 @torch.inference_mode()
@@ -64,23 +64,27 @@ def posterior_view(chosen: Chosen) -> PosteriorView | None:
     results = detector.survey(batch)
     if not (detections := detector.fit(batch, results)):
         return None
-    fitter = Fitter(setup, detector.instrument)
-    (group,) = fitter.groups(detections[0], batch, results.detected, _EFFORT)
+    fitter = Fitter(setup, detector.instrument, _EFFORT)
+    group = fitter.group(detections[0], next(fitter.batchings(detections[0].found))[0])
     table, fits = Tabulation(group, fitter.choices), dict(group.fits)
+    fits = {name: fits[name] for name in fitter.choices.models}
     for name, fit in fits.items():
         table.add(name, fit)
     table.finish()
 
     spectra = group.likelihood.spectra
     used = on_host(spectra.weight[:, 0] != 0)
-    sigma = batch.sigma[used, 0] * (1 if spectra.inflation is None else float(spectra.inflation.sqrt()))
-    scale = 1 / on_host(spectra.weight[:, 0])[used] if group.has_stokes_i else sigma
+    factor, template = (
+        float(spectra.noise_factor),
+        spectra.weight * (spectra.index_prior[0] * spectra.response.log_freq).exp(),
+    )
+    scale = 1 / on_host(template[:, 0])[used] if group.has_stokes_i else batch.sigma[used, 0] * factor
     data = on_host(torch.complex(*spectra.data[..., 0]))[used]
-    ranked = sorted(zip(fits.items(), table.rows[0], strict=True), key=lambda pair: -pair[1]["ln_evidence"])
+    ranked = sorted(zip(fits.items(), table.rows[0], strict=True), key=lambda pair: -pair[1]["probability"])
     curves = {name: _whitened_curves(group, fit)[:, used] for name, fit in fits.items()}
     models = [
         ModelView(name, row, _samples(fit, group.has_stokes_i), curves[name] * scale) for (name, fit), row in ranked
     ]
-    error = abs(scale) / (1 if spectra.inflation is None else float(spectra.inflation.sqrt()))
+    error = abs(scale) / factor
     lambda_sq_m2 = setup.band.lambda_sq_m2[used]
     return PosteriorView(chosen.title, chosen.unit, group.has_stokes_i, lambda_sq_m2, data * scale, error, models)

@@ -38,20 +38,22 @@ class SpectrumView:
     total: np.ndarray | None  # Stokes I in each channel
     rejected: np.ndarray  # the channels that were taken for spikes
     template: np.ndarray  # the factor in each channel by which the components follow a burst; else 1
+    instrumental: np.ndarray  # Q + iU of the instrument terms, as fitted
 
 
 @torch.inference_mode()
-def _as_cleaned(setup: Setup, one: Batch) -> tuple[np.ndarray | None, np.ndarray, np.ndarray]:
-    """The last three fields of a view."""
+def _as_fitted(setup: Setup, one: Batch) -> tuple[np.ndarray | None, np.ndarray, np.ndarray, np.ndarray]:
+    """The last four fields of a view."""
     detector = Detector(replace(setup, device="cpu"))
-    (cleaned,), plain = detector.cleaned(one), one.whitened(detector.instrument.response)
-    weight = cleaned.thin.spectra.weight
-    template = (weight / plain.weight).nan_to_num(0.0) if cleaned.total and cleaned.total.is_template else weight**0
-    return (
-        None if one.i is None else one.i[:, 0],
-        ((weight == 0) & (plain.weight > 0))[:, 0].numpy(),
-        template[:, 0].numpy(),
-    )
+    (found,), plain = detector.explained(one), one.whitened(detector.instrument.response)
+    weight, instrumental = found.thin.spectra.weight, np.zeros(len(one.q), complex)
+    rejected = ((weight == 0) & (plain.weight > 0))[:, 0].numpy()
+    if found.choice is not None:
+        weight, signal = found.choice.plain.weight, found.instrument_signal(detector.instrument)[1]
+        noise = one.sigma[:, 0] * float(found.choice.plain.noise / plain.noise)
+        instrumental = torch.complex(*signal)[:, 0].numpy() * noise
+    template = (weight / plain.weight).nan_to_num(0.0) if found.total and found.total.is_template else weight**0
+    return None if one.i is None else one.i[:, 0], rejected, template[:, 0].numpy(), instrumental
 
 
 def spectrum_view(chosen: Chosen) -> SpectrumView | None:
@@ -64,7 +66,6 @@ def spectrum_view(chosen: Chosen) -> SpectrumView | None:
     found = {name: values[0] for name, values in (results.everywhere | results.at_detections).items()}
     band, own, one = setup.band, one.own_lambda0_sq_m2, Recipe.corrected(one)
     data = (one.q + 1j * one.u)[:, 0], one.sigma[:, 0]
-    total, rejected, template = _as_cleaned(setup, one)
     lambda0_sq_m2 = band.lambda0_sq_m2 if own is None else own[0]
     return SpectrumView(
         title,
@@ -75,9 +76,7 @@ def spectrum_view(chosen: Chosen) -> SpectrumView | None:
         setup.depths_radm2,
         found,
         results.components,
-        total,
-        rejected,
-        template,
+        *_as_fitted(setup, one),
     )
 
 

@@ -13,19 +13,18 @@ from torch import Tensor
 from ...errors import InputError
 from ...faraday.band import Band
 from ...faraday.sampling.model import RM_TOOLS_MODELS, QUModel
-from ...faraday.terms import PROFILES
-from ...faraday.terms.profile import WIDTHS, Profile
+from ...faraday.terms import QU_TERMS
+from ...faraday.terms.envelope import EnvelopeTerm
+from ...faraday.terms.sky import WIDTHS, Limits
 from ...parset.options import Settings
 
 Envelope = Callable[[Tensor, Tensor, Tensor], Tensor]
-_NAME_LENGTH = 20  # of a term: it must fit a legend, and three of them the name of a FITS extension
+_NAME_LENGTH = 20  # of a term: it must fit a legend
 
 
-class UserProfile(Profile):
-    compact = False
-
-    def __init__(self, name: str, function: Envelope, sampled: tuple[str, ...]) -> None:
-        self.name, self.function, self.sampled = name, function, sampled
+class UserTerm(EnvelopeTerm):
+    def __init__(self, name: str, function: Envelope, parameters: tuple[str, ...]) -> None:
+        self.name, self.function, self.parameters = name, function, parameters
 
     def envelope(self, sigma: Tensor, delta: Tensor, lambda_sq: Tensor) -> Tensor:
         return self.function(sigma, delta, lambda_sq)
@@ -43,28 +42,29 @@ class QUChoices:
     models: dict[str, QUModel]  # by the names that the user gave. They carry their terms to the workers
     max_width_radm2: float
     seed: int
+    frees_index: bool  # whether a tied index is freed where the data ask for that
 
 
-def choose(settings: Settings, band: Band) -> QUChoices:
+def choose(settings: Settings, band: Band, phi_max_radm2: float) -> QUChoices:
     """Raises `InputError` for a model that is unknown, or that is given twice."""
     # The largest scale that the band sees: a slab so deep has its first null in the highest channel.
     max_width = settings.qufit_max_width or float(f"{math.pi / band.lambda_sq_m2.min():.3g}")
     models: dict[str, QUModel] = {}
+    limits, index = (
+        Limits(phi_max_radm2 / band.resolution_radm2, math.inf),
+        "own" if settings.qufit_index == "free" else "tied",
+    )
     for name in settings.qufit_models:
-        model = replace(
-            QUModel.named(name),
-            index=settings.qufit_index.replace("auto", "tied"),
-            max_width=max_width / band.resolution_radm2,
-        )
+        model = replace(QUModel.named(name), limits=limits, index=index, max_width=max_width / band.resolution_radm2)
         if same := [other for other in models if models[other] == model]:
             raise InputError(f"qufit_models has {same[0]} and {name}, which are one model. Leave one out.")
         models[name] = model
-    return QUChoices(models, max_width, settings.seed)
+    return QUChoices(models, max_width, settings.seed, settings.qufit_index == "auto")
 
 
 def register(name: str, envelope: Envelope, widths: Sequence[str]) -> None:
     """See `rmdl_task.register_term`."""
-    taken = name in RM_TOOLS_MODELS or (name in PROFILES and not isinstance(PROFILES[name], UserProfile))
+    taken = name in RM_TOOLS_MODELS or (name in QU_TERMS and not isinstance(QU_TERMS[name], UserTerm))
     if taken or not re.fullmatch(rf"[a-z]\w{{0,{_NAME_LENGTH - 1}}}", name, re.ASCII) or name != name.lower():
         raise InputError(
             f"{name!r} cannot name a term: use up to {_NAME_LENGTH} of a-z, 0-9 and _, and no built-in name."
@@ -82,4 +82,4 @@ def register(name: str, envelope: Envelope, widths: Sequence[str]) -> None:
             f"The envelope of {name} must tend to 1 for small widths, and depend only on sigma * lambda_sq and "
             "delta * lambda_sq: it is called in the band's own units."
         )
-    PROFILES[name] = UserProfile(name, envelope, tuple(width for width in WIDTHS if width in widths))
+    QU_TERMS[name] = UserTerm(name, envelope, tuple(width for width in WIDTHS if width in widths))

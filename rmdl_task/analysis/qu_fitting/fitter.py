@@ -1,110 +1,137 @@
-"""Every model of a run, sampled for some detections."""
+"""QU-fitting of detected spectra: which of them are sampled together, with which priors, and for which models."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from ...faraday.band import TYPICAL_INDEX
 from ...faraday.batched import where
+from ...faraday.fitting.explanation import Explanation
 from ...faraday.fitting.instrument import Instrument
-from ...faraday.noise.covariance import INDEPENDENT
+from ...faraday.sampling.compression import Compressor
 from ...faraday.sampling.draws import Draws, Scales
-from ...faraday.sampling.likelihood import Likelihood
-from ...faraday.sampling.model import MAX_TERMS, QUModel
-from ...faraday.sampling.modes import ModeFinder, thin_snr_sq
+from ...faraday.sampling.free_index import INDEX_KINDS, index_kind
+from ...faraday.sampling.likelihood import Likelihood, in_units_of
+from ...faraday.sampling.model import QUModel
+from ...faraday.sampling.modes import ModeFinder
 from ...faraday.sampling.sampler import Effort, Posterior, sample
-from ...faraday.search import MatrixSearch
-from ...faraday.spectra import Spectra
-from ...networks.unet.fast import deconvolve
-from ..batch import Batch
 from ..detection import Detections
 from ..results import on_host
 from ..setup import Setup
-from .repeatable import in_float64, repeatable, rounded, stokes_i_colour
 
 # Without Stokes I the prior on an amplitude ends at this many times the peak's flux, as p0 = 1 does for a source that
 # is 5% polarised. A peak counts as S/N 5 at least.
 TOP_OVER_PEAK, _LEAST_PEAK_SNR = 20.0, 5.0
-_LONE_REACH = 2.0  # resolutions from the peak, for which nodes are made where no model is a sum
+# A sum whose chi^2 is so far above that of a smaller model is not sampled: its further component costs it more still.
+_HOPELESS_CHI2 = 4.0
+_BAND_PARTS = 6  # at which an envelope is evaluated to find the depth of what survives
 # The peak memory for one spectrum: for each unknown of the largest model, for each channel, and for each depth.
-_UNKNOWN_BYTES, _CHANNEL_BYTES, _DEPTH_BYTES = 12_000, 2000, 100
+_UNKNOWN_BYTES, _CHANNEL_BYTES, _DEPTH_BYTES = 8000, 600, 100
 
 
 @dataclass(frozen=True)
 class ModelFit:
     model: QUModel
+    rows: Tensor  # the spectra of its group that were sampled; the others rule it out
     posterior: Posterior
     draws: Draws
 
 
 @dataclass(frozen=True)
-class Group:
-    """Detections that all have a model of Stokes I, or that all lack one."""
+class Batching:
+    """What spectra must share to be sampled together."""
 
+    bins: int | None  # see `Compressor`
+    has_stokes_i: bool
+    index: str  # as in `SourceModel`
+
+
+@dataclass(frozen=True)
+class Group:
     place: Tensor  # in `Results.detected`
     likelihood: Likelihood
     has_stokes_i: bool
+    freed_index: bool  # whether the data asked for that
     fits: Iterator[tuple[str, ModelFit]]  # each is sampled when it is asked for
 
 
+def _stokes_i_flux(found: Explanation) -> Tensor:
+    """(2, pixel): with its error; NaN where there is no good model."""
+    if found.total is None:
+        return found.thin.snr.new_full((2, len(found)), torch.nan)
+    return torch.stack([found.total.flux, found.total.flux_err]).where(~found.total.poor, torch.nan)
+
+
 class Fitter:
-    def __init__(self, setup: Setup, instrument: Instrument) -> None:
+    def __init__(self, setup: Setup, instrument: Instrument, effort: Effort) -> None:
         assert setup.qufit is not None
-        self.setup, self.instrument, self.choices = setup, instrument, setup.qufit
+        self.setup, self.instrument, self.choices, self.effort = setup, instrument, setup.qufit, effort
         # Torch loads its GPU linear algebra at first use, and fails if two threads are first together.
         torch.linalg.inv(torch.eye(2, device=instrument.device))
-        self.search = MatrixSearch(
-            in_float64(replace(instrument.response, covariance=INDEPENDENT)), instrument.max_depth
-        )
-        models = self.choices.models.values()
-        self._has_sums = any(model.count > 1 for model in models)
-        self._own_indices = any(model.index == "free" for model in models)
-        self.bytes_each = _UNKNOWN_BYTES * max(model.unknowns * model.count for model in models)
-        self.bytes_each += _CHANNEL_BYTES * len(setup.band) + _DEPTH_BYTES * len(self.search.depths)
+        self.compressor, models = Compressor(instrument), self.choices.models.values()
+        self._fewest_terms = min(model.count for model in models)
+        self._index = next(iter(models)).index
+        sizes = (model.unknowns * max(model.count, len(model.relabellings) // 2) for model in models)
+        self.bytes_each = _UNKNOWN_BYTES * max(sizes)
+        self.bytes_each += _CHANNEL_BYTES * len(setup.band) + _DEPTH_BYTES * len(instrument.search.depths)
 
-    def _known_depths(self, part: Detections) -> Tensor:
-        """(pixel, 3): those of the deconvolver's greedy fit. Rounding them keeps its last bits out of the sampler."""
-        if not self._has_sums:
-            return torch.full((len(part), MAX_TERMS), torch.nan, dtype=torch.float64, device=part.place.device)
-        found = deconvolve(None, self.instrument, part.thin)
-        return rounded(found.rm[:MAX_TERMS].T / self.setup.band.resolution_radm2, 1 / 8)
+    def batchings(self, found: Explanation) -> Iterator[tuple[Batching, Tensor]]:
+        """Each kind of spectrum in `found`, with its pixels."""
+        has_stokes_i = _stokes_i_flux(found)[0].isfinite()
+        kind = torch.full_like(found.sky.count, INDEX_KINDS.index(self._index))
+        if self.choices.frees_index:
+            kind = index_kind(self.instrument, found) * has_stokes_i
+        kind = 2 * kind.where(has_stokes_i, kind.clamp_min(INDEX_KINDS.index("common"))) + has_stokes_i
+        # A component that is not there may be anywhere, so bins will not do for a sum that nothing can rule out.
+        has_sums = any(model.count > 1 for model in self.choices.models.values())
+        for bins, rows in self.compressor.groups(
+            found, self._fewest_terms > 1 or (self.effort.every_model and has_sums)
+        ):
+            for number in kind[rows].unique().tolist():
+                yield Batching(bins, bool(number % 2), INDEX_KINDS[number // 2]), rows[kind[rows] == number]
 
-    def _group(self, place: Tensor, spectra: Spectra, stokes_i: Tensor, known: Tensor, effort: Effort) -> Group:
-        """`stokes_i` (3, pixel) is its flux, that flux's error and its index."""
-        flux, flux_err, index = stokes_i
-        has_stokes_i, max_depth = bool(flux.isfinite().all()), self.instrument.max_depth
-        index = index if has_stokes_i else torch.full_like(flux, TYPICAL_INDEX)
-        weight = spectra.weight_for_own_indices() if self._own_indices else spectra.weight
-        template = weight * stokes_i_colour(spectra, index.nan_to_num(0.0))
-        snr_sq = thin_snr_sq(self.search, replace(spectra, weight=template), spectra.data)
-        peak, cell = snr_sq.max(1)
-        if not has_stokes_i:
-            flux = TOP_OVER_PEAK * peak.sqrt().clamp_min(_LEAST_PEAK_SNR) * spectra.noise
-        origin = self.search.depths[cell].double()
-        spectra = replace(spectra, weight=template * flux / spectra.noise)
-        likelihood = Likelihood(spectra, origin, max_depth, 1.3 * max_depth if self._has_sums else _LONE_REACH)
-        finder = ModeFinder(likelihood, self.search, snr_sq, known, self.choices.seed)
-        own = (on_host(values) for values in (origin, flux, flux_err / flux, index))
-        scales = Scales(self.setup.band.resolution_radm2, spectra.response.reference, *own)
+    def _scales(self, found: Explanation, flux: Tensor, flux_err: Tensor) -> Scales:
+        spectra, response, radm2 = found.thin.spectra, self.instrument.response, self.setup.band.resolution_radm2
+        index, channels = spectra.index_prior[0], len(response.offset)
+        member = functional.one_hot(torch.arange(channels, device=flux.device) * _BAND_PARTS // channels).double()
+        lambda_sq = response.offset[:, 0].double() @ member / member.sum(0).clamp_min(1) + response.reference
+        power = (spectra.weight * spectra.power_law(index)).square().T.double() @ member
+        own = (on_host(values.double()) for values in (flux, flux_err / flux, index, spectra.reference_log_freq))
+        zero, window = self.setup.instrumental_rm_radm2, self.setup.leakage_window_radm2
+        return Scales(radm2, response.reference, *own, lambda_sq, power, (zero - window, zero + window))
 
-        def fits() -> Iterator[tuple[str, ModelFit]]:
-            for name, model in self.choices.models.items():
-                if not has_stokes_i and model.index == "tied":
-                    model = replace(model, index="common")
-                posterior = sample(finder, model, effort)
-                yield name, ModelFit(model, posterior, Draws.of(model, posterior, scales, max_depth))
-
-        return Group(place, likelihood, has_stokes_i, fits())
-
-    def groups(self, part: Detections, batch: Batch, detected: np.ndarray, effort: Effort) -> Iterator[Group]:
-        """They cover `part` once. `detected` is that of the batch's results."""
-        spectra, total = repeatable(part, batch.take(detected[on_host(part.place)]), self.setup.leakage_limit)
-        stokes_i, known = spectra.noise.new_full((3, len(part)), torch.nan), self._known_depths(part)
-        if total is not None:
-            stokes_i = torch.stack([total.flux, total.flux_err, total.index]).where(~total.poor, torch.nan)
-        for rows in (where(stokes_i[0].isfinite()), where(stokes_i[0].isnan())):
+    def _fits(self, finder: ModeFinder, scales: Scales, index: str) -> Iterator[tuple[str, ModelFit]]:
+        """Smaller models come first, since they can rule out the larger."""
+        everyone = torch.arange(len(finder.likelihood), device=self.instrument.device)
+        least_chi2: dict[int, Tensor] = {}  # by the number of components
+        for name, model in sorted(self.choices.models.items(), key=lambda pair: pair[1].count):
+            model, rows, own = replace(model, index=index), everyone, finder
+            if model.count > self._fewest_terms and not self.effort.every_model:
+                rows, own = finder.with_room_for(model)
+                if len(rows):
+                    smaller = torch.stack([chi2 for count, chi2 in least_chi2.items() if count < model.count]).amin(0)
+                    kept = where(own.leftover(model).chi2 < smaller[rows] + _HOPELESS_CHI2)
+                    rows, own = rows[kept], own.take(kept)
             if len(rows):
-                yield self._group(part.place[rows], spectra.take(rows), stokes_i[:, rows], known[rows], effort)
+                posterior = sample(own, model, self.effort)
+                chi2 = least_chi2.setdefault(model.count, posterior.chi2.new_full((len(everyone),), torch.inf))
+                chi2[rows] = torch.minimum(chi2[rows], posterior.chi2)
+                yield name, ModelFit(model, rows, posterior, Draws.of(model, posterior, scales.take(on_host(rows))))
+
+    def group(self, part: Detections, batching: Batching) -> Group:
+        """For detections that all have this `batching`."""
+        found, thin, sky = part.found, part.found.thin, part.found.components
+        spectra, (flux, flux_err) = thin.spectra, _stokes_i_flux(found)
+        if not batching.has_stokes_i:
+            flux = TOP_OVER_PEAK * thin.snr.clamp_min(_LEAST_PEAK_SNR) * spectra.noise
+        # Amplitudes are those at the band's reference frequency.
+        top = flux * (-spectra.index_prior[0] * spectra.reference_log_freq).exp()
+        compressed = self.compressor(spectra, thin.depth, batching.bins)
+        likelihood = Likelihood(in_units_of(spectra, top), in_units_of(compressed, top))
+        known = (sky.rm / self.setup.band.resolution_radm2).where(sky.leakage == 0, torch.nan).T.double()
+        finder = ModeFinder(self.instrument, likelihood, known, self.choices.seed)
+        fits = self._fits(finder, self._scales(found, flux, flux_err), batching.index)
+        freed = batching.has_stokes_i and batching.index != self._index
+        return Group(part.place, likelihood, batching.has_stokes_i, freed, fits)

@@ -8,7 +8,6 @@ from scipy import special
 from ...faraday.fitting.scores import POOR_FIT_SIGMA
 from ...faraday.noise.outliers import misfit_sigma
 from ...faraday.sampling.draws import quantiles
-from ...faraday.sampling.model import MAX_TERMS
 from ..results import on_host
 from .choices import QUChoices
 from .fitter import Group, ModelFit
@@ -16,6 +15,8 @@ from .fitter import Group, ModelFit
 PARAMETERS = ("p0", "pol_int0", "angle", "rm", "sigma", "delta", "index")
 ENDS = ("", "_lo", "_hi")
 CONVERGED_SAMPLES = 100  # effective ones: ln Z is then good to 0.1, and the ends of an interval to 0.15 sigma
+_LEAST_TERMS = 3  # that the table has columns for
+_LEAST_SEEN_SHARE = 1e-30  # so that plain evidences decide where no model is seen
 _ONE_SIGMA = 0.6827
 # An evidence that has not converged is mostly too low, so such a model counts as a rival from this far behind.
 _RIVAL_LN_ODDS = 10.0
@@ -26,6 +27,7 @@ class QUFlag(IntFlag):
     PRIOR_EDGE = 2
     POOR_FIT = 4
     NO_STOKES_I = 8
+    FREE_INDEX = 16
 
 
 def table_dtype(choices: QUChoices) -> np.dtype:
@@ -33,7 +35,7 @@ def table_dtype(choices: QUChoices) -> np.dtype:
     columns = [("x", "i4"), ("y", "i4"), ("model", f"S{max(map(len, choices.models))}"), ("flags", "i2")]
     columns += [(name, "f8") for name in ("ln_evidence", "ln_evidence_err", "probability", "chi2", "bic")]
     columns += [("dof", "f4"), ("effective_samples", "f4")]
-    for k in range(1, MAX_TERMS + 1):
+    for k in range(1, 1 + max(_LEAST_TERMS, *(model.count for model in choices.models.values()))):
         columns += [(f"term_{k}", f"S{longest}"), (f"snr_{k}", "f4")]
         columns += [(f"{name}_{k}{end}", "f4") for name in PARAMETERS for end in ENDS]
     return np.dtype(columns + [(f"sigma_screen{end}", "f4") for end in ENDS])
@@ -50,11 +52,11 @@ def blank_rows(choices: QUChoices, count: int) -> np.ndarray:
 
 
 def _fill(rows: np.ndarray, group: Group, fit: ModelFit) -> None:
-    """All of one model's rows (pixel) that does not depend on the other models."""
-    spectra, posterior, draws = group.likelihood.spectra, fit.posterior, fit.draws
+    """All of one model's rows (pixel that was sampled) that does not depend on the other models."""
+    spectra, posterior, draws = group.likelihood.spectra.take(fit.rows), fit.posterior, fit.draws
     redundancy = spectra.response.covariance.redundancy
-    inflation, values = 1 if spectra.inflation is None else spectra.inflation, 2 * spectra.channels / redundancy
-    chi2, dof = posterior.chi2 * inflation / redundancy, (values - fit.model.unknowns).clamp_min(1)
+    values = 2 * spectra.channels / redundancy
+    chi2, dof = posterior.chi2 * spectra.noise_factor**2 / redundancy, (values - fit.model.unknowns).clamp_min(1)
     columns = {"ln_evidence": posterior.ln_evidence, "ln_evidence_err": posterior.ln_evidence_err}
     columns |= {"chi2": chi2, "dof": dof, "effective_samples": posterior.effective}
     for name, column in (columns | {"bic": posterior.chi2 + fit.model.unknowns * values.log()}).items():
@@ -64,6 +66,7 @@ def _fill(rows: np.ndarray, group: Group, fit: ModelFit) -> None:
         QUFlag.PRIOR_EDGE: draws.at_edge,
         QUFlag.POOR_FIT: on_host(misfit_sigma(chi2, dof)) > POOR_FIT_SIGMA,
         QUFlag.NO_STOKES_I: not group.has_stokes_i,
+        QUFlag.FREE_INDEX: group.freed_index,
     }
     rows["flags"] = sum(mask * flag.value for flag, mask in flags.items())
     found = {name: quantiles(part.astype(np.float32)) for name, part in draws.values.items()}
@@ -81,30 +84,37 @@ class Tabulation:
     """Gathers one group's models, keeping little of each."""
 
     def __init__(self, group: Group, choices: QUChoices) -> None:
-        self.group, self._totals = group, dict[str, list[np.ndarray]]()
+        self.group, self._totals = group, dict[str, np.ndarray]()
         self.rows = blank_rows(choices, len(group.place))
+        self._ln_seen = np.full(self.rows.shape, -np.inf)  # the evidence in which every component is seen
         self._numbers = {name: number for number, name in enumerate(choices.models)}
 
     def add(self, name: str, fit: ModelFit) -> None:
-        """Models must come in the order of the run's."""
-        _fill(self.rows[:, self._numbers[name]], self.group, fit)
+        where = on_host(fit.rows), self._numbers[name]
+        rows = self.rows[where]
+        _fill(rows, self.group, fit)
+        share = np.nan_to_num(on_host(fit.posterior.seen_share)).clip(_LEAST_SEEN_SHARE)
+        self.rows[where] = rows
+        self._ln_seen[where] = np.nan_to_num(rows["ln_evidence"], nan=-1e300, neginf=-1e300) + np.log(share)
         for total, draws in fit.draws.totals.items():
-            self._totals.setdefault(total, []).append(draws.astype(np.float32))
+            blank = np.full((*self.rows.shape, draws.shape[1]), np.nan, np.float32)
+            self._totals.setdefault(total, blank)[where] = draws
 
     def finish(self) -> dict[str, np.ndarray]:
         """Gives the rows their probabilities, and returns the maps' values (pixel)."""
-        rows, ln_evidence = self.rows, np.nan_to_num(self.rows["ln_evidence"], nan=-1e300, neginf=-1e300)
-        rows["probability"] = special.softmax(ln_evidence, 1)
-        pixel, number = np.arange(len(rows)), ln_evidence.argmax(1)
-        best, rivals = rows[pixel, number], ln_evidence > ln_evidence.max(1, keepdims=True) - _RIVAL_LN_ODDS
+        rows, pixel, number = self.rows, np.arange(len(self.rows)), self._ln_seen.argmax(1)
+        rows["probability"] = special.softmax(self._ln_seen, 1)
+        best, rivals = rows[pixel, number], self._ln_seen > self._ln_seen.max(1, keepdims=True) - _RIVAL_LN_ODDS
         flags = best["flags"] | np.bitwise_or.reduce(rows["flags"] * rivals, 1) & QUFlag.NOT_CONVERGED.value
-        excess = np.where(flags & QUFlag.POOR_FIT.value, best["chi2"] / best["dof"], 1)
+        # The posteriors already allow for what the channels' scatter shows of a misfit.
+        scatter = self.group.likelihood.spectra.scatter
+        excess = best["chi2"] / best["dof"] / (1 if scatter is None else on_host(scatter))
+        excess = np.where(flags & QUFlag.POOR_FIT.value, excess.clip(1), 1)
         maps = {"qufit_model": number + 1, "qufit_probability": best["probability"], "qufit_flags": flags}
-        for name, parts in self._totals.items():
-            draws = np.stack(parts, 1)
+        for name, draws in self._totals.items():
             value = maps[f"qufit_{name}"] = quantiles(draws[pixel, number])[0]
             # Not each model's rms, which a few draws with a far component would set.
             distance = quantiles(abs(draws - value[:, None, None]), (_ONE_SIGMA,))[0]
-            scatter = (rows["probability"] * distance**2).sum(1)
-            maps[f"qufit_{name}_err"] = np.sqrt(excess * scatter)
+            variance = np.nansum(rows["probability"] * distance**2, 1)
+            maps[f"qufit_{name}_err"] = np.sqrt(excess * variance) + 0 * value
         return maps

@@ -28,7 +28,7 @@ class ClassifierStage(Stage):
 
     def _classify(self, part: Detections, batch: Batch, results: Results) -> tuple[Tensor, Tensor, Tensor]:
         """The probability of being complex, the class, and whether the spectrum is outside the trained range."""
-        thin = part.thin
+        thin = part.found.thin
         if self.setup.presets["cnn"] == "paper":
             found = paper.classify(self.network, self._operator, part.as_observed(batch, results))
             return *found, paper.outside_training(self.setup.band, thin)

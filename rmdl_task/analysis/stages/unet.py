@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ...faraday.batched import where
+from ...faraday.fitting.explanation import Explanation
 from ...faraday.fitting.instrument import Instrument
 from ...faraday.fitting.measure import Components
 from ...faraday.fitting.scores import POOR_FIT_SIGMA
@@ -14,9 +15,9 @@ from ...faraday.flags import Flag
 from ...faraday.operator import FaradayOperator
 from ...faraday.spectra import Spectra
 from ...faraday.stokes_i import TotalIntensity
-from ...faraday.terms import SLAB, TERMS, THIN
+from ...faraday.terms import CROSS_HAND, LEAKAGE, SKY_TERMS, SLAB, THIN
 from ...networks.store import load_stage_model
-from ...networks.unet import fast, paper
+from ...networks.unet import paper
 from ...networks.unet.cubes import model_spectrum, restored_size
 from ..batch import Batch, on_device
 from ..detection import Detections
@@ -35,7 +36,7 @@ def _component_rows(found: Components, places: np.ndarray) -> np.ndarray:
     columns = all_on_host(
         {name: getattr(found, name)[rank, pixel] for name in (*names, "term")} | {"rank": rank + 1, "x": pixel}
     )
-    columns |= {"x": places[columns["x"]], "term": np.array(list(TERMS), bytes)[columns["term"].astype(int)]}
+    columns |= {"x": places[columns["x"]], "term": np.array(list(SKY_TERMS), bytes)[columns["term"].astype(int)]}
     rows = np.zeros(len(pixel), COMPONENT_DTYPE)
     for name, values in columns.items():
         rows[name] = values
@@ -43,26 +44,33 @@ def _component_rows(found: Components, places: np.ndarray) -> np.ndarray:
     return rows
 
 
-def _leakage_rows(part: Detections, found: Components, places: np.ndarray) -> np.ndarray:
-    """The leakage terms, as thin components that rank last. They have no errors."""
-    pixel = where(part.leakage_term[0].isfinite())
-    rows = np.zeros(len(pixel), COMPONENT_DTYPE)
-    if part.total is None or not len(pixel):
-        return rows
-    leak, rank = torch.complex(*part.leakage_term), found.rm.isfinite().sum(0) + 1
-    response = part.thin.spectra.response
-    angle_deg = (leak.angle() / 2 - response.instrumental_depth * response.reference).rad2deg() % 180
-    rows["rm"] = response.instrumental_depth * response.resolution_radm2
-    columns = {"pol_int": leak.abs() * part.total.flux, "pol_angle": angle_deg, "rank": rank}
-    for name, values in (
-        columns | {"index": part.total.index.nan_to_num(0.0), "curvature": part.total.curvature.nan_to_num(0.0)}
-    ).items():
-        rows[name] = on_host(values[pixel])
-    for name in COMPONENT_DTYPE.names or ():
-        if name.endswith("_err"):
-            rows[name] = np.nan
-    rows["x"], rows["term"], rows["thin"], rows["leakage"] = places[on_host(pixel)], THIN.name, 1, 1
-    return rows
+def _instrument_rows(instrument: Instrument, part: Explanation, found: Components, places: np.ndarray) -> np.ndarray:
+    """Leakage and the brightest component's mirror image, as thin components that rank last. They have no errors."""
+    if not (part.has(LEAKAGE.name) | part.has(CROSS_HAND.name)).any():
+        return np.zeros(0, COMPONENT_DTYPE)
+    amplitudes, response = part.instrument_signal(instrument)[0], instrument.response
+    zero_radm2 = response.instrumental_depth * response.resolution_radm2
+    zero_deg = np.degrees(response.instrumental_depth * response.reference)
+    images = {}
+    if LEAKAGE.name in amplitudes and part.total is not None:
+        total, share = part.total, LEAKAGE.share(part.thin.spectra, amplitudes[LEAKAGE.name])
+        shape = total.index.nan_to_num(0.0), total.curvature.nan_to_num(0.0)
+        images[LEAKAGE.name] = share, total.flux, zero_radm2, -zero_deg, *shape
+    if CROSS_HAND.name in amplitudes:
+        place = 2 * zero_radm2 - found.rm[0], -found.pol_angle[0] - 2 * zero_deg
+        share = CROSS_HAND.share(amplitudes[CROSS_HAND.name])
+        images[CROSS_HAND.name] = share, found.pol_int[0], *place, found.index[0], found.curvature[0]
+    tables, rank = [], found.rm.isfinite().sum(0)
+    for name, (share, flux, rm, angle_deg, index, curvature) in images.items():
+        pixel, rank = where(part.has(name)), rank + part.has(name)
+        columns = {"pol_int": share.abs() * flux, "pol_angle": (share.angle().rad2deg() / 2 + angle_deg) % 180}
+        columns |= {"rm": rm + 0 * flux, "rank": rank, "index": index, "curvature": curvature}
+        tables.append(rows := np.zeros(len(pixel), COMPONENT_DTYPE))
+        for column in COMPONENT_DTYPE.names or ():
+            if column in columns or column.endswith("_err"):
+                rows[column] = on_host(columns[column][pixel]) if column in columns else np.nan
+        rows["x"], rows["term"], rows["thin"], rows["leakage"] = places[on_host(pixel)], THIN.name, 1, 1
+    return np.concatenate(tables)
 
 
 def _impossible(index: Tensor, index_err: Tensor) -> Tensor:
@@ -82,9 +90,12 @@ def _stokes_i_maps(pol_int: Tensor, pol_int_err: Tensor, total: TotalIntensity) 
 
 
 class UNetStage(Stage):
+    """With the `fast` preset, detection has fitted the components already, from the U-Net's proposals."""
+
     def __init__(self, setup: Setup, instrument: Instrument) -> None:
         super().__init__(setup, instrument)
-        self.network = load_stage_model(setup.models["unet"], "unet", setup.presets["unet"], instrument.device).network
+        if setup.presets["unet"] == "paper":
+            self.network = load_stage_model(setup.models["unet"], "unet", "paper", instrument.device).network
 
     @cached_property
     def _operator(self) -> FaradayOperator:
@@ -102,13 +113,13 @@ class UNetStage(Stage):
         return complex_parts("unet_fdf_{}", on_host(model)) | {"unet_restored_tot": restored}
 
     def _deconvolve(self, part: Detections, batch: Batch, results: Results) -> np.ndarray:
-        spectra, total, window_radm2, dense = part.thin.spectra, part.total, self.setup.leakage_window_radm2, None
-        if self.setup.presets["unet"] == "fast":
-            found = fast.deconvolve(self.network, self.instrument, part.thin, window_radm2)
-        else:
+        spectra, total, found, dense = part.found.thin.spectra, part.found.total, part.found.components, None
+        if self.setup.presets["unet"] == "paper":
             spectra = part.as_observed(batch, results)
             dense = paper.dense_spectrum(self.network, self._operator, spectra)
-            found = paper.read_components(dense, self._operator, self.instrument, spectra, window_radm2)
+            found = paper.read_components(
+                dense, self._operator, self.instrument, spectra, self.setup.leakage_window_radm2
+            )
 
         leakage = found.leakage == 1
         maps = {f"unet_{name}": getattr(found, name)[0].where(~leakage[0], torch.nan) for name in COMPONENT_VALUES}
@@ -130,7 +141,9 @@ class UNetStage(Stage):
         results.store_detected(places, maps)
         results.flag(places, flags)
         places = results.detected[places]
-        return np.concatenate([_component_rows(found, places), _leakage_rows(part, found, places)])
+        return np.concatenate(
+            [_component_rows(found, places), _instrument_rows(self.instrument, part.found, found, places)]
+        )
 
     def run(self, batch: Batch, detections: list[Detections], results: Results) -> None:
         rows = on_each(lambda part: self._deconvolve(part, batch, results), detections)

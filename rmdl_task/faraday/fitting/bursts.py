@@ -8,10 +8,12 @@ from torch.nn import functional
 
 from ..batched import power, take, where
 from ..spectra import Spectra
-from ..stokes_i import INDEX_MISMATCH, TotalIntensity
+from ..stokes_i import INDEX_MISMATCH, TotalIntensity, with_stokes_i_prior
+from .explainer import Explainer
+from .explanation import gain, scores
 from .instrument import Instrument
 from .scores import MISFIT_SIGMA, misfit
-from .thin_fit import ThinFit, fit_thin
+from .thin_fit import ThinFit
 
 _LOCAL_CELLS = 5  # channels or scales over which the power of Stokes I is averaged, to tell where there is any
 # A Wiener filter would take 1 here. With 1.5, channels of pure noise keep a tenth of their power and not a fifth.
@@ -22,7 +24,7 @@ _NEGATIVE_CHI2 = 50.0  # beyond one a channel, which is twice what noise gives: 
 _LEAST_CHANNELS = 3.0  # that must share the template's power: with fewer it fits any depth
 
 
-def _gain(snr_sq: Tensor, valid: Tensor) -> Tensor:
+def _wiener_gain(snr_sq: Tensor, valid: Tensor) -> Tensor:
     """A Wiener filter along the first axis, from the square of the S/N around each place."""
     total, count = (
         functional.avg_pool1d(part.T[:, None], _LOCAL_CELLS, 1, _LOCAL_CELLS // 2)[:, 0].T
@@ -51,9 +53,9 @@ def _template(values: Tensor, sigma: Tensor, smooth: Tensor) -> tuple[Tensor, Te
     valid = (values / sigma).isfinite()
     sigma, rest = sigma.where(valid, 0), (values - smooth).where(valid, 0)
     snr_sq = _scales(rest).abs().square() / (2 * sigma.square().sum(0))
-    by_scale = _gain(snr_sq, torch.ones_like(snr_sq, dtype=torch.bool))
+    by_scale = _wiener_gain(snr_sq, torch.ones_like(snr_sq, dtype=torch.bool))
     template = smooth + _filtered(rest, by_scale)
-    by_channel = _gain((template / sigma).square() / by_scale.square().mean(0), valid).where(valid, 1)
+    by_channel = _wiener_gain((template / sigma).square() / by_scale.square().mean(0), valid).where(valid, 1)
     return by_channel * template, by_channel.sqrt() * sigma, by_scale
 
 
@@ -73,44 +75,40 @@ def _with_template_noise(
     simple &= instrument.peak(thin.spectra, residual).snr.square() < instrument.far_threshold
     share = spectra.weight.square() / spectra.weight.square().sum(0)
     factor = torch.where(simple, 1, (1 + (share * excess).sum(0)).sqrt())
-    return replace(spectra, data=spectra.data - simple * surplus * thin.spectra.noise / spectra.noise).noisier(factor)
+    return replace(spectra, data=spectra.data - simple * surplus * thin.spectra.noise_factor).noisier(factor)
 
 
 def follow_stokes_i(
-    instrument: Instrument, plain: Spectra, values: Tensor, sigma: Tensor, total: TotalIntensity, smooth: ThinFit
-) -> tuple[Tensor, Spectra, TotalIntensity, ThinFit]:
+    explainer: Explainer, plain: Spectra, values: Tensor, sigma: Tensor, total: TotalIntensity
+) -> tuple[Tensor, Spectra, TotalIntensity]:
     """Tries the measured Stokes I, `values` with the rms `sigma` (channel, pixel), in place of its model `total`.
 
-    `plain` are the spectra as whitened, and `smooth` their fit with that model.
+    `plain` are the spectra as whitened. Both are tried with a thin source, and with any gross faults allowed for.
 
     Returns:
-        The pixels whose Q and U follow it better; and for those the spectra, Stokes I and fit. Their fluxes are means
-        over the band, and their indices are relative to Stokes I.
+        The pixels whose Q and U follow it better; and for those the spectra and Stokes I. Their fluxes are means over
+        the band, and their indices are relative to Stokes I.
     """
+    smooth_score = scores(explainer.first_looks(with_stokes_i_prior(plain, total)), explainer.instrument)
     inverse_variance = (sigma**-2.0 + values * 0).nan_to_num(0.0, 0.0, 0.0)
     flux = (inverse_variance * values.nan_to_num(0.0, 0.0, 0.0)).sum(0) / inverse_variance.sum(0)
     template, error, by_scale = _template(values, sigma, torch.where(total.poor, flux, total.flux * total.shape(plain)))
     weight, prior = plain.weight * template / flux, flux.new_tensor([[0.0], [INDEX_MISMATCH]]).repeat(1, len(flux))
-    spectra = replace(plain, weight=weight, index_prior=prior, curvature=torch.zeros_like(flux))
-    thin = fit_thin(instrument, spectra)
-    fraction = thin.fit.amplitude[0].square().sum(0).sqrt() * thin.spectra.noise / flux
-    excess = (fraction * error * plain.weight / plain.noise).square()
-
-    def in_channel_units(fitted: ThinFit) -> Tensor:
-        return fitted.fit.cost * (fitted.spectra.noise / plain.noise).square()
-
+    spectra = replace(plain, weight=weight, index_prior=prior, curvature=0 * prior[0], gain_error=0 * prior[0])
+    if limit := plain.response.leakage_limit:
+        spectra = replace(spectra, leakage_ceiling=limit * flux.clamp_min(0))
     spread_out = weight.square().sum(0).square() > _LEAST_CHANNELS * weight.pow(4).sum(0)
-    better = (
-        in_channel_units(thin) - by_scale.square().mean(0) * excess.sum(0) < in_channel_units(smooth) - _LEAST_GAIN_CHI2
-    )
-    rows, blank = where(better & spread_out & (flux > 0)), torch.full_like(flux, torch.nan)
-    flux_err = inverse_variance.sum(0).rsqrt()
+    better, whitened = spread_out & (flux > 0), replace(spectra, data=spectra.data.clone(), noise=spectra.noise.clone())
+    for part in explainer.first_looks(spectra):
+        pixel, thin, score = part.pixel, part.thin, part.score(explainer.instrument)
+        fraction = thin.fit.amplitude[0].square().sum(0).sqrt() * thin.spectra.noise / flux[pixel]
+        excess, kept = take((error * plain.weight / plain.noise).square(), pixel) * fraction**2, take(by_scale, pixel)
+        score[0] += _LEAST_GAIN_CHI2 - kept.square().mean(0) * excess.sum(0)
+        better[pixel] &= gain(score, take(smooth_score, pixel)) > 0
+        found = _with_template_noise(explainer.instrument, spectra.take(pixel), thin, excess, kept)
+        whitened.data[..., pixel], whitened.noise[pixel] = found.data, found.noise
     # No source is negative, but a sidelobe is in places.
     negative = (inverse_variance * template.clamp_max(0).square()).sum(0) > len(template) + _NEGATIVE_CHI2
-    no = torch.zeros_like(total.poor)
-    measured = TotalIntensity(flux, flux_err, blank, blank, blank, no, total.rough, negative).take(rows)
-    spectra, thin = spectra.take(rows), thin.take(rows)
-    if len(rows):
-        spectra = _with_template_noise(instrument, spectra, thin, take(excess, rows), take(by_scale, rows))
-        thin = fit_thin(instrument, spectra)
-    return rows, spectra, measured, thin
+    flux_err, blank, no = inverse_variance.sum(0).rsqrt(), torch.full_like(flux, torch.nan), torch.zeros_like(better)
+    measured = TotalIntensity(flux, flux_err, blank, blank, blank, 0 * flux, no, total.rough, negative)
+    return (rows := where(better)), whitened.take(rows), measured.take(rows)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -13,8 +14,8 @@ from ..fft_search import depth_search
 from ..response import Response
 from ..search import DepthSearch, Peak
 from ..spectra import Spectra
-from ..terms import Term
-from ..terms.term import Limits
+from ..terms import SkyTerm
+from ..terms.sky import Limits
 from .source_model import SourceModel
 
 # The networks see 4 resolutions to either side of the peak. Changing these needs new weights.
@@ -27,22 +28,35 @@ NEAR = 1.0  # resolutions
 # A close component hides most of its chi^2 from the residual's peak, so a peak with the first share of the threshold
 # is worth a try. Beyond the first sidelobes it hides little, and needs the second.
 TRIAL_SHARE_CLOSE, TRIAL_SHARE_APART, CLOSE = 0.42, 0.7, 1.6
-WIDTH_CHI2 = 6.0  # the price of a width, which noise pays for a thin source in 0.7% of spectra
+WIDTH_CHI2 = 6.0  # what a width must gain, which noise gives a thin source in 0.7% of spectra
 ENOUGH_CHANNELS = 6  # for two components and their widths
 
 
 class Instrument:
     def __init__(
-        self, band: Band, phi_max_radm2: float, device: torch.device, instrumental_rm_radm2: float = 0.0
+        self,
+        band: Band,
+        phi_max_radm2: float,
+        device: torch.device,
+        instrumental_rm_radm2: float = 0.0,
+        leakage_limit: float = 0.0,
+        band_edges_hz: tuple[float, ...] = (),
     ) -> None:
+        """The last three say which instrument terms there may be: see `Response`."""
         self.band, self.phi_max_radm2, self.device = band, phi_max_radm2, device
-        response = replace(Response.of(band, device), instrumental_depth=instrumental_rm_radm2 / band.resolution_radm2)
+        ends = sorted({0, len(band), *band.freq_hz.searchsorted(band_edges_hz).tolist()})
+        response = replace(
+            Response.of(band, device),
+            instrumental_depth=instrumental_rm_radm2 / band.resolution_radm2,
+            leakage_limit=leakage_limit,
+            calibrated_apart=tuple(slice(*pair) for pair in pairwise(ends)),
+        )
         self.response = response
         self.max_depth = phi_max_radm2 / band.resolution_radm2
         self.search = depth_search(band, response, self.max_depth)
         typical = response.offset.new_tensor(band.inverse_variance[:, None])
         self.binning = Binning(response, typical) if len(band) > 2 * BINS else None
-        # The price of a further component, in chi^2. Noise has fewer places to imitate a close neighbour.
+        # What a further component must gain in chi^2. Noise has fewer places to imitate a close neighbour.
         self.far_threshold = band.false_alarm_snr(phi_max_radm2, SPURIOUS_FAR_RATE) ** 2
         self.near_threshold = band.false_alarm_snr(NEAR * band.resolution_radm2, SPURIOUS_NEAR_RATE) ** 2
         short, long = (edge * band.resolution_radm2 for edge in band.lambda_sq_edges_m2)
@@ -58,9 +72,9 @@ class Instrument:
         waves = torch.stack([phase.cos(), phase.sin()])
         self._window = torch.stack([waves, times_i(waves)], -1).flatten(0, 1)
 
-    def model(self, *terms: Term, own_indices: bool = False) -> SourceModel:
+    def model(self, *terms: SkyTerm, index: str = "common") -> SourceModel:
         """The sum of these terms, bounded by this band and range."""
-        return SourceModel(terms, self.limits, own_indices)
+        return SourceModel(terms, self.limits, index)
 
     def peak(self, spectra: Spectra, data: Tensor, outer: bool = False) -> Peak:
         """The highest peak of `data`, a residual of `spectra`: anywhere in the range, or within reach if binned.
@@ -71,6 +85,11 @@ class Instrument:
             return self.binning.peak(spectra, data)
         found = (self.outer_search if outer else self.search).peak(data, spectra.weight, spectra.common)
         return found if spectra.inflation is None else Peak(found.depth, found.snr * spectra.inflation.sqrt())
+
+    def snr_squared(self, spectra: Spectra, data: Tensor) -> Tensor:
+        """(pixel, depth): the same for each of `search.depths`, of spectra that are not binned."""
+        found = self.search.snr_squared(data, spectra.weight, spectra.common)
+        return found if spectra.inflation is None else found * spectra.inflation[:, None]
 
     @cached_property
     def outer_search(self) -> DepthSearch:

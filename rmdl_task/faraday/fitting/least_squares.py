@@ -1,6 +1,9 @@
-"""Batched Levenberg-Marquardt fitting, with the amplitudes solved exactly at each step (variable projection)."""
+"""The likelihood and its optimiser, for the deconvolver and the sampler.
 
-from dataclasses import dataclass
+It is a batched Levenberg-Marquardt fit, with the amplitudes solved exactly at each step (variable projection).
+"""
+
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -9,16 +12,13 @@ from torch import Tensor
 from ..batched import PerPixel, complement, diagonal, eliminate, gram, inverse, power, scaled, where, without_common
 from ..replay import launch_bound, replay
 from ..spectra import USUAL_INDEX_SCATTER, Spectra
-from ..terms.term import Derivatives
-from .source_model import SourceModel
+from ..terms.sky import Derivatives
+from .source_model import Ridge, SourceModel
 
-_MAX_DEPTH_STEP = 0.5  # resolutions; a longer step could leave the main lobe
-# In a blend, each component is expected to be about as bright as the whole spectrum, or fainter.
-# Without this, two huge components that nearly cancel can imitate any slope.
-_BLEND_RIDGE = 0.5
 _UNSEEN_INDEX_SCATTER = 0.35  # of each component about the common index: 0.5 between two
 # After this many steps, a fit seldom gains more than so many times what its next step promises.
 _PATIENCE, _OPTIMISM = 3, 4.0
+_HOPELESS_CHI2 = 30.0  # above the best of a spectrum's starts: odds of e^-15
 
 
 @dataclass(frozen=True)
@@ -47,38 +47,48 @@ def _amplitude_columns(shapes: Tensor) -> Tensor:
     return torch.stack([real, imag, -imag, real], 1).unflatten(1, (2, 2)).flatten(0, 1)
 
 
-def _ridge(spectra: Spectra, count: int) -> Tensor | float:
-    """The prior on amplitudes, as a share of their curvature."""
-    return 1e-6 + _BLEND_RIDGE / (1 + power(spectra.data)) if count > 1 else 1e-7
-
-
-def _add_ridge(products: Tensor, ridge: Tensor | float, count: int) -> Tensor:
-    """Adds that prior to the curvature, and returns what it added."""
+def _add_ridge(products: Tensor, ridge: Ridge, count: int) -> Tensor:
+    """Adds the prior on the amplitudes to their curvature, and returns what it added."""
     own = diagonal(products)[: 2 * count]
-    added = own * ridge
+    added = own * ridge.share + ridge.level if ridge.level else own * ridge.share
     own += added
     return added
 
 
-def _solve_amplitudes(
-    model: SourceModel, spectra: Spectra, parameters: Tensor, ridge: Tensor | float
-) -> tuple[Fit, Tensor, Tensor, Derivatives]:
+@dataclass(frozen=True)
+class LinearFit:
+    """The best amplitudes at some parameters. The cost is a Gaussian in the amplitudes, and leaves out other priors."""
+
+    fit: Fit
+    curvature: Tensor  # (2 x component, 2 x component, pixel): half that of the cost, by real and imaginary parts
+    ridge: Tensor  # (2 x component, pixel): the prior's part of its diagonal
+    columns: Tensor  # (2 x component, 2, channel, pixel)
+    parts: Tensor  # (component, 2, channel, pixel): each component's spectrum
+    derivatives: Derivatives
+
+
+def solve_amplitudes(
+    model: SourceModel, spectra: Spectra, parameters: Tensor, ridge: Ridge, largest: float = torch.inf
+) -> LinearFit:
+    """At `parameters` (parameter, pixel). An amplitude whose modulus is over `largest` is cut back to that."""
     shapes, derivatives = model.shapes(parameters, spectra)
     columns = _amplitude_columns(without_common(shapes, spectra.common))
     products = gram(torch.cat([columns, spectra.data[None]]))
     added = _add_ridge(products, ridge, model.count)
-    flat = eliminate(products[:-1], len(columns))[:, 0]
-    amplitude = flat.unflatten(0, (model.count, 2))
+    amplitude = eliminate(products[:-1], len(columns))[:, 0].unflatten(0, (model.count, 2))
+    if largest < torch.inf:
+        amplitude = amplitude / (amplitude.square().sum(1, keepdim=True).sqrt() / largest).clamp_min(1)
     parts = scaled(shapes, amplitude)
     residual = spectra.data - without_common(parts.sum(0) if model.count > 1 else parts[0], spectra.common)
     chi2 = power(residual)
-    cost = chi2 + (added * flat.square()).sum(0) if model.count > 1 else chi2
-    return Fit(parameters, amplitude, residual, chi2, cost), columns, parts, derivatives
+    cost = chi2 + (added * amplitude.flatten(0, 1).square()).sum(0) if model.count > 1 or ridge.level else chi2
+    fit = Fit(parameters, amplitude, residual, chi2, cost)
+    return LinearFit(fit, products[:-1, :-1], added, columns, parts, derivatives)
 
 
 def evaluate(model: SourceModel, spectra: Spectra, parameters: Tensor) -> Fit:
-    """The best amplitudes at these parameters."""
-    fit = _solve_amplitudes(model, spectra, parameters, _ridge(spectra, model.count))[0]
+    """The fit at `parameters` (parameter, pixel), with the best amplitudes."""
+    fit = solve_amplitudes(model, spectra, parameters, model.ridge(spectra), model.largest_amplitude).fit
     cost = fit.cost + model.prior(parameters, spectra.index_prior)[0]
     return Fit(parameters, fit.amplitude, fit.residual, fit.chi2, cost.nan_to_num(torch.inf))
 
@@ -93,9 +103,10 @@ def on_channels(model: SourceModel, spectra: Spectra, fit: Fit) -> Fit:
 
 def linearise(model: SourceModel, spectra: Spectra, parameters: Tensor) -> tuple[Tensor, Tensor]:
     """The cost, and the normal equations for a step in the parameters with the amplitudes following."""
-    ridge = _ridge(spectra, model.count)
-    fit, columns, parts, derivatives = _solve_amplitudes(model, spectra, parameters, ridge)
-    slopes = [without_common(slope, spectra.common) for slope in derivatives(fit.amplitude, parts)]
+    ridge = model.ridge(spectra)
+    found = solve_amplitudes(model, spectra, parameters, ridge, model.largest_amplitude)
+    fit, columns = found.fit, found.columns
+    slopes = [without_common(slope, spectra.common) for slope in found.derivatives(fit.amplitude, found.parts)]
     products = gram(torch.cat([columns, *slopes, fit.residual[None]]))
     _add_ridge(products, ridge, model.count)
     products[: len(columns), -1].zero_()  # the amplitudes are at their optimum, ridge included
@@ -106,15 +117,15 @@ def linearise(model: SourceModel, spectra: Spectra, parameters: Tensor) -> tuple
     return fit.cost + cost, system
 
 
-def _step(parameters: Tensor, system: Tensor, damping: Tensor, bounds: Tensor, count: int) -> tuple[Tensor, Tensor]:
+def _step(parameters: Tensor, system: Tensor, damping: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
     """The next parameters, and how far the cost should fall on the way."""
-    gradient, (lowest, highest) = system[:, -1], bounds
+    gradient, (lowest, highest, longest_step) = system[:, -1], bounds
     held = torch.where(gradient < 0, parameters <= lowest, parameters >= highest)
     system = system.clone()
     diagonal(system).mul_(torch.where(held, 1e12, 1 + damping))
     step = eliminate(system, len(system))[:, 0].nan_to_num(0.0, 0.0, 0.0)
     gain = (step * gradient).sum(0)
-    too_long = (step[:count].abs().amax(0) / _MAX_DEPTH_STEP).clamp_min(1)
+    too_long = (step.abs() / longest_step).amax(0).clamp_min(1)
     return torch.addcdiv(parameters, step, too_long).clamp(lowest, highest), gain.abs()
 
 
@@ -127,7 +138,7 @@ def _descend(model: SourceModel, bounds: Tensor, tolerance: float, spectra: Spec
         for new, old in ((last.trial, last.parameters), (cost, last.cost), (system, last.system))
     )
     damping = torch.where(better, last.damping / 5, (last.damping * 10).clamp_min(3e-3))
-    trial, gain = _step(parameters, system, damping, bounds, model.count)
+    trial, gain = _step(parameters, system, damping, bounds)
     # Misfits and float32 rounding both make small changes in a large cost meaningless.
     going = last.going & (gain > torch.add(tolerance, cost, alpha=1e-5))
     going &= (last.steps < _PATIENCE) | (torch.sub(cost, gain, alpha=_OPTIMISM) < last.useful)
@@ -142,10 +153,12 @@ def minimise(
     tolerance: float = 0.01,
     max_steps: int = 25,
     useful: Tensor | None = None,
+    rivals: Tensor | None = None,
 ) -> Fit:
     """Descend from `start` (parameter, pixel) until the cost would fall by less than `tolerance`.
 
-    A fit is given up once it is clear that it will not get under the cost `useful` (pixel).
+    A fit is given up once it is clear that it will not get under the cost `useful` (pixel), or near that of its
+    rivals: those with the same number in `rivals` (pixel), which are other starts on the same spectrum.
     """
     bounds = model.bounds(start.device)
     best, pixel = start.clamp(bounds[0], bounds[1]), torch.arange(len(spectra), device=start.device)
@@ -154,6 +167,7 @@ def minimise(
     useful = endless.clone() if useful is None else useful
     state = _Descent(best.clone(), endless, flat, damping, best.clone(), going, torch.zeros_like(endless), useful)
     descend, active, steps_left = partial(_descend, model, bounds, tolerance), spectra, max_steps + 1
+    lowest = None if rivals is None else endless.new_full((int(rivals.max()) + 1,), torch.inf)
     while steps_left and len(pixel):
         if launch_bound(active.data):
             replay(partial(descend, active), state, state.going, steps_left)
@@ -161,6 +175,9 @@ def minimise(
         else:
             state, steps_left = descend(active, state), steps_left - 1
         best.scatter_(1, pixel.expand_as(state.trial), torch.where(state.going, state.parameters, state.trial))
+        if rivals is not None and lowest is not None:
+            lowest.scatter_reduce_(0, rivals[pixel], state.cost, "amin")
+            state = replace(state, useful=lowest[rivals[pixel]] + _HOPELESS_CHI2)
         if steps_left and len(keep := where(state.going)) < len(pixel) and len(pixel := pixel[keep]):
             state, active = state.take(keep), active.take(keep)
     return evaluate(model, spectra, best)
@@ -179,10 +196,10 @@ def covariance(model: SourceModel, spectra: Spectra, fit: Fit) -> tuple[Tensor, 
     every = without_common(torch.cat(columns), spectra.common)
     # Close components are too nearly degenerate for float32.
     curvature = gram(every.double() if len(fit.parameters) > 3 else every)
-    _add_ridge(curvature, _ridge(spectra, model.count), model.count)
+    _add_ridge(curvature, model.ridge(spectra), model.count)
     diagonal(curvature)[2 * model.count :] += stiffness
     found = inverse(curvature)[:unknowns, :unknowns]
-    if not model.own_indices:
+    if model.index == "common":
         # That inverse takes sources to scatter as widely as the prior allows, which overstates the errors of widths.
         by_index = found[-1] / spectra.index_prior[1]
         found = torch.addcmul(found, by_index[:, None], by_index, value=USUAL_INDEX_SCATTER**2 - 1)

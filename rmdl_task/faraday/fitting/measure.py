@@ -10,10 +10,9 @@ from ..band import FWHM_PER_SIGMA
 from ..batched import PerPixel, diagonal, joined
 from ..noise.outliers import misfit_sigma
 from ..spectra import Spectra
-from ..terms import TERMS
-from .leakage import APART, mirror_images, set_aside
+from ..terms import SKY_TERMS
 from .least_squares import Fit, covariance
-from .scores import excess_variance, goodness
+from .scores import excess_variance, stated_goodness
 from .source_model import SourceModel
 
 MAX_COMPONENTS = 5  # as in Gustafsson et al. (2024)
@@ -37,18 +36,18 @@ class Components(PerPixel):
     pol_angle_err: Tensor
     index: Tensor
     index_err: Tensor
-    term: Tensor  # its place in TERMS
+    term: Tensor  # its place in SKY_TERMS
     sigma: Tensor  # the widths of that term's envelope
     delta: Tensor
     curvature: Tensor
-    leakage: Tensor  # 1 for those that rank last and weigh nothing in the moments, else 0
+    leakage: Tensor  # 1 for those in `leakage_window`, which rank last and weigh nothing in the moments; else 0
     # The rest are (pixel).
-    count: Tensor  # but for those that are leakage by their faintness
+    count: Tensor
     rm_mean: Tensor
     rm_mean_err: Tensor
     rm_dispersion: Tensor
     rm_dispersion_err: Tensor
-    chi2: Tensor  # reduced
+    chi2: Tensor  # reduced, for the stated noise
     misfit: Tensor  # chi^2 as a Gaussian deviate
 
 
@@ -73,7 +72,7 @@ class _Derived:
         modulus = fit.amplitude.square().sum(1).sqrt().clamp_min(1e-12)
         cos, sin = (fit.amplitude / modulus[:, None]).unbind(1)
         self.angle_rad = sin.atan2(cos) / 2 - fit.parameters[:count] * reference
-        colour = (fit.parameters[model.index_rows] * log_freq).exp().expand_as(modulus)
+        spectral_shape = (fit.parameters[model.index_rows] * log_freq).exp().expand_as(modulus)
         self.gradient = modulus.new_zeros(3, count, 2 * count + len(fit.parameters), len(spectra))
         by_size, by_angle, by_variance = self.gradient
         slot = torch.arange(count, device=modulus.device)
@@ -82,13 +81,13 @@ class _Derived:
             rows = 2 * count + torch.arange(run.rows.start, run.rows.stop, device=slot.device).view(own.shape[:2])
             size, size_slope = run.term.surviving(own, reference, spectra.reference)
             spread, by_variance[slot[run.components], rows] = run.term.variance(own)
-            by_size[slot[run.components], rows] = size_slope * (modulus * colour)[run.components]
+            by_size[slot[run.components], rows] = size_slope * (modulus * spectral_shape)[run.components]
             surviving.append(size)
             variance.append(spread)
-        factor, self.variance = joined(surviving) * colour, joined(variance)
+        factor, self.variance = joined(surviving) * spectral_shape, joined(variance)
         self.size = modulus * factor
         by_size[slot, 2 * slot], by_size[slot, 2 * slot + 1] = factor * cos, factor * sin
-        by_size[slot, slot - count if model.own_indices else -1] = self.size * log_freq
+        by_size[slot, slot - count if model.index == "own" else -1] = self.size * log_freq
         by_angle[slot, 2 * slot], by_angle[slot, 2 * slot + 1] = -sin / (2 * modulus), cos / (2 * modulus)
         by_angle[slot, 2 * count + slot] = -reference
 
@@ -96,18 +95,6 @@ class _Derived:
 def _propagated(gradient: Tensor, covariances: Tensor) -> Tensor:
     """The 1-sigma errors (quantity, pixel) of quantities with gradients (quantity, unknown, pixel)."""
     return ((gradient[:, :, None] * covariances).sum(1) * gradient).sum(1).clamp_min(0).sqrt()
-
-
-def _leakage_beside(spectra: Spectra, depth: Tensor, depth_err: Tensor, variance: Tensor, flux: Tensor) -> Tensor:
-    """(component, pixel): mirror images; and those that are thin, faint and at RM 0, with all others apart from it."""
-    if spectra.leakage_ceiling is None or len(depth) == 1:
-        return torch.zeros_like(depth, dtype=torch.bool)
-    depth = depth - spectra.response.instrumental_depth
-    alone = (depth.abs() - variance.sqrt() < APART).sum(0) == 1
-    near = set_aside(depth, depth_err, flux / spectra.noise, flux == flux.amax(0))
-    return mirror_images(depth, depth_err, flux) | (
-        alone & near & (variance < (APART / 2) ** 2) & (flux < spectra.leakage_ceiling)
-    )
 
 
 def screen_dispersion(model: SourceModel, spectra: Spectra, fit: Fit) -> tuple[Tensor, Tensor]:
@@ -127,8 +114,7 @@ def measure(model: SourceModel, spectra: Spectra, fit: Fit, leakage_radm2: float
     size_err, angle_err, variance_err = _propagated(derived.gradient.flatten(0, 1), covariances).split(count)
     pol_int = derived.size * (1 - NOISE_BIAS / observed).clamp_min(0.25).sqrt()
 
-    faint_leakage = _leakage_beside(spectra, depth, errors[:count], derived.variance, pol_int * spectra.noise)
-    leakage = faint_leakage | (depth.abs() * radm2 < leakage_radm2)
+    leakage = (depth - spectra.response.instrumental_depth).abs() * radm2 < leakage_radm2
     share = pol_int.clamp_min(1e-12) * ~leakage
     share = share / share.sum(0)
     mean = (share * depth).sum(0)
@@ -154,18 +140,18 @@ def measure(model: SourceModel, spectra: Spectra, fit: Fit, leakage_radm2: float
             angle_err.rad2deg(),
             fit.parameters[model.index_rows].expand_as(depth),
             errors[model.index_rows].expand_as(depth),
-            depth.new_tensor([[list(TERMS).index(term.name)] for term in model.terms]).expand_as(depth),
+            depth.new_tensor([[list(SKY_TERMS).index(term.name)] for term in model.terms]).expand_as(depth),
             *(joined(parts) * radm2 for parts in zip(*widths, strict=True)),
-            curvature.clamp_max(0 if model.own_indices else torch.inf).expand_as(depth),
+            curvature.clamp_max(0 if model.index == "own" else torch.inf).expand_as(depth),
             leakage.float(),
         ]
     )
     if count > 1:
         each = each.gather(1, torch.where(leakage, -1 / observed, observed).argsort(0, descending=True).expand_as(each))
-    chi2, dof = goodness(spectra, fit)
+    chi2, dof = stated_goodness(spectra, fit)
     return Components(
         *functional.pad(each, (0, 0, 0, MAX_COMPONENTS - count), value=torch.nan),
-        count=count - faint_leakage.sum(0).float(),  # type: ignore[misc]
+        count=torch.full_like(mean, count),  # type: ignore[misc]
         rm_mean=mean * radm2,
         rm_mean_err=mean_err * radm2,
         rm_dispersion=variance.sqrt() * radm2,

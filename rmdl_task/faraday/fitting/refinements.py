@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..spectra import Spectra
-from ..terms import SCREEN, SLAB, TERMS
+from ..terms import SCREEN, SKY_TERMS, SLAB
 from .instrument import WIDTH_CHI2, Instrument
 from .least_squares import Fit
 from .source_model import SourceModel
@@ -16,7 +16,7 @@ Trial = tuple[SourceModel, Tensor, Tensor]
 
 PROFILE_SNR = 20.0  # below it the index is too uncertain to tell a slab from a pair, whose RMs matter more
 _INDEX_SNR = 10.0  # of the second component: below it, an index off by 1 changes chi^2 by under 4
-_PROFILES = [term for term in TERMS.values() if term.parameters and term is not SCREEN]
+_PROFILES = [term for term in SKY_TERMS.values() if term.parameters and term is not SCREEN]
 _FACE_POWER = 0.3  # the least power of one face of a slab over the other's, as a blend's fit sees them
 
 
@@ -42,7 +42,7 @@ def other_profiles(instrument: Instrument, spectra: Spectra, screens: Fit, width
 
 def own_indices(instrument: Instrument, model: SourceModel, fit: Fit) -> Trial:
     """The same terms with an index each. Screens start thin, since a width may have stood in for a steep index."""
-    free, common = instrument.model(*model.terms, own_indices=True), fit.parameters[:-1].clone()
+    free, common = instrument.model(*model.terms, index="own"), fit.parameters[:-1].clone()
     for run in model.runs:
         if run.term is SCREEN:
             common[run.rows] /= 4

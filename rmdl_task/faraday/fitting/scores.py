@@ -3,17 +3,15 @@
 import torch
 from torch import Tensor
 
+from ..batched import power
+from ..noise.covariance import ChannelCovariance
 from ..noise.outliers import misfit_sigma
 from ..spectra import Spectra
 from .least_squares import Fit
 
 MISFIT_SIGMA = 3.0  # from which chi^2 is taken to show more scatter than the stated noise
 POOR_FIT_SIGMA = 4.0  # from which a fit is flagged: 3 in 100,000 right models
-# Structure below this share of the polarised signal may be calibration error. MeerKAT's spectrum of 3C286 leaves
-# peaks of about 1% in Faraday depth.
-RIPPLE_FLOOR = 0.012
-SMOOTH_PER_SCATTER = 1.5  # with 1, ripple passes for a component in three of ten MeerKAT scans of J1733-1304
-_HIGHEST_RIPPLE = 0.04  # of a source that is 4% polarised, with errors of 0.15% of Stokes I, as MeerKAT's J1733-1304
+_CHANNELS_TO_JUDGE_NOISE = 32  # with fewer, real structure shows in the steps between channels
 
 
 def goodness(spectra: Spectra, fit: Fit) -> tuple[Tensor, Tensor]:
@@ -26,9 +24,20 @@ def goodness(spectra: Spectra, fit: Fit) -> tuple[Tensor, Tensor]:
     return fit.chi2 * spectra.inflation / redundancy, dof.clamp_min(1)
 
 
+def stated_goodness(spectra: Spectra, fit: Fit) -> tuple[Tensor, Tensor]:
+    """The same for the noise as it was stated, before any was added for the channels' scatter."""
+    chi2, dof = goodness(spectra, fit)
+    return chi2 if spectra.scatter is None else chi2 * spectra.scatter, dof
+
+
 def misfit(spectra: Spectra, fit: Fit) -> Tensor:
     """(pixel): by how many sigma chi^2 is too high."""
     return misfit_sigma(*goodness(spectra, fit))
+
+
+def shown_excess(chi2: Tensor, dof: Tensor) -> Tensor:
+    """The reduced chi^2 where that shows a misfit, else 1."""
+    return torch.where(misfit_sigma(chi2, dof) > MISFIT_SIGMA, chi2 / dof, 1.0)
 
 
 def excess_variance(spectra: Spectra, fit: Fit) -> Tensor:
@@ -36,17 +45,21 @@ def excess_variance(spectra: Spectra, fit: Fit) -> Tensor:
 
     It is the reduced chi^2 where that shows a misfit. With correlated channels, it is that of the noisiest depth.
     """
-    chi2, dof = goodness(spectra, fit)
-    excess = torch.where(misfit_sigma(chi2, dof) > MISFIT_SIGMA, chi2 / dof, 1.0)
+    excess = shown_excess(*goodness(spectra, fit))
     if spectra.inflation is None:
         return excess
     return excess * spectra.response.depth_variance(fit.parameters[: len(fit.amplitude)]).amax(0) / spectra.inflation
 
 
-def ripple_floor(snr: Tensor, channel_scatter: Tensor) -> Tensor:
-    """The S/N under which structure may be calibration error, for sources of this S/N.
+def channel_scatter(covariance: ChannelCovariance, residual: Tensor, valid: Tensor) -> Tensor:
+    """(pixel): the channels' variance over the stated one where that is clearly above 1, else 1.
 
-    `channel_scatter` is the S/N that the channels' excess scatter would have if it were all at one depth. Errors that
-    differ from channel to channel come with smooth ones of a like size, and those do not average down.
+    Faraday structure varies slowly from one narrow channel to the next, so the steps between them show the noise.
+    `residual` (2, channel, pixel) is in units of the stated noise, and only the `valid` (channel, pixel) count.
     """
-    return (SMOOTH_PER_SCATTER * channel_scatter).clamp(RIPPLE_FLOOR * snr, _HIGHEST_RIPPLE * snr)
+    both = valid[1:] & valid[:-1]
+    pairs = both.sum(0).clamp_min(1)
+    variance = power(residual.diff(dim=1) * both) / (4 * pairs * covariance.step_variance)
+    # The variance of that estimate is 1.5 / pairs, because neighbouring steps share a channel.
+    clear = variance > 1 + MISFIT_SIGMA * (1.5 * covariance.redundancy / pairs).sqrt()
+    return variance.where(clear & (pairs >= _CHANNELS_TO_JUDGE_NOISE - 1), 1.0)

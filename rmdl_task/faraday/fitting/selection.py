@@ -1,4 +1,4 @@
-"""Choosing among the models fitted to each spectrum. Every fit is kept, with the margin by which it won or lost."""
+"""Choosing among the sky models fitted to each spectrum. Every fit is kept, with the margin by which it won or lost."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,10 +15,10 @@ from .instrument import CLOSE, NEAR, TRIAL_SHARE_APART, TRIAL_SHARE_CLOSE, WIDTH
 from .least_squares import Fit
 from .measure import Components, measure, screen_dispersion
 from .scores import excess_variance, misfit
+from .sky_fit import INDEX_CHI2, SkyFit, form_chi2
 from .source_model import SourceModel
 from .unresolved import blend_variance
 
-_INDEX_CHI2 = 6.6  # the price of each further index, which noise pays in 1% of spectra
 _HANDOVER_CHI2 = 10.0  # over which the moments pass from one model to the next: odds of e^5
 _TRIAL_MISFIT_SIGMA = 2.5  # 0.6% of right models
 
@@ -34,15 +34,28 @@ class Candidate:
     margin: Tensor  # in chi^2, over the best before it, thresholds paid; not above 0 for a loser
 
 
+def could_hide_component(instrument: Instrument, spectra: Spectra, fit: Fit, leftover: Peak) -> Tensor:
+    """(pixel): whether the fit's residual, with the highest peak `leftover`, could hold a significant component."""
+    close = (fit.parameters[: len(fit.amplitude)] - leftover.depth).abs().amin(0) < CLOSE
+    # Were the range wide, the threshold of a far component would say nothing of a close one.
+    least = torch.where(
+        close,
+        TRIAL_SHARE_CLOSE * min(instrument.far_threshold, 1.5 * instrument.near_threshold),
+        TRIAL_SHARE_APART * instrument.far_threshold,
+    )
+    poor = misfit(spectra, fit) > _TRIAL_MISFIT_SIGMA
+    return (leftover.snr.square() > least) | (poor & (fit.chi2 > instrument.far_threshold))
+
+
 class Selection:
     """The fits to a batch so far, and the cost and number of components of the best for each pixel."""
 
-    def __init__(self, instrument: Instrument, spectra: Spectra, thin: Fit, screen: Fit, floor_snr: Tensor) -> None:
-        """Starts from the fits of one component, thin and of free width. No further one is under `floor_snr`."""
-        self.instrument, self.floor = instrument, floor_snr.square()
+    def __init__(self, instrument: Instrument, spectra: Spectra, thin: Fit, screen: Fit) -> None:
+        """Starts from the fits of one component, thin and of free width."""
+        self.instrument = instrument
         self.cost, self.count = screen.cost.clone(), torch.ones_like(screen.cost)
-        # What the best model must pay for its form: against one of as many components, and against one of more.
-        self.price, self.handicap = torch.zeros_like(self.cost), torch.zeros_like(self.cost)
+        # What a rival is spared, because the best model has an unusual form: one of as many components, or of more.
+        self._form_chi2, self._discount_chi2 = torch.zeros_like(self.cost), torch.zeros_like(self.cost)
         pixels, margin = torch.arange(len(spectra), device=instrument.device), torch.full_like(self.cost, torch.inf)
         self._excess = excess_variance(spectra, screen)
         width_margin = (thin.cost - screen.cost) / self._excess - WIDTH_CHI2
@@ -53,39 +66,25 @@ class Selection:
         ]
         self._best = self.wide.long()  # its place among the candidates
 
-    def needs_component(self, pixels: Tensor, spectra: Spectra, fit: Fit, leftover: Peak) -> Tensor:
-        """Whether the residual, whose highest peak is `leftover`, could hold a component that passes the threshold."""
-        floor, instrument = self.floor[pixels], self.instrument
-        close = (fit.parameters[: len(fit.amplitude)] - leftover.depth).abs().amin(0) < CLOSE
-        threshold = floor.clamp_min(instrument.far_threshold)
-        # Were the range wide, the price of a far component would say nothing of a close one.
-        least = torch.where(
-            close,
-            TRIAL_SHARE_CLOSE * floor.clamp_min(min(instrument.far_threshold, 1.5 * instrument.near_threshold)),
-            TRIAL_SHARE_APART * threshold,
-        )
-        poor = misfit(spectra, fit) > _TRIAL_MISFIT_SIGMA
-        return (leftover.snr.square() > least) | (poor & (fit.chi2 > threshold))
-
     def useful_cost(self, pixels: Tensor, count: int) -> Tensor:
         """(pixel): no fit of `count` components that costs more than this can win, or lead on to one that does."""
         more = count - self.count[pixels]
-        return self.cost[pixels] + self.handicap[pixels] - more * self.instrument.near_threshold / (1 + (more > 0))
+        return (
+            self.cost[pixels] + self._discount_chi2[pixels] - more * self.instrument.near_threshold / (1 + (more > 0))
+        )
 
     def accept_if_better(self, pixels: Tensor, spectra: Spectra, model: SourceModel, fit: Fit) -> Tensor:
-        """Keeps the fit of `model` to these pixels, and makes it the best where it pays its price. Returns where."""
+        """Keeps the fit of `model` to these pixels, and makes it the best where it passes its thresholds. Returns where."""
         excess, depth, instrument = excess_variance(spectra, fit), fit.parameters[: model.count], self.instrument
         each = torch.where(depth.amax(0) - depth.amin(0) < NEAR, instrument.near_threshold, instrument.far_threshold)
         more, gain = model.count - self.count[pixels], (self.cost[pixels] - fit.cost) / excess
-        price, handicap = (
-            sum(getattr(term, name) for term in model.terms) + (model.indices - 1) * _INDEX_CHI2
-            for name in ("delta_chi2", "handicap_chi2")
-        )
-        credit = torch.where(more > 0, self.handicap[pixels], self.price[pixels])
-        margin = gain + credit - price - more * torch.maximum(each, self.floor[pixels] / excess)
+        form = form_chi2(model)
+        spared = torch.where(more > 0, self._discount_chi2[pixels], self._form_chi2[pixels])
+        margin = gain + spared - form - more * each
         self.candidates.append(Candidate(model, pixels, spectra, fit, margin))
-        # A handicap never makes the winner easier to beat than the model that it replaced.
-        handicap = torch.where(more > 0, handicap, (gain + self.handicap[pixels]).clamp(0, handicap))
+        discount = sum(term.rival_discount_chi2 for term in model.terms) + (model.indices - 1) * INDEX_CHI2
+        # A discount never makes the winner easier to beat than the model that it replaced.
+        discount = torch.where(more > 0, discount, (gain + self._discount_chi2[pixels]).clamp(0, discount))
         wins = where(margin > 0)
         pixels = pixels[wins]
         self.cost[pixels], self.count[pixels], self._best[pixels] = (
@@ -93,7 +92,7 @@ class Selection:
             model.count,
             len(self.candidates) - 1,
         )
-        self.price[pixels], self.handicap[pixels] = price, handicap[wins]
+        self._form_chi2[pixels], self._discount_chi2[pixels] = form, discount[wins]
         return margin > 0
 
     def winners(self) -> Iterator[tuple[SourceModel, Tensor, Fit]]:
@@ -101,6 +100,14 @@ class Selection:
         for number, candidate in enumerate(self.candidates[1:], 1):
             if len(rows := where(self._best[candidate.pixels] == number)):
                 yield candidate.model, candidate.pixels[rows], candidate.fit.take(rows)
+
+    def sky(self) -> SkyFit:
+        """The best model of each pixel."""
+        thin = self.candidates[0]
+        found = SkyFit.of(thin.model, thin.spectra, thin.fit)
+        for model, pixels, fit in self.winners():
+            found.put(pixels, SkyFit.of(model, thin.spectra.take(pixels), fit))
+        return found
 
     def components(self, leakage_radm2: float) -> Components:
         """The best model of each pixel, measured."""
@@ -129,7 +136,7 @@ class Selection:
                 continue
             pixels, new = candidate.pixels[wins], measured(candidate, wins)
             # The moments pass gradually from the old model to the new, so that maps of them show no seams.
-            kept = (1 - candidate.margin[wins] / _HANDOVER_CHI2).clamp_min(0) * (new.count == candidate.model.count)
+            kept = (1 - candidate.margin[wins] / _HANDOVER_CHI2).clamp_min(0)
             shift = kept * (found.rm_mean[pixels] - new.rm_mean).nan_to_num(0)
             dispersion = new.rm_dispersion + kept * (found.rm_dispersion[pixels] - new.rm_dispersion).nan_to_num(0)
             error = new.rm_mean_err.hypot(shift)

@@ -1,32 +1,46 @@
-"""A sum of terms, as it is fitted to spectra.
+"""A sum of sky terms, as it is fitted to spectra, with the deconvolver's priors. QU-fitting's model adds its own.
 
-Its non-linear parameters are (parameter, pixel): the depths of all components, then the terms' own parameters, then
-the spectral index, common or each one's own. Each component also has a complex amplitude, which the fit
-solves for exactly at every step.
+Its non-linear parameters are (parameter, pixel): the depths of all components, the terms' own parameters, the variance
+of a screen before them all if there is one, and the spectral indices. Each component also has a complex amplitude,
+which the fit solves for exactly at every step.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..batched import joined
+from ..batched import joined, power
 from ..spectra import Spectra
-from ..terms.term import Derivatives, Limits, Term
+from ..terms.sky import Derivatives, Limits, SkyTerm
 
+SHARED = -1  # in place of a component's number
+LONGEST_DEPTH_STEP = 0.5  # resolutions; a longer step could leave the main lobe
 _MAX_INDEX = 12.0  # far beyond any source, so that a thin fit to a depolarised one can still converge
 _OWN_INDEX_SPREAD = 1.2  # at the least: cores and lobes lie within it of their sum's index
 _WEAK_STIFFNESS = 1e-2  # a prior 10 resolutions wide, which keeps an unconstrained parameter's error finite
+# A prior: in a blend, each component is about as bright as the whole spectrum, or fainter.
+# Without it, two huge components that nearly cancel can imitate any slope.
+_BLEND_RIDGE = 0.5
+_UNLIMITED = Limits(torch.inf, torch.inf)
+
+
+class Ridge(NamedTuple):
+    """A Gaussian prior on the amplitudes, as what it adds to their curvature: a `share` of that, and a `level`."""
+
+    share: Tensor | float
+    level: float = 0.0
 
 
 @dataclass(frozen=True)
 class Run:
     """Neighbouring components of one term, which are computed together."""
 
-    term: Term
+    term: SkyTerm
     components: slice
     rows: slice  # of their own parameters
 
@@ -38,9 +52,11 @@ class Run:
 
 @dataclass(frozen=True)
 class SourceModel:
-    terms: tuple[Term, ...]  # one for each component
-    limits: Limits
-    own_indices: bool = False
+    terms: tuple[SkyTerm, ...]  # one for each component
+    limits: Limits = _UNLIMITED
+    index: str = "common"  # to all components; "own" for each; or "tied" to the mean of `Spectra.index_prior`
+    behind_screen: bool = False
+    largest_amplitude: ClassVar[float] = torch.inf
 
     @property
     def count(self) -> int:
@@ -48,7 +64,7 @@ class SourceModel:
 
     @property
     def indices(self) -> int:
-        return self.count if self.own_indices else 1
+        return {"tied": 0, "common": 1, "own": self.count}[self.index]
 
     @cached_property
     def runs(self) -> list[Run]:
@@ -59,9 +75,18 @@ class SourceModel:
             component, row = runs[-1].components.stop, runs[-1].rows.stop
         return runs
 
+    @cached_property
+    def rows(self) -> list[tuple[str, int]]:
+        """Each parameter's name, and its component."""
+        each = range(self.count)
+        rows = [("depth", k) for k in each]
+        rows += [(name, k) for run in self.runs for name in run.term.parameters for k in each[run.components]]
+        rows += [("screen", SHARED)] * self.behind_screen
+        return rows + [("index", k if self.index == "own" else SHARED) for k in range(self.indices)]
+
     @property
     def index_rows(self) -> slice:
-        return slice(self.runs[-1].rows.stop, None)
+        return slice(len(self.rows) - self.indices, None)
 
     def each_run(self, parameters: Tensor) -> Iterator[tuple[Run, Tensor]]:
         """Each run with its own parameters."""
@@ -77,39 +102,54 @@ class SourceModel:
         return joined([run.term.variance(own)[0] for run, own in self.each_run(parameters)])
 
     def bounds(self, device: torch.device) -> Tensor:
-        """(2, parameter, 1): the lowest and highest values."""
-        rows = [(-self.limits.depth, self.limits.depth)] * self.count
-        for run in self.runs:
-            rows += [ends for ends in run.term.bounds(self.limits) for _ in self.terms[run.components]]
-        return torch.tensor(rows + [(-_MAX_INDEX, _MAX_INDEX)] * self.indices, device=device).T[..., None]
+        """(3, parameter, 1): the lowest and highest values, and the longest step of a fit."""
+        rows = [ends for run in self.runs for ends in run.term.bounds(self.limits) for _ in self.terms[run.components]]
+        rows += [(0.0, self.limits.variance)] * self.behind_screen + [(-_MAX_INDEX, _MAX_INDEX)] * self.indices
+        depths = [(-self.limits.depth, self.limits.depth, LONGEST_DEPTH_STEP)] * self.count
+        return torch.tensor(depths + [(*ends, torch.inf) for ends in rows], device=device).T[..., None]
+
+    def _weight(self, spectra: Spectra) -> Tensor:
+        return spectra.weight_for_own_indices() if self.index == "own" else spectra.weight
 
     def shapes(self, parameters: Tensor, spectra: Spectra) -> tuple[Tensor, Derivatives]:
         """Each component's spectrum at unit amplitude as `spectra` would see it, (component, 2, channel, pixel).
 
         The second result gives the derivatives of their scaled sum, in the order of the parameters.
         """
-        response, index = spectra.response, parameters[self.index_rows]
-        weight = spectra.weight_for_own_indices() if self.own_indices else spectra.weight
+        response, weight = spectra.response, self._weight(spectra)
+        index = parameters[self.index_rows] if self.indices else spectra.index_prior[:1]
+        if self.behind_screen:
+            variance = parameters[self.runs[-1].rows.stop]
+            weight = weight * response.log_screen(variance).exp()
+            response = replace(response, tilt=response.tilt + response.tilt_per_variance * variance)
         shapes: list[Tensor] = []
         makers: list[tuple[slice, Callable]] = []
         for run, own in self.each_run(parameters):
-            indices = index[run.components] if self.own_indices else index
+            indices = index[run.components] if self.index == "own" else index
             shape, maker = run.term.spectra(response, parameters[run.components], own, indices, weight)
             shapes.append(shape)
             makers.append((run.components, maker))
 
         def derivatives(amplitude: Tensor, parts: Tensor) -> list[Tensor]:
             each = [maker(amplitude[components], parts[components]) for components, maker in makers]
-            by_index = (parts.sum(0, keepdim=True) if len(parts) > self.indices else parts) * response.log_freq
-            return [*(found[0] for found in each), *(by_own for found in each for by_own in found[1:]), by_index]
+            columns = [*(found[0] for found in each), *(by_own for found in each for by_own in found[1:])]
+            if self.behind_screen:
+                columns.append(parts.sum(0, keepdim=True) * response.log_depolarisation)
+            if self.indices:
+                columns.append((parts.sum(0, keepdim=True) if len(parts) > self.indices else parts) * response.log_freq)
+            return columns
 
         return joined(shapes), derivatives
 
+    def ridge(self, spectra: Spectra) -> Ridge:
+        """The prior on the amplitudes. Its least share keeps float32 able to part two components at one depth."""
+        return Ridge(1e-6 + _BLEND_RIDGE / (1 + power(spectra.data)) if self.count > 1 else 1e-7)
+
     def prior(self, parameters: Tensor, index_prior: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """What the priors add to chi^2 (pixel), with half its downhill gradient and half its curvature."""
+        """What the other priors add to chi^2 (pixel), with half its downhill gradient and half its curvature."""
         pull, stiffness = torch.zeros_like(parameters), torch.full_like(parameters, _WEAK_STIFFNESS)
         rows, (mean, spread) = self.index_rows, index_prior
-        stiffness[rows] = (spread.clamp_min(_OWN_INDEX_SPREAD) if self.own_indices else spread) ** -2
+        stiffness[rows] = (spread.clamp_min(_OWN_INDEX_SPREAD) if self.index == "own" else spread) ** -2
         distance = mean - parameters[rows]
         pull[rows] = distance * stiffness[rows]
         cost = (distance * pull[rows]).sum(0)

@@ -1,22 +1,20 @@
 """The first look at a detected spectrum, shared by both networks: its best thin component and what that leaves."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ..batched import PerPixel, power, take, where
 from ..binning import too_coarse
+from ..noise.outliers import misfit_sigma
 from ..search import Peak
 from ..spectra import Spectra
 from ..terms import THIN
 from .instrument import Instrument
 from .least_squares import Fit, minimise, on_channels
-from .scores import misfit
+from .scores import stated_goodness
 
-_CHANNELS_TO_JUDGE_NOISE = 32  # with fewer, real structure shows in the steps between channels
-# A blend's residual holds about half as much again as its peak, and the highest peak of noise gives about 20.
-_BESIDE_PEAK, _NOISE_PEAK_CHI2 = 1.5, 20.0
 AMBIGUOUS_CHI2 = 4.0  # 2 sigma
 _RIVAL_SHARE = 0.8  # of the peak's power: a template with the wrong index or depth loses less than the rest
 # The misfit from which depths beyond the range are searched. With few channels a sidelobe can fit almost well, so
@@ -34,46 +32,17 @@ class BinnedFit(PerPixel):
 
 @dataclass(frozen=True)
 class ThinFit(PerPixel):
-    spectra: Spectra  # allowing for the band's covariance
+    spectra: Spectra  # allowing for the band's covariance, and for any instrument terms
     fit: Fit
     binned: BinnedFit | None  # the same, on a band of many channels
     peak_snr: Tensor  # of the search
     snr: Tensor  # of the fit
     leftover: Peak  # the highest peak of the residual, anywhere in the range
-    noise_excess: Tensor  # how many times the stated noise the channels scatter, where that is clearly above 1
     ambiguous: Tensor  # whether a distant depth fits almost as well
 
     @property
     def depth(self) -> Tensor:
         return self.fit.parameters[0]
-
-    @property
-    def channel_scatter(self) -> Tensor:
-        """The S/N that the channels' excess scatter would have if it were all at one depth."""
-        return ((self.noise_excess.square() - 1) * 2 * self.spectra.channels).sqrt()
-
-    def with_leakage_ceiling(self, flux: Tensor) -> "ThinFit":
-        binned = self.binned and replace(self.binned, spectra=replace(self.binned.spectra, leakage_ceiling=flux))
-        return replace(self, spectra=replace(self.spectra, leakage_ceiling=flux), binned=binned)
-
-
-def _noise_excess(spectra: Spectra, residual: Tensor, leftover: Peak) -> Tensor:
-    """Faraday structure varies slowly from one narrow channel to the next, so steps between them show the noise."""
-    if spectra.weight.shape[0] < _CHANNELS_TO_JUDGE_NOISE:
-        return torch.ones_like(spectra.noise)
-    response, both = spectra.response, (spectra.weight[1:] * spectra.weight[:-1]).sign_().abs_()
-    pairs = both.sum(0).clamp_min(1)
-    steps = power(residual.diff(dim=1).mul_(both))
-    # The residual's peak has steps of its own, so far as it is higher than those steps would make it.
-    structure = (_BESIDE_PEAK * leftover.snr.square() - _NOISE_PEAK_CHI2 * steps / (4 * pairs)).clamp_min(0)
-    turn = 2 * leftover.depth * response.offset.diff(dim=0).square().mean().sqrt()
-    variance = (steps - structure * turn.square().clamp_max(2)) / (4 * pairs * response.covariance.step_variance)
-    if spectra.inflation is not None:
-        variance *= spectra.inflation
-    # The variance of that estimate is 1.5 / pairs, because neighbouring steps share a channel.
-    scatter = (1.5 * response.covariance.redundancy / pairs).sqrt()
-    clear = (variance > 1 + 3 * scatter) & (pairs >= _CHANNELS_TO_JUDGE_NOISE - 1)
-    return torch.where(clear, variance.sqrt(), 1.0)
 
 
 def _fit_near(instrument: Instrument, spectra: Spectra, depth: Tensor) -> tuple[Fit, BinnedFit | None]:
@@ -110,9 +79,7 @@ def fit_thin(instrument: Instrument, spectra: Spectra) -> ThinFit:
 
     snr = power(spectra.data - fit.residual).sqrt().clamp_min(1e-3)
     leftover = instrument.peak(spectra, fit.residual)
-    return ThinFit(
-        spectra, fit, binned, peak.snr, snr, leftover, _noise_excess(spectra, fit.residual, leftover), ambiguous
-    )
+    return ThinFit(spectra, fit, binned, peak.snr, snr, leftover, ambiguous)
 
 
 def beyond_range(instrument: Instrument, first: ThinFit) -> Tensor:
@@ -120,9 +87,10 @@ def beyond_range(instrument: Instrument, first: ThinFit) -> Tensor:
     spectra = first.spectra
     outside = first.depth.abs() > instrument.max_depth
     telling = _OUTER_MISFIT_SIGMA_FEW if len(instrument.band) < _MANY_CHANNELS else _OUTER_MISFIT_SIGMA_MANY
-    poor = misfit(spectra, first.fit) > telling
+    chi2, dof = stated_goodness(spectra, first.fit)
+    poor = misfit_sigma(chi2, dof) > telling
     if len(instrument.band) >= _MANY_CHANNELS:
-        poor &= first.fit.chi2 - 2 * spectra.channels > _BESIDE_SIDELOBE * first.snr.square()
+        poor &= first.fit.chi2 * (1 - dof / chi2) > _BESIDE_SIDELOBE * first.snr.square()
     suspects = where(poor)
     if len(suspects):
         part = spectra.take(suspects)

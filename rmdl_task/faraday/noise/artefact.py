@@ -80,7 +80,7 @@ def measure_artefact(
     limit = band.false_alarm_snr(instrument.phi_max_radm2, _SOURCE_RATE)
     empty = at_zero(pixels, index) < -2 * math.log(_SOURCE_RATE) * _MOST_LARGE_SCALE * variance
     for spectra in (pixels, steps):
-        allowed = spectra.with_common(spectra.weight * shape)
+        allowed = spectra.with_columns(response.instrumental(spectra.weight * shape)[None])
         empty &= instrument.peak(allowed, allowed.data).snr < limit
     if empty.sum() < least:
         return none

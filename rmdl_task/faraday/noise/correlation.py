@@ -8,6 +8,7 @@ import torch
 
 from ..band import Band
 from ..batched import where
+from ..fitting.explainer import Explainer
 from ..fitting.greedy import fit_screen
 from ..fitting.instrument import ENOUGH_CHANNELS, Instrument
 from ..fitting.thin_fit import fit_thin
@@ -62,8 +63,12 @@ def _without_sources(band: Band, values: np.ndarray, sigma: np.ndarray) -> np.nd
     rows = where(instrument.peak(spectra, spectra.data).snr > _SOURCE_SNR)
     if len(rows):
         values = values.copy()
-        residual = torch.complex(*fit_thin(instrument, spectra.take(rows)).fit.residual).numpy()
-        values[:, rows.numpy()] = residual + 0 * values[:, rows.numpy()]
+        for part in Explainer(instrument)(spectra.take(rows)):
+            plain, pixels = spectra.take(rows[part.pixel]), rows[part.pixel].numpy()
+            residual = plain.data - part.sky.signals(instrument, plain).sum(0)
+            if part.choice is not None:
+                residual = (residual - part.instrument_signal(instrument)[1]).where(~part.choice.rejected, torch.nan)
+            values[:, pixels] = torch.complex(*residual).numpy() + 0 * values[:, pixels]
     return values
 
 

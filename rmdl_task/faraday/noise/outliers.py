@@ -1,6 +1,7 @@
 """What stands out from the noise in a residual: its chi^2 as a whole, and single channels."""
 
 import math
+from statistics import NormalDist
 
 import torch
 from torch import Tensor
@@ -19,6 +20,12 @@ def misfit_sigma(chi2: Tensor, dof: Tensor) -> Tensor:
     dof = dof.clamp_min(1)
     spread = 2 / (9 * dof)
     return ((chi2 / dof) ** (1 / 3) - 1 + spread) / spread.sqrt()
+
+
+def chi2_threshold(dof: Tensor, rate: float) -> Tensor:
+    """The chi^2 with `dof` degrees of freedom that noise exceeds in `rate` of all trials: `misfit_sigma` inverted."""
+    spread = 2 / (9 * dof)
+    return dof * (1 - spread + NormalDist().inv_cdf(1 - rate) * spread.sqrt()) ** 3
 
 
 def outlier_chi2(channels: int) -> float:

@@ -8,11 +8,11 @@ import torch
 from scipy import ndimage
 
 from ..band import SPREADS_PER_RESOLUTION, Band
-from ..fitting.leakage import at_zero
 from ..fitting.thin_fit import AMBIGUOUS_CHI2
 from ..flags import Flag
 from ..response import Response
 from ..stokes_i import MIN_SNR
+from ..terms.leakage import at_zero
 from .cells import Cells, CellSums, thin_templates
 from .lattice import Lattice
 from .peaks import DEPTHS_AT_ONCE, GUIDED_SNR, Block, Peaks, Sweep

@@ -1,5 +1,5 @@
 """QU-fitting: the evidence and the posterior of source models, for many spectra at once.
 
-Unlike the rest of `faraday`, the pixel axis is first here, and the last holds points in parameter space. What is worked
-out for one pixel does not depend on the others, down to the rounding.
+The terms, the likelihood and the optimiser are those of `fitting`. In the sampler's own arrays the pixel axis is
+first, and the last holds points in parameter space.
 """

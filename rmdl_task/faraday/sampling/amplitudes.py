@@ -10,8 +10,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-# A Gaussian of 1 sigma 0.5 stands in for the prior while drawing, for components that the data do not constrain.
-RIDGE = 4.0
 # Within this many sigma of 0 the prior is replaced by its mean there. That bounds the weights, and moves ln Z by 0.003.
 _CORE_SIGMA = 0.3
 _FAR_TAIL_SIGMA = 6.0  # beyond which a Gaussian's tail is drawn as an exponential
@@ -22,34 +20,34 @@ def _modulus(values: Tensor) -> Tensor:
 
 
 class Amplitudes:
-    """chi^2 + RIDGE |a|^2 = least + the sum over k of norm_k |a_k - mean_k|^2, and mean_k depends on the later a."""
+    """chi^2 + ridge |a|^2 = least + the sum over k of norm_k |a_k - mean_k|^2, and mean_k depends on the later a."""
 
-    def __init__(self, packed: Tensor, count: int) -> None:
-        """`packed` is (`packed_rows`, pixel, point), as `Shapes.orthogonalised` gives it."""
-        self.count, self.least = count, packed[0]
-        self._seen, self._norms = packed[1 : 1 + count], packed[1 + count : 1 + 2 * count]
-        slopes = iter(torch.complex(packed[1 + 2 * count :: 2], packed[2 + 2 * count :: 2]))
-        self._slopes = [[next(slopes) for _ in range(k, count)] for k in range(count)]
-
-    @staticmethod
-    def packed_rows(count: int) -> int:
-        return 1 + 2 * count + count * (count + 1)
+    def __init__(self, cost: Tensor, best: Tensor, curvature: Tensor, ridge: Tensor) -> None:
+        """From the fields of a `LinearFit`, with (pixel, point) in place of the pixel axis."""
+        self.count, self.least, self._ridge = len(best), cost.double(), ridge[::2].double()
+        matrix = torch.complex(curvature[::2, ::2].double(), curvature[1::2, ::2].double())
+        self._seen = (matrix.diagonal().real.movedim(-1, 0) - self._ridge).clamp_min(0)
+        self._best, self._norms, self._slopes = torch.complex(*best.double().unbind(1)), [], []
+        for k in range(self.count):
+            self._norms.append(torch.maximum(matrix[0, 0].real, self._ridge[k]))
+            self._slopes.append(matrix[0, 1:] / self._norms[k])
+            matrix = matrix[1:, 1:] - matrix[1:, :1] * self._slopes[k]
 
     def _conditionals(self, chosen: list[Tensor]) -> Iterator[tuple[int, Tensor, Tensor]]:
         """Each component from the last, with its mean and norm. The caller puts its amplitude first in `chosen`."""
         for k in reversed(range(self.count)):
-            *slopes, mean = self._slopes[k]
-            yield k, mean - sum(slope * later for slope, later in zip(slopes, chosen, strict=True)), self._norms[k]
+            moves = zip(self._slopes[k], chosen, self._best[k + 1 :], strict=True)
+            yield k, self._best[k] - sum(slope * (later - best) for slope, later, best in moves), self._norms[k]
 
-    def best(self) -> tuple[Tensor, Tensor]:
-        """The amplitudes (pixel, component, point) that fit best within the prior, or nearly so; and their chi^2."""
+    def least_chi2(self) -> Tensor:
+        """(pixel, point): that of the amplitudes which fit best within the prior, or nearly so."""
         chosen: list[Tensor] = []
         chi2 = self.least
-        for _, mean, norm in self._conditionals(chosen):
+        for k, mean, norm in self._conditionals(chosen):
             size = _modulus(mean)
             chosen.insert(0, mean * size.clamp_min(1).reciprocal())
-            chi2 = chi2 + norm * (size - 1).clamp_min(0).square() - RIDGE * size.clamp_max(1).square()
-        return torch.stack(chosen, 1), chi2
+            chi2 = chi2 + norm * (size - 1).clamp_min(0).square() - self._ridge[k] * size.clamp_max(1).square()
+        return chi2
 
     def draw(self, across: Tensor, along: Tensor) -> tuple[Tensor, Tensor]:
         """Amplitudes (pixel, component, point), and the ln of exp(-chi^2 / 2) averaged over their prior.
@@ -72,10 +70,10 @@ class Amplitudes:
             chosen.insert(0, torch.complex(forward / size, side / size) * mean)
             modulus_sq, core = forward.square() + side.square(), _CORE_SIGMA * spread
             modulus = torch.where(modulus_sq < core.square(), core / 2, modulus_sq.sqrt())
-            ln_weight = ln_weight + ln_inside + 0.5 * RIDGE * modulus_sq - (norm * modulus).log()
+            ln_weight = ln_weight + ln_inside + 0.5 * self._ridge[k] * modulus_sq - (norm * modulus).log()
             ln_weight = ln_weight.masked_fill((forward < -rim) | (rim == 0), -torch.inf)
         return torch.stack(chosen, 1), ln_weight
 
     def snr(self, amplitude: Tensor) -> Tensor:
         """(pixel, component, point): that of each component by itself, at these amplitudes."""
-        return _modulus(amplitude) * (self._seen - RIDGE).clamp_min(0).sqrt().transpose(0, 1)
+        return _modulus(amplitude) * self._seen.sqrt().transpose(0, 1)

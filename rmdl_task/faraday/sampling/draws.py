@@ -1,19 +1,19 @@
 """A posterior's draws as physical values, with their components told apart; and what is quoted of them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from scipy import special
 
-from ..terms.profile import WIDTHS
+from ..terms import SCREEN
+from ..terms.sky import WIDTHS
 from .model import QUModel, Values
-from .sampler import Posterior
+from .sampler import SEEN_SNR, Posterior
 
 _INTERVAL = (0.5, 0.158655, 0.841345)  # the median, and 1 sigma to either side
-DETECTED_SNR = 5.0  # under which a component may be noise, or unseen, and so has no part in the totals
 _EDGE_SHARE = 0.275  # of the way from a Gaussian's median to its 97.5%, added on: the edge is then within 2.5 sigma
-_SLOPE_TURN = 1e-3  # a width times the lambda^2 at which an envelope's curvature gives its dispersion
+_STEP = 1e-4  # relative, in lambda^2, over which an envelope's turn is measured
 
 
 @dataclass(frozen=True)
@@ -22,10 +22,17 @@ class Scales:
 
     resolution_radm2: float
     reference: float  # lambda0^2, in inverse resolutions
-    origin: np.ndarray  # resolutions
-    top_flux: np.ndarray  # where the prior on amplitudes ends: at Stokes I, if there is any
+    top_flux: np.ndarray  # where the prior on amplitudes ends, at each spectrum's reference frequency
     top_err: np.ndarray  # its relative error; NaN if it is not Stokes I
     index: np.ndarray  # of the template
+    reference_log_freq: np.ndarray  # as in `Spectra`
+    lambda_sq: torch.Tensor  # (part): of a few parts of the band
+    power: torch.Tensor  # (pixel, part): of the template in those
+    window_radm2: tuple[float, float]  # the RMs between which a component is leakage
+
+    def take(self, pixels: np.ndarray) -> "Scales":
+        each = ("top_flux", "top_err", "index", "reference_log_freq", "power")
+        return replace(self, **{name: getattr(self, name)[pixels] for name in each})
 
 
 def quantiles(values: np.ndarray, shares: tuple[float, ...] = _INTERVAL) -> np.ndarray:
@@ -58,11 +65,29 @@ def _told_apart(model: QUModel, features: np.ndarray) -> np.ndarray:
 
 
 def _dispersion(model: QUModel, values: Values) -> np.ndarray:
-    """(pixel, component, draw): the standard deviation in depth, from how fast each envelope first falls."""
-    lambda_sq = _SLOPE_TURN / (values.sigma + values.delta + values.screen).clamp_min(1e-9)
-    arguments = zip(*(part.unbind(1) for part in (values.sigma, values.delta, values.screen, lambda_sq)), strict=True)
-    size = torch.stack([model.envelope(k, *own).abs() for k, own in enumerate(arguments)], 1)
-    return ((-0.5 * size.log()).clamp_min(0).sqrt() / lambda_sq).cpu().numpy()
+    """(pixel, component, draw): the standard deviation in depth."""
+    own = (term.own(values.sigma[:, k], values.delta[:, k]) for k, term in enumerate(model.terms))
+    variance = torch.stack([term.variance(part)[0] for term, part in zip(model.terms, own, strict=True)], 1)
+    return (variance + values.screen.square()).sqrt().cpu().numpy()
+
+
+def _surviving_offset(model: QUModel, values: Values, scales: Scales) -> np.ndarray:
+    """(pixel, component, draw): the mean depth of the emission that survives in the band, from each one's centre.
+
+    It is half the slope of the envelope's phase against lambda^2, weighted by power.
+    """
+    offset, lambda_sq = torch.zeros_like(values.depth), scales.lambda_sq[:, None, None]
+    for k, term in enumerate(model.terms):
+        if not term.symmetric:
+            here, beside = (
+                term.envelope(values.sigma[:, k], values.delta[:, k], lambda_sq * f) for f in (1, 1 + _STEP)
+            )
+            power = scales.power.T[..., None]
+            if model.behind_screen:
+                power = power * SCREEN.envelope(values.screen[:, k], values.screen[:, k], lambda_sq).abs().square()
+            turn = (here.conj() * beside + 0j).imag / (2 * _STEP * lambda_sq)
+            offset[:, k] = (power * turn).sum(0) / (power * here.abs().square()).sum(0).clamp_min(1e-100)
+    return offset.cpu().numpy()
 
 
 @dataclass(frozen=True)
@@ -78,30 +103,30 @@ class Draws:
     at_edge: np.ndarray  # (pixel): whether the prior cuts off some parameter
 
     @classmethod
-    def of(cls, model: QUModel, posterior: Posterior, scales: Scales, max_depth: float) -> "Draws":
-        """`max_depth` is the end of the prior, in resolutions."""
+    def of(cls, model: QUModel, posterior: Posterior, scales: Scales) -> "Draws":
         radm2, own = scales.resolution_radm2, model.values(posterior.points)
         depth, sigma, delta, index, screen = (part.cpu().numpy() for part in vars(own).values())
         amplitude, snr = posterior.amplitude.cpu().numpy(), posterior.snr.cpu().numpy()
-        size, absolute = np.abs(amplitude), depth + scales.origin[:, None, None]
+        size, max_depth = np.abs(amplitude), model.limits.depth
+        at_reference = size * np.exp(index * scales.reference_log_freq[:, None, None])
         # An even spread of deviates, in an order that has nothing to do with that of the draws.
         deviates = special.ndtri(((np.arange(size.shape[2]) + 0.5) * (5**0.5 - 1) / 2) % 1)
-        has = {name: np.array([[1.0 if name in t.sampled else np.nan] for t in model.terms]) for name in WIDTHS}
+        has = {name: np.array([[1.0 if name in t.parameters else np.nan] for t in model.terms]) for name in WIDTHS}
         values = {
-            "p0": size * (1 + scales.top_err[:, None, None] * deviates),
-            "pol_int0": size * scales.top_flux[:, None, None],
-            # The data were de-rotated about lambda0^2, which leaves the phase there as it was.
-            "angle": np.degrees(np.angle(amplitude) / 2 - absolute * scales.reference),
-            "rm": absolute * radm2,
+            "p0": at_reference * (1 + scales.top_err[:, None, None] * deviates),
+            "pol_int0": at_reference * scales.top_flux[:, None, None],
+            "angle": np.degrees(np.angle(amplitude) / 2 - depth * scales.reference),
+            "rm": depth * radm2,
             "sigma": sigma * radm2 * has["sigma"],
             "delta": delta * radm2 * has["delta"],
             "index": index + scales.index[:, None, None],
             "snr": snr,
         }
-        totals = _totals(values, _dispersion(model, own) * radm2)
+        offset, dispersion = _surviving_offset(model, own, scales), _dispersion(model, own)
+        totals = _totals(values, offset * radm2, dispersion * radm2, scales.window_radm2)
 
         # Each is a share of its prior, whose end is at 1.
-        limited = [size, absolute / max_depth, -absolute / max_depth]
+        limited = [size, depth / max_depth, -depth / max_depth]
         limited += [part / model.max_width for part in (sigma, delta, screen) if part.any()]
         limited += [side * index / model.index_reach for side in (1, -1) if model.index != "tied"]
         shares = np.array(limited, np.float32)
@@ -133,12 +158,16 @@ def _unwrapped(angle_deg: np.ndarray) -> np.ndarray:
     return 180 * (turns - np.floor(quantiles(turns)[0])[..., None])
 
 
-def _totals(values: dict[str, np.ndarray], dispersion: np.ndarray) -> dict[str, np.ndarray]:
-    seen = (values["snr"] >= DETECTED_SNR) | (values["snr"] == values["snr"].max(1, keepdims=True))
+def _totals(
+    values: dict[str, np.ndarray], offset_radm2: np.ndarray, dispersion_radm2: np.ndarray, window: tuple[float, float]
+) -> dict[str, np.ndarray]:
+    """(pixel, draw), over the components that are seen and lie outside the leakage `window`; NaN if there are none."""
+    rm, snr = values["rm"], values["snr"]
+    seen = ((snr >= SEEN_SNR) | (snr == snr.max(1, keepdims=True))) & ~((window[0] < rm) & (rm < window[1]))
     # By what the band sees of each: the intrinsic share of a depolarised component is hardly known.
-    share = (values["snr"] + 1e-30) * seen
+    share = np.where(seen.any(1, keepdims=True), (snr + 1e-30) * seen, np.nan)
     share /= share.sum(1, keepdims=True)
-    mean = (share * values["rm"]).sum(1)
-    variance = (share * (dispersion**2 + (values["rm"] - mean[:, None]) ** 2)).sum(1)
-    sums = {name: (values[name] * seen).sum(1) for name in ("p0", "pol_int0")}
-    return sums | {"sigma_rm": np.sqrt(variance), "rm_mean": mean}
+    centre = (share * rm).sum(1, keepdims=True)
+    variance = (share * (dispersion_radm2**2 + (rm - centre) ** 2)).sum(1)
+    sums = {name: (values[name] * seen + 0 * share).sum(1) for name in ("p0", "pol_int0")}
+    return sums | {"sigma_rm": np.sqrt(variance), "rm_mean": (share * (rm + offset_radm2)).sum(1)}

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .model import SHARED, QUModel
+from ..fitting.source_model import SHARED
+from .model import QUModel
 
 DOF = 4  # tails this heavy forgive a kernel that is half as wide as it should be
 _UNIFORM_SHARE = 0.35  # of a free depth's density
@@ -19,22 +20,22 @@ class FreeDepths:
     """Where a component that is barely seen may be: a density that is constant in each cell of the search."""
 
     probability: Tensor  # (pixel, cell)
-    first: Tensor  # (pixel, 1): the depth at which the cells begin
+    first: float  # the depth at which the cells begin
     step: float
 
     @classmethod
-    def of(cls, leftovers: list[Tensor], first: Tensor, step: float) -> "FreeDepths":
+    def of(cls, leftovers: list[Tensor], first: float, step: float) -> "FreeDepths":
         """From the S/N^2 (pixel, cell) of some residuals."""
         flattened = (part / (part.amax(1, keepdim=True) / _HIGHEST_SNR_SQ).clamp_min(1) for part in leftovers)
-        peaks = torch.stack([(part / 2).softmax(1) for part in flattened]).mean(0)
-        return cls((1 - _UNIFORM_SHARE) * peaks + _UNIFORM_SHARE / peaks.shape[1], first[:, None], step)
+        peaks = torch.stack([(part.double() / 2).softmax(1) for part in flattened]).mean(0)
+        return cls((1 - _UNIFORM_SHARE) * peaks + _UNIFORM_SHARE / peaks.shape[1], first, step)
 
     def take(self, pixels: Tensor) -> "FreeDepths":
-        return FreeDepths(self.probability[pixels], self.first[pixels], self.step)
+        return FreeDepths(self.probability[pixels], self.first, self.step)
 
     def draw(self, uniform: Tensor) -> Tensor:
         """(pixel, point), from deviates (point)."""
-        upper, uniform = self.probability.cumsum(1), uniform.expand(len(self.first), -1).contiguous()
+        upper, uniform = self.probability.cumsum(1), uniform.expand(len(self.probability), -1).contiguous()
         cell = torch.searchsorted(upper, uniform).clamp_max(upper.shape[1] - 1)
         return self.first + self.step * (
             cell + 1 - (upper.gather(1, cell) - uniform) / self.probability.gather(1, cell)

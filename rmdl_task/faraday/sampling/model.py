@@ -1,21 +1,23 @@
 """A model for QU-fitting: its terms, its uniform priors, and the coordinates in which it is sampled.
 
-A point has a row for each non-linear parameter. Depths are in resolutions from the spectrum's peak. Every other row is
-the probit of its place in the prior, so that it has no bounds and its prior is a unit Gaussian.
+A point has a row for each non-linear parameter of `SourceModel`. Depths are in resolutions. Every other row is the
+probit of its place in the prior, so that it has no bounds and its prior is a unit Gaussian.
 """
 
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import permutations
+from itertools import combinations, permutations
 
 import torch
 from torch import Tensor
 
 from ...errors import InputError
-from ..terms import PROFILES, SCREEN, Profile
-
-MAX_TERMS = 3
+from ..fitting.measure import MAX_COMPONENTS
+from ..fitting.source_model import LONGEST_DEPTH_STEP, SHARED, Ridge, SourceModel
+from ..spectra import Spectra
+from ..terms import QU_TERMS
+from ..terms.sky import Derivatives
 
 RM_TOOLS_MODELS = {
     "m1": "thin",
@@ -29,7 +31,10 @@ RM_TOOLS_MODELS = {
     "m12": "(internal)*screen",
     "m111": "thin+thin+thin",
 }
-SHARED = -1  # in place of a component's number
+# A Gaussian of 1 sigma 0.5 stands in for the amplitudes' prior in descents and draws, where the data do not hold them.
+_RIDGE = Ridge(1e-6, 4.0)
+_FARTHEST_PROBIT, _LONGEST_PROBIT_STEP = 5.0, 1.0
+_DEPTH_STIFFNESS = 1.0  # a depth that the data do not hold is known to a resolution, as far as one mode goes
 
 
 @dataclass(frozen=True)
@@ -44,12 +49,13 @@ class Values:
 
 
 @dataclass(frozen=True)
-class QUModel:
-    terms: tuple[Profile, ...]
-    behind_screen: bool = False
-    index: str = "tied"  # or "common" to all components, or "free" for each
+class QUModel(SourceModel):
+    """Its amplitudes have a prior that is uniform in angle, and in modulus up to 1."""
+
+    index: str = "tied"
     max_width: float = 1.0  # resolutions
     index_reach: float = 3.0  # to either side of the index of Stokes I: enough for an inverted core beside a lobe
+    largest_amplitude = 1.0
 
     @classmethod
     def named(cls, name: str) -> "QUModel":
@@ -57,23 +63,12 @@ class QUModel:
         text = RM_TOOLS_MODELS.get(name, name)
         screened = re.fullmatch(r"\((.*)\)\*screen", text)
         names = (screened[1] if screened else text).split("+")
-        if len(names) > MAX_TERMS or set(names) - set(PROFILES):
+        if len(names) > MAX_COMPONENTS or set(names) - set(QU_TERMS):
             raise InputError(
-                f"qufit_models has {name!r}. A model is a sum of up to {MAX_TERMS} of {', '.join(PROFILES)}, such as "
+                f"qufit_models has {name!r}. A model is a sum of up to {MAX_COMPONENTS} of {', '.join(QU_TERMS)}, such as "
                 f"slab+thin or (thin+thin)*screen; or one of RM-Tools' {', '.join(RM_TOOLS_MODELS)}."
             )
-        return cls(tuple(PROFILES[name] for name in sorted(names)), bool(screened))
-
-    @property
-    def count(self) -> int:
-        return len(self.terms)
-
-    @cached_property
-    def rows(self) -> list[tuple[str, int]]:
-        """Each row's field of `Values`, and its component."""
-        own = ("index",) * (self.index == "free")
-        rows = [(name, k) for k, term in enumerate(self.terms) for name in ("depth", *term.sampled, *own)]
-        return rows + [("screen", SHARED)] * self.behind_screen + [("index", SHARED)] * (self.index == "common")
+        return cls(tuple(QU_TERMS[name] for name in sorted(names)), behind_screen=bool(screened))
 
     @property
     def unknowns(self) -> int:
@@ -88,6 +83,11 @@ class QUModel:
     def without(self, *components: int) -> "QUModel":
         return replace(self, terms=tuple(term for k, term in enumerate(self.terms) if k not in components))
 
+    def smaller(self, most_left_out: int) -> dict["QUModel", tuple[int, ...]]:
+        """The models that lack up to so many components but not all, each with the components that it lacks."""
+        counts = range(1, min(most_left_out + 1, self.count))
+        return {self.without(*gone): gone for count in counts for gone in combinations(range(self.count), count)}
+
     @cached_property
     def relabellings(self) -> list[tuple[int, ...]]:
         """The orders of the components that give the same model."""
@@ -97,14 +97,17 @@ class QUModel:
     def relabelled_rows(self, order: tuple[int, ...]) -> list[int]:
         return [self.rows.index((name, k if k == SHARED else order[k])) for name, k in self.rows]
 
+    def _value(self, name: str, probit: Tensor) -> Tensor:
+        """A width, or an index over that of the template."""
+        place = torch.special.ndtr(probit)
+        return self.index_reach * (2 * place - 1) if name == "index" else self.max_width * place
+
     def values(self, points: Tensor) -> Values:
         """From points shaped (..., row, point)."""
         found = points.new_zeros(5, *points.shape[:-2], self.count, points.shape[-1])
         values = Values(*found)
         for (name, k), row in zip(self.rows, points.unbind(-2), strict=True):
-            if name != "depth":
-                place = torch.special.ndtr(row)
-                row = self.index_reach * (2 * place - 1) if name == "index" else self.max_width * place
+            row = row if name == "depth" else self._value(name, row)
             getattr(values, name)[..., slice(None) if k == SHARED else slice(k, k + 1), :] = row.unsqueeze(-2)
         return values
 
@@ -112,12 +115,31 @@ class QUModel:
         """The row that gives this width, or one just inside the prior."""
         return torch.special.ndtri((width / self.max_width).clamp(1e-6, 0.98))
 
-    def extent(self, values: Values) -> Tensor:
-        """(..., component, point): how far each reaches from its depth."""
-        own = [term.extent(values.sigma[..., k, :], values.delta[..., k, :]) for k, term in enumerate(self.terms)]
-        return torch.stack(own, -2) + SCREEN.extent(values.screen, values.screen.new_zeros(()))
+    def bounds(self, device: torch.device) -> Tensor:
+        depth = (-self.limits.depth, self.limits.depth, LONGEST_DEPTH_STEP)
+        probit = (-_FARTHEST_PROBIT, _FARTHEST_PROBIT, _LONGEST_PROBIT_STEP)
+        return torch.tensor([depth if name == "depth" else probit for name, _ in self.rows], device=device).T[..., None]
 
-    def envelope(self, k: int, sigma: Tensor, delta: Tensor, screen: Tensor, lambda_sq: Tensor) -> Tensor:
-        """That of component `k`, with the screen before it."""
-        own = self.terms[k].envelope(sigma, delta, lambda_sq)
-        return own * SCREEN.envelope(screen, delta, lambda_sq) if self.behind_screen else own
+    def _weight(self, spectra: Spectra) -> Tensor:
+        return spectra.weight if self.index == "tied" else spectra.weight_for_own_indices()
+
+    def shapes(self, parameters: Tensor, spectra: Spectra) -> tuple[Tensor, Derivatives]:
+        """As for `SourceModel`, but `parameters` (row, pixel) are points, and the derivatives are by their rows."""
+        physical, slopes = parameters.clone(), torch.ones_like(parameters)
+        for row in range(self.count, len(self.rows)):
+            name, probit = self.rows[row][0], parameters[row]
+            value, span = self._value(name, probit), 2 * self.index_reach if name == "index" else self.max_width
+            slopes[row] = span * (-0.5 * probit.square()).exp() / (2 * torch.pi) ** 0.5
+            if name in ("sigma", "screen"):
+                value, slopes[row] = value.square(), 2 * value * slopes[row]
+            physical[row] = value + spectra.index_prior[0] if name == "index" else value
+        shapes, derivatives = super().shapes(physical, spectra)
+        return shapes, lambda amplitude, parts: [torch.cat(derivatives(amplitude, parts)) * slopes[:, None, None]]
+
+    def ridge(self, spectra: Spectra) -> Ridge:
+        return _RIDGE if self.count > 1 else _RIDGE._replace(share=0.0)
+
+    def prior(self, parameters: Tensor, index_prior: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        pull, stiffness = -parameters, torch.ones_like(parameters)
+        pull[: self.count], stiffness[: self.count] = 0, _DEPTH_STIFFNESS
+        return pull.square().sum(0), pull, stiffness

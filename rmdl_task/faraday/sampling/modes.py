@@ -1,18 +1,20 @@
 """Finding a model's modes: from the deconvolver's components, from smaller models, and from random starts."""
 
+from copy import copy
+from dataclasses import dataclass
 from itertools import combinations, permutations
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..band import TYPICAL_INDEX
-from ..search import DepthSearch
-from ..spectra import Spectra
-from .descent import Modes, descend, starts_a_block
+from ..batched import PerPixel, where
+from ..fitting.instrument import Instrument
+from ..fitting.selection import could_hide_component
+from ..search import Peak
 from .deviates import uniform
-from .likelihood import LANES, Likelihood
-from .model import MAX_TERMS, QUModel
+from .likelihood import Likelihood, Modes
+from .model import QUModel
 
 _PEAKS = 3  # of a residual, that are tried as a further component
 _RIVAL_SHARE = 0.3  # of the highest peak's power, under which a peak of the data is not tried for a lone component
@@ -20,51 +22,87 @@ _SPLIT = 0.2  # resolutions to either side, when a component is tried as two
 _SCATTER = 0.8  # resolutions, of random starts about a known depth
 _NARROW_TURN = 0.15  # a width times lambda0^2 that barely depolarises
 _FRINGES = (-3, -2, -1, 1, 2, 3)
-_TOLERANCE_CHI2 = 0.1
+_RANDOM_STARTS = 64  # among which the best few are chosen, for a model with one mode
+_MOST_ORDERS = 12  # in which the known depths are given to the terms of a sum
 
 
-def thin_snr_sq(search: DepthSearch, spectra: Spectra, data: Tensor) -> Tensor:
-    """(pixel, depth), for spectra whose weight holds their whole template. The search's own index is taken out."""
-    return search.snr_squared(data, spectra.weight * (-TYPICAL_INDEX * spectra.response.log_freq).exp(), spectra.common)
+@dataclass(frozen=True)
+class Leftover(PerPixel):
+    """What a model's best mode leaves on all channels. The depth axis comes first, as the pixel axis is last."""
+
+    snr_sq: Tensor  # (depth, pixel): of a thin component in the residual
+    chi2: Tensor  # (pixel)
+    beyond_bins_chi2: Tensor  # (pixel): the part of that which the bins do not hold
+    has_room: Tensor  # (pixel): whether it could hold a further component
 
 
 class ModeFinder:
     """For the spectra of one likelihood. It remembers what it found, since models share their parts."""
 
-    def __init__(self, likelihood: Likelihood, search: DepthSearch, snr_sq: Tensor, known: Tensor, seed: int) -> None:
-        """`snr_sq` is `search` of the data, and `known` (pixel, 3) the deconvolver's depths, brightest first or NaN."""
-        self.likelihood, self.search, self.seed = likelihood, search, seed
+    def __init__(self, instrument: Instrument, likelihood: Likelihood, known: Tensor, seed: int) -> None:
+        """`known` (pixel, component) are the depths of the deconvolver's components, brightest first or NaN."""
+        self.instrument, self.likelihood, self.seed = instrument, likelihood, seed
         self._pixel = torch.arange(len(likelihood), device=known.device)
-        self._data_snr_sq = snr_sq
+        self.data_snr_sq = instrument.snr_squared(likelihood.spectra, likelihood.spectra.data)
         self._modes: dict[QUModel, Modes] = {}
-        self._leftovers: dict[QUModel, Tensor] = {}
-        depth, power = self._peaks(snr_sq)
-        self._bright = torch.where(power > _RIVAL_SHARE * power[:, :1], depth, depth[:, :1])
-        self._known = torch.where(known.isnan(), self._bright, known - likelihood.origin[:, None])
+        self._leftovers: dict[QUModel, Leftover] = {}
+        self._narrowed: dict[QUModel, tuple[Tensor, ModeFinder]] = {}
+        depth, power = self._peaks(self.data_snr_sq, known.shape[1])
+        bright = torch.where(power > _RIVAL_SHARE * power[:, :1], depth, depth[:, :1])
+        self._bright, self._known = bright[:, :_PEAKS], torch.where(known.isnan(), bright, known)
 
-    def _residual_snr_sq(self, model: QUModel, point: Tensor) -> Tensor:
-        spectra = self.likelihood.spectra
-        fitted = self.likelihood.on_channels(model, point[..., None])[..., 0].permute(1, 2, 0)
-        return thin_snr_sq(self.search, spectra, spectra.data - fitted)
+    def take(self, pixels: Tensor) -> "ModeFinder":
+        """For some of its spectra, with what it has found in them."""
+        if len(pixels) == len(self._pixel):
+            return self
+        some = copy(self)
+        some.likelihood, some._pixel, some._narrowed = self.likelihood.take(pixels), self._pixel[: len(pixels)], {}
+        some.data_snr_sq, some._bright, some._known = (
+            self.data_snr_sq[pixels],
+            self._bright[pixels],
+            self._known[pixels],
+        )
+        some._modes = {model: found.take(pixels) for model, found in self._modes.items()}
+        some._leftovers = {model: found.take(pixels) for model, found in self._leftovers.items()}
+        return some
 
-    def leftover(self, model: QUModel) -> Tensor:
-        """(pixel, depth): the S/N^2 of a thin component in what the best mode leaves."""
-        if not model.count:
-            return self._data_snr_sq
+    def with_room_for(self, model: QUModel) -> tuple[Tensor, "ModeFinder"]:
+        """The pixels in which every part of this sum leaves room for a further component, and a finder for those.
+
+        Elsewhere the sum has a component that is not seen, or two that do no more than one.
+        """
+        rows, finder = self._pixel, self
+        for smaller in sorted(model.smaller(model.count - 1), key=lambda part: part.count):
+            if smaller not in finder._narrowed and len(rows):
+                kept = where(finder.leftover(smaller).has_room)
+                finder._narrowed[smaller] = kept, finder.take(kept)
+            if len(rows):
+                kept, finder = finder._narrowed[smaller]
+                rows = rows[kept]
+        return rows, finder
+
+    def _leftover(self, model: QUModel, point: Tensor) -> Leftover:
+        (fit, beyond_bins), spectra = self.likelihood.on_channels(model, point), self.likelihood.spectra
+        snr_sq = self.instrument.snr_squared(spectra, fit.residual)
+        highest, cell = snr_sq.max(1)
+        peak = Peak(self.instrument.search.depths[cell], highest.sqrt())
+        return Leftover(snr_sq.T, fit.chi2, beyond_bins, could_hide_component(self.instrument, spectra, fit, peak))
+
+    def leftover(self, model: QUModel) -> Leftover:
         if model not in self._leftovers:
-            self._leftovers[model] = self._residual_snr_sq(model, self.modes(model).best)
+            self._leftovers[model] = self._leftover(model, self.modes(model).best)
         return self._leftovers[model]
 
-    def _peaks(self, snr_sq: Tensor) -> tuple[Tensor, Tensor]:
+    def _peaks(self, snr_sq: Tensor, count: int = _PEAKS) -> tuple[Tensor, Tensor]:
         """The depths and S/N^2 of the highest, each (pixel, peak)."""
         around = functional.pad(snr_sq, (1, 1))
-        power, cell = (snr_sq * ((snr_sq >= around[:, 2:]) & (snr_sq > around[:, :-2]))).topk(_PEAKS)
-        return self.search.depths[cell.where(power > 0, cell[:, :1])] - self.likelihood.origin[:, None], power
+        power, cell = (snr_sq * ((snr_sq >= around[:, 2:]) & (snr_sq > around[:, :-2]))).topk(count)
+        return self.instrument.search.depths[cell.where(power > 0, cell[:, :1])].double(), power
 
     def _narrow(self, model: QUModel, depth: Tensor) -> Tensor:
         """Starts (pixel, start, row) that are nearly thin, at these depths (pixel, start, component or 1)."""
         points = depth.new_zeros(*depth.shape[:2], len(model.rows))
-        narrow = model.width_coordinate(depth.new_tensor(_NARROW_TURN / self.likelihood.reference))
+        narrow = model.width_coordinate(depth.new_tensor(_NARROW_TURN / self.instrument.response.reference))
         points[..., model.rows_of("sigma", "delta", "screen")] = narrow.clamp_max(0)
         points[..., model.rows_of("depth")] = depth
         return points
@@ -82,7 +120,7 @@ class ModeFinder:
     def _grown(self, model: QUModel, k: int) -> Tensor:
         """Starts from the best fit without component `k`, which is put beside another or at a peak of the residual."""
         smaller, others = model.without(k), [row for row in model.rows_of("depth") if model.rows[row][1] != k]
-        best, peaks = self.modes(smaller).best, self._peaks(self.leftover(smaller))[0]
+        best, peaks = self.modes(smaller).best, self._peaks(self.leftover(smaller).snr_sq.T)[0]
         beside = best[:, smaller.rows_of("depth"), None]
         split = self._narrow(model, torch.cat([beside + _SPLIT, beside - _SPLIT], 1))
         points = torch.cat([split, self._at_peaks(model, k, peaks)], 1)
@@ -92,41 +130,45 @@ class ModeFinder:
             points[:, number + len(others), row] += _SPLIT
         return points
 
-    def _scattered(self, model: QUModel, anchors: Tensor, count: int) -> Tensor:
-        """(pixel, row, point): about these depths (pixel, 3), most often the first. Widths are even in their log."""
+    def _scattered(self, model: QUModel, centres: Tensor, count: int) -> Tensor:
+        """(pixel, row, point): about these depths (pixel, depth), most often the first. Widths are even in their log."""
         rows, depths = len(model.rows), model.rows_of("depth")
-        place = uniform(self.seed, rows + model.count, anchors.device)[:, :count]
-        points = torch.special.ndtri(place[:rows]).repeat(len(anchors), 1, 1)
-        widths, narrowest = model.rows_of("sigma", "delta", "screen"), _NARROW_TURN / self.likelihood.reference
+        place = uniform(self.seed, rows + model.count, centres.device)[:, :count]
+        points = torch.special.ndtri(place[:rows]).repeat(len(centres), 1, 1)
+        widths, narrowest = model.rows_of("sigma", "delta", "screen"), _NARROW_TURN / self.instrument.response.reference
         points[:, widths] = model.width_coordinate(narrowest * (model.max_width / narrowest) ** place[widths])
         # A thick component shows as a peak at either face.
         face = (3 * place[rows:]).floor() - 1
         scatter = _SCATTER if model.count > 1 else _SCATTER / 4
-        anchor = anchors[:, ((3 * place[rows:]).frac().square() * MAX_TERMS).long()]
-        points[:, depths] = anchor + scatter * points[:, depths] + face * model.values(points).delta / 2
+        centre = centres[:, ((3 * place[rows:]).frac().square() * max(_PEAKS, model.count)).long()]
+        points[:, depths] = centre + scatter * points[:, depths] + face * model.values(points).delta / 2
         return points
 
     def _best_of(self, model: QUModel, points: Tensor, count: int) -> Tensor:
         """Starts (pixel, count, row), from points (pixel, row, point)."""
-        chi2 = self.likelihood.amplitudes(model, points, self._pixel).best()[1]
+        chi2 = self.likelihood.amplitudes(model, points, self._pixel).least_chi2()
         return points.mT.take_along_dim(chi2.topk(count, largest=False).indices[..., None], 1)
 
     def _descend(self, model: QUModel, starts: list[Tensor]) -> Modes:
-        steps = 10 + 4 * len(model.rows)
-        return descend(self.likelihood, model, torch.cat(starts, 1), self._pixel, _TOLERANCE_CHI2, steps)
+        return self.likelihood.descend(model, torch.cat(starts, 1), self._pixel, 10 + 4 * len(model.rows))
 
     def _with_others_held(self, model: QUModel, found: Modes, k: int) -> Modes:
         """Adds the modes that come of placing component `k` afresh, on what the others leave of the data."""
         held, others = model.rows_without(k), model.without(k)
-        peaks = self._peaks(self._residual_snr_sq(others, found.best[:, held]))[0]
-        scattered, at_peaks = self._scattered(model, peaks, 4 * LANES), self._at_peaks(model, k, peaks)
+        peaks = self._peaks(self._leftover(others, found.best[:, held]).snr_sq.T, max(_PEAKS, model.count))[0]
+        scattered, at_peaks = (
+            self._scattered(model, peaks, 2 * _RANDOM_STARTS),
+            self._at_peaks(model, k, peaks[:, :_PEAKS]),
+        )
         scattered[:, held], at_peaks[..., held] = found.best[:, held, None], found.best[:, None, held]
         return found.joined(self._descend(model, [self._best_of(model, scattered, 4), at_peaks]))
 
     def _with_fringes(self, model: QUModel, found: Modes, k: int) -> Modes:
         """Adds the modes in which the faces of component `k` are some whole turns more or less apart at lambda0^2."""
         points, row = found.best[:, None].repeat(1, len(_FRINGES), 1), model.rows.index(("delta", k))
-        delta = model.values(points.mT).delta[:, k] + torch.pi / self.likelihood.reference * points.new_tensor(_FRINGES)
+        delta = model.values(points.mT).delta[:, k] + torch.pi / self.instrument.response.reference * points.new_tensor(
+            _FRINGES
+        )
         points[..., row] = model.width_coordinate(delta.abs())
         return found.joined(self._descend(model, [points]))
 
@@ -137,18 +179,16 @@ class ModeFinder:
             starts = [self._at_peaks(model, 0, self._bright)]
         else:
             orders = {tuple(model.terms[k].name for k in order): order for order in permutations(range(model.count))}
-            ranks = [list(map(order.index, range(model.count))) for order in orders.values()]
+            ranks = [list(map(order.index, range(model.count))) for order in orders.values()][:_MOST_ORDERS]
             one_of_each = {term.name: k for k, term in enumerate(model.terms)}.values()
             starts = [self._narrow(model, self._known[:, ranks]), *(self._grown(model, k) for k in one_of_each)]
         # Sums and slabs have many modes, and the more the more widths they have.
         thick = [k for name, k in model.rows if name == "delta"]
-        rugged, given = model.count - 1 + len(thick), sum(part.shape[1] for part in starts)
+        rugged = model.count - 1 + len(thick)
         if len(model.rows) > 1:
-            count = 2 + 4 * rugged
-            points = self._scattered(
-                model, self._known if model.count > 1 else self._bright, 2 * LANES * (1 + 3 * rugged)
-            )
-            starts.insert(0, self._best_of(model, points, count + -(given + count) % starts_a_block(model)))
+            centres = self._known if model.count > 1 else self._bright
+            points = self._scattered(model, centres, _RANDOM_STARTS * (1 + 3 * rugged))
+            starts.insert(0, self._best_of(model, points, 2 + 4 * rugged))
         found = self._descend(model, starts)
         # A slab may have taken another component for one of its faces, so each of a sum is placed again.
         for k in (*thick, *range(model.count)) if thick and model.count > 1 else thick:

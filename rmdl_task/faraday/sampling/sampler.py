@@ -7,27 +7,25 @@ is too thin, shaped by the curvature there. All points are weighted by the whole
 import math
 from dataclasses import dataclass, fields
 from functools import lru_cache
-from itertools import combinations
 
 import torch
 from scipy import special
 from torch import Tensor
-from torch.nn import functional
 
 from ..batched import where
-from .descent import descend
+from .compression import CLEAR_SNR
 from .deviates import uniform
 from .kernels import DOF, FreeDepths, Kernels, density, ln_gaussian_prior
-from .likelihood import LANES
 from .model import QUModel
 from .modes import ModeFinder
 
-_BLOCK = 2 * LANES
+_BLOCK = 64  # points from one kernel
 _BLOCKS_A_KERNEL = (1, 1, 1, 1, 2, 2, 2, 4, 4, 8)  # in each round after the first
 _MODE_SCALES = (1.0, 1.0, 1.0, 1.2, 1.8)  # of the first kernels. Where there is one mode, they all sit on it
 _SCALES = (1.0, 0.7, 1.5, 1.0)  # of a round's kernels. The last leaves its faint components free
 _FAINT_SNR = 4.5  # noise reaches this somewhere in a wide range
-_CLEAR_SNR = 12.0  # from here on a lone component cannot be anywhere but at a peak
+SEEN_SNR = 5.0  # noise reaches it in about 1 of 10,000 spectra; a fainter component is not seen
+_MOST_FREE = 2  # components that a kernel leaves free to be anywhere
 _LOG_FLOOR = -300.0  # keeps weights and their squares clear of denormal numbers
 
 
@@ -36,6 +34,7 @@ class Effort:
     effective: int = 200  # samples at which to stop: ln Z is then good to 0.07, and a median to 0.09 sigma
     draws: int = 400
     blocks: int = 1  # a factor on the points of every kernel; `deviates.COUNT` allows 8
+    every_model: bool = False  # whether sums that can be ruled out are sampled all the same
 
 
 @dataclass(frozen=True)
@@ -44,6 +43,7 @@ class Posterior:
 
     ln_evidence: Tensor  # over that of no polarisation
     ln_evidence_err: Tensor
+    seen_share: Tensor  # of the evidence: that in which every component of a sum is seen
     effective: Tensor  # the number of independent samples that the weighted ones are worth
     chi2: Tensor  # the least that was met within the prior
     points: Tensor  # (pixel, row, draw)
@@ -85,27 +85,27 @@ class _Run:
 
     def __init__(self, finder: ModeFinder, model: QUModel, effort: Effort) -> None:
         self.finder, self.likelihood, self.model, self.effort = finder, finder.likelihood, model, effort
-        origin, search = self.likelihood.origin, finder.search
-        self.pixel = torch.arange(len(origin), device=origin.device)
+        search = finder.instrument.search
+        self.pixel = torch.arange(len(self.likelihood), device=search.depths.device)
         self._sets = 1 if len(model.rows) < 3 and model.count == 1 else 2  # of kernels, in each round
-        # Which components to leave out, once for each smaller model.
-        fewer = (gone for count in range(1, model.count) for gone in combinations(range(model.count), count))
-        self._fewer = {model.without(*gone): gone for gone in fewer}
-        leftovers = [finder.leftover(smaller) for smaller in self._fewer or [model.without(0)]]
-        self.depths = FreeDepths.of(leftovers, -search.max_depth - search.step / 2 - origin, search.step)
-        self._uniform = uniform(finder.seed, 1 + len(model.rows) + 2 * model.count, origin.device)[1:]
+        self._fewer = model.smaller(_MOST_FREE)
+        leftovers = [finder.leftover(smaller).snr_sq.T for smaller in self._fewer] or [finder.data_snr_sq]
+        self.depths = FreeDepths.of(leftovers, -search.max_depth - search.step / 2, search.step)
+        self._uniform = uniform(finder.seed, 1 + len(model.rows) + 2 * model.count, self.pixel.device)[1:]
+        self._null_chi2, self._beyond_bins_chi2 = self.likelihood.null_chi2, finder.leftover(model).beyond_bins_chi2
 
     def _evaluated(self, points: Tensor, across: Tensor, along: Tensor) -> _Samples:
         model, likelihood, depths = self.model, self.likelihood, self.model.rows_of("depth")
-        origin, max_depth = likelihood.origin[self.pixel, None, None], likelihood.max_depth
-        outside, within = ((points[:, depths] + origin).abs() > max_depth).any(1), points.clone()
-        within[:, depths] = points[:, depths].clamp(-max_depth - origin, max_depth - origin)
+        max_depth = model.limits.depth
+        outside, within = (points[:, depths].abs() > max_depth).any(1), points.clone()
+        within[:, depths] = points[:, depths].clamp(-max_depth, max_depth)
         gaussian = likelihood.amplitudes(model, within, self.pixel)
+        gaussian.least += self._beyond_bins_chi2[self.pixel, None]
         amplitude, ln_target = gaussian.draw(across, along)
         ln_target += ln_gaussian_prior(model, points) - model.count * math.log(2 * max_depth)
-        ln_target += likelihood.null_chi2[self.pixel, None] / 2
+        ln_target += self._null_chi2[self.pixel, None] / 2
         ln_target = ln_target.masked_fill(outside | ln_target.isnan(), -torch.inf)
-        return _Samples(points, amplitude, gaussian.snr(amplitude), ln_target, gaussian.best()[1])
+        return _Samples(points, amplitude, gaussian.snr(amplitude), ln_target, gaussian.least_chi2())
 
     def _draw(self, kernels: Kernels, blocks: int, first: int) -> _Samples:
         """With the deviates from place `first` on."""
@@ -118,11 +118,9 @@ class _Run:
     def _first_kernels(self) -> tuple[Kernels, Tensor]:
         """On the modes, each where those before it are thinnest; and on the smaller models'. Also the least chi^2."""
         model, modes, pixel = self.model, self.finder.modes(self.model), self.pixel
-        count, middle = modes.cost.shape[1], modes.cost.new_full((model.count, 1), 0.5)
-        at_modes = self._evaluated(
-            functional.pad(modes.points.mT, (0, -count % _BLOCK), "replicate"), 0 * middle, middle
-        )
-        ln_target, held = at_modes.ln_target[:, :count], pixel.new_zeros(len(pixel), 1, model.count, dtype=torch.bool)
+        middle = modes.cost.new_full((model.count, 1), 0.5)
+        at_modes = self._evaluated(modes.points.mT, 0 * middle, middle)
+        ln_target, held = at_modes.ln_target, pixel.new_zeros(len(pixel), 1, model.count, dtype=torch.bool)
         parts, covered, score = [], torch.zeros_like(ln_target), -modes.cost
         for scale in _MODE_SCALES * self._sets:
             chosen = score.argmax(1)
@@ -131,7 +129,7 @@ class _Run:
             covered += density(model, Kernels(model, *parts[-1]).table, modes.points.mT, self.depths)
             score = ln_target - covered.log()
         if model.count == 1:
-            faint = self.finder.leftover(model.without(0)).amax(1) < _CLEAR_SNR**2
+            faint = self.finder.data_snr_sq.amax(1) < CLEAR_SNR**2
             parts[1] = (*parts[1][:2], faint[:, None, None])
         for smaller, gone in self._fewer.items():
             found, rows = self.finder.modes(smaller), pixel.new_tensor(model.rows_without(*gone))
@@ -147,7 +145,7 @@ class _Run:
         chosen = _resampled(weight.square(), len(scale))[:, None]
         starts = samples.points.take_along_dim(chosen, 2).mT
         # Only a point that is far above the floor of its valley moves: it has found a new mode.
-        near = descend(self.likelihood, self.model, starts, self.pixel, 10 + 3 * len(self.model.rows), 6)
+        near = self.likelihood.descend(self.model, starts, self.pixel, 6, 10 + 3 * len(self.model.rows))
         last = torch.arange(len(scale), device=scale.device) % len(_SCALES) == len(_SCALES) - 1
         free = (samples.snr.take_along_dim(chosen, 2).mT < _FAINT_SNR) & last[:, None]
         return Kernels(self.model, near.points, scale[:, None, None] ** 2 * torch.linalg.inv(near.curvature), free)
@@ -158,7 +156,8 @@ class _Run:
         error = (_BLOCK * weight.unflatten(1, (-1, _BLOCK)).var(2).sum(1)).sqrt() / total
         draws = (part.take_along_dim(chosen, 2) for part in (samples.points, samples.amplitude, samples.snr))
         chi2 = torch.minimum(samples.chi2.amin(1), least_chi2)
-        return Posterior(total.log() + ln_scale, error, total.square() / weight.square().sum(1), chi2, *draws)
+        seen = (weight * (samples.snr.amin(1) >= SEEN_SNR * (self.model.count > 1))).sum(1) / total
+        return Posterior(total.log() + ln_scale, error, seen, total.square() / weight.square().sum(1), chi2, *draws)
 
     def run(self) -> Posterior:
         model, effort, finished, order = self.model, self.effort, [], []

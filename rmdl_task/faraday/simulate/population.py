@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from ..band import TYPICAL_INDEX, Band
-from ..batched import take
+from ..batched import PerPixel, take
 from ..fitting.instrument import Instrument
-from ..fitting.spikes import reject_spikes
-from ..fitting.thin_fit import ThinFit, fit_thin
+from ..fitting.thin_fit import ThinFit
 from ..noise.covariance import ChannelCovariance
 from ..spectra import STATED_INDEX_SPREAD, USUAL_INDEX_SCATTER, Spectra
 from ..stokes_i import INDEX_MISMATCH
@@ -33,18 +32,12 @@ class Population:
 
 
 @dataclass(frozen=True)
-class Simulation:
+class Simulation(PerPixel):
     spectra: Spectra
     present: Tensor  # (component, source), as are the next two
     depth: Tensor  # in units of the resolution
     dispersion: Tensor
     thick: Tensor  # (source)
-
-    def fitted(self, instrument: Instrument) -> ThinFit:
-        """As the networks see the spectra in a run: fitted, and rid of their spikes."""
-        thin = fit_thin(instrument, self.spectra)
-        reject_spikes(instrument, self.spectra, thin)
-        return thin
 
 
 def _random_covariance(rng: np.random.Generator, channels: int) -> ChannelCovariance:
@@ -138,7 +131,7 @@ def simulate(
         centre = take(like.depth, rows) + 0.3 * draw.normal(count)
         snr = (take(like.snr, rows) * (0.3 * draw.normal(count)).exp()).clamp(*population.snr_range)
     index, index_prior = _index_and_prior(empty, population, draw, observed=like is not None)
-    empty = replace(empty, index_prior=index_prior, common=None, inflation=None)
+    empty = replace(empty, index_prior=index_prior, common=None, inflation=None, scatter=None, gain_error=None)
     if like is None:
         empty, index = with_burst(band, empty, index, draw)
     # A third of the blends are like a core and a lobe.

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from ..band import SPEED_OF_LIGHT_M_S, Band
-from ..terms import SCREEN, TERMS
+from ..terms import SCREEN, SKY_TERMS
 
 # The terms that are fitted, and two profiles that are not: a one-sided exponential, with its tail on the side of the
 # dispersion's sign, and a screen of a few cells within the beam, at Gaussian depths.
-PROFILES = (*TERMS, "skewed", "turbulent")
+PROFILES = (*SKY_TERMS, "skewed", "turbulent")
 TURBULENT_CELLS = 12  # few enough for the screen to differ from a Gaussian
 
 
@@ -35,10 +35,10 @@ def _envelope(sources: Sources, lambda_sq_m2: Tensor, cells: Tensor) -> Tensor:
         return SCREEN.envelope(dispersion, dispersion, lambda_sq_m2)
     spread = 2 * dispersion * lambda_sq_m2
     envelope = (-1j * spread).exp() / (1 - 1j * spread)
-    for number, term in enumerate(TERMS.values()):
+    for number, term in enumerate(SKY_TERMS.values()):
         component, source = (sources.profile == number).nonzero().T
         sigma, delta = term.widths(term.with_variance(dispersion[component, :, source].square()))
-        envelope[component, :, source] = term.envelope(sigma, delta, lambda_sq_m2.T) + 0j
+        envelope[component, :, source] = term.envelope(sigma, delta, lambda_sq_m2.T)
     component, source = (sources.profile == PROFILES.index("turbulent")).nonzero().T
     phase = spread[component, :, source, None] * cells[component, source, None]
     envelope[component, :, source] = torch.complex(phase.cos().mean(-1), phase.sin().mean(-1))

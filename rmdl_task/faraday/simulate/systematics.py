@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..band import Band
-from ..fitting.leakage import APART
 from ..spectra import Spectra
 from ..stokes_i import INDEX_MISMATCH
+from ..terms.instrumental import APART
 from .sources import Draw
 
 _SPIKE_CHANCE, _BURST_CHANCE = 0.02, 0.06  # rare, yet thousands in a training set
@@ -72,8 +72,10 @@ def with_burst(band: Band, empty: Spectra, index: Tensor, draw: Draw) -> tuple[S
 
 
 def with_leakage(spectra: Spectra, snr: Tensor, nearest: Tensor, draw: Draw) -> Spectra:
-    """Leakage, allowed for as in a run, beside the sources whose component `nearest` to RM 0 is apart from it."""
+    """With leakage, and its ceiling, beside the sources whose component `nearest` to RM 0 is apart from it."""
     ceiling = (nearest > APART) * (snr * draw.log_uniform(0.1, 3, len(snr))).clamp_min(6)
     shape = ceiling * spectra.weight * (spectra.index_prior[0] * spectra.response.log_freq).exp()
     leak = shape * draw.uniform(0.1, 1, len(snr)) * draw.noise(len(snr)).sgn()
-    return replace(spectra, data=spectra.data + torch.stack([leak.real, leak.imag])).with_common(shape)
+    return replace(
+        spectra, data=spectra.data + torch.stack([leak.real, leak.imag]), leakage_ceiling=ceiling * spectra.noise
+    )

@@ -7,55 +7,26 @@ back. Its amplitude is that before depolarisation, and its depth that of its cen
 import torch
 from torch import Tensor
 
-from ..batched import scaled, times_i
-from ..response import Response
-from .profile import OPAQUE, TINY, Profile
-from .term import Derivatives, Limits, Term
+from .envelope import EnvelopeTerm
+from .sky import Limits
 
-_SMALL_S = 0.05  # below it float32 cannot form (1 - exp(-S)) / S and its slope, and their series are good to 1e-4
 _DEEPEST = 30.0  # sigma^2 over that of an invisible screen: by then only the front is seen, whatever sigma is
+_OPAQUE = 30.0  # the back stops fading at e^-30, which keeps it clear of denormal numbers: they are slow
+_TINY = 1e-12  # stands in for a variance of 0, which would divide
 
 
-def _envelope(sigma_sq: Tensor, delta: Tensor, lambda_sq: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """D, and its derivatives by sigma^2 and by delta."""
-    turn = delta * lambda_sq
-    depth = 2 * sigma_sq * lambda_sq.square() - 2j * turn
-    small = depth.abs() < _SMALL_S
-    safe = torch.where(small, 1, depth)
-    behind = (-safe).exp()
-    mean = torch.where(small, 1 - depth / 2 + depth.square() / 6, (1 - behind) / safe)
-    slope = torch.where(small, depth / 3 - 0.5 - depth.square() / 8, (behind - mean) / safe)
-    centring = (-1j * turn).exp()
-    return centring * mean, 2 * lambda_sq.square() * centring * slope, -1j * lambda_sq * centring * (mean + 2 * slope)
-
-
-class Internal(Term):
+class Internal(EnvelopeTerm):
     name = "internal"
-    sampled = ("sigma", "delta")
-    parameters = ("sigma_sq", "delta")
-    delta_chi2 = 9.0  # it has a parameter more than a slab, which it can imitate
-    # It can imitate a close pair, which is more common. With this, benchmarks/deconvolution.py keeps those.
-    handicap_chi2 = 17.0
-
-    def spectra(
-        self, response: Response, depth: Tensor, own: Tensor, index: Tensor, weight: Tensor
-    ) -> tuple[Tensor, Derivatives]:
-        thin, thin_slope = response.gaussians(depth, None, index, weight)
-        slope = thin_slope()
-        envelope, *by_own = _envelope(own[0, :, None], own[1, :, None], response.lambda_sq_samples)
-
-        def derivatives(amplitude: Tensor, parts: Tensor) -> list[Tensor]:
-            offset = response.lambda_sq_samples - response.reference
-            by_depth = 2 * times_i(response.enveloped(thin, slope, offset * envelope))
-            columns = [by_depth, *(response.enveloped(thin, slope, factor) for factor in by_own)]
-            return [scaled(column, amplitude) for column in columns]
-
-        return response.enveloped(thin, slope, envelope), derivatives
+    parameters: tuple[str, ...] = ("sigma", "delta")
+    delta_chi2_threshold = 9.0  # 3 sigma: it has a parameter more than a slab, which it can imitate
+    # Fitted to the simulations of benchmarks/deconvolution.py, to keep the close pairs that it can imitate.
+    rival_discount_chi2 = 17.0
 
     def envelope(self, sigma: Tensor, delta: Tensor, lambda_sq: Tensor) -> Tensor:
+        """exp(-i delta lambda^2) (1 - exp(-S)) / S, with S = 2 sigma^2 lambda^4 - 2i delta lambda^2."""
         # In real numbers, which are several times faster, and need no series where S is small.
-        turn, loss = delta * lambda_sq, (2 * sigma.square() + TINY) * lambda_sq.square()
-        lost = (-loss).clamp_min(-OPAQUE).expm1()
+        turn, loss = delta * lambda_sq, (2 * sigma.square() + _TINY) * lambda_sq.square()
+        lost = (-loss).clamp_min(-_OPAQUE).expm1()
         even, odd, twice = -lost * turn.cos(), (2 + lost) * turn.sin(), 2 * turn
         size = loss.square() + twice.square()
         return torch.complex((even * loss + odd * twice) / size, (even * twice - odd * loss) / size)
@@ -73,19 +44,11 @@ class Internal(Term):
     def variance(self, own: Tensor) -> tuple[Tensor, Tensor]:
         return own[0] / 2 + own[1].square() / 12, torch.stack([torch.full_like(own[0], 0.5), own[1] / 6])
 
-    def widths(self, own: Tensor) -> tuple[Tensor, Tensor]:
-        return own[0].sqrt(), own[1]
 
-    def surviving(self, own: Tensor, reference: float, lambda_sq: Tensor) -> tuple[Tensor, Tensor]:
-        envelope, *by_own = _envelope(own[0], own[1], lambda_sq)
-        return envelope.abs(), (envelope.sgn().conj() * torch.stack(by_own)).real
-
-
-class ReversedInternal(Profile):
+class ReversedInternal(Internal):
     """The same with the ordered field pointing away, for QU-fitting, whose prior on delta starts at 0."""
 
     name = "internal_reversed"
-    sampled = Internal.sampled
 
     def envelope(self, sigma: Tensor, delta: Tensor, lambda_sq: Tensor) -> Tensor:
-        return Internal().envelope(sigma, -delta, lambda_sq)
+        return super().envelope(sigma, -delta, lambda_sq)

@@ -1,14 +1,13 @@
 """A Faraday-thin component."""
 
-import torch
 from torch import Tensor
 
 from ..batched import scaled
 from ..response import Response
-from .term import Derivatives, Term
+from .sky import Derivatives, SkyTerm
 
 
-class Thin(Term):
+class Thin(SkyTerm):
     name = "thin"
 
     def spectra(
@@ -16,6 +15,3 @@ class Thin(Term):
     ) -> tuple[Tensor, Derivatives]:
         shape, slope = response.gaussians(depth, None, index, weight)
         return shape, lambda amplitude, _: [scaled(slope(), amplitude)]
-
-    def envelope(self, sigma: Tensor, delta: Tensor, lambda_sq: Tensor) -> Tensor:
-        return torch.ones_like(sigma * lambda_sq)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ...faraday.fitting.instrument import WINDOW_CELLS, Instrument
-from ...faraday.fitting.scores import SMOOTH_PER_SCATTER, goodness, ripple_floor
+from ...faraday.fitting.scores import goodness
 from ...faraday.fitting.thin_fit import ThinFit
 from ...faraday.noise.outliers import misfit_sigma
 from ...faraday.simulate.population import FREQUENCY_RATIOS, TRAINED_CHANNELS, Population
@@ -37,19 +37,12 @@ POPULATION = Population(
 # The share of complex sources for which the probabilities are calibrated, at and beyond these S/N.
 PRIOR_SNR, PRIOR_COMPLEX = (7.0, 150.0), (0.22, 0.6)
 _SNR_CEILING = 1000.0  # no calibration is good enough to show more
-_RIPPLE_SIGMA = 2.0  # at which ripple as high as its floor is shown to the network
-
-
-def _effective_noise(thin: ThinFit) -> Tensor:
-    """Over the stated noise. Scatter between channels can mean ripple, whose smooth part does not average down."""
-    scatter, snr = thin.channel_scatter, thin.snr
-    ripple = torch.minimum(SMOOTH_PER_SCATTER * scatter, ripple_floor(snr, scatter) / _RIPPLE_SIGMA)
-    return torch.stack([thin.noise_excess, ripple, snr / _SNR_CEILING]).amax(0)
 
 
 def network_inputs(instrument: Instrument, thin: ThinFit) -> tuple[Tensor, Tensor]:
     """(spectrum, cell, feature) and (spectrum, feature), all of order 1 and free of units."""
-    noise = _effective_noise(thin)
+    noise = (thin.snr / _SNR_CEILING).clamp_min(1)
+    scatter = 1 if thin.spectra.scatter is None else thin.spectra.scatter.sqrt()
     dirty, residual, rmsf = windows(instrument, thin, stride=2)
     residual = residual / noise[:, None, None]
     size = residual[..., :1].hypot(residual[..., 1:]).clamp_min(1e-6)
@@ -66,7 +59,7 @@ def network_inputs(instrument: Instrument, thin: ThinFit) -> tuple[Tensor, Tenso
         ((thin.leftover.snr / noise).square() / 6 - log_trials / 3).asinh() / 2,
         torch.full_like(noise, min(log_trials, 6) / 2 - 1.5),
         (misfit / 2).asinh(),
-        noise.log().clamp_max(0.7),
+        (noise * scatter).log().clamp_max(0.7),
         ((index - index_mean) / index_spread).asinh(),
         (index_spread.log() / 3).clamp_max(0),
         (size.square().sum((1, 2)) / 40).log1p() / 2,

@@ -8,11 +8,10 @@ from torch.nn import functional
 
 from ...faraday.fitting.instrument import Instrument
 from ...faraday.fitting.thin_fit import ThinFit
-from ...faraday.simulate.population import simulate
-from ...faraday.simulate.sources import Draw
+from ...faraday.simulate.population import Simulation
 from ..layers import with_context
 from ..model_file import Trained
-from ..prior_examples import PriorTask, in_one_band
+from ..prior_examples import PriorTask, in_one_band, maker
 from ..training import Examples, Schedule, forward, split, train
 from .fast import ARCHITECTURE, KIND, POPULATION, network_inputs
 from .network import Inception
@@ -21,11 +20,13 @@ TUNING = Schedule(epochs=4, batch=512, learning_rate=2e-4)
 TUNING_EXAMPLES = 100_000  # as many as Brown et al. train on
 
 
-def simulated_examples(instrument: Instrument, count: int, draw: Draw, like: ThinFit | None = None) -> list[Tensor]:
+def _examples(instrument: Instrument, truth: Simulation, thin: ThinFit) -> list[Tensor]:
     """Inputs, then the class, counted from 0."""
-    truth = simulate(instrument, POPULATION, count, draw, like)
-    inputs = network_inputs(instrument, truth.fitted(instrument))
+    inputs = network_inputs(instrument, thin)
     return [*(part.half() for part in inputs), torch.where(truth.thick, 2, truth.present[1].long())]
+
+
+simulated_examples = maker(POPULATION, _examples)
 
 
 def class_loss(network: nn.Module, batch: Examples) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from ...faraday.band import FWHM_PER_SIGMA
 from ...faraday.batched import where
 from ...faraday.fitting.measure import Components
-from ...faraday.terms import TERMS
+from ...faraday.terms import SKY_TERMS
 
 
 def model_spectrum(found: Components, depths_radm2: Tensor, lambda0_sq_m2: Tensor | float) -> Tensor:
@@ -15,7 +15,7 @@ def model_spectrum(found: Components, depths_radm2: Tensor, lambda0_sq_m2: Tenso
     total = torch.zeros(found.rm.shape[1], len(depths_radm2), dtype=torch.complex64, device=depths_radm2.device)
     flux = torch.polar(found.pol_int, 2 * (found.pol_angle.deg2rad() + found.rm * lambda0_sq_m2))
     for rank, terms in enumerate(found.term):
-        for number, term in enumerate(TERMS.values()):
+        for number, term in enumerate(SKY_TERMS.values()):
             if len(pixels := where(terms == number)):
                 distance = (depths_radm2 - found.rm[rank, pixels, None]).abs()
                 profile = term.profile(distance, found.fwhm[rank, pixels, None] / FWHM_PER_SIGMA, step)

@@ -4,28 +4,19 @@ For each possible number of components K, it gives K maps over the window: where
 lies, in order of depth, if there are K. Further maps give the width at each cell, and the odds of each K.
 """
 
-from dataclasses import dataclass, replace
-from typing import TypeVar
-
 import torch
 from torch import Tensor, nn
 
-from ...faraday.batched import PerPixel
 from ...faraday.fitting.instrument import CELLS_PER_RESOLUTION, WINDOW_CELLS, Instrument
 from ...faraday.fitting.measure import MAX_COMPONENTS
+from ...faraday.fitting.proposals import POSITIONS, Proposals
 from ...faraday.fitting.thin_fit import ThinFit
 from ..device import predict
 from ..features import regime, windows
 from ..layers import with_context
 
-Count = TypeVar("Count", int, Tensor)
 KIND = "fast U-Net"
-POSITION_MAPS = MAX_COMPONENTS * (MAX_COMPONENTS + 1) // 2
-ARCHITECTURE = {"inputs": 16, "outputs": POSITION_MAPS + 1 + MAX_COMPONENTS, "widths": [16, 32, 48, 48]}
-
-
-def first_map(count: Count) -> Count:
-    return count * (count - 1) // 2
+ARCHITECTURE = {"inputs": 16, "outputs": POSITIONS + 1 + MAX_COMPONENTS, "widths": [16, 32, 48, 48]}
 
 
 def network_inputs(instrument: Instrument, thin: ThinFit) -> tuple[Tensor, Tensor]:
@@ -40,40 +31,21 @@ def network_inputs(instrument: Instrument, thin: ThinFit) -> tuple[Tensor, Tenso
 
 def read_maps(output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Position logits (spectrum, cell, map), dispersion * lambda0^2 (spectrum, cell), count logits (spectrum, K)."""
-    return output[..., :POSITION_MAPS], output[..., POSITION_MAPS], output[..., POSITION_MAPS + 1 :].mean(1)
+    return output[..., :POSITIONS], output[..., POSITIONS], output[..., POSITIONS + 1 :].mean(1)
 
 
-@dataclass(frozen=True)
-class Proposals(PerPixel):
-    depth: Tensor  # (map, pixel), as is the variance
-    variance: Tensor
-    odds: Tensor  # (K - 1, pixel): the probability of K components in the window
-
-    @classmethod
-    def none(cls, pixels: int, device: torch.device) -> "Proposals":
-        """For pixels that the network has not seen."""
-        return cls(
-            *(torch.zeros(rows, pixels, device=device) for rows in (POSITION_MAPS, POSITION_MAPS, MAX_COMPONENTS))
-        )
-
-    @classmethod
-    def decode(cls, output: Tensor, centre: Tensor, reference: float) -> "Proposals":
-        logits, spread, count_logits = read_maps(output)
-        best = logits.max(1, keepdim=True).indices
-        near = (best + torch.arange(-1, 2, device=output.device)[:, None]).clamp(0, WINDOW_CELLS - 1)
-        cell = (logits.gather(1, near).softmax(1) * near).sum(1)
-        variance = (spread.gather(1, best[:, 0]).clamp_min(0) / reference).square()
-        depth = centre[:, None] + (cell - WINDOW_CELLS // 2) / CELLS_PER_RESOLUTION
-        return cls(depth.T, variance.T, count_logits.softmax(1).T)
-
-    def start(self, count: int, index: Tensor) -> Tensor:
-        """Parameters for a fit of `count` Gaussians."""
-        maps = slice(first_map(count), first_map(count + 1))
-        return torch.cat([self.depth[maps], self.variance[maps], index[None]])
+def decode(output: Tensor, centre: Tensor, reference: float) -> Proposals:
+    """From the network's `output` for windows about the depths `centre` (spectrum). `reference` is lambda0^2."""
+    logits, spread, count_logits = read_maps(output)
+    best = logits.max(1, keepdim=True).indices
+    near = (best + torch.arange(-1, 2, device=output.device)[:, None]).clamp(0, WINDOW_CELLS - 1)
+    cell = (logits.gather(1, near).softmax(1) * near).sum(1)
+    variance = (spread.gather(1, best[:, 0]).clamp_min(0) / reference).square()
+    depth = centre[:, None] + (cell - WINDOW_CELLS // 2) / CELLS_PER_RESOLUTION
+    return Proposals(depth.T, variance.T, count_logits.softmax(1).T)
 
 
-def propose(network: nn.Module, instrument: Instrument, thin: ThinFit, pixels: Tensor) -> Proposals:
-    """For these pixels of `thin`."""
-    thin = replace(thin, binned=None).take(pixels)
+def propose(network: nn.Module, instrument: Instrument, thin: ThinFit) -> Proposals:
+    """Where the components of these spectra lie. With its first two arguments given, it is a `Proposer`."""
     output = predict(network, with_context(*network_inputs(instrument, thin)))
-    return Proposals.decode(output, thin.depth, instrument.response.reference)
+    return decode(output, thin.depth, instrument.response.reference)

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from ...faraday.band import SPEED_OF_LIGHT_M_S, Band
 from ...faraday.flags import MEANINGS, Flag
-from ...faraday.terms import TERMS
+from ...faraday.terms import SKY_TERMS
 from ..views import SpectrumView
 from .saving import DEPTH_LABEL, DIRTY, LAMBDA_SQ_LABEL, RMCLEAN, UNET, Gallery, flux_scale, new_figure
 
@@ -23,7 +23,7 @@ def component_model(components: np.ndarray, band: Band, lambda0_sq_m2: float) ->
     lambda_sq = (SPEED_OF_LIGHT_M_S / freq_hz) ** 2
     log_freq, total = -0.5 * np.log(lambda_sq / lambda0_sq_m2), np.zeros(freq_hz.shape, complex)
     for row in components:
-        term, widths = TERMS[np.asarray(row["term"], str).item()], torch.tensor([row["sigma"], row["delta"]])
+        term, widths = SKY_TERMS[np.asarray(row["term"], str).item()], torch.tensor([row["sigma"], row["delta"]])
         envelope, at_reference = (
             term.envelope(widths[0], widths[1], torch.tensor(where)).numpy() for where in (lambda_sq, [lambda0_sq_m2])
         )
@@ -107,6 +107,7 @@ def spectrum_figure(view: SpectrumView) -> Figure:
         )
     ]
     if len(parts := view.components):
+        sky = parts[np.isfinite(parts["rm_err"]) | (parts["leakage"] == 0)]  # the others are among the instrument terms
         rows.insert(
             0,
             (
@@ -115,7 +116,7 @@ def spectrum_figure(view: SpectrumView) -> Figure:
                 found["unet_restored_tot"],
                 parts["rm"],
                 parts["pol_int"],
-                view.template * component_model(parts, band, view.lambda0_sq_m2),
+                view.template * component_model(sky, band, view.lambda0_sq_m2) + view.instrumental,
                 "unet_rm",
                 "unet_rm_err",
             ),

@@ -1,25 +1,29 @@
-"""The `fast` deconvolver: the U-Net proposes components, a fit measures them, and chi^2 decides how many there are."""
+"""The search for a spectrum's sky model: ever more components and other forms of them, until nothing is left.
+
+A U-Net may propose where the components of a blend lie. The fit measures them, and chi^2 decides how many there are.
+"""
 
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...faraday.batched import PerPixel, take, where
-from ...faraday.binning import REACH
-from ...faraday.fitting import refinements
-from ...faraday.fitting.greedy import fit_screen, with_screen_at
-from ...faraday.fitting.instrument import ENOUGH_CHANNELS, WIDTH_CHI2, Instrument
-from ...faraday.fitting.least_squares import Fit, minimise, on_channels
-from ...faraday.fitting.measure import MAX_COMPONENTS, Components
-from ...faraday.fitting.scores import goodness, misfit, ripple_floor
-from ...faraday.fitting.selection import Selection
-from ...faraday.fitting.source_model import SourceModel
-from ...faraday.fitting.thin_fit import BinnedFit, ThinFit
-from ...faraday.noise.outliers import misfit_sigma
-from ...faraday.search import Peak
-from ...faraday.spectra import Spectra
-from .proposals import Proposals, propose
+from ..batched import PerPixel, take, where
+from ..binning import REACH
+from ..noise.outliers import misfit_sigma
+from ..search import Peak
+from ..spectra import Spectra
+from . import refinements
+from .greedy import fit_screen, with_screen_at
+from .instrument import ENOUGH_CHANNELS, WIDTH_CHI2, Instrument
+from .least_squares import Fit, minimise, on_channels
+from .measure import MAX_COMPONENTS, Components
+from .proposals import Proposals, Proposer
+from .scores import misfit, shown_excess, stated_goodness
+from .selection import Selection, could_hide_component
+from .sky_fit import SkyFit
+from .source_model import SourceModel
+from .thin_fit import BinnedFit, ThinFit
 
 _BLEND_TOLERANCE = 0.1  # in chi^2: a third of a sigma in the worst direction
 _REFINEMENT_STEPS = 12  # a refinement starts near its answer; one that needs more is the wrong model
@@ -47,20 +51,18 @@ class _Search:
     """Fits ever more components to `spectra`, which are those of `thin`, or their binned form."""
 
     def __init__(
-        self, network: nn.Module | None, instrument: Instrument, thin: ThinFit, spectra: Spectra, start: Fit
+        self, proposer: Proposer | None, instrument: Instrument, thin: ThinFit, spectra: Spectra, start: Fit
     ) -> None:
-        self.network, self.instrument, self.thin, self.spectra = network, instrument, thin, spectra
-        self.screen, scale = fit_screen(instrument, spectra, start), thin.spectra.noise / spectra.noise
-        self.snr = thin.snr * scale
-        floor = ripple_floor(thin.snr, thin.channel_scatter) * scale
-        self.selection = Selection(instrument, spectra, start, self.screen, floor)
+        self.proposer, self.instrument, self.thin, self.spectra = proposer, instrument, thin, spectra
+        self.screen, self.snr = fit_screen(instrument, spectra, start), thin.snr
+        self.selection = Selection(instrument, spectra, start, self.screen)
         self.proposals = Proposals.none(len(spectra), instrument.device)
 
     def _trials(self, pixel: Tensor, spectra: Spectra, fit: Fit) -> _Trials:
         return _Trials(pixel, spectra, fit, self.instrument.peak(spectra, fit.residual))
 
     def _needs_component(self, trials: _Trials) -> Tensor:
-        return self.selection.needs_component(trials.pixel, trials.spectra, trials.fit, trials.leftover)
+        return could_hide_component(self.instrument, trials.spectra, trials.fit, trials.leftover)
 
     def _fit(self, pixel: Tensor, spectra: Spectra, model: SourceModel, start: Tensor, steps: int = 25) -> _Trials:
         useful = self.selection.useful_cost(pixel, model.count)
@@ -77,10 +79,12 @@ class _Search:
             return settled
         found = self._refit(trials, rows, model, start, _REFINEMENT_STEPS)
         won = self.selection.accept_if_better(found.pixel, found.spectra, model, found.fit)
-        needy = self._needs_component(found)
-        settled[rows] = won & ~needy
-        if model.count > 1 and not model.own_indices:
-            settled[rows] |= self._try(found, refinements.own_indices(self.instrument, model, found.fit), won & needy)
+        unfinished = self._needs_component(found)
+        settled[rows] = won & ~unfinished
+        if model.count > 1 and model.index != "own":
+            settled[rows] |= self._try(
+                found, refinements.own_indices(self.instrument, model, found.fit), won & unfinished
+            )
         return settled
 
     def _refine(self, trials: _Trials, model: SourceModel, wanted: Tensor) -> Tensor:
@@ -104,13 +108,13 @@ class _Search:
         model, greedy = with_screen_at(self.instrument, last.fit, last.leftover.depth)
         # The network is asked only about blends; a component that stands apart needs no proposal.
         apart = (last.fit.parameters[: model.count - 1] - last.leftover.depth).abs().amin(0) > _RESOLVED
-        apart |= self.network is None
+        apart |= self.proposer is None
         start = torch.where(apart, greedy, self._proposed(last, where(~apart), model.count, greedy))
         found = self._fit(last.pixel, last.spectra, model, start)
         unexplained = last.leftover.snr.square() > last.fit.cost - found.fit.cost + _UNEXPLAINED_CHI2
         wide = refinements.width_chi2(found.spectra, found.fit).amax(0) > WIDTH_CHI2
         again = self._needs_component(found) | torch.where(apart, wide, unexplained)
-        if self.network is not None and len(rows := where(again)):
+        if self.proposer is not None and len(rows := where(again)):
             start = torch.where(apart, self._proposed(last, where(apart & again), model.count, greedy), greedy)
             second = self._refit(last, rows, model, start)
             wins = where(second.fit.cost < found.fit.cost[rows])
@@ -119,11 +123,11 @@ class _Search:
 
     def _proposed(self, trials: _Trials, rows: Tensor, count: int, otherwise: Tensor) -> Tensor:
         """The U-Net's starting parameters, which are right at these rows. It sees each pixel once."""
-        if self.network is None or not len(rows):
+        if self.proposer is None or not len(rows):
             return otherwise
         pixel = trials.pixel[rows]
         if len(unseen := pixel[self.proposals.odds[:, pixel].sum(0) == 0]):
-            self.proposals.put(unseen, propose(self.network, self.instrument, self.thin, unseen))
+            self.proposals.put(unseen, self.proposer(replace(self.thin, binned=None).take(unseen)))
         return self.proposals.take(trials.pixel).start(count, trials.spectra.index_prior[0])
 
     def run(self, wanted: Tensor) -> Selection:
@@ -149,49 +153,53 @@ class _Search:
         return selection
 
 
-def _on_all_channels(network: nn.Module | None, instrument: Instrument, thin: ThinFit, leakage: float) -> Components:
-    search = _Search(network, instrument, thin, thin.spectra, thin.fit)
-    return search.run(torch.ones_like(thin.ambiguous)).components(leakage)
+def _on_all_channels(
+    instrument: Instrument, thin: ThinFit, proposer: Proposer | None, leakage_radm2: float
+) -> tuple[SkyFit, Components]:
+    selection = _Search(proposer, instrument, thin, thin.spectra, thin.fit).run(torch.ones_like(thin.ambiguous))
+    return selection.sky(), selection.components(leakage_radm2)
 
 
 def _on_bins(
-    network: nn.Module | None, instrument: Instrument, thin: ThinFit, binned: BinnedFit, leakage_radm2: float
-) -> tuple[Components, Tensor]:
-    """The components within reach of the peak; and (pixel) whether the channels hold more than the bins could show."""
-    floor = ripple_floor(thin.snr, thin.channel_scatter).square()
-    threshold = _FAR_SHARE * torch.maximum(floor, instrument.far_threshold * thin.noise_excess.square())
+    instrument: Instrument, thin: ThinFit, binned: BinnedFit, proposer: Proposer | None, leakage_radm2: float
+) -> tuple[SkyFit, Components, Tensor]:
+    """The sky within reach of the peak; and (pixel) whether the channels hold more than the bins could show."""
 
-    def far_peak(leftover: Peak, pixel: Tensor | slice) -> Tensor:
-        return (leftover.snr.square() > threshold[pixel]) & ((leftover.depth - thin.depth[pixel]).abs() > REACH - 0.5)
+    def far_peak(spectra: Spectra, fit: Fit, leftover: Peak, pixel: Tensor | slice) -> Tensor:
+        # Noise that is understated raises every peak.
+        level = ((fit.chi2 - leftover.snr.square()) / (2 * spectra.channels)).clamp_min(1)
+        high = leftover.snr.square() > _FAR_SHARE * instrument.far_threshold * level
+        return high & ((leftover.depth - thin.depth[pixel]).abs() > REACH - 0.5)
 
-    more = binned.coarse | far_peak(thin.leftover, slice(None))
-    # Bins are too few to show that the noise is a little understated, so the channels' own scatter is used.
-    scale, fit = thin.noise_excess, binned.fit
-    chi2 = fit.chi2 / scale.square()
-    start = Fit(fit.parameters, fit.amplitude / scale, fit.residual / scale, chi2, fit.cost - fit.chi2 + chi2)
-    selection = _Search(network, instrument, thin, binned.spectra.noisier(scale), start).run(~more)
-    found, (chi2, dof) = selection.components(leakage_radm2), goodness(thin.spectra, thin.fit)
-    chi2 = chi2.clone()
+    more = binned.coarse | far_peak(thin.spectra, thin.fit, thin.leftover, slice(None))
+    selection = _Search(proposer, instrument, thin, binned.spectra, binned.fit).run(~more)
+    sky, found = selection.sky(), selection.components(leakage_radm2)
+    chi2, dof = stated_goodness(thin.spectra, thin.fit)
+    chi2, cost = chi2.clone(), thin.fit.cost.clone()
     for model, pixel, fit in selection.winners():
         spectra = thin.spectra.take(pixel)
-        fit = on_channels(model, spectra, replace(fit, amplitude=fit.amplitude * scale[pixel]))
-        chi2[pixel], dof[pixel] = goodness(spectra, fit)
+        fit = on_channels(model, spectra, fit)
+        (chi2[pixel], dof[pixel]), cost[pixel] = stated_goodness(spectra, fit), fit.cost
         beyond = (fit.parameters[: model.count] - thin.depth[pixel]).abs().amax(0) > REACH
-        more[pixel] |= beyond | far_peak(instrument.peak(spectra, fit.residual), pixel)
-    return replace(found, chi2=chi2 / dof, misfit=torch.maximum(found.misfit, misfit_sigma(chi2, dof))), more
+        more[pixel] |= beyond | far_peak(spectra, fit, instrument.peak(spectra, fit.residual), pixel)
+    found = replace(found, chi2=chi2 / dof, misfit=torch.maximum(found.misfit, misfit_sigma(chi2, dof)))
+    return replace(sky, cost=cost, excess=shown_excess(chi2, dof)), found, more
 
 
-def deconvolve(
-    network: nn.Module | None, instrument: Instrument, thin: ThinFit, leakage_radm2: float = 0.0
-) -> Components:
-    """The components of each spectrum, from its thin fit. Without a network, this is the greedy fit alone.
+def search_sky(
+    instrument: Instrument, thin: ThinFit, proposer: Proposer | None = None, leakage_radm2: float = 0.0
+) -> tuple[SkyFit, Components]:
+    """The best sky model of each spectrum, from its thin fit; and its components as physical values.
 
-    Those within `leakage_radm2` of RM 0 are taken as leakage.
+    Without a `proposer` the fit grows greedily. Components within `leakage_radm2` of RM 0 are taken as leakage.
     """
     if thin.binned is None:
-        return _on_all_channels(network, instrument, thin, leakage_radm2)
-    found, more = _on_bins(network, instrument, thin, thin.binned, leakage_radm2)
+        return _on_all_channels(instrument, thin, proposer, leakage_radm2)
+    sky, found, more = _on_bins(instrument, thin, thin.binned, proposer, leakage_radm2)
     # That takes several times the memory that the batch was sized for.
     for rows in where(more).split(max(_LEAST_BATCH, len(more) // 5)) if more.any() else ():
-        found.put(rows, _on_all_channels(network, instrument, thin.take(rows), leakage_radm2))
-    return found
+        for whole, part in zip(
+            (sky, found), _on_all_channels(instrument, thin.take(rows), proposer, leakage_radm2), strict=True
+        ):
+            whole.put(rows, part)
+    return sky, found

@@ -1,0 +1,209 @@
+"""Which instrument terms a spectrum holds. They compete with each other and with the sky's components.
+
+About the latest fit of the sky, every term and every component is a few linear columns with a Gaussian prior, and a
+threshold in chi^2. The search starts with them all, and drops the one whose loss lowers the score most, until none
+does. So the order of the terms does not matter, and a component that only stood in for a term gives way to it.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..batched import PerPixel, as_matrices, inner, scaled, take, where, without_common
+from ..spectra import Spectra
+from ..terms import INSTRUMENT_TERMS
+from ..terms.artefact import Artefact
+from ..terms.instrumental import Clues, Offer
+from .scores import shown_excess
+
+# The priors of a component's columns, which are itself times 1, lambda^2 and lambda^4: its amplitude is free, its depth
+# may move by a fifth of a resolution and its index by about 2, and its variance may change by its own size.
+_FREE_AMPLITUDE, _SLOPE, _BEND_PER_VARIANCE = 10.0, 0.4, 2.0
+_WALL = 50.0  # in chi^2 for each unit by which squared amplitudes pass the end of a prior: 21 at 10% over it
+_RULED_OUT = 1e9
+
+
+@dataclass(frozen=True)
+class Choice(PerPixel):
+    """The instrument terms of each spectrum."""
+
+    plain: Spectra  # the spectra, with no term allowed for
+    accepted: Tensor  # (term, pixel), in the order of `INSTRUMENT_TERMS`
+    delta_chi2_threshold: Tensor  # (pixel): the sum of theirs
+    rejected: Tensor  # (channel, pixel)
+    scatter: Tensor  # (pixel), as in `Spectra`
+    columns: Tensor  # (column, 2, channel, pixel), for the noise with that scatter; 0 where their term is not accepted
+    names: tuple[str, ...]  # of each column's term
+    sky: Tensor  # (2, channel, pixel): that from which the columns were made
+
+    @classmethod
+    def none(cls, plain: Spectra) -> "Choice":
+        """That of the first fit, which allows for the band's artefact alone."""
+        accepted = plain.noise.new_zeros(len(INSTRUMENT_TERMS), len(plain), dtype=torch.bool)
+        columns, zero = plain.artefact_columns, torch.zeros_like(plain.noise)
+        accepted[list(INSTRUMENT_TERMS).index(Artefact.name)] = columns is not None
+        columns = plain.data[None][:0] if columns is None else columns
+        names = (Artefact.name,) * len(columns)
+        return cls(plain, accepted, zero, plain.weight.isnan(), 1 + zero, columns, names, torch.zeros_like(plain.data))
+
+    def applied(self, data: Tensor | None = None) -> Spectra:
+        """The spectra with these terms integrated out; or other `data` in their place."""
+        spectra = self.plain if data is None else replace(self.plain, data=data)
+        spectra = spectra.with_scatter(self.scatter).without_channels(self.rejected)
+        return spectra.with_columns(self.columns * ~self.rejected) if self.names else spectra
+
+    def fitted(self, sky: Tensor) -> tuple[Tensor, Tensor]:
+        """The columns' amplitudes (column, 2, pixel) beside this `sky`; and their sum, whitened as `plain` are."""
+        rest = self.applied(self.plain.data - sky)
+        amplitude = torch.stack(inner(self.columns, without_common(rest.data, rest.common)), 1)
+        amplitude = amplitude / rest.response.variance_along(self.columns * ~self.rejected)[:, None]
+        return amplitude, scaled(self.columns, amplitude).sum(0) * self.scatter.sqrt()
+
+
+@dataclass(frozen=True)
+class Rivals(PerPixel):
+    """The sky's components, as they enter the competition. Absent ones have a spectrum of 0."""
+
+    parts: Tensor  # (component, 2, channel, pixel), whitened as the clues are
+    depth: Tensor  # (component, pixel), as are the rest
+    variance: Tensor
+    present: Tensor
+    delta_chi2_threshold: Tensor
+
+    def columns(self, offset: Tensor) -> list[Tensor]:
+        """(3, 2, channel, pixel) for each. `offset` is that of `Response`."""
+        bends = _BEND_PER_VARIANCE * self.variance[:, None] * offset.square()
+        return [
+            torch.stack([_FREE_AMPLITUDE * part, _SLOPE * offset * part, bend * part])
+            for part, bend in zip(self.parts, bends, strict=True)
+        ]
+
+
+class _Contest:
+    """The entrants are the components and then the offers. Here the pixel axis is first, for `torch.linalg`."""
+
+    def __init__(self, spectra: Spectra, rivals: Rivals, offers: list[Offer]) -> None:
+        blocks = [*rivals.columns(spectra.response.offset), *(offer.columns for offer in offers)]
+        matrix, self.components = as_matrices(torch.cat([*blocks, spectra.data[None]])), len(rivals.parts)
+        products = matrix.mH @ matrix
+        self._gram, self._projection, self._total = (
+            products[:, :-1, :-1],
+            products[:, :-1, -1],
+            products[:, -1, -1].real,
+        )
+        each = torch.eye(len(blocks), dtype=torch.float64, device=matrix.device)
+        self._member = torch.cat(
+            [row[:, None].expand(-1, len(block)) for row, block in zip(each, blocks, strict=True)], 1
+        )
+
+        def by_entrant(of_sky: bool, of_offers: list[bool]) -> Tensor:
+            return torch.tensor([of_sky] * self.components + of_offers, device=matrix.device)
+
+        self.is_sky = by_entrant(True, [False] * len(offers))
+        self.optional = by_entrant(False, [not offer.term.is_known for offer in offers])
+        self._bounded = by_entrant(False, [offer.term.bounded for offer in offers])
+        self.possible = torch.stack([*rivals.present, *(offer.possible for offer in offers)], 1)
+        thresholds = [*rivals.delta_chi2_threshold, *(offer.delta_chi2_threshold for offer in offers)]
+        self.threshold = torch.stack(thresholds, 1).double()
+        depth = rivals.depth - spectra.response.instrumental_depth
+        self._confusable = torch.stack([offer.term.confusable(depth).T for offer in offers], 1)
+
+        # Where nothing fits, the misfit sets the scale of the thresholds, as in an F test.
+        self._excess, everyone = torch.ones_like(self._total), torch.arange(len(spectra), device=matrix.device)
+        self.least_chi2 = self.chi2(everyone, self.possible)[0]
+        redundancy = spectra.response.covariance.redundancy
+        dof = (2 * spectra.channels - 4 * rivals.present.sum(0)).clamp_min(1)
+        self._excess = shown_excess(self.least_chi2 / redundancy, dof / redundancy)
+        self.least_chi2 = self.least_chi2 / self._excess
+
+    def chi2(self, pixel: Tensor, active: Tensor) -> tuple[Tensor, Tensor]:
+        """(trial): the least chi^2 plus priors with the entrants `active` (trial, entrant); and the amplitudes."""
+        used = active.double() @ self._member
+        matrix, projection = self._gram[pixel] * (used[:, None] * used[..., None]), self._projection[pixel] * used
+        matrix.diagonal(dim1=1, dim2=2).add_(1)
+        amplitude = torch.linalg.solve_ex(matrix, projection).result
+        return (self._total[pixel] - (projection.conj() * amplitude).sum(1).real) / self._excess[pixel], amplitude
+
+    def _score(self, pixel: Tensor, active: Tensor) -> Tensor:
+        chi2, amplitude = self.chi2(pixel, active)
+        size = (amplitude.real.square() + amplitude.imag.square()) @ self._member.T
+        sky, terms = active[:, None, : self.components], active[:, self.components :, None]
+        clashes = (self._confusable[pixel] & sky & terms).sum((1, 2))
+        walls = _WALL * ((size - 2).clamp_min(0) * self._bounded).sum(1) + _RULED_OUT * clashes
+        return chi2 + (self.threshold[pixel] * active).sum(1) + walls
+
+    def _without_each(self, active: Tensor, droppable: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row of `active` with each of its droppable entrants dropped: the rows, those entrants, the new sets."""
+        row, entrant = (active & droppable).nonzero().T
+        return row, entrant, active[row].scatter_(1, entrant[:, None], False)
+
+    def open_pixels(self) -> Tensor:
+        """Those in which an optional term could win: by what all gain together, or by taking a component's place."""
+        everyone = torch.arange(len(self.possible), device=self.possible.device)
+        cheapest = self.threshold.where(self.possible & self.optional, torch.inf).amin(1)
+        gain = self.chi2(everyone, self.possible & ~self.optional)[0] - self.least_chi2
+        row, entrant, fewer = self._without_each(self.possible, self.is_sky & cheapest.isfinite()[:, None])
+        saving = self.threshold[row, entrant] - (self.chi2(row, fewer)[0] - self.least_chi2[row])
+        return where(gain + torch.zeros_like(gain).index_add_(0, row, saving.clamp_min(0)) > cheapest)
+
+    def survivors(self, pixel: Tensor, droppable: Tensor) -> tuple[Tensor, Tensor]:
+        """The entrants (pixel, entrant) that are left by backward elimination, and their score."""
+        active, going = self.possible[pixel], torch.ones_like(pixel, dtype=torch.bool)
+        score = self._score(pixel, active)
+        while going.any():
+            row, entrant, fewer = self._without_each(active, droppable & going[:, None])
+            scores = torch.full_like(self.threshold[pixel], torch.inf)
+            scores[row, entrant] = self._score(pixel[row], fewer)
+            best, dropped = scores.min(1)
+            going, score = best < score, torch.minimum(best, score)
+            active[going, dropped[going]] = False
+        return active, score
+
+
+def _winning_offers(spectra: Spectra, rivals: Rivals, offers: list[Offer]) -> Tensor:
+    """(offer, pixel)."""
+    contest = _Contest(spectra, rivals, offers)
+    winners, pixel = contest.possible & ~contest.optional, contest.open_pixels()
+    active, score = contest.survivors(pixel, contest.optional | contest.is_sky)
+    # On few channels a real component may go first, while the terms still stand in for it.
+    rows = where((active != contest.possible[pixel])[:, : contest.components].any(1))
+    whole_sky, its_score = contest.survivors(pixel[rows], contest.optional)
+    active[rows] = torch.where((its_score < score[rows])[:, None], whole_sky, active[rows])
+    # A lone component that could be leakage stays a source, since real ones lie there too.
+    needs_source = active.new_tensor([offer.term.bounded for offer in offers])
+    active[:, contest.components :] &= active[:, : contest.components].any(1, keepdim=True) | ~needs_source
+    return winners.index_copy_(0, pixel, active)[:, contest.components :].T
+
+
+def choose_terms(plain: Spectra, clues: Clues, rivals: Rivals) -> Choice:
+    """The instrument terms that explain each spectrum best, together with some or all of the sky's components."""
+    spectra = clues.spectra
+    offers = [offer for term in INSTRUMENT_TERMS.values() for offer in term.offers(clues)]
+    possible = torch.stack([offer.possible for offer in offers])
+    optional = possible[[not offer.term.is_known for offer in offers]].any(0)
+    # Pixels are solved in groups, so that few pay for the many columns of a blend or of ripple.
+    size = sum(offer.possible * len(offer.columns) for offer in offers) // 8
+    group, won = (rivals.present.sum(0).clamp_max(3) + 4 * size) * optional, possible.clone()
+    for number in group[optional].unique().tolist():
+        rows = where(group == number)
+        entered, some = where(take(possible, rows).any(1)), rivals.take(rows)
+        count = int(some.present.sum(0).max())
+        some = Rivals(*(part[:count] for part in vars(some).values()))
+        won[entered[:, None], rows] = _winning_offers(
+            spectra.take(rows), some, [offers[k].take(rows) for k in entered.tolist()]
+        )
+
+    names, rejected = list(INSTRUMENT_TERMS), torch.zeros_like(clues.rejected)
+    accepted, threshold = won.new_zeros(len(names), len(spectra)), torch.zeros_like(spectra.noise)
+    columns, owners = [clues.sky[None][:0]], []
+    for offer, wins in zip(offers, won, strict=True):
+        accepted[names.index(offer.term.name)] |= wins
+        threshold += offer.delta_chi2_threshold * wins
+        if offer.term.rejects_channels:
+            rejected |= offer.columns.flatten(0, 1).any(0) & wins
+        elif wins.any():
+            columns.append(offer.columns * wins)
+            owners += [offer.term.name] * len(offer.columns)
+    scatter = torch.ones_like(threshold) if spectra.scatter is None else spectra.scatter
+    return Choice(plain, accepted, threshold, rejected, scatter, torch.cat(columns), tuple(owners), clues.sky)

@@ -1,0 +1,151 @@
+"""The selection loop, in which a spectrum's sky and its instrument terms are found together.
+
+The sky is fitted. Where that fit leaves anything, or is more than one thin source, the instrument terms compete with
+its components. The sky is fitted again with the winners integrated out, and so on until nothing changes. Clean spectra
+leave after the first fit. Gross faults would make a search for blends slow and wild, so the loop first runs with one
+thin component as the sky, and then takes only what is beyond doubt.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ..batched import power, take, where
+from ..noise.outliers import isolated_outliers, typical_variance
+from ..search import Peak
+from ..spectra import Spectra
+from ..terms import INSTRUMENT_TERMS, THIN
+from ..terms.instrumental import Clues
+from .competition import Choice, Rivals, choose_terms
+from .explanation import Explanation, Hypothesis, gain
+from .instrument import Instrument
+from .proposals import Proposer
+from .scores import channel_scatter
+from .sky_fit import SkyFit
+from .sky_search import search_sky
+from .thin_fit import fit_thin
+
+Found = TypeVar("Found", bound=Hypothesis)
+_ROUNDS = 4  # each can uncover faults that brighter ones hid; few spectra need more than two
+_BEYOND_DOUBT_CHI2 = 100.0  # 10 sigma: a term that gains so much is no edge of a blend's pattern
+_STALE_SNR = 5.0  # a change in the sky that moves a column of a fifth of it by 1 sigma
+_SAME_SCATTER = 0.1  # in the log of the variance: errors then change by under 5%
+
+
+class Explainer:
+    def __init__(self, instrument: Instrument, proposer: Proposer | None = None, leakage_radm2: float = 0.0) -> None:
+        """Without a `proposer`, blends are fitted greedily. Components within `leakage_radm2` of RM 0 are leakage."""
+        self.instrument, self.proposer, self.leakage_radm2 = instrument, proposer, leakage_radm2
+
+    def _with_thin_sky(self, pixel: Tensor, spectra: Spectra, choice: Choice | None) -> Hypothesis:
+        thin = fit_thin(self.instrument, spectra)
+        return Hypothesis(pixel, choice, thin, SkyFit.of(self.instrument.model(THIN), thin.spectra, thin.fit))
+
+    def _with_whole_sky(self, first: Hypothesis) -> Explanation:
+        found = search_sky(self.instrument, first.thin, self.proposer, self.leakage_radm2)
+        return Explanation(first.pixel, first.choice, first.thin, *found)
+
+    @staticmethod
+    def _suspected(part: Hypothesis, level: Tensor | None = None) -> Tensor:
+        """(pixel): whether the thin fit hints at any term, for `level` (pixel) times the variance of the noise."""
+        thin, found = part.thin, torch.zeros_like(part.thin.ambiguous)
+        spectra, residual = thin.spectra, thin.fit.residual
+        residual = residual if spectra.inflation is None else residual * spectra.inflation.sqrt()
+        residual = residual if level is None else residual * level.rsqrt()
+        for term in INSTRUMENT_TERMS.values():
+            found |= term.suspected(spectra, residual, thin.depth, thin.leftover)
+        return found
+
+    def _with_leftover(self, rivals: Rivals, plain: Spectra, leftover: Peak) -> Rivals:
+        """A fault can draw the thin fit to itself, and leave the source in the residual. So that peak enters too."""
+        shape = self.instrument.response.template(leftover.depth, plain.weight)
+        shape = shape * (leftover.snr * power(shape).clamp_min(1e-20).rsqrt())
+        threshold = self.instrument.far_threshold * self.instrument.response.depth_variance(leftover.depth)
+        more = Rivals(*(part[None] for part in (shape, leftover.depth, 0 * threshold, threshold > 0, threshold)))
+        return Rivals(*(torch.cat(pair) for pair in zip(vars(rivals).values(), vars(more).values(), strict=True)))
+
+    def _choose(self, last: Hypothesis, choice: Choice, whole_sky: bool) -> Choice:
+        """The terms that compete best with the sky of `last`, which was fitted with those of `choice`."""
+        plain, thin = choice.plain, last.thin
+        parts = last.sky.signals(self.instrument, plain)
+        sky, valid, scatter = parts.sum(0), plain.weight != 0, choice.scatter
+        residual = plain.data - sky - choice.fitted(sky)[1] if choice.names else plain.data - sky
+        # Components that are yet to be fitted would pass for scatter.
+        if whole_sky and len(rows := where((last.sky.excess > 1) | (scatter > 1))):
+            some, valid = take(residual, rows), take(valid & ~choice.rejected, rows)
+            valid &= ~isolated_outliers(some.square().sum(0), valid, plain.response.half_width)
+            scatter = scatter.index_copy(0, rows, channel_scatter(plain.response.covariance, some, valid))
+        scale, threshold = scatter.rsqrt(), last.component_thresholds(self.instrument)[: len(parts)]
+        thin_residual = thin.fit.residual * (thin.spectra.noise_factor * scale)
+        clues = Clues(plain.with_scatter(scatter), sky * scale, residual * scale, thin_residual, choice.rejected)
+        depth, variance = last.sky.parameters[: len(parts)], last.sky.variance[: len(parts)]
+        rivals = Rivals(parts * scale, depth, variance, threshold > 0, threshold)
+        return choose_terms(plain, clues, rivals if whole_sky else self._with_leftover(rivals, plain, thin.leftover))
+
+    def _loop(
+        self, first: Found, rows: Tensor, plain: Spectra, fit_sky: Callable[[Hypothesis], Found], least_gain: float
+    ) -> list[Found]:
+        """Improves these `rows` of `first`, as long as other terms gain `least_gain`. The parts cover all of it."""
+        parts, terms = [first], INSTRUMENT_TERMS.values()
+        for _ in range(_ROUNDS if len(rows) else 0):
+            latest = parts[-1]
+            last = Hypothesis(latest.pixel, latest.choice, replace(latest.thin, binned=None), latest.sky).take(rows)
+            old = last.choice or Choice.none(plain.take(last.pixel))
+            new = self._choose(last, old, isinstance(latest, Explanation))
+            flipped = new.accepted != old.accepted
+            # What is known to be there need gain nothing.
+            certain = flipped[[term.is_known for term in terms]].any(0)
+            certain |= (new.scatter / old.scatter).log().abs() > _SAME_SCATTER
+            stale = new.accepted[[term.follows_sky for term in terms]].any(0) & (
+                power(new.sky - old.sky) > _STALE_SNR**2
+            )
+            if not len(tried := where(certain | stale | flipped.any(0) | (new.rejected != old.rejected).any(0))):
+                break
+            new = new.take(tried)
+            trial = fit_sky(self._with_thin_sky(last.pixel[tried], new.applied(), new))
+            gains = gain(trial.score(self.instrument), take(last.score(self.instrument), tried))
+            if not len(wins := where(certain[tried] | (gains > least_gain))):
+                break
+            stays = torch.ones_like(latest.thin.ambiguous).index_fill_(0, rows[tried[wins]], False)
+            parts[-1:] = latest.take(where(stays)), trial.take(wins)
+            rows = torch.arange(len(wins), device=rows.device)
+        return [part for part in parts if len(part)]
+
+    def first_looks(self, plain: Spectra) -> list[Hypothesis]:
+        """Parts that cover the whitened spectra `plain`: one thin source each, and the terms that are beyond doubt."""
+        first = self._with_thin_sky(torch.arange(len(plain), device=plain.noise.device), plain, None)
+        rows = where((first.sky.excess > 1) & (first.thin.fit.chi2 > _BEYOND_DOUBT_CHI2))
+        poor = replace(first, thin=replace(first.thin, binned=None)).take(rows)
+        level = typical_variance(poor.thin.fit.residual.square().sum(0), poor.thin.spectra.weight != 0)
+        return self._loop(first, rows[self._suspected(poor, level)], plain, lambda thin: thin, _BEYOND_DOUBT_CHI2)
+
+    def _beside_window(self, part: Explanation, plain: Spectra) -> list[Explanation]:
+        """Components in the leakage window keep their rows, but are integrated out for the stages that follow."""
+        within = part.components.leakage == 1
+        beside = within.any(0) & ~within[0]
+        if not len(rows := where(beside)):
+            return [part]
+        some, instrument = part.take(rows), self.instrument
+        choice = some.choice or Choice.none(plain.take(some.pixel))
+        parts = some.sky.signals(instrument, choice.plain)
+        depth = some.sky.parameters[: len(parts)] - instrument.response.instrumental_depth
+        inside = depth.abs() * instrument.band.resolution_radm2 < self.leakage_radm2
+        parts = parts * (inside * choice.scatter.rsqrt())[:, None, None]
+        columns = torch.cat(
+            Rivals(parts, depth, some.sky.variance[: len(parts)], inside, depth).columns(instrument.response.offset)
+        )
+        names = (*choice.names, *["window"] * len(columns))
+        choice = replace(choice, columns=torch.cat([choice.columns, columns]), names=names)
+        some = replace(some, thin=fit_thin(instrument, choice.applied()), choice=choice)
+        return [piece for piece in (part.take(where(~beside)), some) if len(piece)]
+
+    def __call__(self, plain: Spectra) -> list[Explanation]:
+        """Parts that cover the whitened spectra `plain` once."""
+        parts = []
+        for first in map(self._with_whole_sky, self.first_looks(plain)):
+            doubtful = ~first.sky.is_thin | (first.sky.excess > 1) | self._suspected(first) | (first.choice is not None)
+            parts += self._loop(first, where(doubtful), plain, self._with_whole_sky, 0.0)
+        return [piece for part in parts for piece in self._beside_window(part, plain)] if self.leakage_radm2 else parts

@@ -1,0 +1,43 @@
+"""A phase between the hands of linear feeds. It turns some of U into V, which leaves P plus a share of its conjugate.
+
+That is a mirror image of the sky at minus its RM, tan^2(phase / 2) times as bright. A delay changes it across the band.
+"""
+
+import torch
+from torch import Tensor
+
+from ..batched import times
+from ..flags import Flag
+from ..search import Peak
+from ..spectra import Spectra
+from .instrumental import APART, Clues, InstrumentTerm, peak_near, polynomials
+
+_BRIGHTEST_MIRROR = 0.2  # of the source: a phase of 48 degrees
+# The prior on the mean and the slope, as shares of that. The slope is that of a phase from 10 to 50 degrees.
+_RMS_BY_DEGREE = (1.0, 0.3)
+
+
+class CrossHand(InstrumentTerm):
+    name = "cross_hand"
+    flag = Flag.LEAKAGE
+    false_alarm_rate = 0.005  # as for a close component, whose place is known too
+    bounded = follows_sky = True
+
+    def columns(self, clues: Clues) -> Tensor | None:
+        response = clues.spectra.response
+        if not response.leakage_limit:
+            return None
+        # The mirror stands at the instrumental depth.
+        phase = 4 * response.instrumental_depth * response.offset
+        mirror = times(torch.stack([clues.sky[0], -clues.sky[1]]), phase.cos(), phase.sin())
+        return polynomials(clues.spectra, _RMS_BY_DEGREE) * mirror * (_BRIGHTEST_MIRROR / 2**0.5)
+
+    def share(self, amplitude: Tensor) -> Tensor:
+        """The mean factor on the conjugate of the sky, from the complex `amplitude` of the first column."""
+        return amplitude * (_BRIGHTEST_MIRROR / 2**0.5)
+
+    def suspected(self, spectra: Spectra, residual: Tensor, depth: Tensor, leftover: Peak) -> Tensor | bool:
+        return peak_near(leftover, 2 * spectra.response.instrumental_depth - depth)
+
+    def confusable(self, depth: Tensor) -> Tensor:
+        return 2 * depth.abs() < APART

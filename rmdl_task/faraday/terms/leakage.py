@@ -1,0 +1,47 @@
+"""Leakage of Stokes I into Q and U: Stokes I times a quadratic in frequency, with a share under `leakage_limit`.
+
+It lies at the instrumental depth of `Response`, which is RM 0 unless the ionosphere has been removed.
+"""
+
+from torch import Tensor
+
+from ..flags import Flag
+from ..search import Peak
+from ..spectra import Spectra
+from .instrumental import APART, Clues, InstrumentTerm, peak_near, polynomials
+
+# The prior on the mean, the slope and the curvature, as shares of the limit. Leakage off axis grows about as the
+# square of frequency, which over an octave has a slope of 0.4 of its mean; feeds add some curvature.
+_RMS_BY_DEGREE = (1.0, 0.5, 0.25)
+# Leakage changes across the band, and a delay between the feeds turns it, so it may seem this far from RM 0.
+_AT_ZERO = 0.3  # resolutions
+_AT_ZERO_SIGMA = 3.0  # holds 99.7% of true leakage
+
+
+class Leakage(InstrumentTerm):
+    name = "leakage"
+    flag = Flag.LEAKAGE
+    false_alarm_rate = 0.005  # as for a close component, whose place is known too
+    bounded = True
+
+    def columns(self, clues: Clues) -> Tensor | None:
+        spectra = clues.spectra
+        if spectra.leakage_ceiling is None:
+            return None
+        at_limit = spectra.weight * spectra.power_law(spectra.index_prior[0]) * spectra.leakage_ceiling / spectra.noise
+        return polynomials(spectra, _RMS_BY_DEGREE) * spectra.response.instrumental(at_limit / 2**0.5)
+
+    def share(self, spectra: Spectra, amplitude: Tensor) -> Tensor:
+        """The mean share of Stokes I in Q + iU, from the complex `amplitude` of the first column."""
+        return amplitude * (spectra.response.leakage_limit / 2**0.5)
+
+    def suspected(self, spectra: Spectra, residual: Tensor, depth: Tensor, leftover: Peak) -> Tensor | bool:
+        return spectra.leakage_ceiling is not None and peak_near(leftover, spectra.response.instrumental_depth)
+
+    def confusable(self, depth: Tensor) -> Tensor:
+        return depth.abs() < APART
+
+
+def at_zero(depth: Tensor, depth_err: Tensor) -> Tensor:
+    """Whether these depths from the instrumental one, with these errors, could be that of leakage. In resolutions."""
+    return depth.abs() < (_AT_ZERO_SIGMA * depth_err).clamp(_AT_ZERO, APART)

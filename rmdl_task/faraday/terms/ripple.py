@@ -1,0 +1,46 @@
+"""Calibration ripple: the sky times smooth functions of frequency, where the data show errors of the gain.
+
+A screen or a close pair is a smooth function too, so the smooth part of the residual is no evidence. What is evidence
+is a misfit of Stokes I, or scatter from channel to channel: errors of those kinds come with smooth ones.
+"""
+
+import torch
+from torch import Tensor
+
+from ..batched import power
+from ..flags import Flag
+from ..search import Peak
+from ..spectra import Spectra
+from .instrumental import Clues, InstrumentTerm, across_band
+
+# The rms of the smooth error of Q + iU over that of the errors which show. Fitted to one spectrum, MeerKAT's of 3C286,
+# which has 0.8% and 0.15%; no figure in the manual is measured on it.
+_SMOOTH_PER_SHOWN = 5.0
+_LARGEST = 0.03  # a prior: worse calibration is redone. Larger errors are understated noise, or confusion
+_MODES, _CHANNELS_A_MODE = 12, 4  # cosines across the band, whose prior falls as 1 / their number of half turns
+
+
+class Ripple(InstrumentTerm):
+    name = "ripple"
+    flag = Flag.RIPPLE
+    follows_sky = True
+
+    def _rms(self, clues: Clues) -> Tensor:
+        """(pixel): its prior, as a share of the sky."""
+        spectra = clues.spectra
+        errors = [torch.zeros_like(spectra.noise) if spectra.gain_error is None else spectra.gain_error]
+        if spectra.scatter is not None:
+            errors.append((2 * spectra.channels * (1 - 1 / spectra.scatter) / power(clues.sky)).sqrt())
+        shown = torch.stack([error.where(error < _LARGEST, 0) for error in errors]).amax(0)
+        return (_SMOOTH_PER_SHOWN * shown).clamp_max(_LARGEST)
+
+    def columns(self, clues: Clues) -> Tensor | None:
+        rms, count = self._rms(clues), min(_MODES, clues.sky.shape[1] // _CHANNELS_A_MODE)
+        if not rms.any():
+            return None
+        half_turns = torch.arange(1.0, count + 1, device=rms.device)[:, None, None, None]
+        modes = (torch.pi / 2 * half_turns * (1 + across_band(clues.spectra))).cos() / half_turns
+        return modes * half_turns.pow(-2).sum().rsqrt() * (rms * clues.sky)
+
+    def suspected(self, spectra: Spectra, residual: Tensor, depth: Tensor, leftover: Peak) -> Tensor | bool:
+        return spectra.gain_error is not None and spectra.gain_error > 0
