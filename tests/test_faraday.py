@@ -5,7 +5,6 @@ from signals import CPU, component, first_look, noise, observed, whiten
 
 from rmdl_task.faraday import batched
 from rmdl_task.faraday.band import Band, depth_axis_radm2, infer_widths_hz
-from rmdl_task.faraday.coarse_grid import CoarseGrid
 from rmdl_task.faraday.fitting.instrument import Instrument
 from rmdl_task.faraday.fitting.thin_fit import beyond_range
 from rmdl_task.faraday.operator import FaradayOperator
@@ -13,6 +12,7 @@ from rmdl_task.faraday.response import Response
 from rmdl_task.faraday.simulate.sources import PROFILES, Sources, observe
 from rmdl_task.faraday.stokes_i import fit_total_intensity
 from rmdl_task.faraday.telescopes import LOFAR_HBA, MGCLS, POSSUM, even_band
+from rmdl_task.imaging.coarse_grid import CoarseGrid
 
 BANDS = {"mgcls": MGCLS, "lofar": LOFAR_HBA, "eight": even_band(1e9, 2e9, 8)}
 

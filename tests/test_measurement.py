@@ -12,8 +12,8 @@ from signals import C, component, noise
 import rmdl_task
 from rmdl_task.faraday.flags import Flag
 from rmdl_task.faraday.telescopes import MGCLS, even_band
+from rmdl_task.imaging.islands import catalogue_threshold
 from rmdl_task.inputs.cubes.field import open_field
-from rmdl_task.outputs.islands import catalogue_threshold
 from rmdl_task.parset.reader import read_settings
 
 FEW, MANY = even_band(900e6, 1668e6, 16), even_band(900e6, 1668e6, 96)

@@ -6,7 +6,7 @@ from scipy import ndimage
 from signals import component, noise
 
 from rmdl_task.faraday.telescopes import MGCLS
-from rmdl_task.inputs.cubes.beams import smooth
+from rmdl_task.imaging.beams import smooth
 from rmdl_task.inputs.cubes.field import open_field
 from rmdl_task.inputs.cubes.sky import SkyGrid
 from rmdl_task.parset.reader import read_settings
@@ -100,4 +100,5 @@ def test_smoothing_an_elliptical_beam_on_a_turned_grid():
         return 16 ** -(((east * sin + north * cos) / major) ** 2 + ((east * cos - north * sin) / minor) ** 2)
 
     beam, common = np.array([4 * PIXEL_DEG, 3 * PIXEL_DEG, 20]), np.array([8 * PIXEL_DEG, 4.1 * PIXEL_DEG, -50])
-    np.testing.assert_allclose(smooth(source(*beam), beam, common, grid, per_beam=True), source(*common), atol=2e-3)
+    smoothed = smooth(source(*beam), beam, common, grid.east_north_deg(), per_beam=True)
+    np.testing.assert_allclose(smoothed, source(*common), atol=2e-3)

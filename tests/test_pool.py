@@ -16,10 +16,10 @@ import rmdl_task
 from rmdl_task.cli import tools
 from rmdl_task.driver import files, pooling
 from rmdl_task.faraday.flags import Flag
-from rmdl_task.faraday.noise.spatial import PixelCorrelation, measure_pixel_correlation
-from rmdl_task.faraday.pooling.lattice import Lattice
-from rmdl_task.faraday.pooling.rungs import equivalent_snr, power_threshold
 from rmdl_task.faraday.telescopes import MGCLS
+from rmdl_task.imaging.noise.pixel_correlation import PixelCorrelation, measure_pixel_correlation
+from rmdl_task.imaging.pooling.lattice import Lattice
+from rmdl_task.imaging.pooling.scales import equivalent_snr, power_threshold
 from rmdl_task.tools.mock_cubes import write_mock_cubes
 
 BEAM, SHAPE, FRACTION, REDSHIFT = 4.0, (150, 161), 0.25, 0.5

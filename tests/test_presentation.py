@@ -18,12 +18,12 @@ from signals import component
 
 from rmdl_task.cli import tools
 from rmdl_task.faraday.telescopes import MGCLS
+from rmdl_task.imaging.islands import island_peaks
 from rmdl_task.outputs import maps as staged_maps
 from rmdl_task.outputs.figures import sky_maps
 from rmdl_task.outputs.figures.atlas import Atlas
 from rmdl_task.outputs.figures.saving import Gallery
 from rmdl_task.outputs.figures.spectrum import component_model
-from rmdl_task.outputs.islands import island_peaks
 from rmdl_task.outputs.products import PRODUCTS
 from rmdl_task.tools.demo import compare_with_truth, make_cluster
 
@@ -149,15 +149,12 @@ def test_catalogues_without_a_source(capsys):
     assert not Regions.read(products["files"]["b_vectors.crtf"], format="crtf")
 
 
-def test_islands_are_joined_across_strips(monkeypatch):
+def test_islands_are_joined_across_strips():
     snr = ndimage.gaussian_filter(np.random.default_rng(0).standard_normal((60, 50)), 1.5).astype(np.float32)
-    for name in ("snr", "noise"):
-        fits.writeto(f"{name}.fits", snr)
-    monkeypatch.setattr(staged_maps, "_STRIP_PIXELS", 150)
     labels, count = ndimage.label(snr >= 0.1, np.ones((3, 3)))
     expected = sorted(ndimage.maximum_position(snr, labels, range(1, count + 1)), key=lambda peak: -snr[peak])
-    assert list(zip(*island_peaks(staged_maps.Maps(Path(), ""), 0.1), strict=True)) == expected
-    assert not len(island_peaks(staged_maps.Maps(Path(), ""), 9)[0])
+    assert list(zip(*island_peaks(np.split(snr, 20), 0.1), strict=True)) == expected
+    assert not len(island_peaks(np.split(snr, 20), 9)[0])
 
 
 def test_vectors_and_the_beam_are_right_on_a_turned_image(monkeypatch):

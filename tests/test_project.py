@@ -13,9 +13,9 @@ from rmdl_task.parset import values
 
 ROOT = Path(__file__).parent.parent
 # Each may import those before it.
-LAYERS = ["errors", "version", "runtime", "faraday", "networks", "parset", "analysis", "inputs", "outputs", "driver"]
-LAYERS += ["tools", "make_weights", "task", "casa", "cli", "__main__", "__init__"]
-BARE = {"errors", "faraday", "networks", "make_weights"}
+LAYERS = ["errors", "version", "runtime", "faraday", "imaging", "networks", "parset", "analysis", "inputs", "outputs"]
+LAYERS += ["driver", "tools", "make_weights", "task", "casa", "cli", "__main__", "__init__"]
+BARE = {"errors", "faraday", "imaging", "networks", "make_weights"}
 
 
 def test_generated_files_are_current():

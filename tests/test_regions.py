@@ -12,7 +12,7 @@ from scipy import ndimage
 from signals import noise
 
 from rmdl_task import InputError
-from rmdl_task.inputs.cubes.blocks import Block
+from rmdl_task.imaging.blocks import Block
 from rmdl_task.inputs.cubes.sky import SkyGrid
 from rmdl_task.inputs.region_areas import read_areas
 from rmdl_task.parset import values

@@ -9,10 +9,10 @@ import torch
 
 from ..analysis.corrections import calibrated
 from ..analysis.results import Timings
-from ..faraday.pooling.cells import CellSums
-from ..faraday.pooling.ladder import FIELDS
-from ..faraday.pooling.peaks import DEPTHS_AT_ONCE
-from ..inputs.cubes.blocks import Block, blocks_of
+from ..imaging.blocks import Block, blocks_of
+from ..imaging.pooling.cells import CellSums
+from ..imaging.pooling.peaks import DEPTHS_AT_ONCE
+from ..imaging.pooling.pooler import FIELDS
 from ..outputs.maps import Maps
 from ..outputs.pooled_maps import Pooling
 from ..outputs.sink import Record

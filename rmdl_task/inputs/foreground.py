@@ -8,7 +8,7 @@ import numpy as np
 from astropy.coordinates import SkyCoord
 
 from ..errors import InputError
-from ..faraday.coarse_grid import CoarseGrid
+from ..imaging.coarse_grid import CoarseGrid
 from ..parset.options import Settings
 from . import galactic
 from .cubes.sky import SkyGrid

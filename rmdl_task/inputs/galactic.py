@@ -14,7 +14,7 @@ from astropy.coordinates import Galactic, SkyCoord
 from astropy.utils import data as download_cache
 
 from ..errors import InputError
-from ..faraday.coarse_grid import CoarseGrid
+from ..imaging.coarse_grid import CoarseGrid
 from .cubes.sky import SkyGrid
 from .healpix_file import read_healpix
 

@@ -12,7 +12,7 @@ from astropy.coordinates import SkyCoord
 from astropy.wcs.utils import wcs_to_celestial_frame
 
 from ..errors import InputError
-from .cubes.blocks import Block
+from ..imaging.blocks import Block
 from .cubes.sky import SkyGrid
 from .region_file import read_regions, region_format
 

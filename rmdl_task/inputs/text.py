@@ -9,8 +9,8 @@ import numpy as np
 
 from ..errors import InputError
 from ..faraday.band import MAX_CHANNELS, MIN_CHANNELS
+from ..imaging.noise.single_spectrum import MIN_CHANNELS_FOR_NOISE, noise_from_scatter
 from .frequencies import check_frequencies
-from .scatter import MIN_CHANNELS_FOR_NOISE, noise_from_scatter
 from .text_table import NumberTable, read_numbers
 from .titles import Title, find_titles, split_unit
 from .units import convert_unit

@@ -14,11 +14,11 @@ from ..analysis.corrections import calibrated
 from ..faraday.band import TYPICAL_INDEX
 from ..faraday.fitting.instrument import Instrument
 from ..faraday.flags import Flag
-from ..faraday.pooling.amplitudes import ring_reach, thin_amplitudes, unbiased_intensity
-from ..faraday.pooling.cells import inverse_variance, stokes_i_sums, weighted
-from ..faraday.pooling.ladder import THIN_CURVATURE
-from ..faraday.pooling.rungs import equivalent_snr
-from ..inputs.cubes.blocks import Block
+from ..imaging.blocks import Block
+from ..imaging.photometry.pixels import ring_reach, thin_amplitudes, unbiased_intensity
+from ..imaging.pooling.cells import inverse_variance, stokes_i_sums, weighted
+from ..imaging.pooling.pooler import THIN_CURVATURE
+from ..imaging.pooling.scales import equivalent_snr
 from ..inputs.region_areas import Area
 from .maps import Maps
 from .pooled_maps import Pooling

@@ -7,10 +7,10 @@ import numpy as np
 
 from ..faraday.band import FWHM_PER_SIGMA
 from ..faraday.flags import Flag
-from ..faraday.noise.spatial import PixelCorrelation
-from ..faraday.pooling.lattice import Lattice
-from ..faraday.pooling.roughness import shifted
-from ..inputs.cubes.blocks import Block
+from ..imaging.blocks import Block
+from ..imaging.noise.pixel_correlation import PixelCorrelation
+from ..imaging.pooling.lattice import Lattice
+from ..imaging.pooling.roughness import shifted
 from ..inputs.region_areas import Area
 from .aperture_flux import Photometer, variance_of_sum
 from .summary import count_flags

@@ -10,8 +10,8 @@ from astropy.table import Table
 from ..analysis.corrections import in_rest_frame
 from ..faraday.flags import FLAG_DTYPE, Flag
 from ..faraday.stokes_i import MIN_SNR
+from ..imaging.blocks import Block
 from ..inputs.cubes.beams import jansky_per_beam
-from ..inputs.cubes.blocks import Block
 from ..inputs.region_areas import Area
 from .aperture_flux import Photometer
 from .aperture_rm import RegionRMs

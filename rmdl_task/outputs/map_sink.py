@@ -11,7 +11,8 @@ from astropy.io import fits
 
 from ..analysis.results import Results, Timings
 from ..faraday.flags import Flag
-from ..inputs.cubes.blocks import Block
+from ..imaging.blocks import Block
+from ..imaging.islands import catalogue_threshold, island_peaks
 from ..inputs.cubes.source import CubeSource, CubeTile
 from ..inputs.files import find_files
 from ..inputs.ionosphere import method_in_history
@@ -23,7 +24,6 @@ from .apertures import measure_apertures, write_apertures
 from .file_sink import DEFAULT_SPECTRA, Delivery, FileSink, Records
 from .fits_writer import ImageFile
 from .headers import field_header, product_header
-from .islands import catalogue_threshold, island_peaks
 from .maps import Maps
 from .pooled_maps import Pooling, pooled_maps
 from .products import Product
@@ -133,7 +133,8 @@ class MapSink(FileSink):
     def _island_peaks(self) -> tuple[np.ndarray, np.ndarray]:
         setup, lowest = self.delivery.setups[0], self._catalogue_threshold
         # With a threshold set low, islands would merge into one.
-        y, x = island_peaks(self._maps, min(setup.secure_threshold, max(lowest, setup.threshold)))
+        strips = (self._maps.read("snr", ys) for ys in self._maps.strips())
+        y, x = island_peaks(strips, min(setup.secure_threshold, max(lowest, setup.threshold)))
         listed = self._maps.at("snr", y, x) >= lowest
         return y[listed], x[listed]
 

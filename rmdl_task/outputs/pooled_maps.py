@@ -10,14 +10,15 @@ from astropy.io import fits
 from ..analysis.corrections import in_rest_frame
 from ..analysis.setup import Setup
 from ..faraday.flags import FLAG_DTYPE, Flag
-from ..faraday.pooling import anchors, roughness
-from ..faraday.pooling.ladder import FIELDS, RANDOM_ANGLE_RAD, SAME_DEPTH, THIN_CURVATURE, Ladder
-from ..faraday.pooling.lattice import Lattice
-from ..faraday.pooling.rungs import LADDER
-from ..inputs.cubes.blocks import Block, blocks_of
+from ..imaging.blocks import Block, blocks_of
+from ..imaging.pooling import hysteresis as anchors
+from ..imaging.pooling import roughness
+from ..imaging.pooling.lattice import Lattice
+from ..imaging.pooling.pooler import FIELDS, RANDOM_ANGLE_RAD, SAME_DEPTH, THIN_CURVATURE, Ladder
+from ..imaging.pooling.scales import LADDER
 from ..inputs.cubes.field import Field
 from ..inputs.cubes.image import scratch_file
-from ..inputs.cubes.pixel_correlation import beam_and_correlation
+from ..inputs.cubes.patches import beam_and_correlation
 from .fits_writer import ImageFile
 from .maps import Maps
 

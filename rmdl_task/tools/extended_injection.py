@@ -18,7 +18,7 @@ from ..driver.folder import OutputFolder
 from ..driver.plan import Plan, make_plan
 from ..errors import InputError
 from ..faraday.simulate.extended import Emission, through_beam, turbulence
-from ..inputs.cubes.blocks import Block, blocks_of
+from ..imaging.blocks import Block, blocks_of
 from ..inputs.cubes.field import Field
 from ..inputs.cubes.source import CubeSource
 from ..outputs.figures.injection import draw_extended_injection

@@ -4,7 +4,7 @@ import numpy as np
 from astropy.table import Table
 
 from ..faraday.simulate.extended import Emission
-from ..inputs.cubes.blocks import Block
+from ..imaging.blocks import Block
 from .injection_report import markdown_table
 
 SNRS = (1.5, 2.0, 3.0, 4.0, 6.0)  # a beam

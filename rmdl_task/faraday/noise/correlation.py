@@ -13,8 +13,8 @@ from ..fitting.instrument import ENOUGH_CHANNELS, Instrument
 from ..fitting.thin_fit import fit_thin
 from ..spectra import Spectra
 from .covariance import INDEPENDENT
-from .measure import holds_source
 from .outliers import outlier_chi2
+from .source_test import holds_source
 
 _SAMPLE_VOXELS = 60_000  # enough for a correlation to 0.006
 _MAX_LAG = 10  # channels; Hanning smoothing reaches 2

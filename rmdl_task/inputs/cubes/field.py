@@ -9,12 +9,12 @@ import numpy as np
 from ...analysis.batch import Batch
 from ...errors import InputError
 from ...faraday.band import Band
-from ...faraday.noise.measure import total_intensity_excess
-from ...faraday.noise.model import NoiseModel
+from ...imaging.noise.model import NoiseModel
+from ...imaging.noise.stokes_i import total_intensity_excess
 from ...parset.options import Settings
 from ..calibration import NO_CALIBRATION, Calibration, open_calibration
 from .disk_array import Index
-from .field_noise import band_of, blank_channels, find_noise, listed_noise, sample_lines
+from .field_noise import band_of, blank_channels, find_noise, listed_noise, sample_grid
 from .image import Planes
 from .mask import open_mask
 from .noise_map import NoiseMap, open_noise_map
@@ -151,7 +151,8 @@ def open_field(settings: Settings, scratch: Path) -> Field:
     field = Field(observation, band, noise, box, noise_map, None, mask, calibration)
     if "I" not in observation.stacks:
         return field
-    rows, columns = (line[line >= 0][::2] for line in sample_lines(observation)[:2])
+    sampled = sample_grid(observation)
+    rows, columns = (line[line >= 0][::2] for line in (sampled.rows, sampled.columns))
     total, sigma = (
         values.reshape(len(values), -1)
         for values in (observation.stacks["I"].read(rows, columns), field.sigma(rows, columns))

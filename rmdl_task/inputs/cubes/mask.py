@@ -4,11 +4,11 @@ from pathlib import Path
 
 import numpy as np
 
+from ...imaging.blocks import Block
 from ..disk_space import check_disk_space
 from ..files import find_files
 from ..region_areas import read_areas
 from ..region_file import region_format
-from .blocks import Block
 from .disk_array import DiskArray
 from .image import Axes, Planes, scratch_file
 from .maps import open_map

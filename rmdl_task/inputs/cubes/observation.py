@@ -8,11 +8,12 @@ import numpy as np
 
 from ...errors import InputError
 from ...faraday.band import MIN_CHANNELS
+from ...imaging.beams import covariance_pixels2, differs
 from ...parset.options import Settings
 from ..frequencies import check_frequencies
 from ..ionosphere import correction_in_history
 from ..text import read_list
-from .beams import common_beam, covariance_pixels2, differs, outsized
+from .beams import common_beam, outsized
 from .channels import same_frequencies
 from .disk_array import Index
 from .fractions import stated_fraction, undo_fractions
@@ -49,7 +50,9 @@ class Observation:
 
     @property
     def beam_covariance_pixels2(self) -> np.ndarray | None:
-        return covariance_pixels2(self.beam, self.grid) if self.beam is not None and self.grid.on_sky else None
+        if self.beam is None or not self.grid.on_sky:
+            return None
+        return covariance_pixels2(self.beam, self.grid.east_north_deg())
 
     def beams_of(self, stokes: str) -> np.ndarray:
         """(channel, 3): each channel's beam, or the common one where it states none."""

@@ -8,13 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from ...errors import InputError
+from ...imaging.beams import area_ratio, covariance_pixels2, differs, edge_noise, holds, smooth
 from ...parset.options import Settings
 from ..disk_space import check_disk_space
-from .beams import area_ratio, beam_text, convolve, covariance_pixels2, differs, holds, smooth
+from .beams import beam_text
 from .disk_array import DiskArray
 from .image import Axes, Planes, scratch_file
 from .observation import Observation
-from .pixel_correlation import beam_and_correlation
+from .patches import beam_and_correlation
 from .stack import ALL
 
 log = logging.getLogger(__name__)
@@ -45,7 +46,7 @@ def _smoothed(observation: Observation, target: np.ndarray, scratch: Path) -> Ob
         for channel, beam in enumerate(observation.beams_of(stokes)):
             plane = smoothed = _plane(observation, stokes, channel)
             if differs(beam, target) and np.isfinite(plane).any():
-                smoothed = smooth(plane, beam, target, grid, _per_beam(observation))
+                smoothed = smooth(plane, beam, target, grid.east_north_deg(), _per_beam(observation))
                 if stokes == "Q":
                     thinned = slice(None, None, 1 + plane.size // 10**6)
                     after, before = (np.nanmedian(np.abs(each[thinned])) for each in (smoothed, plane))
@@ -75,13 +76,11 @@ def _chosen_beam(observation: Observation, stated: tuple[float, float, float]) -
 
 
 def _edge_noise(observation: Observation, kernel: np.ndarray, scratch: Path) -> Planes:
-    """A mean over part of the kernel is noisier. The square of a Gaussian kernel has half its covariance."""
+    """The map of how much noisier smoothing leaves the pixels beside blanks and edges."""
     channels = np.unique(np.linspace(0, len(observation.number) - 1, _BLANKS_SOUGHT_IN).astype(int))
     votes = sum(np.isfinite(_plane(observation, "Q", channel)).astype(np.uint8) for channel in channels)
-    valid = (np.asarray(votes) > len(channels) / 2).astype(np.float32)
-    factor = np.sqrt(convolve(valid, kernel / 2).clip(1e-6)) / convolve(valid, kernel).clip(1e-3)
-    array = DiskArray.create(scratch_file(scratch), (1, *valid.shape))
-    array.append(factor.clip(1))
+    array = DiskArray.create(scratch_file(scratch), (1, *observation.grid.shape))
+    array.append(edge_noise(np.asarray(votes) > len(channels) / 2, kernel))
     return Planes(array, Axes(1, 2, 3, None))
 
 
@@ -92,7 +91,8 @@ def smooth_channels(observation: Observation, settings: Settings, scratch: Path)
         return observation
     if not differs(common, target):
         return _smoothed(observation, common, scratch)
-    kernel = covariance_pixels2(target, observation.grid) - covariance_pixels2(common, observation.grid)
+    to_sky = observation.grid.east_north_deg()
+    kernel = covariance_pixels2(target, to_sky) - covariance_pixels2(common, to_sky)
     observation = replace(observation, edge_noise=_edge_noise(observation, kernel, scratch))
     if not (settings.noise_file or settings.noise_map):
         return _smoothed(observation, target, scratch)

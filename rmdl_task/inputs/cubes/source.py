@@ -8,7 +8,7 @@ import numpy as np
 
 from ...analysis.batch import Batch
 from ...faraday.band import Band
-from ...faraday.coarse_grid import CoarseGrid
+from ...imaging.coarse_grid import CoarseGrid
 from ..foreground import Foreground
 from ..source import TileSize
 from .field import Field

@@ -1,18 +1,15 @@
-"""The spectra of a group of sources: weighted means, less the background, with the noise of the ring."""
+"""Reading the pixels round a group of sources, from which their spectra are extracted."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from ...faraday.band import Band
-from ...faraday.flags import Flag
+from ...imaging.extraction.aperture import Aperture, Means
+from ...imaging.extraction.spectra import Extracted, extract_spectra
 from ..cubes.observation import Observation
-from .aperture import CLEAR_BEAMS, Aperture, Means
-from .ring import MIN_PROBES, Background, Ring, faraday_phases
 
-# The share of the weight that must be on valid pixels. A source on the image's last row has about 0.6.
-_SOURCE_COVER, _PROBE_COVER = 0.4, 0.7
-_WANTED_PROBES = 2 * MIN_PROBES  # in a crowd, those farthest from any source make up this number
+_VOXELS_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,77 +25,27 @@ class Group:
     clearance_beams: np.ndarray  # (source, probe): the distance to the nearest listed source
 
 
-@dataclass
-class Extracted:
-    """One source, in the cube's unit at each channel's own beam. Arrays are (channel), with NaN for blanks."""
-
-    polarisation: np.ndarray
-    sigma: np.ndarray
-    total: np.ndarray
-    sigma_i: np.ndarray
-    used: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))  # (probe): those that gave the background
-    flags: int = 0
-    confusion: float = 1.0  # the factor in `sigma` for diffuse emission that the background does not follow
-
-
-def _valid(means: Means, source: int) -> tuple[np.ndarray, np.ndarray]:
-    """The source (channel) and its probes (channel, probe), NaN where too many of their pixels are blank."""
-    value, cover, blank = means.value[:, source], means.cover[:, source], np.float32(np.nan)
-    return np.where(cover[:, 0] >= _SOURCE_COVER, value[:, 0], blank), np.where(
-        cover[:, 1:] >= _PROBE_COVER, value[:, 1:], blank
-    )
-
-
-def _flux(value: np.ndarray, level: np.ndarray | float, means: Means, source: int) -> np.ndarray:
-    return (value - level) / means.gain[:, source]
-
-
-def _error(background: Background, means: Means, source: int, subtract: bool) -> np.ndarray:
-    own = 1 / means.cover[:, source, 0].clip(_SOURCE_COVER)
-    return np.sqrt(background.variance * (own + subtract * background.level_share)) / means.gain[:, source]
-
-
-def _extract(group: Group, ring: Ring, phases: np.ndarray, means: dict[str, Means], source: int) -> Extracted:
-    (q, q_ring), (u, u_ring), subtract = _valid(means["Q"], source), _valid(means["U"], source), group.subtract
-    centre, probes = q + 1j * u, q_ring + np.complex64(1j) * u_ring
-    blank = np.full(len(centre), np.nan)
-    if not (seen := np.isfinite(centre)).any():
-        return Extracted(blank, blank, blank, blank)
-
-    present, clearance = np.isfinite(probes[seen]).mean(0) >= 0.5, group.clearance_beams[source]
-    farthest = np.sort(clearance[present])[-_WANTED_PROBES:].min(initial=np.inf)
-    used = present & (clearance >= min(0.999 * CLEAR_BEAMS, farthest))
-    cut = not present[ring.inner].all() or np.median(means["Q"].cover[seen, source, 0]) < _PROBE_COVER
-    value, around = _valid(means["I"], source) if "I" in means else (blank, blank)
-    extended, few = "I" in means and ring.is_extended(around, used, value), used.sum() < MIN_PROBES
-    flags = Flag.EDGE * bool(cut or few) | Flag.BLENDED * bool(extended or farthest < 0.999 * CLEAR_BEAMS)
-    if extended:
-        used = used & ~ring.near
-    if not few and "I" in means:
-        used = ring.clip(around, used, np.ones((1, len(centre)), np.float32))
-    if not few:
-        used = ring.clip(probes, used, phases)
-
-    if subtract:
-        # A bowl under an extended source would follow the source itself.
-        background, confusion = ring.diffuse(probes, used, centre, phases, may_bend=not extended)
-    else:
-        background, confusion = ring.fit(probes, used), 1.0
-    level = background.level if subtract else 0j
-    polarisation = _flux(q, np.real(level), means["Q"], source) + 1j * _flux(u, np.imag(level), means["U"], source)
-    sigma, total, sigma_i = confusion * _error(background, means["Q"], source, subtract), blank, blank
-    if "I" in means:
-        # With the same surface, what the ring takes of the source itself leaves its fraction as it is.
-        background = ring.fit(around, background.used, background.terms)
-        total = _flux(value, background.level if subtract else 0.0, means["I"], source)
-        sigma_i = _error(background, means["I"], source, subtract)
-    return Extracted(polarisation, sigma, total, sigma_i, background.used, int(flags), confusion)
+def _read_means(group: Group) -> dict[str, Means]:
+    """Of each Stokes parameter. Only the pixels that they take are read, a few channels at a time."""
+    observation, aperture = group.observation, group.aperture
+    (x, y), (rows, columns) = aperture.pixels(group.pixel), observation.grid.shape
+    outside = ~observation.grid.holds(x, y)
+    x, y = x.clip(0, columns - 1), y.clip(0, rows - 1)
+    means = {
+        stokes: aperture.empty_means(group.pixel, group.to_sky, observation.beams_of(stokes))
+        for stokes in observation.stacks
+    }
+    channels, step = np.arange(len(observation.number)), max(1, _VOXELS_AT_ONCE // x.size)
+    for some in (slice(start, start + step) for start in range(0, len(channels), step)):
+        part = observation.select(channels[some])
+        values = dict(zip("QU", part.read_points(y, x), strict=True))
+        values |= {"I": part.stacks["I"].read_points(y, x)} if "I" in part.stacks else {}
+        for stokes, found in means.items():
+            found.fill(some, values[stokes], outside)
+    return means
 
 
 def extract(group: Group) -> list[Extracted]:
-    """Each source's answer depends on the others of the list only by where they are."""
-    observation, aperture = group.observation, group.aperture
-    means = aperture.measure(observation, group.pixel, group.to_sky)
-    ring = Ring(aperture.probes_beams, aperture.correlation)
-    phases = faraday_phases(Band.of(observation.freq_hz, observation.stacks["Q"].width_hz))
-    return [_extract(group, ring, phases, means, source) for source in range(len(group.rows))]
+    """Reads the group's pixels, and returns each source's spectrum."""
+    band = Band.of(group.observation.freq_hz, group.observation.stacks["Q"].width_hz)
+    return extract_spectra(group.aperture, _read_means(group), band, group.clearance_beams, group.subtract)

@@ -11,12 +11,12 @@ from scipy.spatial import KDTree
 
 from ...errors import InputError
 from ...faraday.flags import Flag
+from ...imaging.extraction.aperture import CLEAR_BEAMS, Aperture
 from ...parset.options import Settings
 from ..cubes.field import region_box
 from ..cubes.mask import open_mask
 from ..cubes.observation import Observation
 from ..positions import read_positions
-from .aperture import CLEAR_BEAMS, Aperture
 from .extraction import Group
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,8 @@ class ListedSources:
 
     @cached_property
     def aperture(self) -> Aperture:
-        return Aperture.of(self.observation)
+        observation = self.observation
+        return Aperture.of(np.asarray(observation.beam), observation.beams_of("Q"), observation.grid.east_north_deg())
 
     @cached_property
     def _neighbours(self) -> KDTree:

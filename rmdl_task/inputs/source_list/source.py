@@ -10,6 +10,7 @@ import numpy as np
 from ...analysis.batch import Batch
 from ...errors import InputError
 from ...faraday.band import MIN_CHANNELS, Band
+from ...imaging.extraction.spectra import Extracted
 from ...parset.options import Settings
 from ..calibration import Calibration, open_calibration
 from ..cubes.beams import jansky_per_beam
@@ -21,7 +22,7 @@ from ..ionosphere import method_in_history
 from ..shared_bands import share_bands
 from ..spectrum import Spectrum
 from ..tables import TableSource
-from .extraction import Extracted, Group, extract
+from .extraction import Group, extract
 from .listed import ListedSources, nearest_pixels, open_listed
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from scipy import ndimage
 
-from ...faraday.noise.measure import rms_below_zero
+from ...imaging.noise.stokes_i import rms_below_zero
 from ...inputs.cubes.sky import SkyGrid
 from ..maps import Maps
 from ..vectors import MAX_ANGLE_ERR_DEG, field_vectors

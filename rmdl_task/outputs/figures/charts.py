@@ -3,6 +3,7 @@
 import numpy as np
 
 from ...faraday.band import Band
+from ...faraday.synthesis import RMSynthesis
 from .saving import DEPTH_LABEL, DIRTY, RMCLEAN, UNET, Gallery, flux_scale, log_scale, new_figure
 
 COMPARED = ("unet_rm", "unet_rm_err", "unet_n_components", "phiPeakPIfit_rm2", "dPhiPeakPIfit_rm2")
@@ -12,7 +13,7 @@ def draw_band(gallery: Gallery, band: Band, noise: np.ndarray, dropped: tuple, u
     figure = new_figure(10, 3.6)
     spread, channels = figure.subplots(1, 2)
     depths = np.linspace(-1, 1, 801) * min(phi_max_radm2, 12 * band.resolution_radm2)
-    rmsf = np.exp(-2j * np.outer(depths, band.lambda_sq_m2 - band.lambda0_sq_m2)) @ band.inverse_variance
+    rmsf = RMSynthesis.plain(band, depths)(band.inverse_variance)
     spread.plot(depths, rmsf.real, color=UNET, lw=0.8, label="real")
     spread.plot(depths, rmsf.imag, color=RMCLEAN, lw=0.8, label="imaginary")
     spread.plot(depths, np.abs(rmsf), color="black", label="modulus")

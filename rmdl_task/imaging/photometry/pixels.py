@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from scipy import signal
 
-from ..batched import inner, power, without_common
-from ..noise.outliers import outlier_chi2, typical_variance
-from ..noise.spatial import PixelCorrelation
-from ..spectra import Spectra
+from ...faraday.batched import inner, power, without_common
+from ...faraday.noise.outliers import outlier_chi2, typical_variance
+from ...faraday.spectra import Spectra
+from ..noise.pixel_correlation import PixelCorrelation
 
 # In widths of the noise's correlation: it is under 0.01 at the first, and the ring holds about 10 independent beams.
 _RING = (1.3, 2.3)

@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from scipy import ndimage
 
-from ..band import SPREADS_PER_RESOLUTION, Band
-from ..fitting.leakage import at_zero
-from ..fitting.thin_fit import AMBIGUOUS_CHI2
-from ..flags import Flag
-from ..response import Response
-from ..stokes_i import MIN_SNR
+from ...faraday.band import SPREADS_PER_RESOLUTION, Band
+from ...faraday.fitting.leakage import at_zero
+from ...faraday.fitting.thin_fit import AMBIGUOUS_CHI2
+from ...faraday.flags import Flag
+from ...faraday.response import Response
+from ...faraday.stokes_i import MIN_SNR
 from .cells import Cells, CellSums, thin_templates
 from .lattice import Lattice
 from .peaks import DEPTHS_AT_ONCE, GUIDED_SNR, Block, Peaks, Sweep
-from .rungs import LADDER, MIDDLE, NARROW, WIDE, BlockNoise, Rung, equivalent_snr
+from .scales import LADDER, MIDDLE, NARROW, WIDE, BlockNoise, Rung, equivalent_snr
 
 # What `Ladder.climb` gives for each cell. Errors are of the noise alone, depths in resolutions, angles in radians.
 VALUES = ("depth", "depth_err", "angle", "angle_err", "pol_int", "pol_int_err", "frac_pol", "frac_pol_err", "snr")

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from ..faraday.band import Band
+from ...faraday.band import Band
+from ...faraday.synthesis import RMSynthesis
 
 MIN_CHANNELS_FOR_NOISE = 8
 # A block of this many channels gives its own level to 5%, so that the noise may change across the band.
@@ -21,23 +22,29 @@ def _residual_rms(freq_hz: np.ndarray, values: np.ndarray) -> float:
     band, count = Band.of(freq_hz), len(freq_hz)
     reach = 2 * band.default_phi_max_radm2
     depths = np.arange(-reach, reach, band.resolution_radm2 / 4)
-    atoms = np.r_[np.exp(2j * np.outer(depths, band.lambda_sq_m2)) / count**0.5, np.eye(count)]
-    residual, dof = values.astype(complex), count
+    synthesis = RMSynthesis.plain(band, depths)
+
+    def overlaps(spectrum: np.ndarray) -> np.ndarray:
+        """Its squared inner products with the candidates: thin sources and then single channels, of unit norm."""
+        return np.abs(np.r_[synthesis(spectrum) / count**0.5, spectrum]) ** 2
+
+    residual, dof, removed = values.astype(complex), count, np.zeros((count, 0), complex)
+    norms_sq = np.ones(len(depths) + count)  # of each candidate's part that is orthogonal to those removed
     while dof > count // 2 and (power := np.vdot(residual, residual).real) > 0:
-        norms = np.linalg.norm(atoms, axis=1)
-        gains = np.abs(atoms @ residual.conj()) ** 2 / np.maximum(norms, 1e-6) ** 2
+        gains = overlaps(residual) / np.maximum(norms_sq, 1e-12)
         best = gains.argmax()
-        # Half of the atoms count as independent trials, since the depths are oversampled.
-        if len(atoms) / 2 * max(0, 1 - gains[best] / power) ** (dof - 1) > _FALSE_COMPONENT_RATE:
+        # Half of the candidates count as independent trials, since the depths are oversampled.
+        if len(gains) / 2 * max(0, 1 - gains[best] / power) ** (dof - 1) > _FALSE_COMPONENT_RATE:
             break
-        direction = atoms[best] / norms[best]
-        residual = residual - direction * np.vdot(direction, residual)
-        atoms, dof = atoms - np.outer(atoms @ direction.conj(), direction), dof - 1
+        candidate = synthesis.templates[:, best] if best < len(depths) else np.arange(count) == best - len(depths)
+        removed = np.linalg.qr(np.c_[removed, candidate])[0]
+        residual = residual - removed @ (removed.conj().T @ residual)
+        norms_sq, dof = norms_sq - overlaps(removed[:, -1]), dof - 1
     return float(np.linalg.norm(residual) / (2 * dof) ** 0.5)
 
 
 def noise_from_scatter(freq_hz: np.ndarray, polarisation: np.ndarray, v: np.ndarray | None) -> np.ndarray:
-    """The rms of Q and of U in each channel, in their unit.
+    """Estimates the rms of Q and of U in each channel, in their unit, from the scatter of the spectrum itself.
 
     `freq_hz` (distinct), `polarisation` (Q + iU) and Stokes `v` are (channel,), in any order, and all finite.
     V gives the level, unless Q and U scatter more, as they do around a bright source.

@@ -5,69 +5,36 @@ that is correlated within a beam. Where emission fills a block, its Faraday comp
 is not enough, it is first differenced between pixels two beams apart.
 """
 
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
 import torch
 from scipy import ndimage
 
-from ..band import TYPICAL_INDEX, Band
+from ...faraday.band import Band
+from ...faraday.fft_search import depth_search
+from ...faraday.noise.median import median_variance
+from ...faraday.noise.source_test import holds_source
+from ...faraday.response import Response
+from ...faraday.spectra import Spectra
 from ..coarse_grid import CoarseGrid
-from ..fft_search import depth_search
-from ..response import Response
-from ..search import DepthSearch
-from ..spectra import Spectra
-from .model import NoiseModel, Samples, smooth_map
+from .model import NoiseModel
+from .pattern import fit_pattern
+from .samples import MIN_SAMPLES, Samples, blanks_allowed
 
-MIN_SAMPLES = 30  # for an rms to 13%
-_SOURCE_CHANCE = 0.01  # that pure noise is taken for a source; the test is free of scale, so this biases nothing
 _EMISSION_EXCESS = 1.06**2  # in variance; a more elaborate estimate is used only if it is lower by this much
-_MEDIAN_DEVIATE = 0.6745  # of the modulus of a unit Gaussian
 _NO_EMISSION = 1.03  # if projection gains less in every block, differences would not be used either
 _MAX_SEARCH_RESOLUTIONS = 150  # bounds the time; the median resists the few sources beyond
 _PATCH_VARIANCE, _MIN_PATCH_SAMPLES = 6.0, 20  # 7 sigma for so few samples
 
 
 class UnmeasurableNoise(Exception):
-    pass
+    """Its text gives the cause, to follow "The noise cannot be measured: "."""
 
 
-@contextmanager
-def _blanks_allowed() -> Iterator[None]:
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore", RuntimeWarning)
-        yield
-
-
-def _median(values: np.ndarray, min_count: float = 1) -> np.ndarray:
-    """Along the last axis, without NaNs. One sort is much faster than numpy's nanmedian."""
-    ordered, count = np.sort(values), np.isfinite(values).sum(-1, keepdims=True)
-    low, high = (np.take_along_axis(ordered, middle.clip(0), -1) for middle in ((count - 1) // 2, count // 2))
-    return np.where(count >= min_count, (low + high) / 2, np.nan)[..., 0]
-
-
-def _variance(power: np.ndarray, min_count: float = 1) -> np.ndarray:
-    """Of Q or U, from |Q + iU|^2, which is exponentially distributed."""
-    return _median(power, min_count) / np.float32(2 * np.log(2))
-
-
-def _block_variance(power: np.ndarray, min_count: float = MIN_SAMPLES) -> np.ndarray:
-    return _variance(np.moveaxis(power, 0, -2).reshape(*power.shape[1:-1], -1), min_count)
-
-
-def holds_source(search: DepthSearch, spectra: Spectra, removed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
-    """Whether one depth holds more of each spectrum's power than noise of any level would give it, and that depth.
-
-    `removed` is how many complex amplitudes have been fitted and subtracted.
-    """
-    peak = search.peak(spectra.data, spectra.weight, spectra.common)
-    share = peak.snr.square() / spectra.data.square().sum((0, 1))
-    trials = 1 + 7 * search.max_depth  # Rice's level crossings at the S/N in question
-    chance = trials * (1 - share).clamp_min(0) ** (spectra.channels - 1 - removed).clamp_min(1)
-    return chance < _SOURCE_CHANCE, peak.depth
+def _block_variance(power: np.ndarray, min_count: float | np.ndarray = MIN_SAMPLES) -> np.ndarray:
+    """(block row, block column), from the power of all channels and samples in each block."""
+    return median_variance(np.moveaxis(power, 0, -2).reshape(*power.shape[1:-1], -1), min_count=min_count)
 
 
 class _SourceRemover:
@@ -115,13 +82,13 @@ class _SourceRemover:
 
 
 def _channel_sigma(power: np.ndarray, block_variance: np.ndarray) -> np.ndarray:
-    return np.sqrt(_variance((power / block_variance[..., None]).reshape(len(power), -1), MIN_SAMPLES))
+    return np.sqrt(median_variance((power / block_variance[..., None]).reshape(len(power), -1), min_count=MIN_SAMPLES))
 
 
 def _noise_power(samples: Samples, remover: _SourceRemover, sigma: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each block the plainest estimate that emission has not inflated, and its variance over sigma^2."""
     # Where most samples hold a source, the rest hold faint ones.
-    enough = np.maximum(MIN_SAMPLES, 0.6 * np.isfinite(samples.values).sum((0, 3)))[..., None]
+    enough = np.maximum(MIN_SAMPLES, 0.6 * np.isfinite(samples.values).sum((0, 3)))
     estimates = [remover.masked(samples.values, sigma), remover.projected(samples.values, sigma)]
     levels = [_block_variance(part / sigma[:, None, None, None] ** 2, enough) for part in estimates]
     if (levels[0] <= _NO_EMISSION * levels[1]).all():
@@ -143,7 +110,7 @@ def _noise_power(samples: Samples, remover: _SourceRemover, sigma: np.ndarray) -
 
 def rough_sigma(samples: Samples) -> np.ndarray:
     """(channel, sample): the rms of each channel in each block, with whatever emission there is."""
-    with _blanks_allowed():
+    with blanks_allowed():
         power = samples.values.real**2 + samples.values.imag**2
         variance = _block_variance(power)
         sigma = _channel_sigma(power, variance)[:, None, None, None] * np.sqrt(variance)[..., None]
@@ -169,68 +136,37 @@ def _channel_noise(samples: Samples, remover: _SourceRemover) -> tuple[np.ndarra
 
 def _patchy_channels(power: np.ndarray) -> np.ndarray:
     """Those whose noise differs from block to block far more than the others': interference in part of the field."""
-    excess = _variance(power, _MIN_PATCH_SAMPLES) / _block_variance(power)
+    excess = median_variance(power, min_count=_MIN_PATCH_SAMPLES) / _block_variance(power)
     patchy = (np.abs(np.log(excess)) > np.log(_PATCH_VARIANCE)).any((1, 2))
     return patchy & (patchy.mean() < 0.5)
 
 
-def measure_noise(samples: Samples, band: Band, shape: tuple[int, int], phi_max_radm2: float = 0.0) -> NoiseModel:
-    with _blanks_allowed():
+def measure_levels(samples: Samples, band: Band, shape: tuple[int, int], phi_max_radm2: float = 0.0) -> NoiseModel:
+    """Measures the rms of Q and U by channel and position, in the unit of the samples, for the band's covariance.
+
+    `shape` is the image's (y, x), and sources are sought out to `phi_max_radm2`. Raises `UnmeasurableNoise`.
+    """
+    with blanks_allowed():
         sigma, power = _channel_noise(samples, _SourceRemover(band, phi_max_radm2))
         patchy = _patchy_channels(power)
         plain = np.isfinite(sigma) & ~patchy
-        colour = (band.freq_hz / band.freq_hz.mean()) ** 2
-        colour = (colour - np.median(colour[plain])).astype(np.float32)
-        low, high = plain & (colour < 0), plain & (colour > 0)
+        freq_term = (band.freq_hz / band.freq_hz.mean()) ** 2
+        freq_term = (freq_term - np.median(freq_term[plain])).astype(np.float32)
+        low, high = plain & (freq_term < 0), plain & (freq_term > 0)
         contrast = 0.5 * np.log(_block_variance(power[high]) / _block_variance(power[low]))
-        tilts = contrast / (np.median(colour[high]) - np.median(colour[low]))
-        tilt, scatter = smooth_map(tilts, samples, shape)
+        tilts = contrast / (np.median(freq_term[high]) - np.median(freq_term[low]))
+        tilt, scatter = fit_pattern(tilts, samples, shape)
         tilt *= np.isfinite(tilts).sum() >= 9 and np.nanstd(tilts) > 1.5 * scatter + 0.02
 
         step = samples.block_pixels // 2
         tilt_there = ndimage.map_coordinates(tilt, [samples.y / step, samples.x / step], order=1, mode="nearest")
-        power /= np.exp(2 * tilt_there.astype(np.float32) * colour[:, None, None, None])
+        power /= np.exp(2 * tilt_there.astype(np.float32) * freq_term[:, None, None, None])
         correction = _channel_sigma(power, _block_variance(power[plain]))
         power /= correction[:, None, None, None] ** 2
         variance = _block_variance(power[plain])
-        level = smooth_map(0.5 * np.log(variance), samples, shape)[0]
+        level = fit_pattern(0.5 * np.log(variance), samples, shape)[0]
         # Interference may reach into a neighbouring block without raising its median.
-        patches = np.nan_to_num(np.sqrt(_variance(power, _MIN_PATCH_SAMPLES) / variance), nan=1)
+        patches = np.nan_to_num(np.sqrt(median_variance(power, min_count=_MIN_PATCH_SAMPLES) / variance), nan=1)
         patches = np.where(patchy[:, None, None], ndimage.maximum_filter(patches, (1, 3, 3)), np.float32(1))
     grid = CoarseGrid(np.stack([level, tilt]).astype(np.float32), step)
-    return NoiseModel(sigma * correction, colour, grid, patches if patchy.any() else None, band.covariance)
-
-
-def rms_below_zero(snr: np.ndarray) -> float:
-    """The rms of Stokes I over the stated one, from its negative values, which no source has; 1 at the least."""
-    return max(1.0, float(np.median(-snr[snr < 0])) / _MEDIAN_DEVIATE) if (snr < 0).any() else 1.0
-
-
-def _stands_out(values: np.ndarray, band: Band) -> np.ndarray:
-    """(sample): whether the mean of real (channel, sample) values is 3 sigma from 0, going by their own scatter."""
-    with _blanks_allowed():
-        independent = np.isfinite(values).sum(0) / (1 + 2 * sum(band.covariance.correlation))
-        return np.nanmean(values, 0) ** 2 * independent > 9 * np.nanvar(values, 0)
-
-
-def total_intensity_excess(values: np.ndarray, sigma: np.ndarray, band: Band) -> np.ndarray:
-    """Each channel's noise in Stokes I over that in Q and U, from (channel, sample) values about a smooth fit.
-
-    Only empty sky counts, since a burst or a scintillating source is not smooth. Without any, it is 1.
-    """
-    excess = np.ones(len(band))
-    log_freq = np.log(band.freq_hz / band.reference_hz)
-    with _blanks_allowed():
-        usable = np.isfinite(values / sigma).mean(1) > 0.5 * np.isfinite(values / sigma).mean(1).max()
-        complete = np.isfinite(values / sigma)[usable].all(0) & ~_stands_out(values / sigma, band)
-        if complete.sum() < MIN_SAMPLES or usable.sum() < 6:
-            return excess
-        values, sigma = values[usable][:, complete], sigma[usable][:, complete]
-        typical = np.median(sigma, 1, keepdims=True)
-        smooth = np.exp(TYPICAL_INDEX * log_freq[usable, None]) * log_freq[usable, None] ** np.arange(3)
-        for _ in range(4):
-            scale = typical * excess[usable, None]
-            basis = np.linalg.qr(smooth / scale)[0]
-            residual = (values - scale * (basis @ (basis.T @ (values / scale)))) / sigma
-            excess[usable] = (np.median(np.abs(residual), 1) / _MEDIAN_DEVIATE / np.sqrt(1 - (basis**2).sum(1))).clip(1)
-    return excess
+    return NoiseModel(sigma * correction, freq_term, grid, patches if patchy.any() else None, band.covariance)

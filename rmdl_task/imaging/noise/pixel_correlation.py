@@ -4,21 +4,24 @@ It is as wide as the beam after natural weighting, wider after smoothing, and na
 is measured. Patches lose their brightest Faraday components first, so that emission that fills them does not count.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from scipy import fft
 
-from ..band import Band, depth_axis_radm2
-from ..response import Response
+from ...faraday.band import FWHM_PER_SIGMA, Band, depth_axis_radm2
+from ...faraday.response import Response
+from ...faraday.synthesis import RMSynthesis
 
 _STEPS_PER_RESOLUTION = 3
 _REMOVED_OFFSETS = (-0.5, 0.0, 0.5)  # resolutions: these span a component whose RM changes across the patch
 _CHANNELS_A_COMPONENT, _MOST_COMPONENTS = 6, 2  # half of the channels are always left
 _BRIGHT = 4.0  # times the median power of the residuals, which noise in 3 channels or more passes in under 0.2%
 _LEAST_VALID_SHARE = 0.25
+_PATCH_BEAMS, _REACH_BEAMS = 16, 2.5  # a correlation 1.4 times as wide as the beam is down to 0.0002 at that reach
+_LEAST_BEAM_PIXELS, _BEAM_ROUNDS = 2.0, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,30 +52,30 @@ class PixelCorrelation:
         return float((spectrum * np.exp(-np.einsum("...i,ij,...j", k, kernel_covariance_pixels2, k))).mean())
 
 
-def _residual(values: np.ndarray, templates: np.ndarray) -> np.ndarray:
+def _residual(values: np.ndarray, synthesis: RMSynthesis) -> np.ndarray:
     """(channel, pixel) values over their rms, less the components that are brightest in all pixels together."""
     rms = np.sqrt(np.median(np.abs(values) ** 2, 1, keepdims=True)).clip(1e-30)
-    values, templates = values / rms, templates * (rms.min() / rms)
+    values, weight = values / rms, rms.min() / rms[:, 0]
+    templates = synthesis.templates * weight[:, None]
     # The brightest pixels are left out later, and must not choose the depths.
     typical = values / np.linalg.norm(values, axis=0).clip(1e-30)
-    covariance, basis = typical @ typical.conj().T, np.zeros((len(values), 0))
+    norm_sq, basis = (np.abs(templates) ** 2).sum(0).clip(1e-30), np.zeros((len(values), 0))
     shifts = np.round(np.array(_REMOVED_OFFSETS) * 2).astype(int)
     for _ in range(int(np.clip(len(values) // _CHANNELS_A_COMPONENT, 1, _MOST_COMPONENTS))):
-        rest = templates - basis @ (basis.conj().T @ templates)
-        power = (rest.conj() * (covariance @ rest)).sum(0).real / (np.abs(templates) ** 2).sum(0).clip(1e-30)
+        power = synthesis.summed_power(typical - basis @ (basis.conj().T @ typical), weight) / norm_sq
         cells = np.clip(power.argmax(), 1, len(power) - 2) + shifts[: len(values) // 2]
         basis = np.linalg.qr(np.c_[basis, templates[:, cells]])[0]
     return values - basis @ (basis.conj().T @ values)
 
 
-def _of_patch(patch: np.ndarray, templates: np.ndarray, reach: int) -> np.ndarray | None:
+def _of_patch(patch: np.ndarray, synthesis: RMSynthesis, reach: int) -> np.ndarray | None:
     finite = np.isfinite(patch)
     channels = finite.mean((1, 2)) > 0.9 * finite.mean((1, 2)).max()
     valid = finite[channels].all(0)
     if channels.sum() < 2 or valid.mean() < _LEAST_VALID_SHARE:
         return None
     residual = np.zeros(patch[channels].shape, np.complex64)
-    residual[:, valid] = _residual(patch[channels][:, valid], templates[channels])
+    residual[:, valid] = _residual(patch[channels][:, valid], RMSynthesis(synthesis.templates[channels]))
     power = (np.abs(residual) ** 2).sum(0)
     valid &= power < _BRIGHT * np.median(power[valid])
     size, lags = [fft.next_fast_len(length + reach) for length in valid.shape], np.arange(-reach, reach + 1)
@@ -89,12 +92,15 @@ def _of_patch(patch: np.ndarray, templates: np.ndarray, reach: int) -> np.ndarra
 def measure_pixel_correlation(
     patches: Iterable[np.ndarray], band: Band, phi_max_radm2: float, reach: int
 ) -> PixelCorrelation | None:
-    """From patches of Q + iU, (channel, y, x) with NaN for flags, out to `reach` pixels. None if all are blank."""
+    """Measures the correlation of the noise out to `reach` pixels; None if all patches are blank.
+
+    `patches` are Q + iU, (channel, y, x). Emission is removed from them out to `phi_max_radm2`.
+    """
     response = Response.of(band, torch.device("cpu"))
     depths = depth_axis_radm2(phi_max_radm2, band.resolution_radm2 / _STEPS_PER_RESOLUTION) / band.resolution_radm2
     depths = np.r_[depths[0] - 1 / _STEPS_PER_RESOLUTION, depths, depths[-1] + 1 / _STEPS_PER_RESOLUTION]
-    templates = torch.complex(*response.template(torch.tensor(depths).float(), torch.ones(1, 1))).numpy()
-    found = [each for patch in patches if (each := _of_patch(patch, templates, reach)) is not None]
+    synthesis = RMSynthesis.matched(response, depths)
+    found = [each for patch in patches if (each := _of_patch(patch, synthesis, reach)) is not None]
     if not found:
         return None
     # Emission that was not removed widens a patch's correlation, far beyond the scatter of the others.
@@ -102,3 +108,32 @@ def measure_pixel_correlation(
     return PixelCorrelation(
         np.mean([each for each, area in zip(found, areas, strict=True) if area <= 1.2 * np.median(areas)], 0)
     )
+
+
+def measure_beam_and_correlation(
+    patches: Callable[[int], Iterable[np.ndarray]],
+    band: Band,
+    phi_max_radm2: float,
+    beam_covariance_pixels2: np.ndarray | None,
+    beam_pixels: float,
+) -> tuple[np.ndarray, PixelCorrelation]:
+    """Returns the beam's covariance in pixels (x, y), and the noise's correlation.
+
+    Images that state no beam are taken to have one as wide as that correlation. Where there are too few valid pixels
+    to measure the correlation, it is taken to be the beam.
+
+    Args:
+        patches: Gives square patches of Q + iU, (channel, y, x), with a side of so many pixels.
+        beam_covariance_pixels2: That of the stated beam, if there is one.
+        beam_pixels: Its major FWHM, or else a first guess.
+    """
+    stated, width, phi_max_radm2 = beam_covariance_pixels2, beam_pixels, max(phi_max_radm2, band.default_phi_max_radm2)
+    for _ in range(_BEAM_ROUNDS):
+        beam = np.eye(2) * (width / FWHM_PER_SIGMA) ** 2 if stated is None else stated
+        reach, side = int(np.ceil(_REACH_BEAMS * width)), int(_PATCH_BEAMS * max(width, 2))
+        found = measure_pixel_correlation(patches(side), band, phi_max_radm2, reach)
+        correlation = found or PixelCorrelation.gaussian(beam, reach)
+        if stated is not None or abs(np.log(max(correlation.fwhm_pixels, _LEAST_BEAM_PIXELS) / width)) < 0.05:
+            break
+        width = max(correlation.fwhm_pixels, _LEAST_BEAM_PIXELS)
+    return beam, correlation

@@ -10,9 +10,9 @@ from functools import cache
 import numpy as np
 from scipy import special
 
-from ..band import FWHM_PER_SIGMA
+from ...faraday.band import FWHM_PER_SIGMA
 from .lattice import Lattice, convolved
-from .rungs import LADDER
+from .scales import LADDER
 
 _LAG_BEAMS = 2.0
 _REGION_BEAMS, _SPOT_BEAMS = 12.0, 3.0  # FWHMs: the first measures the strength to about 20%, the second finds steps

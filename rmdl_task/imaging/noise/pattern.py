@@ -1,58 +1,27 @@
-"""The noise of every voxel, and the smooth maps that describe it.
+"""A smooth map of the noise over the field, from noisy estimates in blocks."""
 
-The model is sigma = sigma_channel * exp(level(x, y) + tilt(x, y) * colour_channel). The tilt lets the noise rise
-faster at high frequencies, as it does under a primary-beam correction.
-"""
-
-from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
 from scipy import ndimage
 
 from ..coarse_grid import CoarseGrid
-from .covariance import INDEPENDENT, ChannelCovariance
+from .samples import Samples
 
 _SEAM = 0.2  # a jump in the log of the noise between nearby blocks that no smooth pattern explains
 
 
-@dataclass(frozen=True, eq=False)
-class NoiseModel:
-    channel: np.ndarray  # where level and tilt are 0; NaN for a channel that is not used
-    colour: np.ndarray
-    shape: CoarseGrid | None = None  # level and tilt, with two nodes a block
-    patches: np.ndarray | None = None  # (channel, block row, block column): a further factor for local interference
-    covariance: ChannelCovariance = INDEPENDENT
+def fit_pattern(blocks: np.ndarray, samples: Samples, shape: tuple[int, int]) -> tuple[np.ndarray, float]:
+    """Fits a quadratic, which is what a Gaussian primary beam gives, and adds the smoothed residuals.
 
-    def select(self, channels: np.ndarray) -> "NoiseModel":
-        patches = None if self.patches is None else self.patches[channels]
-        return replace(self, channel=self.channel[channels], colour=self.colour[channels], patches=patches)
+    Args:
+        blocks: (block row, block column): a logarithm of the noise, NaN where it was not measured.
+        samples: Those from which it was measured.
+        shape: The image's (y, x).
 
-    def relative(self, ys: np.ndarray, xs: np.ndarray) -> np.ndarray:
-        """The noise over `channel`, which broadcasts to (channel, y, x)."""
-        if self.shape is None:
-            return np.ones((1, len(ys), len(xs)), np.float32)
-        level, tilt = self.shape.at(ys, xs)
-        relative = np.exp(level + tilt * self.colour[:, None, None] if self.shape.values[1].any() else level[None])
-        if self.patches is None:
-            return relative
-        block = 2 * self.shape.step
-        return relative * self.patches.take(ys // block, 1).take(xs // block, 2)
-
-
-@dataclass(frozen=True)
-class Samples:
-    """Q + iU as (channel, block row, block column, sample), with NaN for flags."""
-
-    values: np.ndarray
-    differences: np.ndarray  # second differences with the pixels two beams to either side, scaled to the same noise
-    block_pixels: int
-    y: np.ndarray  # (block row, block column, sample), as is x
-    x: np.ndarray
-
-
-def smooth_map(blocks: np.ndarray, samples: Samples, shape: tuple[int, int]) -> tuple[np.ndarray, float]:
-    """A quadratic, which is what a Gaussian primary beam gives, plus the smoothed rest. Also the scatter of a block."""
+    Returns:
+        The map at the nodes of a `CoarseGrid` whose step is half a block; and the rms error of one block's value.
+    """
     valid, seen = np.isfinite(blocks), np.isfinite(samples.values).any(0)
     if not valid.any():
         blocks, valid = np.zeros_like(blocks), seen.any(-1)

@@ -8,8 +8,8 @@ from scipy import linalg, signal
 from torch import Tensor
 from torch.nn import functional
 
-from ..band import FWHM_PER_SIGMA
-from ..noise.spatial import PixelCorrelation
+from ...faraday.band import FWHM_PER_SIGMA
+from ..noise.pixel_correlation import PixelCorrelation
 
 _KERNEL_SIGMAS = 2.5  # a kernel ends here, and loses 1% of its weight
 _BAND_ROWS = 20  # of the banded matrix that are applied at once; more would multiply mostly zeros

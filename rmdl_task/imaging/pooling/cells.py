@@ -8,12 +8,12 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
-from ..band import TYPICAL_INDEX
-from ..batched import without_common
-from ..noise.outliers import outlier_chi2, typical_variance
-from ..response import Response
-from ..search import LEAST_SHARE_LEFT
-from ..spectra import Spectra
+from ...faraday.band import TYPICAL_INDEX
+from ...faraday.batched import without_common
+from ...faraday.noise.outliers import outlier_chi2, typical_variance
+from ...faraday.response import Response
+from ...faraday.search import LEAST_SHARE_LEFT
+from ...faraday.spectra import Spectra
 from .lattice import Lattice
 
 _PIECE_VOXELS = 2**17  # whitened at once, so that the block is held only once

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...faraday.band import FWHM_PER_SIGMA
-from ..cubes.beams import covariance_deg2
-from ..cubes.observation import Observation
+from ..beams import covariance_deg2
 
 # The weights have k times the beam's covariance. That costs a variance of (1 + k)^2 / (1 + 2k) in noise shaped like
 # the beam, and (1 + k)^2 / 4k in white noise; at 1/2 both are 6% in rms.
@@ -19,7 +18,6 @@ _WEIGHT_REACH_SIGMA = 2.7  # 97% of the weight; the flux is scaled for the pixel
 # In beam widths. At 2 a point source has fallen to 6e-4 in the weighted mean; 5 is the outer radius of SPICE-RACS.
 CLEAR_BEAMS, OUTER_BEAMS = 2.0, 5.0
 _PIXELS_A_BEAM = 3  # finer sampling adds nothing, so only every nth pixel is read
-_VOXELS_AT_ONCE = 2**20
 
 
 def _lattice(reach: int) -> np.ndarray:
@@ -40,12 +38,13 @@ class Means:
     value: np.ndarray  # (channel, source, place); NaN where all pixels are blank
     cover: np.ndarray  # the same shape: the share of the weight that is on valid pixels
     gain: np.ndarray  # (channel, source): the value that a point source with a peak of 1 gives
+    weight: np.ndarray  # (channel, source, pixel), with a sum of 1 over the pixels
+    response: np.ndarray  # that times a point source
 
-    def fill(
-        self, channels: slice, values: np.ndarray, outside: np.ndarray, weight: np.ndarray, response: np.ndarray
-    ) -> None:
-        """From values (channel, source, place, pixel). `response` is `weight` times a point source."""
+    def fill(self, channels: slice, values: np.ndarray, outside: np.ndarray) -> None:
+        """Takes these channels' means of values (channel, source, place, pixel), but for those `outside` the image."""
         value, cover, gain = self.value[channels], self.cover[channels], self.gain[channels]
+        weight, response = self.weight[channels], self.response[channels]
         value[:] = (values @ weight[..., None])[..., 0]
         # The few means that touch a blank are taken again without it.
         channel, source, place = again = np.nonzero(np.isnan(value) | outside.any(-1))
@@ -64,15 +63,22 @@ class Aperture:
     to_beams: np.ndarray  # turns an offset into beam widths along the beam's axes
     correlation: np.ndarray  # (probe, probe), for noise that is shaped like the beam
     diameter_deg: float
+    beam_covariance_deg2: np.ndarray  # of the common beam
 
     @classmethod
-    def of(cls, observation: Observation) -> "Aperture":
-        """For cubes that have a sky WCS and a common beam."""
-        common, to_sky = covariance_deg2(np.asarray(observation.beam)), observation.grid.east_north_deg()
+    def of(cls, common_beam: np.ndarray, beams: np.ndarray, to_sky: np.ndarray) -> "Aperture":
+        """Lays out the pixels of one mean, and the probes.
+
+        Args:
+            common_beam: One to which every channel's beam could be smoothed.
+            beams: (channel, 3): their own.
+            to_sky: (2, 2): turns a step in pixels into degrees east and north.
+        """
+        common = covariance_deg2(common_beam)
         variances, axes = np.linalg.eigh(common)
         to_beams = (axes / (FWHM_PER_SIGMA * variances**0.5)).T @ to_sky
         # The smallest beam needs the finest sampling, and the widest weights to reach the common resolution.
-        shares = np.linalg.eigvals(np.linalg.solve(common, covariance_deg2(observation.beams_of("Q")))).real.min(1)
+        shares = np.linalg.eigvals(np.linalg.solve(common, covariance_deg2(beams))).real.min(1)
         narrow_pixels, wide_pixels = 1 / np.linalg.svd(to_beams, compute_uv=False)
         step = max(1, int(narrow_pixels * shares.min() ** 0.5 / _PIXELS_A_BEAM))
         radius = _WEIGHT_REACH_SIGMA * (1 + _WEIGHT_SHARE - shares.min()) ** 0.5 / FWHM_PER_SIGMA
@@ -86,40 +92,28 @@ class Aperture:
         apart_sq = ((probes[:, None] - probes) @ to_beams.T) ** 2
         spread = 2 + 2 * _WEIGHT_SHARE - shares.mean()  # a channel's beam, and the weights of both probes
         diameter_deg = 2 * radius * FWHM_PER_SIGMA * float(variances.prod()) ** 0.25
-        return cls(footprint, probes, to_beams, 16 ** -(apart_sq.sum(-1) / spread), diameter_deg)
+        return cls(footprint, probes, to_beams, 16 ** -(apart_sq.sum(-1) / spread), diameter_deg, common)
 
     @property
     def probes_beams(self) -> np.ndarray:
         return self.probes @ self.to_beams.T
 
-    def measure(self, observation: Observation, pixel: np.ndarray, to_sky: np.ndarray) -> dict[str, Means]:
-        """Each Stokes parameter, for sources at `pixel` (source, 2) on the image.
-
-        `to_sky` (source, 2, 2) turns an offset there into degrees east and north.
-        """
-        middle, (rows, columns) = np.round(pixel).astype(int), observation.grid.shape
+    def pixels(self, centres: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """x and y, (source, place, pixel), of all that the means of sources at `centres` (source, 2) take."""
         places = np.concatenate([[[0, 0]], self.probes])
-        x, y = np.moveaxis(middle[:, None, None] + places[:, None] + self.footprint, -1, 0)
-        outside = ~observation.grid.holds(x, y)
-        x, y = x.clip(0, columns - 1), y.clip(0, rows - 1)
-        offsets_deg = (self.footprint + (middle - pixel)[:, None]) @ to_sky.swapaxes(1, 2)
+        x, y = np.moveaxis(np.round(centres).astype(int)[:, None, None] + places[:, None] + self.footprint, -1, 0)
+        return x, y
 
-        common, channels = covariance_deg2(np.asarray(observation.beam)), np.arange(len(observation.number))
-        means, weights = {}, {}
-        for stokes in observation.stacks:
-            # Beam and weights add up to one resolution in every channel, so that resolved sources keep their spectra.
-            own = covariance_deg2(observation.beams_of(stokes))
-            weight = _gaussian(offsets_deg, (1 + _WEIGHT_SHARE) * common - own)
-            weight /= weight.sum(-1, keepdims=True)
-            weights[stokes] = weight, weight * _gaussian(offsets_deg, own)
-            shape = (len(channels), *x.shape[:2])
-            value, cover = np.ones((2, *shape), np.float32)
-            means[stokes] = Means(value, cover, weights[stokes][1].sum(-1))
-        step = max(1, _VOXELS_AT_ONCE // x.size)
-        for some in (slice(start, start + step) for start in range(0, len(channels), step)):
-            part = observation.select(channels[some])
-            values = dict(zip("QU", part.read_points(y, x), strict=True))
-            values |= {"I": part.stacks["I"].read_points(y, x)} if "I" in part.stacks else {}
-            for stokes, found in means.items():
-                found.fill(some, values[stokes], outside, *(array[some] for array in weights[stokes]))
-        return means
+    def empty_means(self, centres: np.ndarray, to_sky: np.ndarray, beams: np.ndarray) -> Means:
+        """The weights for sources at `centres` (source, 2), in a cube with these `beams` (channel, 3).
+
+        `to_sky` (source, 2, 2) turns an offset there into degrees east and north. Beam and weights add up to one
+        resolution in every channel, so that resolved sources keep their spectra.
+        """
+        offsets_deg = (self.footprint + (np.round(centres) - centres)[:, None]) @ to_sky.swapaxes(1, 2)
+        own = covariance_deg2(beams)
+        weight = _gaussian(offsets_deg, (1 + _WEIGHT_SHARE) * self.beam_covariance_deg2 - own)
+        weight /= weight.sum(-1, keepdims=True)
+        response = weight * _gaussian(offsets_deg, own)
+        value, cover = np.ones((2, len(beams), len(centres), 1 + len(self.probes)), np.float32)
+        return Means(value, cover, response.sum(-1), weight, response)

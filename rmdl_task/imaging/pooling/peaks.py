@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..band import FWHM_PER_SIGMA
+from ...faraday.band import FWHM_PER_SIGMA
 from .cells import Cells
-from .rungs import LADDER, MIDDLE, NARROW, WIDE, BlockNoise, Rung, power_threshold
+from .scales import LADDER, MIDDLE, NARROW, WIDE, BlockNoise, Rung, power_threshold
 
 DEPTHS_AT_ONCE = 30  # enough for fast matrix products, and few enough for a block's cubes to stay in the cache
 _KEPT_SHARE = 0.15  # of the power of a cell's highest peak; most of what lies under it is sidelobes

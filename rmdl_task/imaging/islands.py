@@ -1,10 +1,11 @@
 """The peaks of connected groups of detected pixels."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from scipy import ndimage, sparse
 
 from ..faraday.band import Band
-from .maps import Maps
 
 FALSE_ROWS = 0.2  # so that four catalogues in five have none
 
@@ -22,29 +23,30 @@ def catalogue_threshold(band: Band, phi_max_radm2: float, pixels: int, beam_area
     return round(snr, 2)
 
 
-def island_peaks(maps: Maps, threshold: float, min_pixels: int = 1) -> tuple[np.ndarray, np.ndarray]:
-    """y and x, brightest first. Strips are labelled one at a time and then joined, so any map fits in memory."""
+def island_peaks(strips: Iterable[np.ndarray], threshold: float) -> tuple[np.ndarray, np.ndarray]:
+    """Finds y and x of the peak of each island of pixels at or above `threshold`, brightest first.
+
+    `strips` are the consecutive (y, x) strips of a map. They are labelled one at a time, so any map fits in memory.
+    """
     pieces, links = [], [np.zeros((2, 0), int)]
-    count, above = 0, np.zeros(maps.shape[1] + 2, int)
-    for ys in maps.strips():
-        snr = maps.read("snr", ys)
+    count, first_row, above = 0, 0, np.zeros(0, int)
+    for snr in strips:
         labels, found = ndimage.label(snr >= threshold, np.ones((3, 3)))
         y, x = np.nonzero(labels)
         label = labels[y, x]
         order = np.lexsort((-snr[y, x], label))
         best = order[np.searchsorted(label[order], np.arange(1, found + 1))]
-        pieces.append(np.stack([y[best] + ys.start, x[best], snr[y[best], x[best]], np.bincount(label)[1:]]))
+        pieces.append(np.stack([y[best] + first_row, x[best], snr[y[best], x[best]]]))
         first, last = (np.where(row > 0, row + count, 0) for row in (labels[0], labels[-1]))
-        for shift in range(3):
+        for shift in range(3) if first_row else ():
             pairs = np.stack([first, above[shift : shift + len(first)]])
             links.append(pairs[:, (pairs > 0).all(0)] - 1)
-        count, above = count + found, np.pad(last, 1)
-    y, x, snr, size = np.concatenate(pieces, 1)
+        count, first_row, above = count + found, first_row + len(snr), np.pad(last, 1)
+    y, x, snr = np.concatenate(pieces, 1)
     joined = np.concatenate(links, 1)
     island = sparse.csgraph.connected_components(
         sparse.coo_array((np.ones(joined.shape[1]), joined), (count, count)), False
     )[1]
     order = np.argsort(-snr, kind="stable")
     peaks = order[np.sort(np.unique(island[order], return_index=True)[1])]
-    peaks = peaks[np.bincount(island, size)[island[peaks]] >= min_pixels]
     return y[peaks].astype(int), x[peaks].astype(int)

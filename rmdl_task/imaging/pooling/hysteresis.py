@@ -7,7 +7,7 @@ to continue a known one.
 import numpy as np
 
 from .lattice import Lattice
-from .rungs import WIDE
+from .scales import WIDE
 
 # Over the threshold: a 200th of its false alarms, since there are six rungs and each false cell holds a patch.
 _SECURE_CHI2 = 10.6

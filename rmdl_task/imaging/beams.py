@@ -1,0 +1,80 @@
+"""Gaussian beams, and smoothing from one to another.
+
+A beam is an array of the major and minor FWHM and the position angle, in degrees. Beams are (..., 3).
+"""
+
+import numpy as np
+from scipy import fft
+
+from ..faraday.band import FWHM_PER_SIGMA
+
+_SAME_BEAM = 2e-3  # of the covariance
+
+
+def covariance_deg2(beams: np.ndarray) -> np.ndarray:
+    """The beams' covariance matrices (..., 2, 2), in degrees east and north."""
+    major, minor, angle = beams[..., 0] / FWHM_PER_SIGMA, beams[..., 1] / FWHM_PER_SIGMA, np.radians(beams[..., 2])
+    axes = np.stack(
+        [
+            np.stack([major * np.sin(angle), major * np.cos(angle)], -1),
+            np.stack([minor * np.cos(angle), -minor * np.sin(angle)], -1),
+        ],
+        -1,
+    )
+    return axes @ axes.swapaxes(-1, -2)
+
+
+def covariance_pixels2(beam: np.ndarray, to_sky: np.ndarray) -> np.ndarray:
+    """The same in pixels along x and y. `to_sky` (2, 2) turns a step in pixels into degrees east and north."""
+    to_pixels = np.linalg.inv(to_sky)
+    return to_pixels @ covariance_deg2(beam) @ to_pixels.T
+
+
+def differs(beams: np.ndarray, common: np.ndarray) -> np.ndarray:
+    """Whether each of `beams` differs from `common` by more than the precision with which people copy a beam."""
+    target = covariance_deg2(common)
+    return np.abs(covariance_deg2(beams) - target).max((-1, -2)) > _SAME_BEAM * np.linalg.eigvalsh(target)[0]
+
+
+def holds(larger: np.ndarray, beam: np.ndarray) -> bool:
+    """Whether `beam` can be smoothed to `larger`, to the precision with which people copy a beam."""
+    own = covariance_deg2(beam)
+    return bool(np.linalg.eigvalsh(covariance_deg2(larger) - own)[0] >= -_SAME_BEAM * np.linalg.eigvalsh(own)[1])
+
+
+def area_ratio(larger: np.ndarray, beam: np.ndarray) -> float:
+    return float(larger[0] * larger[1] / (beam[0] * beam[1]))
+
+
+def convolve(plane: np.ndarray, kernel: np.ndarray) -> np.ndarray:
+    """Convolves a (y, x) plane with a Gaussian of unit sum, whose covariance in pixels (x, y) is `kernel`.
+
+    It is done in the Fourier plane, where a kernel narrower than a pixel is still exact.
+    """
+    reach = int(5 * np.sqrt(max(kernel.diagonal().max(), 0))) + 2
+    size = [fft.next_fast_len(length + reach, real=True) for length in plane.shape]
+    ky, kx = fft.fftfreq(size[0]).astype(np.float32)[:, None], fft.rfftfreq(size[1]).astype(np.float32)
+    (xx, xy), (_, yy) = (-2 * np.pi**2 * kernel).astype(np.float32)
+    taper = np.exp(np.clip(xx * kx**2 + 2 * xy * kx * ky + yy * ky**2, -40, 0))
+    spectrum = fft.rfft2(plane, size)
+    spectrum *= taper
+    return fft.irfft2(spectrum, size, overwrite_x=True)[: plane.shape[0], : plane.shape[1]]
+
+
+def smooth(plane: np.ndarray, beam: np.ndarray, common: np.ndarray, to_sky: np.ndarray, per_beam: bool) -> np.ndarray:
+    """Smooths a (y, x) plane from `beam` to `common`. Values that are `per_beam` become per new beam.
+
+    Blanks stay blank, and their neighbours are means over what is left.
+    """
+    kernel, valid = covariance_pixels2(common, to_sky) - covariance_pixels2(beam, to_sky), np.isfinite(plane)
+    cover = np.where(valid, convolve(valid.astype(np.float32), kernel), np.nan)
+    return (area_ratio(common, beam) if per_beam else 1.0) * convolve(np.where(valid, plane, 0), kernel) / cover
+
+
+def edge_noise(valid: np.ndarray, kernel: np.ndarray) -> np.ndarray:
+    """(y, x): the factor by which `smooth` leaves more noise where only the `valid` pixels fill the kernel.
+
+    `kernel` is its covariance in pixels (x, y). The square of a Gaussian kernel has half that covariance.
+    """
+    valid = valid.astype(np.float32)
+    return (np.sqrt(convolve(valid, kernel / 2).clip(1e-6)) / convolve(valid, kernel).clip(1e-3)).clip(1)

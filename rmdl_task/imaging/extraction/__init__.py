@@ -1,0 +1,1 @@
+"""The spectra of compact sources at known positions, less their local backgrounds."""

@@ -1,0 +1,41 @@
+"""The noise of every voxel.
+
+The model is sigma = sigma_channel * exp(level(x, y) + tilt(x, y) * freq_term_channel). The tilt lets the noise rise
+faster at high frequencies, as it does under a primary-beam correction.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...faraday.noise.covariance import INDEPENDENT, ChannelCovariance
+from ..coarse_grid import CoarseGrid
+
+
+@dataclass(frozen=True, eq=False)
+class NoiseModel:
+    channel: np.ndarray  # the rms where level and tilt are 0; NaN for a channel that is not used
+    freq_term: np.ndarray  # (channel): the square of the frequency over the mean one, less its median
+    shape: CoarseGrid | None = None  # level and tilt, with two nodes a block
+    patches: np.ndarray | None = None  # (channel, block row, block column): a further factor for local interference
+    covariance: ChannelCovariance = INDEPENDENT
+
+    def select(self, channels: np.ndarray) -> "NoiseModel":
+        patches = None if self.patches is None else self.patches[channels]
+        return replace(self, channel=self.channel[channels], freq_term=self.freq_term[channels], patches=patches)
+
+    def relative(self, ys: np.ndarray, xs: np.ndarray) -> np.ndarray:
+        """The rms over `channel` where these rows and columns cross. It broadcasts to (channel, y, x)."""
+        if self.shape is None:
+            return np.ones((1, len(ys), len(xs)), np.float32)
+        level, tilt = self.shape.at(ys, xs)
+        relative = np.exp(level + tilt * self.freq_term[:, None, None] if self.shape.values[1].any() else level[None])
+        if self.patches is None:
+            return relative
+        block = 2 * self.shape.step
+        return relative * self.patches.take(ys // block, 1).take(xs // block, 2)
+
+    def sigma_at(self, y: np.ndarray, x: np.ndarray) -> np.ndarray:
+        """The rms (channel, pixel) at pixels that lie on few rows and columns."""
+        (ys, row), (xs, column) = (np.unique(at, return_inverse=True) for at in (y, x))
+        return self.channel[:, None] * self.relative(ys, xs)[:, row, column]

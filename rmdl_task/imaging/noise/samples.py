@@ -1,0 +1,99 @@
+"""The pixels on which the noise of a field is measured: an even lattice within each block of the image."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+MIN_SAMPLES = 30  # for an rms to 13%
+_SAMPLE_VOXELS = 1_500_000  # about a second's work
+_MAX_BLOCKS_A_SIDE = 32
+_DIFFERENCE_BEAMS = 2  # so far apart, the noise of two pixels is independent
+
+
+@contextmanager
+def blanks_allowed() -> Iterator[None]:
+    """Within the block, numpy does not warn of NaNs or of empty slices."""
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore", RuntimeWarning)
+        yield
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Q + iU as (channel, block row, block column, sample), with NaN for flags."""
+
+    values: np.ndarray
+    differences: np.ndarray  # second differences with the pixels two beams to either side, scaled to the same noise
+    block_pixels: int
+    y: np.ndarray  # (block row, block column, sample), as is x; -1 where a block ends early
+    x: np.ndarray
+
+    @property
+    def spectra(self) -> np.ndarray:
+        """The values as (channel, sample)."""
+        return self.values.reshape(len(self.values), -1)
+
+    @property
+    def differenced_spectra(self) -> np.ndarray:
+        """The differences as (channel, sample)."""
+        return self.differences.reshape(len(self.values), -1)
+
+    def spread(self, count: int) -> np.ndarray:
+        """The places in `spectra` of up to `count` samples, across the field."""
+        return np.unique(np.linspace(0, self.y.size - 1, count).astype(int))
+
+    def pixels(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """y and x of the samples at these places in `spectra`."""
+        return self.y.ravel()[places].clip(0), self.x.ravel()[places].clip(0)
+
+
+@dataclass(frozen=True)
+class SampleGrid:
+    """The samples are where its rows and columns cross."""
+
+    rows: np.ndarray  # (block, sample), as are the columns; -1 where a block ends early
+    columns: np.ndarray
+    block_pixels: int
+    neighbours: np.ndarray  # (2, block, sample): the columns two beams to either side; -1 if one is off the image
+
+    @classmethod
+    def of(cls, shape: tuple[int, int], channels: int, beam_pixels: float) -> "SampleGrid":
+        """For an image of this (y, x) shape, whose beam has this FWHM."""
+        pixels = _SAMPLE_VOXELS / channels
+        block = max(24, 8 * beam_pixels, max(shape) / _MAX_BLOCKS_A_SIDE, (np.prod(shape) * 25 / pixels) ** 0.5)
+        block = 2 * int(np.ceil(block / 2))
+        counts = [-(-length // block) for length in shape]
+        each = max(25, pixels / np.prod(counts))
+        high = min(int(each**0.5), block, shape[0])
+        lines = []
+        for length, count, wanted in zip(shape, counts, (high, min(int(each / high), block, shape[1])), strict=True):
+            line = np.full((count, wanted), -1)
+            for number, start in enumerate(range(0, length, block)):
+                size = min(block, length - start)
+                taken = min(size, wanted)
+                line[number, :taken] = start + ((np.arange(taken) + 0.5) * size / taken).astype(int)
+            lines.append(line)
+        (rows, columns), lag = lines, int(np.ceil(_DIFFERENCE_BEAMS * beam_pixels))
+        flanked = (columns >= lag) & (columns + lag < shape[1])
+        return cls(rows, columns, block, np.where(flanked, [columns - lag, columns + lag], -1))
+
+    @property
+    def to_read(self) -> tuple[np.ndarray, np.ndarray]:
+        """The rows, and the columns with their neighbours, for one reading: most of its cost is in reaching a row."""
+        return self.rows.ravel(), np.ravel([self.columns, *self.neighbours]).clip(0)
+
+    def samples(self, values: np.ndarray, relative_noise: np.ndarray) -> Samples:
+        """From Q + iU (channel, y, x) at `to_read`, divided by any known pattern of the noise, which broadcasts."""
+
+        def in_blocks(values: np.ndarray) -> np.ndarray:
+            values = values.reshape(-1, *self.rows.shape, *self.columns.shape).swapaxes(2, 3)
+            return values.reshape(len(values), len(self.rows), len(self.columns), -1)
+
+        on_image = (self.rows.reshape(-1, 1) >= 0) & (np.ravel([self.columns, *self.neighbours]) >= 0)
+        values = values * (1 / np.where(on_image & (relative_noise > 0), relative_noise, np.float32(np.nan)))
+        middle, left, right = map(in_blocks, np.split(values, 3, -1))
+        y, x = (in_blocks(at)[0] for at in np.meshgrid(self.rows.ravel(), self.columns.ravel(), indexing="ij"))
+        return Samples(middle, (left - 2 * middle + right) * np.float32(6**-0.5), self.block_pixels, y, x)
