@@ -76,10 +76,12 @@ def analyse(
     from .errors import InputError
     from .inputs.arrays import calibrated_arrays, open_arrays
     from .parset.reader import read_settings
+    from .parset.values import MAP_STAGES, map_stages
 
     settings = read_settings(None, {"galactic_rm": "none", "workers": 1, **keys})
-    if "pool" in settings.stages or settings.apertures or settings.smooth_beam:
-        raise InputError("pool, apertures and smooth_beam need images with a beam. Write FITS cubes, and call run.")
+    if map_stages(settings.stages) or settings.apertures or settings.smooth_beam:
+        names = f"{', '.join(MAP_STAGES)}, apertures and smooth_beam"
+        raise InputError(f"{names} need images with a beam. Write FITS cubes, and call run.")
     arrays = {"q": q, "u": u, "noise": noise, "i": i, "i_noise": i_noise}
     source = open_arrays(freq_hz, width_hz, {name: values for name, values in arrays.items() if values is not None})
     if settings.corrects_leakage or settings.ionosphere is not None:

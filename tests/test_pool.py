@@ -13,8 +13,10 @@ from scipy import ndimage, stats
 from signals import component
 
 import rmdl_task
+from rmdl_task.analysis.stages import pool
 from rmdl_task.cli import tools
-from rmdl_task.driver import files, pooling
+from rmdl_task.driver import map_stages
+from rmdl_task.driver.execute import execute
 from rmdl_task.faraday.flags import Flag
 from rmdl_task.faraday.telescopes import MGCLS
 from rmdl_task.imaging.noise.pixel_correlation import PixelCorrelation, measure_pixel_correlation
@@ -138,19 +140,19 @@ def test_apertures_give_fluxes_and_rms(field):
 
 def test_small_blocks_on_two_workers_and_a_resume_give_the_same_maps(field, monkeypatch, caplog):
     keys, whole = field
-    monkeypatch.setattr(pooling, "_SIDES_IN_MARGINS", (1, 2))
-    monkeypatch.setattr("rmdl_task.outputs.pooled_maps._SIDE_PIXELS", 60)
+    monkeypatch.setattr(pool, "_SIDES_IN_MARGINS", (1, 2))
+    monkeypatch.setattr(pool, "_SIDE_PIXELS", 60)
 
-    def interrupted(jobs, *arguments):
-        yield from pooling.pool_blocks(jobs[:3], *arguments)
+    def interrupted(function, jobs, settings):
+        yield from execute(function, jobs[:3], settings)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(files, "pool_blocks", interrupted)
+        patch.setattr(map_stages, "execute", interrupted)
         run(**keys, workers=2)
     with caplog.at_level(logging.INFO):
         resumed = run(**keys, workers=2)
-    left, blocks = map(int, re.findall(r"Pooling neighbours: (\d+) of (\d+)", caplog.text)[-1])
+    left, blocks = map(int, re.findall(r"The pool stage: (\d+) of (\d+)", caplog.text)[-1])
     assert left == blocks - 3 > 3
     for name in (name for name in whole["files"] if name.startswith("pool_")):
         np.testing.assert_allclose(resumed[name], whole[name], 2e-3, 1e-3 * np.nanstd(whole[name]), err_msg=name)

@@ -9,6 +9,7 @@ from importlib.util import resolve_name
 from pathlib import Path
 
 from rmdl_task.analysis import stages
+from rmdl_task.analysis.stages.stage import MapStage, Stage
 from rmdl_task.parset import values
 
 ROOT = Path(__file__).parent.parent
@@ -56,8 +57,9 @@ def test_imports_go_one_way():
 
 
 def test_every_stage_of_the_parset_has_a_class():
-    assert tuple(stages.STAGES) == values.SPECTRUM_STAGES
-    assert all(issubclass(stages.stage_class(name), stages.Stage) for name in values.SPECTRUM_STAGES)
+    assert tuple(stages.STAGES) == values.STAGES
+    for name in values.STAGES:
+        assert issubclass(stages.stage_class(name), MapStage if name in values.MAP_STAGES else Stage)
 
 
 def test_links_in_the_manual_lead_somewhere():

@@ -36,6 +36,5 @@ def add_limits(batch: Batch, response: Response, results: Results) -> None:
         flux, flux_err = found["stokes_i_model"], found["stokes_i_model_err"]
         margin = np.hypot(limit - peak, special.ndtri(CONFIDENCE) * peak * flux_err / flux)
         found["frac_pol_limit"] = np.where(on_host(total.poor), np.nan, (peak + margin) / flux)
-    for name, values in found.items():
-        results.everywhere[name] = results.dense(name)
-        results.everywhere[name][places] = values
+    results.everywhere |= {name: results.dense(name) for name in found.keys() & results.names}
+    results.store(places, found)

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 
 from ..faraday.flags import FLAG_DTYPE, Flag
+from ..faraday.terms import TERMS
 
+_TERM_NAME = f"S{max(map(len, TERMS))}"
 # Those that the maps give for the brightest component.
 COMPONENT_VALUES = tuple(f"{name}{end}" for name in ("rm", "fwhm", "pol_int", "pol_angle") for end in ("", "_err"))
 COMPONENT_DTYPE = np.dtype(
     [("x", "i4"), ("y", "i4"), ("ra", "f8"), ("dec", "f8"), ("rank", "i2")]
     + [(name, "f4") for name in (*COMPONENT_VALUES, "index", "index_err", "curvature")]
-    + [("thin", "i2"), ("slab", "i2"), ("leakage", "i2"), ("term", "S8"), ("sigma", "f4"), ("delta", "f4")]
+    + [("thin", "i2"), ("slab", "i2"), ("leakage", "i2"), ("term", _TERM_NAME), ("sigma", "f4"), ("delta", "f4")]
 )
 Found = Mapping[str, np.ndarray | Tensor]
 
@@ -105,11 +107,16 @@ class Results:
         bits = sum(mask * flag.value for flag, mask in flags.items())
         self.everywhere["flags"][self.detected[detections]] |= on_host(bits).astype(FLAG_DTYPE)  # type: ignore[arg-type]
 
-    def dense(self, name: str, *depths: int) -> np.ndarray:
-        """(spectrum, *depths), with NaN where there is no value."""
+    @property
+    def names(self) -> set[str]:
+        """Of all that has been stored."""
+        return {*self.everywhere, *self.at_detections}
+
+    def dense(self, name: str) -> np.ndarray:
+        """(spectrum, ...), with NaN where there is no value. Raises `KeyError` if none was stored under this name."""
         if name in self.everywhere:
             return self.everywhere[name]
-        values = np.full((len(self.row), *depths), np.nan, np.float32)
-        if name in self.at_detections:
-            values[self.detected] = self.at_detections[name]
+        found = self.at_detections[name]
+        values = np.full((len(self.row), *found.shape[1:]), np.nan, np.float32)
+        values[self.detected] = found
         return values

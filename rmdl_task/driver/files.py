@@ -1,7 +1,7 @@
 """A run from files to files: its source and sink, and the steps between them."""
 
 import logging
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,13 +22,13 @@ from ..outputs.map_sink import MapSink
 from ..outputs.summary import Summary
 from ..outputs.table_sink import TableSink
 from ..parset.options import PRESENTATION_KEYS, Settings
-from ..parset.values import stages
+from ..parset.values import APERTURE_STAGE, map_stages, stages
 from .execute import execute, threads
 from .folder import OutputFolder
 from .identity import content_hash, fingerprint
 from .journal import Journal
+from .map_stages import run_map_stage
 from .plan import Plan, make_plan, trains, with_models
-from .pooling import PoolJob, plan_blocks, pool_blocks
 from .process import process
 
 log = logging.getLogger(__name__)
@@ -58,21 +58,6 @@ def _check_before_work(sink: FileSink, folder: OutputFolder) -> None:
     check_disk_space(folder.path, sink.bytes_needed() - staged, "Writing the products")
 
 
-def _run_pool(settings: Settings, sink: MapSink, folder: OutputFolder, seconds: Timings) -> None:
-    """It reads the maps of the finished tiles, and keeps a journal of its own blocks."""
-    with seconds.of("pool"), threads(1):
-        blocks, workers = plan_blocks(sink.pooling, settings)
-    journal = Journal(folder.journal, blocks, sink, folder.check_inputs)
-    jobs = [PoolJob(sink.pooling, folder.stage, settings.prefix, block) for block in journal.remaining()]
-    log.info("Pooling neighbours: %d of %d tiles to do.", len(jobs), len(blocks))
-    with ExitStack() as stack:
-        stack.callback(journal.sync)
-        for block, record in stack.enter_context(closing(pool_blocks(jobs, settings, workers, seconds))):
-            journal.add(block, record)
-    with seconds.of("pool"), threads(1):
-        sink.add_pooled(zip(blocks, (record["fields"] for record in journal.records()), strict=True), folder.scratch)
-
-
 def _run_tiles(plan: Plan, sink: FileSink, folder: OutputFolder, seconds: Timings) -> Journal:
     models = [content_hash(path) for _, path in sink.delivery.models]
     marks = [*folder.input_stamps, *models, plan.foreground_origin, *(tile.key for tile in plan.tiles), sink.layout()]
@@ -87,9 +72,9 @@ def _run_tiles(plan: Plan, sink: FileSink, folder: OutputFolder, seconds: Timing
             log.info("Resuming: %d of %d tiles are already done.", len(plan.tiles) - len(remaining), len(plan.tiles))
         for tile, record in process(plan, remaining, sink, seconds):
             journal.add(tile, record)
-        if isinstance(sink, MapSink) and "pool" in plan.settings.stages:
+        for name in map_stages(plan.settings.stages):
             journal.sync()
-            _run_pool(plan.settings, sink, folder, seconds)
+            run_map_stage(name, plan.settings, cast(MapSink, sink), folder, seconds)
     return journal
 
 
@@ -102,7 +87,7 @@ def stage_products(settings: Settings, folder: OutputFolder) -> tuple[Delivery, 
     """Does the whole run, or the rest of an interrupted one, and leaves its products ready to be published."""
     seconds = Timings()
     if settings.apertures:
-        settings = replace(settings, stages=stages(" ".join([*settings.stages, "pool"])))
+        settings = replace(settings, stages=stages(" ".join([*settings.stages, APERTURE_STAGE])))
     with seconds.of("planning"):
         source, sink_class = open_source(settings, folder.scratch)
         if settings.corrects_leakage or (isinstance(source, TableSource) and source.leakage_was_removed):

@@ -9,6 +9,7 @@ from pathlib import Path
 from ..errors import InputError
 from ..parset.options import Settings
 from ..parset.render import parset_text
+from ..parset.values import map_stages
 from ..runtime.garbage import importing
 from ..version import VERSION
 from .folder import LOG, PARSET, OutputFolder
@@ -51,8 +52,9 @@ def check_inputs_named(settings: Settings) -> None:
     for key in _IMAGE_ONLY if settings.spectra else ():
         if getattr(settings, key):
             raise InputError(f"{key} applies to images, but the input is spectra. Leave it out.")
-    if (settings.spectra or settings.sources) and (settings.apertures or "pool" in settings.stages):
-        asked = "apertures" if settings.apertures else "The pool stage"
+    on_maps = map_stages(settings.stages)
+    if (settings.spectra or settings.sources) and (settings.apertures or on_maps):
+        asked = "apertures" if settings.apertures else f"The {on_maps[0]} stage"
         raise InputError(
             f"{asked} needs maps, but a run with {'spectra' if settings.spectra else 'sources'} makes none. "
             "Leave one of them out."

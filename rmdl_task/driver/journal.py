@@ -19,7 +19,7 @@ class Keyed(Protocol):
     def key(self) -> str: ...
 
 
-Tile = TypeVar("Tile", bound=Keyed)  # of a source, or a block of the pool stage
+Tile = TypeVar("Tile", bound=Keyed)  # of a source, or a block of a stage on maps
 
 
 class Journal(Generic[Tile]):

@@ -3,18 +3,15 @@
 from pathlib import Path
 
 import numpy as np
-import torch
 from astropy.io import fits
 from astropy.table import Table
 
+from ..analysis.apertures import Photometer
 from ..analysis.corrections import in_rest_frame
-from ..faraday.flags import FLAG_DTYPE, Flag
-from ..faraday.stokes_i import MIN_SNR
-from ..imaging.blocks import Block
+from ..faraday.flags import FLAG_DTYPE
 from ..inputs.cubes.beams import jansky_per_beam
+from ..inputs.cubes.field import Field
 from ..inputs.region_areas import Area
-from .aperture_flux import Photometer
-from .aperture_rm import RegionRMs
 from .headers import ascii_text
 from .products import DEPTH, FLUX
 
@@ -24,40 +21,14 @@ _WITH_ERRORS = {
     **{"stokes_i_index": "", "frac_pol": "", "rm_mean": DEPTH, "rm_scatter": DEPTH},
 }
 _PLAIN = {"ra": "deg", "dec": "deg", "n_beams": "", "rm_coverage": "", "rm_scale": "", "pol_int_limit": FLUX}
-_PASSED_ON = (Flag.FEW_CHANNELS, Flag.POOR_FIT, Flag.BEYOND_RANGE, Flag.AMBIGUOUS_RM, Flag.LEAKAGE, Flag.UNPHYSICAL)
-_NOTABLE_SHARE = 0.1  # of the pixels that have an RM or a flag, from which a flag of theirs is the row's
-_COUNTED_SIDE_PIXELS = 500
-_GUIDING_COVERAGE = 0.05  # with RMs in less of a region, its pixels together say better where the rest lie
 
 
-def _row(photometer: Photometer, area: Area) -> dict[str, float]:
-    pooling, rms = photometer.pooling, RegionRMs.of(photometer, area)
-    field, observation, box = pooling.field, pooling.field.observation, Block(*pooling.field.box)
-    if not rms.pixels or not (bounds := area.bounds(box)):
-        return {
-            "n_pixels": 0,
-            "n_beams": 0,
-            "flags": Flag.NO_DATA | Flag.EDGE * (area.shape is None or area.leaves(box)),
-        }
-    where = field.grid.position(*(rms.centre[::-1] / rms.pixels))
-    row = {"ra": where.ra.deg, "dec": where.dec.deg, "n_pixels": rms.pixels, **rms.columns(pooling.ladder.threshold)}
-    row["n_beams"] = rms.pixels / pooling.ladder.lattice.beam_area_pixels
-    guided = row["rm_coverage"] > _GUIDING_COVERAGE
-    row |= photometer.means(area, float(np.median(rms.sample["pool_rm"])) if guided else None)
-
-    notable = _NOTABLE_SHARE * max(rms.telling, _GUIDING_COVERAGE * rms.pixels)
-    flags: int = sum(flag for flag in _PASSED_ON if rms.flags[flag] > notable)
-    flags |= Flag.AMBIGUOUS_RM * ("rm_mean" in row and rms.marginal(pooling.ladder.threshold))
-    drawn = sum(int(area.covers(part).sum()) for part in bounds.split(_COUNTED_SIDE_PIXELS))
-    flags |= Flag.EDGE * (area.leaves(box) or rms.pixels < drawn)
-    if "stokes_i_mean" in row and row["stokes_i_mean"] > MIN_SNR * row["stokes_i_mean_err"]:
-        row["frac_pol"] = row["pol_int_mean"] / row["stokes_i_mean"]
-        row["frac_pol_err"] = (
-            np.hypot(row["pol_int_mean_err"], row["frac_pol"] * row["stokes_i_mean_err"]) / row["stokes_i_mean"]
-        )
-        flags |= Flag.UNPHYSICAL * bool(row["frac_pol"] > 1 + 2 * row["frac_pol_err"])
-    elif field.total_excess is not None:
-        flags |= Flag.FAINT_STOKES_I
+def _on_the_sky(row: dict[str, float], field: Field) -> dict[str, float]:
+    """With the region's position, and its flux densities if the images state what those need."""
+    if not row["n_pixels"]:
+        return row
+    observation, where = field.observation, field.grid.position(*np.array([row["x"], row["y"]]))
+    row = row | {"ra": where.ra.deg, "dec": where.dec.deg}
     if observation.unit and observation.beam is not None and field.grid.on_sky:
         factor = (
             row["n_beams"]
@@ -65,17 +36,16 @@ def _row(photometer: Photometer, area: Area) -> dict[str, float]:
         )
         for mean, flux in (("pol_int_mean", "pol_flux"), ("stokes_i_mean", "stokes_i_flux")):
             row |= {flux + end: factor * row[mean + end] for end in ("", "_err") if mean in row}
-    return row | {"flags": flags}
+    return row
 
 
-@torch.inference_mode()
-def measure_apertures(photometer: Photometer, areas: list[Area]) -> Table:
+def aperture_table(photometer: Photometer, field: Field, areas: list[Area]) -> Table:
     """A row for each region, with NaN for what cannot be measured."""
-    rows, unit = [_row(photometer, area) for area in areas], photometer.pooling.field.observation.unit
+    rows, unit = [_on_the_sky(photometer.measure(area), field) for area in areas], field.observation.unit
     measured = _WITH_ERRORS | dict.fromkeys(("galactic_rm", "rm_residual") * ("galactic_rm" in photometer.maps), DEPTH)
     units = _PLAIN | {name + end: own for name, own in measured.items() for end in ("", "_err")}
     columns = {name: np.array([row.get(name, np.nan) for row in rows], float) for name in units}
-    at_rest = in_rest_frame(columns, photometer.pooling.setup.redshift, ("rm_residual", "rm_scatter"))
+    at_rest = in_rest_frame(columns, photometer.setup.redshift, ("rm_residual", "rm_scatter"))
     whole = {
         name: np.array([row[name] for row in rows], kind)
         for name, kind in (("flags", FLAG_DTYPE), ("n_pixels", np.int64))

@@ -69,7 +69,7 @@ def product_header(
         header.update(
             CTYPE3="FDEP", CUNIT3="rad/m2", CRPIX3=shape[0] // 2 + 1.0, CRVAL3=0.0, CDELT3=float(phi_step_radm2)
         )
-    if product.name in ("flags", "pool_flags"):
+    if product.has_standard_bits:
         for flag, meaning in MEANINGS.items():  # a keyword has at most 8 characters
             header[f"{'FLAG' if flag.value < 10_000 else 'FLG'}{flag.value}"] = flag.name, meaning
     if product.name == "cnn_class":

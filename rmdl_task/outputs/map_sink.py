@@ -2,14 +2,15 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable
 from functools import cached_property, partial
-from pathlib import Path
 
 import numpy as np
 from astropy.io import fits
 
+from ..analysis.apertures import Photometer
 from ..analysis.results import Results, Timings
+from ..analysis.stages import stage_class
+from ..analysis.stages.stage import MapStage
 from ..faraday.flags import Flag
 from ..imaging.blocks import Block
 from ..imaging.islands import catalogue_threshold, island_peaks
@@ -18,15 +19,14 @@ from ..inputs.files import find_files
 from ..inputs.ionosphere import method_in_history
 from ..inputs.positions import pixel_of, read_positions
 from ..inputs.region_areas import Area, read_areas
+from ..parset.values import map_stages
 from ..runtime.garbage import importing
-from .aperture_flux import Photometer
-from .apertures import measure_apertures, write_apertures
+from .apertures import aperture_table, write_apertures
 from .file_sink import DEFAULT_SPECTRA, Delivery, FileSink, Records
 from .fits_writer import ImageFile
 from .headers import field_header, product_header
 from .maps import Maps
-from .pooled_maps import Pooling, pooled_maps
-from .products import Product
+from .products import Product, check_declared
 from .sink import Record
 from .summary import Summary, band_text, count_flags, covariance_facts
 from .vectors import field_vectors, write_regions
@@ -41,6 +41,7 @@ class MapSink(FileSink):
         self.field, self.delivery = source.field, delivery
         self.positions = read_positions(delivery.settings.positions) if delivery.settings.positions else None
         self.files: dict[str, ImageFile] = {}
+        self._map_stages: dict[str, MapStage] = {}
         self._depths = len(delivery.setups[0].depths_radm2)
 
     def _planes(self, product: Product) -> tuple[int, ...]:
@@ -55,7 +56,7 @@ class MapSink(FileSink):
     def check(self) -> None:
         for position in self.delivery.positions:
             pixel_of(position, self.field.grid)
-        if self.delivery.settings.apertures and not any(area.bounds(Block(*self.field.box)) for area in self._areas):
+        if self.delivery.settings.apertures and not any(area.bounds(self.field.box) for area in self._areas):
             log.warning("Warning: no region of apertures = %s lies on the image.", self.delivery.settings.apertures)
 
     @cached_property
@@ -92,20 +93,23 @@ class MapSink(FileSink):
         return whole
 
     def add(self, tile: CubeTile, results: Results) -> Record:  # type: ignore[override]
+        check_declared(results.names)
         for product in self.delivery.products:
-            if "pool" not in product.needs:
-                self.files[product.name].write(tile.ys, tile.xs, results.dense(product.name, *self._planes(product)).T)
+            if not map_stages(product.needs):
+                self.files[product.name].write(tile.ys, tile.xs, product.values(results, self._depths).T)
         return results.tables
 
-    @cached_property
-    def pooling(self) -> Pooling:
-        return Pooling.of(self.field, self.delivery.setups[0])
+    def map_stage(self, name: str) -> MapStage:
+        """That stage on this sink's field. It is made once, since it may measure the images."""
+        if name not in self._map_stages:
+            self._map_stages[name] = stage_class(name)(self.delivery.setups[0], self.field)
+        return self._map_stages[name]
 
-    def add_pooled(self, blocks: Iterable[tuple[Block, np.ndarray]], scratch: Path) -> None:
-        """Writes the pool stage's maps, once all tiles and all its blocks of cells are done."""
-        for pixels, found in pooled_maps(self.pooling, blocks, self._maps, scratch):
-            for name in found.keys() & self.files.keys():
-                self.files[name].write(*pixels, found[name])
+    def add_maps(self, pixels: Block, products: dict[str, np.ndarray]) -> None:
+        """Writes those of a map stage's (y, x) products that this run makes."""
+        check_declared(products)
+        for name in products.keys() & self.files.keys():
+            self.files[name].write(*pixels, products[name])
 
     def sync(self) -> None:
         for file in self.files.values():
@@ -116,7 +120,7 @@ class MapSink(FileSink):
             file.close()
 
     @cached_property
-    def _maps(self) -> Maps:
+    def maps(self) -> Maps:
         return Maps(self.delivery.folder, self.delivery.settings.prefix)
 
     @cached_property
@@ -124,7 +128,7 @@ class MapSink(FileSink):
         if (stated := self.delivery.settings.catalogue_threshold) is not None:
             return stated
         setup, observation = self.delivery.setups[0], self.field.observation
-        valid = sum(int(np.isfinite(self._maps.read("snr", ys)).sum()) for ys in self._maps.strips())
+        valid = sum(int(np.isfinite(self.maps.read("snr", ys)).sum()) for ys in self.maps.strips())
         beam = observation.beam if observation.grid.on_sky else None
         area = None if beam is None else float(beam[0] * beam[1]) / observation.grid.pixel_deg**2
         return max(setup.secure_threshold, catalogue_threshold(setup.band, setup.phi_max_radm2, valid, area))
@@ -133,13 +137,13 @@ class MapSink(FileSink):
     def _island_peaks(self) -> tuple[np.ndarray, np.ndarray]:
         setup, lowest = self.delivery.setups[0], self._catalogue_threshold
         # With a threshold set low, islands would merge into one.
-        strips = (self._maps.read("snr", ys) for ys in self._maps.strips())
+        strips = (self.maps.read("snr", ys) for ys in self.maps.strips())
         y, x = island_peaks(strips, min(setup.secure_threshold, max(lowest, setup.threshold)))
-        listed = self._maps.at("snr", y, x) >= lowest
+        listed = self.maps.at("snr", y, x) >= lowest
         return y[listed], x[listed]
 
     def _summary(self, seconds: Timings) -> Summary:
-        field, maps, setup, flags = self.field, self._maps, self.delivery.setups[0], Counter[Flag]()
+        field, maps, setup, flags = self.field, self.maps, self.delivery.setups[0], Counter[Flag]()
         detected = valid = 0
         for ys in maps.strips():
             snr = maps.read("snr", ys)
@@ -156,14 +160,8 @@ class MapSink(FileSink):
             **covariance_facts([field.band]),
             "Detected": f"{detected} of {valid} pixels at S/N {setup.threshold:g} or more",
         }
-        if "pool_rm" in maps:
-            scales = (maps.read("pool_scale", ys) for ys in maps.strips())
-            given, pooled = sum(np.array([(scale > 0).sum(), (scale > 1).sum()]) for scale in scales)  # type: ignore[misc]
-            lattice, detected = self.pooling.ladder.lattice, max(detected, int(given))
-            facts["Pooled"] = (
-                f"{given} pixels have an RM, {pooled} of them from their neighbours; the noise is correlated over "
-                f"{lattice.noise_beams:.2f} beams"
-            )
+        for lines, measured in (stage.summary(maps) for stage in self._map_stages.values()):
+            facts, detected = facts | lines, max(detected, measured)
         if self.delivery.settings.catalogue and self.delivery.has_rms and not self.positions:
             facts["Islands"] = f"{len(self._island_peaks[0])} that reach S/N {self._catalogue_threshold:g}"
         return Summary(facts, flags, seconds, detected)
@@ -192,7 +190,7 @@ class MapSink(FileSink):
         columns.update(ionosphere=removed.method if removed else method_in_history(observation.ionosphere_history))
         if observation.beam is not None:
             columns.update(zip(("beam_maj", "beam_min", "beam_pa"), observation.beam, strict=True), reffreq_beam=0.0)
-        value = partial(self._maps.at, y=y, x=x)
+        value = partial(self.maps.at, y=y, x=x)
         entries = Entries(names, where, x, y, value, columns, observation.unit, grid.north_deg(where))
         write_catalogues(self.delivery, entries, (record["components"] for record in records()))
 
@@ -203,7 +201,7 @@ class MapSink(FileSink):
             from .figures.measurement import draw_measurement
             from .figures.saving import Gallery
 
-        field, maps, settings, setup = self.field, self._maps, self.delivery.settings, self.delivery.setups[0]
+        field, maps, settings, setup = self.field, self.maps, self.delivery.settings, self.delivery.setups[0]
         observation, gallery = field.observation, Gallery(self.delivery.folder, settings.prefix)
         with gallery.attempt("band"):
             noise, dropped = field.noise.channel, observation.dropped
@@ -231,7 +229,7 @@ class MapSink(FileSink):
         )
         summary = self._summary(seconds)
         if delivery.settings.apertures:
-            summary.regions = measure_apertures(Photometer(self.pooling, self._maps), self._areas)
+            summary.regions = aperture_table(Photometer(self._map_stages, self.maps), field, self._areas)
             primary = fits.Header({**cards, "REFFREQ": field.band.reference_hz}) + delivery.history
             write_apertures(delivery.path("apertures.fits"), summary.regions, primary)
             empty = np.count_nonzero(summary.regions["n_pixels"] == 0)
@@ -239,7 +237,7 @@ class MapSink(FileSink):
         if delivery.has_rms and not field.grid.on_sky:
             log.info("The images have no sky WCS, so there is no catalogue and there are no region files.")
         elif delivery.has_rms:
-            vectors = field_vectors(self._maps, max(1, round(field.observation.beam_pixels)))
+            vectors = field_vectors(self.maps, max(1, round(field.observation.beam_pixels)))
             write_regions(vectors, delivery.path("b_vectors.reg"), delivery.path("b_vectors.crtf"))
             if delivery.settings.catalogue:
                 self._write_catalogue(records)

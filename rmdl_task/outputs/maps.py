@@ -9,13 +9,15 @@ from astropy.wcs import WCS
 from ..inputs.cubes.disk_array import DiskArray
 from ..inputs.cubes.sky import SkyGrid
 from .fits_writer import stored_dtype
-from .products import PRODUCTS
+from .products import PRODUCTS, check_declared
 
 _STRIP_PIXELS = 2**21
 _CLASSES = ("cnn_class", "qufit_model")  # which have no mean
 
 
 class Maps:
+    """A name that is no product's raises `KeyError`."""
+
     def __init__(self, folder: Path, prefix: str, box: tuple[slice, slice] | None = None) -> None:
         """With `box`, just these rows and columns, from which all pixels are then counted."""
         self.folder, self.prefix = folder, prefix
@@ -26,6 +28,7 @@ class Maps:
         self._arrays: dict[str, DiskArray] = {}
 
     def _path(self, name: str) -> Path:
+        check_declared([name])
         return self.folder / f"{self.prefix}{name}.fits"
 
     def __contains__(self, name: str) -> bool:

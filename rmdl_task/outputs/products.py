@@ -1,11 +1,12 @@
 """The one table of products. It drives the writer, the disk estimate and the manual."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..analysis.corrections import IN_REST_FRAME
-from ..analysis.results import COMPONENT_VALUES
+from ..analysis.results import COMPONENT_VALUES, Results
 from ..faraday.flags import FLAG_DTYPE
 from ..parset.options import Settings
 
@@ -21,6 +22,7 @@ class Product:
     needs: tuple[str, ...] = ()  # stages, and "stokes_i", "galactic", "cubes" or "redshift"
     axis: str = ""  # of a cube: "depth", or "lag" for the RMSF's doubled one
     is_flags: bool = False
+    has_standard_bits: bool = False  # those of `Flag`
 
     @property
     def dtype(self) -> np.dtype:
@@ -32,6 +34,12 @@ class Product:
 
     def planes(self, depths: int) -> tuple[int, ...]:
         return {"": (), "depth": (depths,), "lag": (2 * depths + 1,)}[self.axis]
+
+    def values(self, results: Results, depths: int) -> np.ndarray:
+        """(spectrum, *planes). It is all blank for a batch in which its stage found nothing to measure."""
+        if self.name in results.names:
+            return results.dense(self.name)
+        return np.full((len(results.row), *self.planes(depths)), np.nan, np.float32)
 
     def bytes_each(self, depths: int) -> int:
         """For one pixel or spectrum."""
@@ -55,7 +63,7 @@ PRODUCTS = {
     for product in [
         Product("snr", "", "S/N of the best thin component anywhere in the range"),
         Product("noise", FLUX, "Noise of Q or U over the whole band"),
-        Product("flags", "", "Warnings, a bit each", is_flags=True),
+        Product("flags", "", "Warnings, a bit each", is_flags=True, has_standard_bits=True),
         Product("stokes_i_mean", FLUX, "Weighted mean of Stokes I over the band", ("stokes_i",)),
         Product("outlier_freq", "Hz", "Frequency of the worst channel that was rejected as a spike"),
         Product("leakage_frac", "", "Share of Stokes I in a term that is, or could be, leakage", ("stokes_i",)),
@@ -103,7 +111,14 @@ PRODUCTS = {
         *_with_error("pool_frac_pol", "", "Its polarised fraction", "pool", "stokes_i"),
         Product("pool_snr", "", "Its significance, as the S/N of a single spectrum", ("pool",)),
         Product("pool_scale", "", "The resolution reached, in beams; 1 where the pixel stands alone", ("pool",)),
-        Product("pool_flags", "", "The bits of flags, for the pooled values", ("pool",), is_flags=True),
+        Product(
+            "pool_flags",
+            "",
+            "The bits of flags, for the pooled values",
+            ("pool",),
+            is_flags=True,
+            has_standard_bits=True,
+        ),
         *_with_error("galactic_rm", DEPTH, "Galactic foreground RM", "galactic"),
         *_with_error("unet_rm_residual", DEPTH, "unet_rm less the foreground", "unet", "galactic"),
         *_with_error("rmclean_rm_residual", DEPTH, "phiPeakPIfit_rm2 less the foreground", "rmclean", "galactic"),
@@ -137,6 +152,12 @@ EXTRA_PRODUCTS = {
     ]
 }
 _COMPONENT_UNITS = {"ra": "deg", "dec": "deg", "sigma": DEPTH, "delta": DEPTH}
+
+
+def check_declared(names: Iterable[str]) -> None:
+    """Raises `KeyError` for a name that is no product's, which would otherwise pass for a blank one."""
+    if unknown := [name for name in names if name not in PRODUCTS and name not in EXTRA_PRODUCTS]:
+        raise KeyError(f"{', '.join(sorted(unknown))}: not declared in outputs/products.py")
 
 
 def planned_products(

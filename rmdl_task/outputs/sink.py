@@ -9,7 +9,7 @@ import numpy as np
 from ..analysis.results import Results
 from ..analysis.setup import Setup
 from ..inputs.source import Tile
-from .products import Product
+from .products import Product, check_declared
 
 # What a sink needs back of a finished tile at the end. A run that writes files keeps these on disk, to resume from.
 Record = dict[str, np.ndarray]
@@ -35,7 +35,8 @@ class RowSink(Sink):
 
     def add(self, tile: Tile, results: Results) -> Record:
         depths = len(self.setups[tile.band_number].depths_radm2)
-        values = {product.name: results.dense(product.name, *product.planes(depths)) for product in self.products}
+        check_declared(results.names)
+        values = {product.name: product.values(results, depths) for product in self.products}
         return values | {"row": results.row} | results.tables
 
     @staticmethod

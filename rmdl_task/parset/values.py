@@ -10,7 +10,9 @@ _ITEM = re.compile(r"""\s*("[^"]*"|'[^']*'|[^,]+)""")
 _BYTES = {"k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 DEFAULT_STAGES = ("synthesis", "rmclean", "unet", "cnn")
 SPECTRUM_STAGES = (*DEFAULT_STAGES, "qufit")  # these see one spectrum at a time
-STAGES = (*SPECTRUM_STAGES, "pool")
+MAP_STAGES = ("pool",)  # these need neighbours, and so images
+STAGES = (*SPECTRUM_STAGES, *MAP_STAGES)
+APERTURE_STAGE = "pool"  # whose maps `apertures` measures
 _IMPLIED_STAGES = {"rmclean": "synthesis", "pool": "unet"}
 _ARCSEC = {
     "": 1.0,
@@ -104,6 +106,10 @@ def stages(text: str) -> tuple[str, ...]:
     if not asked or asked - set(STAGES):
         raise ValueError(f"one or more of {', '.join(STAGES)}")
     return tuple(stage for stage in STAGES if stage in asked or stage in map(_IMPLIED_STAGES.get, asked))
+
+
+def map_stages(names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if name in MAP_STAGES]
 
 
 def beam(text: str) -> tuple[float, float, float]:

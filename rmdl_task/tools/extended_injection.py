@@ -12,6 +12,7 @@ from astropy.table import Table
 
 from ..analysis.batch import Batch
 from ..analysis.corrections import calibrated
+from ..analysis.stages.pool import PoolStage
 from ..driver.execute import prepared
 from ..driver.files import stage_maps
 from ..driver.folder import OutputFolder
@@ -24,7 +25,6 @@ from ..inputs.cubes.source import CubeSource
 from ..outputs.figures.injection import draw_extended_injection
 from ..outputs.figures.saving import Gallery
 from ..outputs.maps import Maps
-from ..outputs.pooled_maps import Pooling
 from ..parset.options import Settings
 from .extended_report import SNRS, extended_report, score_patch
 from .finished import reopened
@@ -72,14 +72,15 @@ def _free_sites(snr: np.ndarray, secure: np.ndarray, side: tuple[int, int]) -> l
     return found
 
 
-def _windows(plan: Plan, maps: Maps, pooling: Pooling) -> Iterator[tuple[Field, dict[str, np.ndarray], list[Block]]]:
+def _windows(plan: Plan, maps: Maps, stage: PoolStage) -> Iterator[tuple[Field, dict[str, np.ndarray], list[Block]]]:
     """Parts of the field that have free sites, the emptiest first, each with its maps before any injection."""
-    beam, secure_snr = pooling.ladder.lattice.beam_pixels, pooling.ladder.threshold + SECURE_SNR_MARGIN
+    whole = cast(Field, stage.images)
+    beam, secure_snr = stage.lattice.beam_pixels, stage.pooler.threshold + SECURE_SNR_MARGIN
     side = (round(_SITE_BEAMS * beam[0]), round(_SITE_BEAMS * beam[1]))
     blocks = blocks_of(maps.shape, max(2 * max(side), min(_WINDOW_PIXELS, round(_WINDOW_BEAMS * max(beam)))))
     room = [len(_free_sites(snr, snr > secure_snr, side)) for snr in (maps.read("snr", *block) for block in blocks)]
     for place in np.argsort(room, kind="stable")[::-1][: np.count_nonzero(room)]:
-        field = replace(pooling.field, box=blocks[place].placed_in(Block(*pooling.field.box)))
+        field = replace(whole, box=blocks[place].placed_in(whole.box))
         before = _maps_of(plan, field)
         if sites := _free_sites(before["snr"], before["pool_snr"] > secure_snr, side):
             yield field, before, sites
@@ -88,9 +89,9 @@ def _windows(plan: Plan, maps: Maps, pooling: Pooling) -> Iterator[tuple[Field, 
 def _patches(plan: Plan, maps: Maps, count: int, rm_rms_radm2: float) -> Iterator[dict[str, float]]:
     """The scores of `count` patches. A small field takes them in several rounds, on the same noise."""
     (setup,), rng, done = plan.setups, np.random.default_rng(plan.settings.seed), 0
-    pooling = Pooling.of(cast(CubeSource, plan.source).field, setup)
-    beam, reach = pooling.ladder.lattice.beam_pixels, _RM_REACH * setup.phi_max_radm2
-    for field, before, sites in cycle(_windows(plan, maps, pooling)):
+    stage = PoolStage(setup, cast(CubeSource, plan.source).field)
+    beam, reach = stage.lattice.beam_pixels, _RM_REACH * setup.phi_max_radm2
+    for field, before, sites in cycle(_windows(plan, maps, stage)):
         shape = field.grid.shape
         rm, snr, placed = rm_rms_radm2 * turbulence(rng, shape, beam), np.zeros(shape), []
         for number, place in enumerate(rng.permutation(len(sites))[: count - done], done):

@@ -1,8 +1,7 @@
-"""The stages. Each is one file in this folder, and one entry in `STAGES`."""
+"""The stages, on spectra and on maps. Each is one file in this folder, and one entry in `STAGES`."""
 
 from importlib import import_module
-
-from .stage import Stage
+from typing import Any
 
 # A stage's module is imported only when it runs, because RM-Tools alone takes a second.
 STAGES = {
@@ -11,8 +10,10 @@ STAGES = {
     "unet": "UNetStage",
     "cnn": "ClassifierStage",
     "qufit": "QUFitStage",
+    "pool": "PoolStage",
 }
 
 
-def stage_class(name: str) -> type[Stage]:
+def stage_class(name: str) -> type[Any]:
+    """A `Stage` or a `MapStage`."""
     return getattr(import_module(f"{__name__}.{name}"), STAGES[name])

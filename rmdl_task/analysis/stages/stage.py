@@ -1,13 +1,17 @@
-"""What every stage is."""
+"""What every stage is: one on spectra, or one on maps."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
+import numpy as np
+
 from ...faraday.fitting.instrument import Instrument
+from ...imaging.blocks import Block
 from ...networks.device import in_batches
 from ..batch import Batch
 from ..detection import Detections
+from ..images import Images, ProductMaps
 from ..results import Results
 from ..setup import Setup
 
@@ -15,12 +19,48 @@ Result = TypeVar("Result")
 
 
 class Stage(ABC):
+    """It sees one spectrum at a time, so any source can feed it."""
+
     def __init__(self, setup: Setup, instrument: Instrument) -> None:
         self.setup, self.instrument = setup, instrument
 
     @abstractmethod
     def run(self, batch: Batch, detections: list[Detections], results: Results) -> None:
         """Adds its products and flags to `results`, which holds those of detection and of the stages before it."""
+
+
+class MapStage(ABC):
+    """It needs each pixel's neighbours, so it runs on images once the stages on spectra have made their maps.
+
+    Workers `measure` blocks of an array of its own, which the driver keeps on disk and can resume. The main process
+    then makes the `products` from that array. The stage travels to the workers.
+    """
+
+    def __init__(self, setup: Setup, images: Images) -> None:
+        self.setup, self.images = setup, images
+
+    @property
+    @abstractmethod
+    def shape(self) -> tuple[int, int, int]:
+        """That of its array: (plane, y, x), on any grid."""
+
+    @abstractmethod
+    def plan(self, memory_bytes: float, workers: int) -> tuple[list[Block], int]:
+        """Blocks that cover its array, and how many of these workers can be busy at once within this memory."""
+
+    @abstractmethod
+    def measure(self, block: Block, maps: ProductMaps) -> np.ndarray:
+        """That block of its array, as float32 (plane, y, x)."""
+
+    @abstractmethod
+    def products(
+        self, measured: Callable[[Block], np.ndarray], maps: ProductMaps
+    ) -> Iterator[tuple[Block, dict[str, np.ndarray]]]:
+        """Yields blocks of pixels with their products by name. `measured` reads any block of its array."""
+
+    def summary(self, maps: ProductMaps) -> tuple[dict[str, str], int]:
+        """Its lines in the run's summary, by title; and how many pixels it has given a value."""
+        return {}, 0
 
 
 def on_each(work: Callable[[Detections], Result], detections: list[Detections]) -> Iterator[Result]:

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy import fft
+from scipy import fft, signal
 
 from ...faraday.band import FWHM_PER_SIGMA, Band, depth_axis_radm2
 from ...faraday.response import Response
 from ...faraday.synthesis import RMSynthesis
+from ..blocks import Block
 
 _STEPS_PER_RESOLUTION = 3
 _REMOVED_OFFSETS = (-0.5, 0.0, 0.5)  # resolutions: these span a component whose RM changes across the patch
@@ -50,6 +51,10 @@ class PixelCorrelation:
         k = np.stack(np.meshgrid(*[2 * np.pi * fft.fftfreq(size)] * 2), -1)
         spectrum = np.abs(fft.fft2(self.by_lag, (size, size)))
         return float((spectrum * np.exp(-np.einsum("...i,ij,...j", k, kernel_covariance_pixels2, k))).mean())
+
+    def variance_of_sum(self, errors: np.ndarray, inner: Block) -> float:
+        """The share of the `inner` pixels in the variance of a sum over a map whose terms have these (y, x) errors."""
+        return float((errors * signal.fftconvolve(errors, self.by_lag, "same"))[inner].sum())
 
 
 def _residual(values: np.ndarray, synthesis: RMSynthesis) -> np.ndarray:

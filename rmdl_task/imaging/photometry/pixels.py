@@ -18,12 +18,15 @@ _MOST_PULL = 3.0  # S/N: a brighter neighbour counts no more than this in the ri
 
 
 def thin_amplitudes(spectra: Spectra, depth: torch.Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """(pixel): complex P at lambda0^2 of a thin source at each pixel's `depth`, without any spikes; its rms; and the
-    variance that the rest of the spectrum shows, over the stated one.
+    """Fits a thin source to each spectrum at its `depth` (pixel), in resolutions, leaving out any spikes.
+
+    Returns:
+        (pixel): its complex P at lambda0^2 and the rms of that, in the flux unit; and the variance that the rest of the
+        spectrum shows, over the stated one.
     """
     voxel_power = spectra.data.square().sum(0)
-    price = outlier_chi2(len(voxel_power)) * typical_variance(voxel_power, spectra.weight != 0)
-    spectra = spectra.without_channels(voxel_power > price).with_artefact()
+    chi2_threshold = outlier_chi2(len(voxel_power)) * typical_variance(voxel_power, spectra.weight != 0)
+    spectra = spectra.without_channels(voxel_power > chi2_threshold).with_artefact()
     shape = without_common(spectra.response.template(depth, spectra.weight), spectra.common)
     size, product = power(shape), torch.complex(*inner(shape, spectra.data))
     inflation = spectra.response.depth_variance(depth)
@@ -39,7 +42,7 @@ def ring_reach(correlation: PixelCorrelation) -> int:
 def unbiased_intensity(
     amplitude: np.ndarray, noise: np.ndarray, has_rm: np.ndarray, correlation: PixelCorrelation
 ) -> np.ndarray:
-    """(y, x), from maps of `thin_amplitudes`.
+    """Estimates the polarised intensity (y, x) from maps of `thin_amplitudes`, in their unit.
 
     Where an RM was found there is a signal, and the modulus less its bias measures it whatever the angle does.
     Elsewhere it is the part of P along the angle of a ring of neighbours, whose noise is not the pixel's own. That is 0

@@ -8,44 +8,15 @@ import torch
 from scipy import ndimage
 from torch import Tensor
 
-from ...faraday.band import TYPICAL_INDEX
-from ...faraday.batched import without_common
 from ...faraday.noise.outliers import outlier_chi2, typical_variance
 from ...faraday.response import Response
-from ...faraday.search import LEAST_SHARE_LEFT
 from ...faraday.spectra import Spectra
+from ...faraday.synthesis import RMSynthesis, prepare_common
+from ..weights import inverse_variance, stokes_i_sums, weighted
 from .lattice import Lattice
 
 _PIECE_VOXELS = 2**17  # whitened at once, so that the block is held only once
 _SPIKE_CELLS = 9  # a spike's channel is dropped in the cells round it too, which hold its wings
-
-
-def thin_templates(response: Response, depths: np.ndarray) -> np.ndarray:
-    """(2, channel, depth): what the channels see of a thin source that is 1 at lambda0^2."""
-    return response.template(torch.tensor(depths, dtype=torch.float32), torch.ones(1, 1)).numpy()
-
-
-def inverse_variance(values: np.ndarray, sigma: np.ndarray) -> np.ndarray:
-    """0 where the values or their rms are not finite."""
-    with np.errstate(all="ignore"):
-        return torch.from_numpy(1 / np.square(sigma) + 0 * values).nan_to_num_(0.0, 0.0, 0.0).numpy()
-
-
-def weighted(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """The product, with 0 for flags."""
-    with np.errstate(invalid="ignore"):
-        return torch.from_numpy(values * weight).nan_to_num_(0.0, 0.0, 0.0).numpy()
-
-
-def stokes_i_sums(response: Response, total: np.ndarray, sigma_i: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """(3, ...) from (channel, ...): the first over the second is Stokes I at lambda0^2, and the third over the
-    second squared is its variance. It has the weights and the template of Q and U, so that their bias cancels in P / I.
-    """
-    shape = (TYPICAL_INDEX * response.log_freq[:, 0]).exp().numpy()
-    weight = weight * np.isfinite(total + sigma_i)
-    parts = (weighted(total, weight), weight, np.square(weighted(sigma_i, weight)))
-    gains = (shape, shape**2, shape**2 * float(response.variance_at_zero))
-    return np.stack([np.tensordot(gain, part, 1) for gain, part in zip(gains, parts, strict=True)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +39,11 @@ class CellSums:
     def add(
         self, rows: slice, response: Response, q: np.ndarray, u: np.ndarray, sigma: np.ndarray, stokes_i: tuple = ()
     ) -> None:
-        """The (channel, y, x) pixels of these rows of cells, with NaN in `sigma` for those that do not count."""
+        """Sums the pixels of these `rows` of cells.
+
+        Q, U and their rms `sigma` are (channel, y, x) in one flux unit, with NaN in `sigma` for the pixels that do not
+        count. `stokes_i` is Stokes I and its rms, shaped alike, if there is any.
+        """
         weight = inverse_variance(q + u, sigma)
         self.weight[:, rows] = self.lattice.binned(weight)
         for sums, values in zip(self.polarisation, (q, u), strict=True):
@@ -86,14 +61,14 @@ def _drop_spikes(sums: CellSums, variance: np.ndarray) -> np.ndarray:
     """Takes single channels that stand far above the others out of `sums`. Returns the cells that lost one."""
     channels = len(sums.weight)
     values, weight = sums.polarisation.reshape(2, channels, -1), sums.weight.reshape(channels, -1)
-    price, scale = outlier_chi2(channels * _SPIKE_CELLS), (sums.count / variance).ravel()
+    chi2_threshold, gain = outlier_chi2(channels * _SPIKE_CELLS), (sums.count / variance).ravel()
     spikes: np.ndarray = np.zeros(weight.shape, bool)
     for piece in _pieces(sums):
-        power = np.square(values[..., piece]).sum(0) * scale[piece] / weight[:, piece].clip(1e-30)
-        suspects = np.flatnonzero(power.max(0) > price)
+        power = np.square(values[..., piece]).sum(0) * gain[piece] / weight[:, piece].clip(1e-30)
+        suspects = np.flatnonzero(power.max(0) > chi2_threshold)
         power = power[:, suspects]
         typical = typical_variance(torch.from_numpy(power), torch.from_numpy(power > 0)).numpy()
-        spikes[:, piece.start + suspects] = power > price * typical
+        spikes[:, piece.start + suspects] = power > chi2_threshold * typical
     spikes = spikes.reshape(sums.weight.shape)
     for channel in np.flatnonzero(spikes.any((1, 2))):
         spikes[channel] = ndimage.maximum_filter(spikes[channel], 3)
@@ -111,9 +86,9 @@ class Cells:
     channels: np.ndarray
     had_spike: np.ndarray
     total_power: dict[float, np.ndarray]  # summed over the channels, by the FWHM of the smoothing before it
-    weighted: np.ndarray  # (2 x channel, cell)
+    weighted: np.ndarray  # (2, channel, cell)
     weight_sq: np.ndarray  # (channel, cell)
-    common: np.ndarray | None  # (2 x channel, cell): the artefact, scaled for `faraday_spectra`
+    common: np.ndarray | None  # the artefact of each cell, as `prepare_common` leaves it
 
     @classmethod
     def of(cls, sums: CellSums, response: Response, smoothings: tuple[float, ...]) -> "Cells":
@@ -121,7 +96,7 @@ class Cells:
         lattice, count, channels = sums.lattice, sums.count, len(sums.weight)
         had_spike = _drop_spikes(sums, lattice.variance(count, 0).clip(1e-6))
         data, weight = sums.polarisation.reshape(2, channels, -1), sums.weight.reshape(channels, -1)
-        common = np.zeros_like(data) if response.covariance.artefact else None
+        common: np.ndarray | None = None
         noise, root_count = np.zeros(count.size, np.float32), np.sqrt(count).ravel()
         for piece in _pieces(sums):
             own = torch.from_numpy(weight[:, piece])
@@ -129,55 +104,31 @@ class Cells:
             spectra = Spectra.whiten(response, q, u, own.rsqrt()).with_artefact()
             data[..., piece], weight[:, piece] = spectra.data.numpy() * root_count[piece], spectra.weight.numpy()
             noise[piece] = spectra.noise.nan_to_num(0.0, 0.0).numpy() * root_count[piece]
-            if common is not None and spectra.common is not None:
+            if spectra.common is not None:
+                common = np.empty((*spectra.common.shape[:-1], count.size), np.float32) if common is None else common
                 common[..., piece] = spectra.common.numpy()
         total_power = {beams: np.zeros_like(count) for beams in smoothings}
         for planes in np.array_split(data.reshape(-1, *count.shape), 1 + data.size // (4 * _PIECE_VOXELS)):
             for beams, power in total_power.items():
                 for plane in lattice.smoothed(planes, beams):
                     power += plane * plane
-        for piece in _pieces(sums) if common is not None else ():
-            shape = torch.from_numpy(common[..., piece])  # type: ignore[index]
-            data[..., piece] = without_common(torch.from_numpy(data[..., piece]), shape).numpy()
-            shape *= (2 - shape.square().sum((0, 1))).sqrt() * torch.from_numpy(weight[:, piece])
+        if common is not None:
+            for piece in _pieces(sums):
+                prepare_common(*(torch.from_numpy(part[..., piece]) for part in (data, weight, common)))
         data *= weight
         valid = np.count_nonzero(sums.weight, 0).astype(np.float32)
-        flat = None if common is None else common.reshape(2 * channels, -1)
         weight_sq = np.square(weight, out=weight)
-        return cls(
-            response,
-            count,
-            noise.reshape(count.shape),
-            valid,
-            had_spike,
-            total_power,
-            data.reshape(2 * channels, -1),
-            weight_sq,
-            flat,
-        )
-
-    def _matched(self, templates: Tensor, spectra: np.ndarray) -> Tensor:
-        """(sign, 2, cell, depth): inner products with (2, channel, depth) templates, and with those at minus the depth.
-
-        The second are their conjugates, so four real products serve both.
-        """
-        parts = torch.from_numpy(spectra).unflatten(0, (2, -1))
-        (ac, ad), (bc, bd) = ((part.T @ torch.cat(list(templates), 1)).chunk(2, 1) for part in parts)
-        found = ac.new_empty(2, 2, *ac.shape)
-        for sign, (real, imag) in zip((1, -1), found, strict=True):
-            torch.add(ac, bd, alpha=sign, out=real)
-            torch.sub(bc, ad, alpha=sign, out=imag)
-        return found
+        return cls(response, count, noise.reshape(count.shape), valid, had_spike, total_power, data, weight_sq, common)
 
     def faraday_spectra(self, depths: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
         """For these depths and then for minus them: the depths; the spectra (2, y, x, depth), with phases at
         lambda0^2; and (y, x, depth), the S/N^2 of a source that is as bright as `noise`.
         """
-        templates, shape = torch.from_numpy(thin_templates(self.response, depths)), self.count.shape
+        synthesis, shape = RMSynthesis.matched(self.response, depths), self.count.shape
         inflation = self.response.depth_variance(torch.tensor(depths, dtype=torch.float32))
-        whole = torch.from_numpy(self.weight_sq).T @ templates.square().sum(0)
-        lost = [None] * 2 if self.common is None else self._matched(templates, self.common).square_().sum(1)
-        for sign, spectra, part in zip((1, -1), self._matched(templates, self.weighted), lost, strict=True):
-            norm = whole if part is None else torch.maximum(whole - part, LEAST_SHARE_LEFT * whole)
+        common = None if self.common is None else torch.from_numpy(self.common)
+        norms = synthesis.template_power(torch.from_numpy(self.weight_sq), common)
+        both = synthesis.at_both_signs(torch.from_numpy(self.weighted))
+        for sign, spectra, norm in zip((1, -1), both, norms, strict=True):
             spectra *= (norm * inflation).add_(1e-20).rsqrt_()
             yield sign * depths, spectra.unflatten(1, shape), (norm / inflation).unflatten(0, shape)

@@ -1,4 +1,4 @@
-"""The sweep through Faraday depth that finds each rung's significant peaks in a block of cells."""
+"""The sweep through Faraday depth that finds each scale's significant peaks in a block of cells."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...faraday.band import FWHM_PER_SIGMA
 from .cells import Cells
-from .scales import LADDER, MIDDLE, NARROW, WIDE, BlockNoise, Rung, power_threshold
+from .scales import MIDDLE, NARROW, SCALES, WIDE, BlockNoise, Scale, power_threshold
 
 DEPTHS_AT_ONCE = 30  # enough for fast matrix products, and few enough for a block's cubes to stay in the cache
 _KEPT_SHARE = 0.15  # of the power of a cell's highest peak; most of what lies under it is sidelobes
@@ -18,7 +18,6 @@ _KEPT_SHARE = 0.15  # of the power of a cell's highest peak; most of what lies u
 _LOBE_ROOT = 0.25
 # Where the widest kernel shows a signal, the next needs no more than this to place it: noise passes it in 1%.
 GUIDED_SNR = 3.0
-Block = tuple[slice, slice]
 
 
 @dataclass(frozen=True)
@@ -26,14 +25,14 @@ class Peaks:
     """Arrays have an entry a peak. Powers are in units of the noise's variance, so that noise has a mean of 2."""
 
     cell: np.ndarray  # in the flattened block
-    rung: np.ndarray
+    scale: np.ndarray  # its place in `SCALES`
     depth: np.ndarray  # in resolutions
     power: np.ndarray
     curvature: np.ndarray  # minus half the second derivative by depth of ln(power - 2)
     offset: np.ndarray  # of the centroid of the signal in the kernel, in units of the kernel's sigma
     inner_power: np.ndarray  # at that depth, in the next smaller kernel
     local_power: np.ndarray  # at that depth, in the smallest kernels: how well the cell itself supports it
-    plain_power: np.ndarray  # the mean over `Rung.intensity_beams`, without coherent smoothing
+    plain_power: np.ndarray  # the mean over `Scale.intensity_beams`, without coherent smoothing
     sensitivity: np.ndarray  # at that depth, as `Cells.faraday_spectra` gives it
     phase: np.ndarray  # of P at lambda0^2
     phase_power: np.ndarray  # of the smoothed spectrum that gave the phase
@@ -60,38 +59,38 @@ class _Slab:
         smoothed = noise.lattice.smoothed_cubes
         wider = smoothed(spectra if noise.clear.all() else spectra * torch.from_numpy(noise.clear)[..., None], MIDDLE)
         self.spectra = {0: spectra, NARROW: smoothed(spectra, NARROW), MIDDLE: wider}
-        self._powers: dict[Rung, Tensor] = {}
+        self._powers: dict[Scale, Tensor] = {}
 
-    def power(self, rung: Rung) -> Tensor:
-        if rung not in self._powers:
-            if rung.power_beams:
-                found = self.noise.mean_cube(self.power(Rung(rung.coherent_beams, 0)), rung.power_beams)
+    def power(self, scale: Scale) -> Tensor:
+        if scale not in self._powers:
+            if scale.power_beams:
+                found = self.noise.mean_cube(self.power(Scale(scale.coherent_beams, 0)), scale.power_beams)
             else:
-                real, imag = self.spectra[rung.coherent_beams]
+                real, imag = self.spectra[scale.coherent_beams]
                 found = (real * real).addcmul_(imag, imag)
-                found *= torch.from_numpy(self.noise.precision[rung.coherent_beams])[..., None]
-            self._powers[rung] = found
-        return self._powers[rung]
+                found *= torch.from_numpy(self.noise.precision[scale.coherent_beams])[..., None]
+            self._powers[scale] = found
+        return self._powers[scale]
 
-    def over(self, rung: Rung, floor: np.ndarray, cells: np.ndarray) -> np.ndarray:
-        """(cell, depth): where the power of these cells is above the map `floor`."""
-        return self.power(rung).numpy().reshape(floor.size, -1)[cells] > floor.ravel()[cells, None]
+    def over(self, scale: Scale, limit: np.ndarray, cells: np.ndarray) -> np.ndarray:
+        """(cell, depth): where the power of these cells is above the map `limit`."""
+        return self.power(scale).numpy().reshape(limit.size, -1)[cells] > limit.ravel()[cells, None]
 
-    def _offset(self, rung: Rung, at: np.ndarray) -> np.ndarray:
+    def _offset(self, scale: Scale, at: np.ndarray) -> np.ndarray:
         """Under a Gaussian kernel, the centroid is its variance times the slope of the log of the mean."""
-        power, lattice, slopes = self.power(rung).numpy(), self.noise.lattice, []
+        power, lattice, slopes = self.power(scale).numpy(), self.noise.lattice, []
         flat, (*lengths, depths) = power.ravel(), power.shape
         places, strides = np.divmod(at // depths, lengths[1]), (lengths[1] * depths, depths)
         for place, length, stride, cells in zip(places, lengths, strides, lattice.beam_cells, strict=True):
             ahead, behind = (place < length - 1) * 1, (place > 0) * 1
             rise = (flat[at + stride * ahead] - flat[at - stride * behind]) / np.maximum(ahead + behind, 1)
-            slopes.append(rise * cells * rung.kernel_sq**0.5 / FWHM_PER_SIGMA)
+            slopes.append(rise * cells * scale.kernel_sq**0.5 / FWHM_PER_SIGMA)
         return np.hypot(*slopes) / (flat[at] - 2)
 
     def peaks(self, number: int, at: np.ndarray) -> Peaks:
         """Those among these flat places of the cubes that are higher than the depths to either side."""
-        rung = LADDER[number]
-        flat = self.power(rung).numpy().ravel()
+        scale = SCALES[number]
+        flat = self.power(scale).numpy().ravel()
         at = at[(flat[at] > flat[at - 1]) & (flat[at] >= flat[at + 1])]
         around, (cell, sample) = at + np.arange(-1, 2)[:, None], np.divmod(at, len(self.depths))
         excess = flat[around] - 2
@@ -104,23 +103,23 @@ class _Slab:
             return (cube.numpy().ravel()[around] * lagrange).sum(0)
 
         def power_at_top(coherent_beams: float, power_beams: float) -> np.ndarray:
-            cube = self.power(Rung(coherent_beams, power_beams)).numpy().ravel()
+            cube = self.power(Scale(coherent_beams, power_beams)).numpy().ravel()
             return np.maximum((cube[around].clip(0) ** 0.5 * lagrange).sum(0) ** 2, 0.5 * cube[at])
 
         narrow, middle = power_at_top(NARROW, 0), power_at_top(MIDDLE, 0)
-        wider = (middle > narrow) & (rung.kernel_sq > NARROW**2)
+        wider = (middle > narrow) & (scale.kernel_sq > NARROW**2)
         real, imag = (
             np.where(wider, *(at_top(self.spectra[beams][part]) for beams in (MIDDLE, NARROW))) for part in (0, 1)
         )
-        inner = {WIDE: MIDDLE, MIDDLE: 0 if rung.coherent_beams else NARROW, 0: 0}[rung.power_beams]
+        inner = {WIDE: MIDDLE, MIDDLE: 0 if scale.coherent_beams else NARROW, 0: 0}[scale.power_beams]
         found = (
             self.depths[sample] + step * shift,
-            power_at_top(rung.coherent_beams, rung.power_beams),
+            power_at_top(scale.coherent_beams, scale.power_beams),
             bend / (2 * _LOBE_ROOT * step**2),
-            self._offset(rung, at),
-            power_at_top(rung.coherent_beams, inner),
+            self._offset(scale, at),
+            power_at_top(scale.coherent_beams, inner),
             (narrow + power_at_top(NARROW, MIDDLE)) / 2 + power_at_top(0, NARROW),
-            power_at_top(0, rung.intensity_beams),
+            power_at_top(0, scale.intensity_beams),
             self.sensitivity.ravel()[at],
             np.arctan2(imag, real),
             np.where(wider, middle, narrow),
@@ -137,56 +136,63 @@ class Sweep:
     cells: Cells
     noise: BlockNoise
     depths: np.ndarray  # evenly spaced, from half a step below 0; minus each is searched too
-    thresholds: np.ndarray  # (rung): as equivalent S/Ns
+    thresholds: np.ndarray  # (scale): as equivalent S/Ns
     wanted: np.ndarray  # (y, x): the cells whose peaks are sought
 
     @cached_property
     def samples(self) -> np.ndarray:
-        """(rung, 2, y, x): see `BlockNoise.samples`."""
-        return np.stack([self.noise.samples(rung.coherent_beams, rung.power_beams) for rung in LADDER])
+        """(scale, 2, y, x): see `BlockNoise.samples`."""
+        return np.stack([self.noise.samples(scale.coherent_beams, scale.power_beams) for scale in SCALES])
 
-    def _floor(self, number: int, snr: float) -> np.ndarray:
+    def _least_power(self, number: int, snr: float) -> np.ndarray:
         return np.where(self.wanted, power_threshold(snr, self.samples[number, 1]), np.float32(np.inf))
 
     @cached_property
-    def _floors(self) -> dict[Rung, np.ndarray]:
-        """The powers from which each rung is significant."""
-        return {rung: self._floor(number, self.thresholds[number]) for number, rung in enumerate(LADDER)}
+    def _power_thresholds(self) -> dict[Scale, np.ndarray]:
+        """The powers from which each scale is significant."""
+        return {scale: self._least_power(number, self.thresholds[number]) for number, scale in enumerate(SCALES)}
 
     @cached_property
-    def _guided_floors(self) -> dict[Rung, np.ndarray]:
+    def _guided_power_thresholds(self) -> dict[Scale, np.ndarray]:
         return {
-            rung: self._floor(number, GUIDED_SNR) for number, rung in enumerate(LADDER) if rung.power_beams == MIDDLE
+            scale: self._least_power(number, GUIDED_SNR)
+            for number, scale in enumerate(SCALES)
+            if scale.power_beams == MIDDLE
         }
 
-    def _search(self, slab: _Slab, here: dict[Rung, np.ndarray], highest: dict[Rung, np.ndarray]) -> Iterator[Peaks]:
+    def _search(self, slab: _Slab, here: dict[Scale, np.ndarray], highest: dict[Scale, np.ndarray]) -> Iterator[Peaks]:
         """`here` and `highest` are the highest powers in this slab and so far."""
-        floors, widest = self._floors, [rung for rung in LADDER if rung.power_beams == WIDE]
-        lit_cells = np.any([here[rung] > floors[rung] for rung in widest], 0)
-        for number, rung in enumerate(LADDER):
-            least = np.where(lit_cells, self._guided_floors.get(rung, floors[rung]), floors[rung])
-            least = np.maximum(least, _KEPT_SHARE * highest[rung])
-            if not len(cells := np.flatnonzero(here[rung] > least)):
+        limits, widest = self._power_thresholds, [scale for scale in SCALES if scale.power_beams == WIDE]
+        guided_cells = np.any([here[scale] > limits[scale] for scale in widest], 0)
+        for number, scale in enumerate(SCALES):
+            least = np.where(guided_cells, self._guided_power_thresholds.get(scale, limits[scale]), limits[scale])
+            least = np.maximum(least, _KEPT_SHARE * highest[scale])
+            if not len(cells := np.flatnonzero(here[scale] > least)):
                 continue
-            over = slab.over(rung, least, cells)[:, 1:-1]
-            if rung in self._guided_floors:
-                lit = np.any([slab.over(wide, floors[wide], cells) for wide in widest], 0)
-                over &= slab.over(rung, floors[rung], cells)[:, 1:-1] | lit[:, :-2] | lit[:, 1:-1] | lit[:, 2:]
+            over = slab.over(scale, least, cells)[:, 1:-1]
+            if scale in self._guided_power_thresholds:
+                detected = np.any([slab.over(wide, limits[wide], cells) for wide in widest], 0)
+                over &= (
+                    slab.over(scale, limits[scale], cells)[:, 1:-1]
+                    | detected[:, :-2]
+                    | detected[:, 1:-1]
+                    | detected[:, 2:]
+                )
             row, sample = np.nonzero(over)
             yield slab.peaks(number, cells[row] * len(slab.depths) + sample + 1)
 
-    def run(self) -> tuple[Peaks, dict[Rung, np.ndarray]]:
-        """The peaks; and each cell's highest power at any depth, on the rungs and without smoothing."""
-        highest = {rung: np.zeros_like(self.noise.count) for rung in (*LADDER, Rung(0, 0))}
+    def run(self) -> tuple[Peaks, dict[Scale, np.ndarray]]:
+        """The peaks; and each cell's highest power at any depth, on the scales and without smoothing."""
+        highest = {scale: np.zeros_like(self.noise.count) for scale in (*SCALES, Scale(0, 0))}
         parts: list[Peaks] = []
         for start in range(0, len(self.depths) - 2, DEPTHS_AT_ONCE):
             for spectra in self.cells.faraday_spectra(self.depths[start : start + DEPTHS_AT_ONCE + 2]):
                 slab = _Slab(self.noise, *spectra)
-                here = {rung: slab.power(rung).amax(-1).numpy() for rung in highest}
-                for rung, top in highest.items():
-                    np.maximum(top, here[rung], out=top)
+                here = {scale: slab.power(scale).amax(-1).numpy() for scale in highest}
+                for scale, top in highest.items():
+                    np.maximum(top, here[scale], out=top)
                 parts += self._search(slab, here, highest)
         peaks = Peaks.join(parts)
-        tops = np.stack([highest[rung].ravel() for rung in LADDER])
+        tops = np.stack([highest[scale].ravel() for scale in SCALES])
         # Between two samples a peak is up to a sixth higher, so this drops all that an earlier top would have.
-        return peaks.take(peaks.power > 1.25 * _KEPT_SHARE * tops[peaks.rung, peaks.cell]), highest
+        return peaks.take(peaks.power > 1.25 * _KEPT_SHARE * tops[peaks.scale, peaks.cell]), highest

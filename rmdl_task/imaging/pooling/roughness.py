@@ -12,13 +12,13 @@ from scipy import special
 
 from ...faraday.band import FWHM_PER_SIGMA
 from .lattice import Lattice, convolved
-from .scales import LADDER
+from .scales import SCALES
 
 _LAG_BEAMS = 2.0
 _REGION_BEAMS, _SPOT_BEAMS = 12.0, 3.0  # FWHMs: the first measures the strength to about 20%, the second finds steps
 _SPOT_SIGMA = 2.0
 _PRIOR_WEIGHT = 0.2  # of the typical strength, in noise-free samples: it decides only on tiny patches
-_KERNELS_SQ = np.array([rung.kernel_sq for rung in LADDER])
+_KERNELS_SQ = np.array([scale.kernel_sq for scale in SCALES])
 
 
 def _covariance(distance_beams: np.ndarray | float, width_sq: np.ndarray | float) -> np.ndarray:
@@ -30,7 +30,7 @@ def _covariance(distance_beams: np.ndarray | float, width_sq: np.ndarray | float
 
 @cache
 def _missed_by_offset() -> tuple[np.ndarray, np.ndarray]:
-    """Offsets in sigmas of the kernel; and (rung, offset), the mean square of a pixel's value less the pooled one."""
+    """Offsets in sigmas of the kernel; and (scale, offset), the mean square of a pixel's value less the pooled one."""
     offsets, kernel_sq = np.linspace(0, 2, 21), _KERNELS_SQ[:, None]
     between = _covariance(offsets * np.sqrt(kernel_sq) / FWHM_PER_SIGMA, 2 + kernel_sq)
     return offsets, _covariance(0, 2.0) + _covariance(0, 2 + 2 * kernel_sq) - 2 * between
@@ -54,7 +54,7 @@ def largest_step(values: np.ndarray) -> np.ndarray:
     return np.nan_to_num(np.fmax.reduce(steps))
 
 
-def gradient_variance(lattice: Lattice, values: np.ndarray, rung: np.ndarray, jump: float) -> np.ndarray:
+def gradient_variance(lattice: Lattice, values: np.ndarray, scale_number: np.ndarray, jump: float) -> np.ndarray:
     """(y, x): the variance that the slope of the pooled values gives them within the kernel of each intensity."""
     slope_sq = np.zeros_like(values)
     for axis, lag in enumerate(np.diag(np.round(lattice.beam_cells).astype(int))):
@@ -63,7 +63,7 @@ def gradient_variance(lattice: Lattice, values: np.ndarray, rung: np.ndarray, ju
         slope_sq += (
             np.where(valid, steps, 0).sum(0) / valid.sum(0).clip(1) * lattice.beam_cells[axis] / lag[axis]
         ) ** 2
-    beams = np.array([each.intensity_beams for each in LADDER])[np.nan_to_num(rung).astype(int)]
+    beams = np.array([each.intensity_beams for each in SCALES])[np.nan_to_num(scale_number).astype(int)]
     return slope_sq * (beams / FWHM_PER_SIGMA) ** 2
 
 
@@ -73,12 +73,13 @@ def missed_variance(
     """(y, x): the variance of a pixel's true value about the pooled one, beside that of the noise.
 
     Args:
-        maps: The pooled values, the errors of their noise, their rungs, and the offsets of their kernels' centroids.
+        maps: The pooled values, the errors of their noise, their places in `SCALES`, and the
+            offsets of their kernels' centroids.
         typical: The rms that a kernel of 1.7 beams is taken to miss where it cannot be measured.
         jump: Larger steps are edges between sources, across which nothing was pooled.
         period: That of values that are angles.
     """
-    values, noise, rung, offset = maps
+    values, noise, scale_number, offset = maps
     if np.isnan(values).all():
         return values
     offsets, missed = _missed_by_offset()
@@ -92,10 +93,10 @@ def missed_variance(
         if period:
             steps = (steps + period / 2) % period - period / 2
         valid = (np.abs(steps) < jump).all(0)
-        errors, rungs = ([shifted(part, side * lag)[valid] for side in (-1, 0, 1)] for part in (noise, rung))
+        errors, scales = ([shifted(part, side * lag)[valid] for side in (-1, 0, 1)] for part in (noise, scale_number))
         beams, factors, of_noise, of_signal = np.hypot(*lag / lattice.beam_cells), (0.5, -1, 0.5), 0.0, 0.0
         for first, second in np.ndindex(3, 3):
-            distance, pair = beams * abs(first - second), (rungs[first].astype(int), rungs[second].astype(int))
+            distance, pair = beams * abs(first - second), (scales[first].astype(int), scales[second].astype(int))
             shared = np.exp(-((FWHM_PER_SIGMA * distance) ** 2) / (2 * (noise_sq + pair_sq)))
             shared *= np.sqrt(np.outer(own_sq, own_sq)) / (noise_sq + pair_sq)
             factor = factors[first] * factors[second]
@@ -114,4 +115,4 @@ def missed_variance(
     (region, _), (spot, spot_err) = around(_REGION_BEAMS), around(_SPOT_BEAMS)
     strength = np.maximum(region.clip(0), spot - _SPOT_SIGMA * np.hypot(spot_err, 0.7 * region))
     place = np.interp(np.nan_to_num(offset), offsets, np.arange(len(offsets))).round().astype(int)
-    return strength * missed[np.nan_to_num(rung).astype(int), place]
+    return strength * missed[np.nan_to_num(scale_number).astype(int), place]

@@ -1,4 +1,4 @@
-"""The ladder of scales, and the noise of each of its rungs in a block of cells."""
+"""The scales on which neighbours are pooled, and the noise of each in a block of cells."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +15,7 @@ NARROW, MIDDLE, WIDE = 1.0, 1.7, 3.5
 
 
 @dataclass(frozen=True)
-class Rung:
+class Scale:
     """The complex Faraday spectra are smoothed, and then their power is averaged, which no change of angle cancels."""
 
     coherent_beams: float
@@ -33,7 +33,14 @@ class Rung:
 
 
 # From fine to coarse. Those without coherent smoothing find emission whose angle turns within two beams.
-LADDER = (Rung(NARROW, 0), Rung(MIDDLE, 0), Rung(0, MIDDLE), Rung(NARROW, MIDDLE), Rung(0, WIDE), Rung(NARROW, WIDE))
+SCALES = (
+    Scale(NARROW, 0),
+    Scale(MIDDLE, 0),
+    Scale(0, MIDDLE),
+    Scale(NARROW, MIDDLE),
+    Scale(0, WIDE),
+    Scale(NARROW, WIDE),
+)
 
 
 def _gamma_law(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -71,7 +78,7 @@ class BlockNoise:
 
     lattice: Lattice
     count: np.ndarray  # of the pixels in each cell
-    clear: np.ndarray  # whether a cell is clear of the wings of bright sources, which only the first rung sees
+    clear: np.ndarray  # whether a cell is clear of the wings of bright sources, which only the first scale sees
 
     def _counted(self, first: bool) -> np.ndarray:
         return self.count if first else self.count * self.clear

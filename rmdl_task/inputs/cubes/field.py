@@ -9,7 +9,9 @@ import numpy as np
 from ...analysis.batch import Batch
 from ...errors import InputError
 from ...faraday.band import Band
+from ...imaging.blocks import Block
 from ...imaging.noise.model import NoiseModel
+from ...imaging.noise.pixel_correlation import PixelCorrelation
 from ...imaging.noise.stokes_i import total_intensity_excess
 from ...parset.options import Settings
 from ..calibration import NO_CALIBRATION, Calibration, open_calibration
@@ -19,6 +21,7 @@ from .image import Planes
 from .mask import open_mask
 from .noise_map import NoiseMap, open_noise_map
 from .observation import Observation, choose_beam, open_observation
+from .patches import beam_and_correlation
 from .sky import SkyGrid
 from .smoothing import smooth_channels
 
@@ -34,7 +37,7 @@ class Field:
     observation: Observation
     band: Band
     noise: NoiseModel
-    box: tuple[slice, slice]
+    box: Block
     noise_map: NoiseMap | None = None
     total_excess: np.ndarray | None = None  # the noise of Stokes I over that of Q and U
     mask: Planes | None = None
@@ -67,6 +70,10 @@ class Field:
             q, u = (values[:, row, column] for values in self.observation.read(ys, xs))
             found[:, pixels] = np.where(np.isfinite(q + u), self.sigma(ys, xs)[:, row, column], np.nan)
         return found * self.calibration.noise_gain(self.band)[:, None].astype(np.float32)
+
+    def beam_and_correlation(self, phi_max_radm2: float) -> tuple[np.ndarray, PixelCorrelation]:
+        """The beam's covariance in pixels (x, y), and the correlation of the noise, which is measured now."""
+        return beam_and_correlation(self.observation, phi_max_radm2)
 
     def rows_at_once(self, columns: int, multiple: int = 1) -> int:
         """How many rows of this width to read in one go, for work that holds a whole block of the image."""
@@ -102,7 +109,7 @@ def _pixels(ys: slice, xs: slice) -> tuple[np.ndarray, np.ndarray]:
     return x, y
 
 
-def region_box(settings: Settings, shape: tuple[int, int]) -> tuple[slice, slice]:
+def region_box(settings: Settings, shape: tuple[int, int]) -> Block:
     """The rows and columns of `region`, in an image of this shape."""
     x_min, y_min, x_max, y_max = settings.region or (0, 0, shape[1] - 1, shape[0] - 1)
     if x_max >= shape[1] or y_max >= shape[0]:
@@ -110,7 +117,7 @@ def region_box(settings: Settings, shape: tuple[int, int]) -> tuple[slice, slice
             f"region = {[x_min, y_min, x_max, y_max]} goes beyond the image, whose last pixel is x = "
             f"{shape[1] - 1}, y = {shape[0] - 1}."
         )
-    return slice(y_min, y_max + 1), slice(x_min, x_max + 1)
+    return Block(slice(y_min, y_max + 1), slice(x_min, x_max + 1))
 
 
 def open_field(settings: Settings, scratch: Path) -> Field:

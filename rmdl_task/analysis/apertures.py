@@ -1,0 +1,152 @@
+"""Measuring a region: its pixels are read block by block, and handed to the estimators of `imaging/photometry/`."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol, cast
+
+import numpy as np
+import torch
+
+from ..faraday.fitting.instrument import Instrument
+from ..faraday.flags import Flag
+from ..imaging.blocks import Block
+from ..imaging.photometry.flux import PixelSpectra, RegionFlux, stacked_depth
+from ..imaging.photometry.rms import RegionRMs
+from ..parset.values import APERTURE_STAGE
+from .images import ProductMaps, read_strips
+from .stages.pool import PoolStage
+from .stages.stage import MapStage
+
+_SIDE_PIXELS = 400  # of the blocks in which a region is measured
+_PASSED_ON = (Flag.FEW_CHANNELS, Flag.POOR_FIT, Flag.BEYOND_RANGE, Flag.AMBIGUOUS_RM, Flag.LEAKAGE, Flag.UNPHYSICAL)
+_NOTABLE_SHARE = 0.1  # of the pixels that have an RM or a flag, from which a flag of theirs is the row's
+_GUIDING_COVERAGE = 0.05  # with RMs in less of a region, its pixels together say better where the rest lie
+
+
+class Region(Protocol):
+    """Pixels are those of the input images."""
+
+    @property
+    def shape(self) -> object:
+        """None for a region on the far side of the sky."""
+
+    def bounds(self, box: Block) -> Block | None:
+        """The part of `box` that it can cover."""
+
+    def leaves(self, box: Block) -> bool:
+        """Whether it reaches beyond `box`."""
+
+    def covers(self, block: Block) -> np.ndarray:
+        """(y, x): the pixels of the block that it holds."""
+
+
+@dataclass
+class _Counts:
+    """Of a region's pixels that have data."""
+
+    pixels: int = 0
+    with_rm_or_flag: int = 0
+    position: np.ndarray = field(default_factory=lambda: np.zeros(2))  # the sums of y and of x
+    flags: Counter[Flag] = field(default_factory=Counter)
+
+    def add(self, position: np.ndarray, rm: np.ndarray, flags: np.ndarray) -> None:
+        """Pixels at these (2, pixel) positions, with their RMs and flags."""
+        self.pixels += len(flags)
+        self.with_rm_or_flag += int(np.count_nonzero((flags != 0) | np.isfinite(rm)))
+        self.position += position.sum(1)
+        self.flags.update({flag: np.count_nonzero(flags.astype(int) & flag.value) for flag in _PASSED_ON})
+
+    def notable_flags(self) -> int:
+        least = _NOTABLE_SHARE * max(self.with_rm_or_flag, _GUIDING_COVERAGE * self.pixels)
+        return sum(flag for flag in _PASSED_ON if self.flags[flag] > least)
+
+
+class Photometer:
+    """Measures regions on the images and the maps of a run whose stages on maps are finished."""
+
+    def __init__(self, stages: Mapping[str, MapStage], maps: ProductMaps) -> None:
+        stage = cast(PoolStage, stages[APERTURE_STAGE])
+        self.setup, self.images, self.pooler, self.lattice = stage.setup, stage.images, stage.pooler, stage.lattice
+        self.maps, setup = maps, stage.setup
+        self.instrument = Instrument(setup.band, setup.phi_max_radm2, torch.device("cpu"), setup.instrumental_rm_radm2)
+
+    def _blocks(self, region: Region, margin: int) -> Iterator[tuple[Block, Block, np.ndarray]]:
+        """Blocks of the maps with this margin; the part of each that is its own; and its region's pixels with data."""
+        box = self.images.box
+        if bounds := region.bounds(box):
+            for block in bounds.within(box).split(_SIDE_PIXELS):
+                outer, inner = block.padded((margin, margin), box.shape)
+                inside = region.covers(outer.placed_in(box)) & np.isfinite(self.maps.read("snr", *outer))
+                if inside[inner].any():
+                    yield outer, inner, inside
+
+    def _pooled(self, block: Block, *names: str) -> dict[str, np.ndarray]:
+        return {
+            name: self.maps.read(f"pool_{name}", *block)
+            for name in ("rm", "rm_err", "rm_noise", "scale", "flags", *names)
+        }
+
+    def _spectra(self, block: Block, wanted: np.ndarray) -> Iterator[PixelSpectra]:
+        for rows, strip in read_strips(self.images, block, wanted):
+            batch = strip.take(places := np.flatnonzero(wanted[rows]))
+            spectra = batch.whitened(self.instrument.response)
+            yield PixelSpectra(places + rows.start * block.shape[1], spectra, batch.sigma, batch.i, batch.sigma_i)
+
+    def _one_pixel_a_cell(self, region: Region) -> Iterator[PixelSpectra]:
+        high, wide = self.lattice.cell
+        for block, _, inside in self._blocks(region, 0):
+            some = np.zeros_like(inside)
+            some[::high, ::wide] = inside[::high, ::wide]
+            yield from self._spectra(block, some if some.any() else inside)
+
+    def _rms(self, region: Region, bounds: Block) -> tuple[RegionRMs, _Counts]:
+        rms, counts = RegionRMs(self.lattice, self.setup.band.resolution_radm2, int(np.prod(bounds.shape))), _Counts()
+        foreground = [name for name in ("galactic_rm", "galactic_rm_err") if name in self.maps]
+        for block, inner, inside in self._blocks(region, rms.margin(self.lattice)):
+            maps = self._pooled(block, "snr") | {name: self.maps.read(name, *block) for name in foreground}
+            rms.add(maps, inside, inner)
+            counts.add(
+                *(part[..., *inner][..., inside[inner]] for part in (np.mgrid[block], maps["rm"], maps["flags"]))
+            )
+        return rms, counts
+
+    def _intensities(self, region: Region, typical_rm: float | None) -> dict[str, float]:
+        """`typical_rm` is for the pixels that have none near them. Without one, it is searched for."""
+        band, searched_radm2 = self.setup.band, 0.0
+        if typical_rm is None:
+            depth = stacked_depth(self.instrument.search, (part.spectra for part in self._one_pixel_a_cell(region)))
+            typical_rm, searched_radm2 = depth * band.resolution_radm2, self.setup.phi_max_radm2
+        flux = RegionFlux(band, self.instrument.response, self.lattice, typical_rm)
+        for block, inner, inside in self._blocks(region, flux.margin(self.lattice)):
+            flux.add(partial(self._spectra, block), self._pooled(block, "pol_int", "pol_int_err"), inside, inner)
+        return flux.means(searched_radm2)
+
+    @torch.inference_mode()
+    def measure(self, region: Region) -> dict[str, float]:
+        """The region's values, named as the columns of `apertures.fits` are, and its centroid `x`, `y` on the maps.
+
+        Intensities are in the unit of the images. What cannot be measured is left out.
+        """
+        box, threshold = self.images.box, self.pooler.threshold
+        leaves = region.shape is None or region.leaves(box)
+        empty: dict[str, float] = {"n_pixels": 0, "n_beams": 0, "flags": Flag.NO_DATA | Flag.EDGE * leaves}
+        if not (bounds := region.bounds(box)):
+            return empty
+        rms, counts = self._rms(region, bounds)
+        if not counts.pixels:
+            return empty
+        y, x = counts.position / counts.pixels
+        row = {"x": x, "y": y, "n_pixels": counts.pixels, "n_beams": counts.pixels / self.lattice.beam_area_pixels}
+        row |= rms.columns(threshold)
+        row |= self._intensities(region, rms.median if row["rm_coverage"] > _GUIDING_COVERAGE else None)
+
+        drawn = sum(int(region.covers(part).sum()) for part in bounds.split(_SIDE_PIXELS))
+        flags = counts.notable_flags() | Flag.EDGE * (leaves or counts.pixels < drawn)
+        flags |= Flag.AMBIGUOUS_RM * ("rm_mean" in row and rms.marginal(threshold))
+        if "frac_pol" in row:
+            flags |= Flag.UNPHYSICAL * bool(row["frac_pol"] > 1 + 2 * row["frac_pol_err"])
+        elif "stokes_i_mean" in self.maps:
+            flags |= Flag.FAINT_STOKES_I
+        return row | {"flags": flags}

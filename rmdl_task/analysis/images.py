@@ -1,0 +1,54 @@
+"""What work on maps reads: the input images, and the maps that earlier stages made of them."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+
+from ..faraday.band import Band
+from ..imaging.blocks import Block
+from ..imaging.noise.pixel_correlation import PixelCorrelation
+from .batch import Batch
+from .corrections import calibrated
+
+
+class Images(Protocol):
+    """Cubes with a known noise. Rows and columns are counted within `box`."""
+
+    @property
+    def band(self) -> Band: ...
+
+    @property
+    def box(self) -> Block:
+        """The part of the cubes that the maps cover."""
+
+    def read(self, ys: slice, xs: slice) -> Batch:
+        """The spectra of these pixels, row by row."""
+
+    def rows_at_once(self, columns: int, multiple: int = 1) -> int:
+        """How many rows of this width to read in one go."""
+
+    def beam_and_correlation(self, phi_max_radm2: float) -> tuple[np.ndarray, PixelCorrelation]:
+        """The beam's covariance in pixels (x, y), and the correlation of the noise."""
+
+
+class ProductMaps(Protocol):
+    """A run's maps, by the names of the products."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, ys: slice, xs: slice = ...) -> np.ndarray: ...
+
+    def strips(self) -> list[slice]:
+        """Groups of rows that cover the maps, each of which fits in memory."""
+
+
+def read_strips(images: Images, block: Block, wanted: np.ndarray, multiple: int = 1) -> Iterator[tuple[slice, Batch]]:
+    """Yields each strip of the block that holds a `wanted` (y, x) pixel: its rows in the block, and its spectra.
+
+    They are corrected for leakage and the ionosphere. A strip has a `multiple` of rows, unless it is the last.
+    """
+    step = images.rows_at_once(block.shape[1], multiple)
+    for start in range(0, len(wanted), step):
+        if wanted[rows := slice(start, min(start + step, len(wanted)))].any():
+            yield rows, calibrated(images.read(slice(block.ys.start + start, block.ys.start + rows.stop), block.xs))

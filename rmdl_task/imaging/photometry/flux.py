@@ -1,0 +1,215 @@
+"""The intensities in a region, from each of its pixels' own spectra, so that pooling moves no flux in or out."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy import ndimage
+
+from ...faraday.band import TYPICAL_INDEX, Band
+from ...faraday.flags import Flag
+from ...faraday.response import Response
+from ...faraday.search import DepthSearch
+from ...faraday.spectra import Spectra
+from ...faraday.stokes_i import MIN_SNR, fit_total_intensity
+from ..blocks import Block
+from ..noise.pixel_correlation import PixelCorrelation
+from ..pooling.lattice import Lattice
+from ..pooling.peak_values import THIN_CURVATURE
+from ..pooling.scales import equivalent_snr
+from ..weights import inverse_variance, stokes_i_sums, weighted
+from .pixels import ring_reach, thin_amplitudes, unbiased_intensity
+
+_SEARCHED_PIXELS = 1024  # at once
+_FALSE_POWER_RATE = 2e-3  # of empty regions whose mean power passes for emission
+# The root of a mean power is the mean of even emission, and above that of patchy emission. Rings give under either.
+_MISSED_SHARE, _MISSED_SHARE_ERR = 0.8, 0.35
+_LIMIT_SIGMA = 1.645  # 95%
+_GUIDE_BEAMS = 3.0  # a pixel without an RM borrows the nearest one within this
+
+
+class PixelSpectra(NamedTuple):
+    """Some pixels of a block. Arrays are (channel, pixel) in the flux unit, with NaN for flags."""
+
+    places: np.ndarray  # (pixel): in the flattened block
+    spectra: Spectra
+    sigma: np.ndarray  # of Q or U
+    i: np.ndarray | None
+    sigma_i: np.ndarray | None
+
+
+def stacked_depth(search: DepthSearch, parts: Iterable[Spectra]) -> float:
+    """Finds the depth, in resolutions, at which all these spectra together hold the most power."""
+    power = torch.zeros_like(search.depths)
+    for part in parts:
+        for start in range(0, len(part), _SEARCHED_PIXELS):
+            spectra = part.take(slice(start, start + _SEARCHED_PIXELS)).with_artefact()
+            power += search.snr_squared(spectra.data, spectra.weight, spectra.common).sum(0)
+    return float(search.depths[power.argmax()])
+
+
+def _filled_rm(rm: np.ndarray, typical_rm: float, lattice: Lattice) -> np.ndarray:
+    """The map of RMs, with the nearest one in its blanks; or `typical_rm`, where none is near."""
+    if np.isnan(rm).all():
+        return np.full_like(rm, typical_rm)
+    beams, nearest = ndimage.distance_transform_edt(
+        np.isnan(rm), 1 / np.array(lattice.beam_pixels), return_indices=True
+    )
+    return np.where(beams < _GUIDE_BEAMS, rm[*nearest], np.float32(typical_rm))
+
+
+@dataclass
+class _Undetected:
+    """Sums over the pixels that have no RM."""
+
+    pixels: int = 0
+    intensity: float = 0.0  # from `unbiased_intensity`
+    noise: float = 0.0
+    power: float = 0.0  # in units of the stated variance
+    level: float = 0.0  # the variance that the rest of each spectrum shows, in the same units
+    pairs: float = 0.0  # the correlation of the noise's power, over all pairs of pixels
+
+    def missed_intensity(self, channels: int, correlation: PixelCorrelation, least_snr: float) -> tuple[float, float]:
+        """Estimates from their excess power how much these pixels hold beyond `intensity`, in its unit.
+
+        Returns:
+            The estimate, which is 0 unless the signal reaches `least_snr`; and its 95% upper limit.
+        """
+        if not self.pixels or not self.level > 0:
+            return 0.0, 0.0
+        # The level is measured too, from the other channels.
+        samples = max(1.0, self.pixels**2 / self.pairs * (1 - 1 / channels))
+        power = self.power / self.level
+        summed_snr = max(0.0, self.intensity / self.noise) * max(1.0, self.pixels / correlation.area_pixels) ** 0.5
+        significant = np.hypot(equivalent_snr(np.array(power), np.array(samples)), summed_snr) >= least_snr
+        excess = max(0.0, power - 2)
+        most = excess + _LIMIT_SIGMA * 2 * ((1 + 2 * excess) / samples) ** 0.5
+        found, limit = (
+            np.sqrt(np.array([excess, most]) * self.level / self.pixels) * self.noise - self.intensity
+        ).clip(0)
+        return found * significant, limit
+
+
+class RegionFlux:
+    """Sums a region block by block, and then gives its mean intensities."""
+
+    def __init__(self, band: Band, response: Response, lattice: Lattice, typical_rm: float) -> None:
+        """`typical_rm`, in rad/m2, is where a pixel is measured if no pixel near it has an RM."""
+        self.band, self.response, self.lattice, self.typical_rm = band, response, lattice, typical_rm
+        self._pixels, self._bright, self._faint, self._variance = 0, 0.0, 0.0, 0.0
+        self._pixels_i, self._stokes_i, self._variance_i = 0, 0.0, 0.0
+        self._spectrum_i = np.zeros((2, len(band)))  # the weighted sum of Stokes I, and that of the weights
+        self._undetected = _Undetected()
+
+    @staticmethod
+    def margin(lattice: Lattice) -> int:
+        """The pixels by which a block must reach beyond those that it adds."""
+        return ring_reach(lattice.correlation) + int(_GUIDE_BEAMS * max(lattice.beam_pixels)) + 1
+
+    def add(
+        self,
+        read: Callable[[np.ndarray], Iterable[PixelSpectra]],
+        pooled: dict[str, np.ndarray],
+        inside: np.ndarray,
+        inner: Block,
+    ) -> None:
+        """Adds the region's pixels in the `inner` part of a block.
+
+        Args:
+            read: Gives the spectra of the pixels in a (y, x) mask of the block.
+            pooled: The block's maps, as from `with_bright_pixels`.
+            inside: (y, x): its pixels that are in the region and have data.
+        """
+        counted = np.zeros_like(inside)
+        counted[inner] = inside[inner]
+        depth = (_filled_rm(pooled["rm"], self.typical_rm, self.lattice) / self.band.resolution_radm2).ravel()
+        amplitude, (noise, level) = np.zeros(inside.size, np.complex64), np.zeros((2, inside.size), np.float32)
+        total = np.zeros((3, inside.size), np.float32)
+        near = ndimage.maximum_filter(counted, 2 * ring_reach(self.lattice.correlation) + 1)
+        for places, spectra, sigma, i, sigma_i in read(near):
+            amplitude[places], noise[places], level[places] = thin_amplitudes(spectra, torch.from_numpy(depth[places]))
+            if i is not None and sigma_i is not None:
+                total[:, places] = stokes_i_sums(self.response, i, sigma_i, inverse_variance(i, sigma))
+                weight = inverse_variance(i, sigma_i) * counted.ravel()[places]
+                self._spectrum_i += weighted(i, weight).sum(1), weight.sum(1)
+        fitted = (part.reshape(inside.shape) for part in (amplitude, np.nan_to_num(noise, posinf=0), level))
+        self._add_polarisation(tuple(fitted), pooled, inside, counted, inner)
+        self._add_stokes_i(total.reshape(3, *inside.shape), inside, inner)
+
+    def _add_polarisation(
+        self,
+        fitted: tuple[np.ndarray, ...],
+        pooled: dict[str, np.ndarray],
+        inside: np.ndarray,
+        counted: np.ndarray,
+        inner: Block,
+    ) -> None:
+        """`fitted` are maps of `thin_amplitudes`, and `counted` is the part of `inside` that lies in `inner`."""
+        (amplitude, noise, level), correlation = fitted, self.lattice.correlation
+        has_rm, bright, flags = np.isfinite(pooled["rm"]), pooled["scale"] == 1, pooled["flags"].astype(int)
+        faint = unbiased_intensity(amplitude, noise, has_rm, correlation)
+        # A pixel's own RM is not quite the pooled one, at which it was measured.
+        depth_variance = np.nan_to_num(pooled["rm_err"] ** 2 - pooled["rm_noise"] ** 2) / self.band.resolution_radm2**2
+        faint *= (1 + 2 * THIN_CURVATURE * depth_variance * (flags & Flag.AMBIGUOUS_RM == 0)) ** 0.25
+        faint *= (not_leakage := has_rm | (flags & Flag.LEAKAGE == 0))
+        self._pixels += int(counted.sum())
+        self._bright += float(pooled["pol_int"][counted & bright].sum(dtype=float))
+        self._faint += float(faint[counted & ~bright].sum(dtype=float))
+        self._variance += correlation.variance_of_sum(np.where(bright, pooled["pol_int_err"], noise) * inside, inner)
+
+        sums, undetected = self._undetected, counted & not_leakage & ~has_rm & (noise > 0)
+        sums.pixels += int(undetected.sum())
+        sums.intensity += faint[undetected].sum(dtype=float)
+        sums.noise += noise[undetected].sum(dtype=float)
+        sums.power += np.sum(np.abs(amplitude[undetected] / noise[undetected]) ** 2, dtype=float)
+        sums.level += np.nansum(level[undetected], dtype=float)
+        sums.pairs += PixelCorrelation(correlation.by_lag**2).variance_of_sum(
+            1.0 * (inside & not_leakage & ~has_rm), inner
+        )
+
+    def _add_stokes_i(self, sums: np.ndarray, inside: np.ndarray, inner: Block) -> None:
+        """From maps of `stokes_i_sums`."""
+        valid = inside & (sums[1] > 0)
+        with np.errstate(all="ignore"):
+            stokes_i, errors = (np.where(valid, part / sums[1], 0) for part in (sums[0], sums[2] ** 0.5))
+        self._pixels_i += int(valid[inner].sum())
+        self._stokes_i += float(stokes_i[inner].sum(dtype=float))
+        self._variance_i += self.lattice.correlation.variance_of_sum(errors, inner)
+
+    def _index(self) -> tuple[float, float]:
+        """The spectral index of the region's Stokes I, and its error; NaN where it is too faint."""
+        product, weight = self._spectrum_i
+        with np.errstate(all="ignore"):
+            mean, error = product / weight, weight**-0.5 * (np.sqrt(self._variance_i * weight.sum()) / self._pixels_i)
+        values, sigma = (torch.tensor(part[:, None], dtype=torch.float32) for part in (mean, error))
+        total = fit_total_intensity(Spectra.whiten(self.response, values, values, sigma), values, sigma)
+        return float(total.index), float(total.index_err)
+
+    def means(self, searched_radm2: float) -> dict[str, float]:
+        """The mean intensities at the reference frequency in the flux unit, and their ratio, named as the columns are.
+
+        `searched_radm2` is how far to either side `typical_rm` was sought in these same data, or else 0. What cannot be
+        measured is left out.
+        """
+        found, gain = {}, 1.0
+        if self._pixels_i:
+            index, index_err = self._index()
+            # What a template with the typical index makes of a source with this one.
+            log_freq = self.response.log_freq[:, 0].numpy()
+            weight = self.band.inverse_variance * np.exp(2 * TYPICAL_INDEX * log_freq)
+            gain = float(np.average(np.exp(np.nan_to_num(index - TYPICAL_INDEX) * log_freq), weights=weight))
+            found = {"stokes_i_index": index, "stokes_i_index_err": index_err}
+            found["stokes_i_mean"] = self._stokes_i / gain / self._pixels_i
+            found["stokes_i_mean_err"] = max(self._variance_i, 0) ** 0.5 / gain / self._pixels_i
+        least_snr = self.band.false_alarm_snr(searched_radm2, _FALSE_POWER_RATE)
+        missed, most = self._undetected.missed_intensity(len(self.band), self.lattice.correlation, least_snr)
+        measured, error = self._bright + self._faint / gain, max(self._variance, 0) ** 0.5
+        found["pol_int_mean"] = (measured + _MISSED_SHARE * missed / gain) / self._pixels
+        found["pol_int_mean_err"] = np.hypot(error, _MISSED_SHARE_ERR * missed) / self._pixels
+        found["pol_int_limit"] = (measured + max(most / gain, _LIMIT_SIGMA * error)) / self._pixels
+        if self._pixels_i and (total := found["stokes_i_mean"]) > MIN_SNR * found["stokes_i_mean_err"]:
+            found["frac_pol"] = fraction = found["pol_int_mean"] / total
+            found["frac_pol_err"] = np.hypot(found["pol_int_mean_err"], fraction * found["stokes_i_mean_err"]) / total
+        return found

@@ -1,0 +1,129 @@
+"""From pooled cells to maps of pixels, in which those that are bright enough keep their own values."""
+
+import numpy as np
+
+from ...faraday.flags import FLAG_DTYPE, Flag
+from ..blocks import Block
+from . import hysteresis, roughness
+from .lattice import Lattice
+from .peak_values import RANDOM_ANGLE_RAD, THIN_CURVATURE
+from .pooler import CELL_VALUES, SAME_DEPTH, Pooler
+from .scales import SCALES
+
+_POOLING_GAIN = 1.2  # in S/N: smoothing gives a point source under 1, and extended emission over 1.4
+# What a kernel of 1.7 beams misses of an RM rms of a third of a resolution, with an outer scale of 40 beams.
+_TYPICAL_DEPTH, _TYPICAL_ANGLE_RAD = 0.03, 0.06
+_RESOLUTIONS_BEAMS = np.sqrt([1 + scale.kernel_sq for scale in SCALES])
+_NO_RM = Flag.AMBIGUOUS_RM | Flag.BEYOND_RANGE | Flag.LEAKAGE  # why a cell with a signal may have none
+
+
+def _with_roughness(cells: dict[str, np.ndarray], lattice: Lattice) -> dict[str, np.ndarray]:
+    """Errors become those about each pixel's own true value."""
+    found = cells | {"depth_noise": cells["depth_err"]}
+    for name, typical, jump, period in (
+        ("depth", _TYPICAL_DEPTH, 1.0, None),
+        ("angle", _TYPICAL_ANGLE_RAD, np.pi, np.pi),
+    ):
+        maps = cells[name], cells[f"{name}_err"], cells["scale_number"], cells["offset"]
+        found[f"{name}_err"] = np.sqrt(maps[1] ** 2 + roughness.missed_variance(lattice, maps, typical, jump, period))
+    # RMs that differ within a kernel widen its peak, and lower it by as much.
+    spread = roughness.gradient_variance(lattice, cells["depth"], cells["scale_number"], 1.0)
+    gain = (1 + 2 * THIN_CURVATURE * (spread + found["depth_err"] ** 2 - cells["depth_err"] ** 2)) ** 0.25
+    for name in ("pol_int", "frac_pol"):
+        found[name] = gain * cells[name]
+        found[f"{name}_err"] = np.hypot(gain * cells[f"{name}_err"], (gain - 1) * cells[name])
+    # The pixels of a cell on an edge in RM may lie on either side of it.
+    step = roughness.largest_step(cells["depth"])
+    edge = step > SAME_DEPTH
+    found["depth_err"] = np.hypot(found["depth_err"], edge * step / 2)
+    found["angle_err"] = np.where(edge, np.pi, found["angle_err"])
+    found["flags"] = np.nan_to_num(cells["flags"]).astype(FLAG_DTYPE) | edge * FLAG_DTYPE(Flag.AMBIGUOUS_RM)
+    return found | {
+        "scale": np.where(
+            cells["scale_number"] >= 0, _RESOLUTIONS_BEAMS[np.nan_to_num(cells["scale_number"]).astype(int)], np.nan
+        )
+    }
+
+
+def _at_pixels(cells: dict[str, np.ndarray], lattice: Lattice, pixels: Block) -> dict[str, np.ndarray]:
+    """Bilinear between a pixel's own cell and those beside it that have the same RM, so that edges stay sharp."""
+    own, beside, share = [], [], []
+    for part, size, length in zip(pixels, lattice.cell, cells["depth"].shape, strict=True):
+        cell, place = np.divmod(np.r_[part], size)
+        offset = (place + 0.5) / size - 0.5
+        own.append(cell)
+        beside.append((cell + np.sign(offset).astype(int)).clip(0, length - 1))
+        share.append(np.abs(offset).astype(np.float32))
+    found = {name: values[np.ix_(*own)] for name, values in cells.items()}
+    y, x = np.nonzero(np.isfinite(found["depth"]))
+    rows, columns = (np.stack([own[axis][at], beside[axis][at]]) for axis, at in enumerate((y, x)))
+    corners = (rows[:, None] * cells["depth"].shape[1] + columns).reshape(4, -1)
+    weight = (np.stack([1 - share[0], share[0]])[:, None, y] * np.stack([1 - share[1], share[1]])[:, x]).reshape(4, -1)
+    weight *= np.abs(cells["depth"].take(corners) - found["depth"][y, x]) < SAME_DEPTH
+    for name in cells.keys() - {"flags", "scale_number", "offset", "scale", "snr"}:
+        steps = cells[name].take(corners) - found[name][y, x]
+        if name == "angle":
+            steps = (steps + np.pi / 2) % np.pi - np.pi / 2
+        found[name][y, x] += np.where(np.isfinite(steps), weight * steps, 0).sum(0) / weight.sum(0)
+    return found
+
+
+def margin(lattice: Lattice) -> np.ndarray:
+    """The cells along y and x, to either side of its pixels, on which `pooled_pixels` depends."""
+    return hysteresis.margin(lattice) + roughness.margin(lattice) + 1
+
+
+def pooled_pixels(pooler: Pooler, cell_values: np.ndarray, pixels: Block) -> dict[str, np.ndarray]:
+    """Drops the cells' unsupported detections, widens their errors for what the kernels hide, and interpolates.
+
+    Args:
+        cell_values: (value, y, x), as from `Pooler.measure`, reaching `margin` beyond the pixels or to the edge. It is
+            changed.
+        pixels: Those that are wanted, counted from the corner of the first cell.
+
+    Returns:
+        Maps (y, x) named as the pool stage's products are, without the prefix: RMs in rad/m2, and angles in degrees.
+    """
+    lattice, cells = pooler.lattice, dict(zip(CELL_VALUES, cell_values, strict=True))
+    cell_values[:-1, hysteresis.unsupported(lattice, cells["depth"], cells["snr"], pooler.threshold)] = np.nan
+    pooled = _at_pixels(_with_roughness(cells, lattice), lattice, pixels)
+    names = ("pol_int", "pol_int_err", "frac_pol", "frac_pol_err", "snr", "scale", "flags")
+    found = {name: pooled[name] for name in names}
+    found |= {f"rm{end}": pooler.band.resolution_radm2 * pooled[f"depth{end}"] for end in ("", "_err", "_noise")}
+    found["pol_angle"] = np.degrees(pooled["angle"]) % 180
+    found["pol_angle_err"] = np.degrees(np.minimum(pooled["angle_err"], RANDOM_ANGLE_RAD))
+    return found
+
+
+def with_bright_pixels(
+    pooled: dict[str, np.ndarray], own: dict[str, np.ndarray], threshold: float, bright_snr: float
+) -> dict[str, np.ndarray]:
+    """Gives each pixel its own values where its neighbours add nothing, and the pooled ones elsewhere.
+
+    Args:
+        pooled: As from `pooled_pixels`.
+        own: What each pixel's own spectrum gave, under the same names. It has a `frac_pol` only with Stokes I.
+        threshold: The S/N from which a compact source keeps its own values.
+        bright_snr: That from which any pixel does.
+    """
+    snr, own_flags, flags, has_rm = (
+        own["snr"],
+        own["flags"].astype(FLAG_DTYPE),
+        pooled["flags"],
+        np.isfinite(pooled["rm"]),
+    )
+    own = own | {"rm_noise": own["rm_err"], "scale": np.ones_like(snr)}
+    alone = (snr >= threshold) & ~(pooled["snr"] > _POOLING_GAIN * snr)
+    alone &= has_rm | (flags & FLAG_DTYPE(Flag.LEAKAGE | Flag.BEYOND_RANGE) == 0)
+    alone |= snr >= bright_snr
+    from_pool, from_own = ~alone & np.isfinite(snr), alone & np.isfinite(own["rm"])
+    found = {
+        name: np.where(from_own, own.get(name, np.nan), np.where(from_pool, values, np.nan))
+        for name, values in pooled.items()
+        if name != "flags"
+    }
+    if "frac_pol" in own:
+        flags = flags | (has_rm & np.isnan(pooled["frac_pol"])) * FLAG_DTYPE(Flag.FAINT_STOKES_I)
+    flags = np.where(has_rm, flags, flags & FLAG_DTYPE(_NO_RM))
+    found["flags"] = np.where(from_pool, flags | own_flags & FLAG_DTYPE(Flag.FEW_CHANNELS), own_flags)
+    return found | {"b_angle": (found["pol_angle"] + 90) % 180}
