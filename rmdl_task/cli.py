@@ -15,6 +15,7 @@ from pathlib import Path
 
 from .errors import InputError, RunError
 from .parset.reader import read_command_line
+from .runtime.tuning import tune_process
 from .task import run_settings
 
 RESUME = "Earlier products are untouched, and the same command goes on from the finished tiles."
@@ -31,6 +32,7 @@ def _full_disk(error: BaseException | None) -> str | None:
 
 
 def _exit_code(program: str, work: Callable[[], object]) -> int:
+    tune_process()
     atexit.register(gc.freeze)  # or Python would search all that was imported for garbage before it ends
     package = logging.getLogger("rmdl_task")
     handler = logging.StreamHandler()

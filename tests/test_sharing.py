@@ -8,15 +8,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from fields import BAND, assert_same_maps, busy_field, run
+from fields import BAND, QUIET, assert_same_maps, busy_field, run, write
 from signals import component, observed
 
 import rmdl_task
+from rmdl_task import cli
 from rmdl_task.analysis.setup import resolve
 from rmdl_task.analysis.stages.rmclean import RMCleanStage
 from rmdl_task.driver import execute, plan, process
 from rmdl_task.faraday.telescopes import MGCLS, POSSUM
 from rmdl_task.parset.reader import read_settings
+from rmdl_task.runtime import tuning
 
 
 def tile_count(band, spectra, **keys):
@@ -85,3 +87,16 @@ def test_a_callers_low_precision_changes_nothing_and_is_kept():
     for name in ("snr", "unet_rm", "cnn_p_complex"):
         np.testing.assert_array_equal(found[name], expected[name])
     assert (gc.isenabled(), gc.get_freeze_count(), dict(os.environ)) == (True, 0, environment)
+
+
+def test_only_the_command_tunes_the_heap_and_the_garbage_collector(monkeypatch):
+    calls, keys = [], {**write(), **QUIET, "stages": "synthesis", "phi_max": 300, "overwrite": True}
+    monkeypatch.setattr(tuning, "_tuned", False)
+    monkeypatch.setattr(tuning.platform, "libc_ver", lambda: calls.append("heap") or ("", ""))
+    for name in ("freeze", "unfreeze", "disable", "collect"):
+        monkeypatch.setattr(gc, name, lambda *_, name=name: calls.append(name))
+    rmdl_task.run(**keys | {"workers": 2})
+    rmdl_task.analyse(BAND.freq_hz, np.ones(len(BAND)), np.ones(len(BAND)), 1.0, stages="synthesis", device="cpu")
+    assert not calls
+    assert cli.main([f"{key}={value}" for key, value in (keys | {"out_dir": "command"}).items()]) == 0
+    assert {"heap", "disable"} <= set(calls)

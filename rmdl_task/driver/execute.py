@@ -1,5 +1,6 @@
 """Running one function on many jobs: in this process, in local processes, or on a Dask cluster."""
 
+import gc
 import logging
 import multiprocessing
 import os
@@ -10,6 +11,7 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import islice
 from typing import TypeVar
 
@@ -21,8 +23,7 @@ from ..analysis.stages import STAGES, stage_class
 from ..networks.device import choose_device, use_full_precision
 from ..parset.options import Settings
 from ..parset.values import size_bytes
-from ..runtime.garbage import importing, old_objects_spared
-from ..runtime.heap import keep_freed_memory, return_freed_memory
+from ..runtime.tuning import importing, tune_process
 from .cluster import DaskCluster
 
 log = logging.getLogger(__name__)
@@ -66,25 +67,13 @@ def threads(count: int) -> Iterator[None]:
         os.environ.update({} if variable is None else {_NUFFT_THREADS: variable})
 
 
-def prepare_process() -> Callable[[], None]:
-    """Sets what every process that analyses needs. Returns a function that undoes it."""
-    keep_freed_memory()
-    restore_precision = use_full_precision()
-
-    def undo() -> None:
-        restore_precision()
-        return_freed_memory()
-
-    return undo
-
-
 @contextmanager
 def prepared(settings: Settings) -> Iterator[None]:
     """Readies the main process for a run, and leaves it afterwards as the calling program had it."""
     with importing():  # once here, and not in each forked worker
         for name in STAGES.keys() & settings.stages:
             stage_class(name)
-    undo = prepare_process()
+    undo = use_full_precision()
     try:
         yield
     finally:
@@ -99,6 +88,8 @@ def _start_worker(parent: int) -> None:
             time.sleep(0.2)
         os._exit(1)
 
+    gc.freeze()  # or a forked worker's first collection would copy every page that holds an object
+    tune_process()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ[_NUFFT_THREADS] = "1"
     torch.set_num_threads(1)
@@ -115,9 +106,8 @@ def process_pool(workers: int) -> Executor:
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (os.getpid(),))
     # The first job forks them all. OpenMP hangs in a fork of a thread that has used it, so a new thread submits it.
     starter = threading.Thread(target=pool.submit, args=(int,))
-    with old_objects_spared():  # a worker's first collection would copy every page that holds an object
-        starter.start()
-        starter.join()
+    starter.start()
+    starter.join()
     return pool
 
 
@@ -134,6 +124,12 @@ def _executor(settings: Settings, jobs: int, stack: ExitStack) -> tuple[Executor
     return stack.enter_context(process_pool(workers)), lambda: 2 * workers
 
 
+def _on_dask_worker(client_pid: int, function: Callable[[Job], Result], job: Job) -> Result:
+    if os.getpid() != client_pid:  # a local cluster may run its workers as threads of the calling program
+        tune_process()
+    return function(job)
+
+
 def _completed(
     function: Callable[[Job], Result], jobs: Sequence[Job], settings: Settings
 ) -> Iterator[tuple[Job, Result]]:
@@ -143,6 +139,8 @@ def _completed(
         if executor is None:
             yield from ((job, function(job)) for job in jobs)
             return
+        if settings.scheduler:
+            function = partial(_on_dask_worker, os.getpid(), function)
         waiting = iter(jobs)
         flying: dict[Future, Job] = {}
         stack.callback(lambda: [future.cancel() for future in flying])

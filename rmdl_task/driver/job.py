@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..parset.options import Settings
 from ..parset.render import parset_text
 from ..parset.values import map_stages
-from ..runtime.garbage import importing
+from ..runtime.tuning import importing
 from ..version import VERSION
 from .folder import LOG, PARSET, OutputFolder
 

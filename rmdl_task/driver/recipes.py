@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 
 from ..analysis.recipe import Recipe
-from .execute import prepare_process
+from ..networks.device import use_full_precision
 
 # A run's own token, which tells its recipes from those that a long-lived worker has built before; and a band's number.
 RecipeKey = tuple[str, int]
@@ -17,7 +17,7 @@ def recipe_for(key: RecipeKey, build: Callable[[], Recipe]) -> Recipe:
     with _lock:
         if key not in _latest:
             _latest.clear()
-            prepare_process()  # a spawned or Dask worker has inherited nothing
+            use_full_precision()  # a spawned or Dask worker has inherited nothing
             _latest[key] = build()
         return _latest[key]
 

@@ -20,7 +20,7 @@ from ..inputs.ionosphere import method_in_history
 from ..inputs.positions import pixel_of, read_positions
 from ..inputs.region_areas import Area, read_areas
 from ..parset.values import map_stages
-from ..runtime.garbage import importing
+from ..runtime.tuning import importing
 from .apertures import aperture_table, write_apertures
 from .file_sink import DEFAULT_SPECTRA, Delivery, FileSink, Records
 from .fits_writer import ImageFile

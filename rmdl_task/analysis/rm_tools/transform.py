@@ -1,19 +1,25 @@
 """RM-Tools' transform from channels to depths: at every depth, or at few and interpolated to the rest."""
 
 from functools import cached_property
+from types import FunctionType, SimpleNamespace
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from RMutils.util_RM import do_rmsynth_planes
 
 from ...faraday.band import Band
-from ...runtime.garbage import old_objects_spared
 
 _MATRIX_CHANNELS, _MATRIX_CELLS = 512, 2**22  # beyond these, RM-Tools' NUFFT is faster or the matrix too large
 # A Faraday spectrum holds no detail finer than the span of lambda^2 allows. With samples twice as close as that needs,
 # 18 neighbours give the depths between them to the rounding of float32.
 _OVERSAMPLING, _TAPS = 2, 18
 _GROUP = 4  # blocks; the fastest measured for strides of 4 to 20
+# RM-Tools' function forces a garbage collection at each call, of 0.1 s once torch is loaded. This copy of it does not.
+_rmsynth_planes = FunctionType(
+    do_rmsynth_planes.__code__,
+    do_rmsynth_planes.__globals__ | {"gc": SimpleNamespace(collect=lambda: 0)},
+    argdefs=do_rmsynth_planes.__defaults__,
+)
 
 
 class Transform:
@@ -33,9 +39,8 @@ class Transform:
     def _by_rm_tools(self, weighted: np.ndarray) -> np.ndarray:
         band = self.band
         channels = weighted.real, weighted.imag, band.lambda_sq_m2
-        # It forces a garbage collection, of 0.1 s once torch is loaded. Without lambda0^2 each tile would get its own.
-        with old_objects_spared():
-            result = do_rmsynth_planes(*channels, self.depths_radm2, np.ones(len(band)), band.lambda0_sq_m2, 64, 1e-7)
+        # Without lambda0^2 each tile would get its own.
+        result = _rmsynth_planes(*channels, self.depths_radm2, np.ones(len(band)), band.lambda0_sq_m2, 64, 1e-7)
         # It takes the mean where we need the sum, and drops the pixel axis if there is one pixel.
         return (len(band) * result.FDFcube.reshape(self.samples, -1).T).astype(np.complex64, order="C")
 

@@ -107,7 +107,7 @@ class Pooler:
         return (faint & near[_best_of(cell, near * 1.0)]) | in_window
 
     def _choose(self, peaks: Peaks, found: dict[str, np.ndarray], flags: np.ndarray) -> np.ndarray:
-        """The peak that each cell takes, if any. It sets the cells' flat `flags`, and their S/N to that of any scale."""
+        """The peak that each cell takes, if any. It sets the cells' flat `flags`, and their S/N to the highest."""
         depth, amplitude, snr, cell = found["depth"], found["amplitude"], found["snr"], peaks.cell
         top = _best_of(cell * len(SCALES) + peaks.scale, amplitude)
         beside = amplitude - self._sidelobes(depth - depth[top]) * amplitude[top]

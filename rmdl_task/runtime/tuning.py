@@ -1,0 +1,43 @@
+"""Setting the heap and the garbage collector for speed, in the command's process and in workers alone.
+
+Neither can be put back as it was, so a program that calls `run` or `analyse` is left untouched.
+"""
+
+import ctypes
+import gc
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_LARGEST_REUSED_BYTES = 2**25  # the most that glibc allows
+_KEPT_BYTES = 2**28  # above what the steps of one tile free between them
+_tuned = False
+
+
+def tune_process() -> None:
+    """Has glibc reuse the memory of freed arrays. By default it returns it, and a new one faults in page by page."""
+    global _tuned
+    if not _tuned and platform.libc_ver()[0] == "glibc":
+        library = ctypes.CDLL(None)
+        library.mallopt(_M_MMAP_THRESHOLD, _LARGEST_REUSED_BYTES)
+        library.mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+    _tuned = True
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """In a tuned process, no garbage is collected within the block.
+
+    Torch, astropy and scipy define a million lasting objects, which set off many collections that find nothing.
+    """
+    if not _tuned or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # with the next line, this makes them all old at once
+        gc.unfreeze()
+        gc.enable()
