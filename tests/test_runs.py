@@ -3,6 +3,7 @@
 import errno
 import os
 import resource
+import runpy
 import shutil
 import signal
 import subprocess
@@ -11,14 +12,19 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from fields import QUIET, assert_same_maps, busy_field, refusal, run, set_cards, write
 
 import rmdl_task
+from rmdl_task.analysis import results
+from rmdl_task.analysis.results import Results
 from rmdl_task.cli import main
 from rmdl_task.driver import execute, plan
+from rmdl_task.faraday.terms import TERMS, THIN
 from rmdl_task.outputs.fits_writer import ImageFile
 from rmdl_task.outputs.map_sink import MapSink
+from rmdl_task.outputs.maps import Maps
 
 
 def contents(folder="out"):
@@ -255,3 +261,29 @@ def test_workers_start_after_threaded_work_in_the_same_process():
     script = f"import rmdl_task\nfor n in (1, 2): rmdl_task.run(**{keys} | dict(workers=n, seed=n))"
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120, env={**os.environ, "OMP_NUM_THREADS": "2"})
     assert "workers = 2" in Path("out/rmdl_resolved.in").read_text()
+
+
+def test_a_misspelt_product_is_an_error_and_not_a_blank(monkeypatch):
+    keys = write()
+    maps, pixel = Maps(run(**keys)["files"]["snr"].parent, ""), np.zeros(1, int)
+    assert np.isnan(maps.at("cnn_class", pixel, pixel)).all()  # a product that this run does not make
+    for read in (
+        maps.finite,
+        maps.__contains__,
+        lambda name: maps.at(name, pixel, pixel),
+        Results(pixel, {}, pixel).dense,
+    ):
+        with pytest.raises(KeyError, match="unet_rn"):
+            read("unet_rn")
+    store = Results.store_detected
+    monkeypatch.setattr(
+        Results, "store_detected", lambda own, places, found: store(own, places, {**found, "unet_rn": np.zeros(1)})
+    )
+    with pytest.raises(KeyError, match="unet_rn"):
+        run(**keys, out_dir="misspelt")
+
+
+def test_the_component_table_holds_the_whole_name_of_any_term(monkeypatch):
+    monkeypatch.setitem(TERMS, "a_term_with_a_long_name", THIN)
+    dtype = runpy.run_path(results.__file__, run_name="rmdl_task.analysis.again")["COMPONENT_DTYPE"]
+    assert np.array(list(TERMS), dtype["term"]).astype(str).tolist() == list(TERMS)
