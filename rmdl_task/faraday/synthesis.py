@@ -4,6 +4,7 @@ It gives complex Faraday spectra. To find only the best depth of each spectrum, 
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -33,10 +34,13 @@ class RMSynthesis:
         parts = response.template(torch.tensor(depths, dtype=torch.float32), torch.ones(1, 1))
         return cls(torch.complex(*parts).numpy())
 
+    @cached_property
+    def _kernel(self) -> np.ndarray:
+        return self.templates.conj().T
+
     def __call__(self, values: np.ndarray, weight: np.ndarray | None = None) -> np.ndarray:
         """The Faraday spectra (depth, ...) of Q + iU (channel) or (channel, spectrum), with a `weight` (channel)."""
-        kernel = self.templates.conj().T
-        return (kernel if weight is None else kernel * weight) @ values
+        return (self._kernel if weight is None else self._kernel * weight) @ values
 
     def summed_power(self, values: np.ndarray, weight: np.ndarray) -> np.ndarray:
         """(depth): |F|^2 summed over many spectra (channel, spectrum), from the covariance of their channels."""
