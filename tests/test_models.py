@@ -8,9 +8,9 @@ from signals import CPU, C, whiten
 from rmdl_task.faraday.batched import scaled
 from rmdl_task.faraday.fitting.instrument import Instrument
 from rmdl_task.faraday.telescopes import MGCLS, POSSUM
-from rmdl_task.faraday.terms import SCREEN, TERMS
+from rmdl_task.faraday.terms import SCREEN, SKY_TERMS
 
-each_term = pytest.mark.parametrize("term", TERMS.values(), ids=TERMS)
+each_term = pytest.mark.parametrize("term", SKY_TERMS.values(), ids=SKY_TERMS)
 VARIANCE = torch.tensor([[0.02]])
 
 

@@ -20,7 +20,6 @@ from .scores import shown_excess
 # The priors of a component's columns, which are itself times 1, lambda^2 and lambda^4: its amplitude is free, its depth
 # may move by a fifth of a resolution and its index by about 2, and its variance may change by its own size.
 _FREE_AMPLITUDE, _SLOPE, _BEND_PER_VARIANCE = 10.0, 0.4, 2.0
-_WALL = 50.0  # in chi^2 for each unit by which squared amplitudes pass the end of a prior: 21 at 10% over it
 _RULED_OUT = 1e9
 
 
@@ -102,7 +101,7 @@ class _Contest:
 
         self.is_sky = by_entrant(True, [False] * len(offers))
         self.optional = by_entrant(False, [not offer.term.is_known for offer in offers])
-        self._bounded = by_entrant(False, [offer.term.bounded for offer in offers])
+        self._terms, self._sizes = [offer.term for offer in offers], [len(block) for block in blocks]
         self.possible = torch.stack([*rivals.present, *(offer.possible for offer in offers)], 1)
         thresholds = [*rivals.delta_chi2_threshold, *(offer.delta_chi2_threshold for offer in offers)]
         self.threshold = torch.stack(thresholds, 1).double()
@@ -127,11 +126,12 @@ class _Contest:
 
     def _score(self, pixel: Tensor, active: Tensor) -> Tensor:
         chi2, amplitude = self.chi2(pixel, active)
-        size = (amplitude.real.square() + amplitude.imag.square()) @ self._member.T
+        snr_sq = self._gram.diagonal(dim1=1, dim2=2).real[pixel] / self._excess[pixel, None]
+        own = (values.split(self._sizes, 1)[self.components :] for values in (amplitude, snr_sq))
+        priors = sum(term.prior_chi2(*columns) for term, *columns in zip(self._terms, *own, strict=True))
         sky, terms = active[:, None, : self.components], active[:, self.components :, None]
         clashes = (self._confusable[pixel] & sky & terms).sum((1, 2))
-        walls = _WALL * ((size - 2).clamp_min(0) * self._bounded).sum(1) + _RULED_OUT * clashes
-        return chi2 + (self.threshold[pixel] * active).sum(1) + walls
+        return chi2 + priors + (self.threshold[pixel] * active).sum(1) + _RULED_OUT * clashes
 
     def _without_each(self, active: Tensor, droppable: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each row of `active` with each of its droppable entrants dropped: the rows, those entrants, the new sets."""
@@ -170,8 +170,7 @@ def _winning_offers(spectra: Spectra, rivals: Rivals, offers: list[Offer]) -> Te
     rows = where((active != contest.possible[pixel])[:, : contest.components].any(1))
     whole_sky, its_score = contest.survivors(pixel[rows], contest.optional)
     active[rows] = torch.where((its_score < score[rows])[:, None], whole_sky, active[rows])
-    # A lone component that could be leakage stays a source, since real ones lie there too.
-    needs_source = active.new_tensor([offer.term.bounded for offer in offers])
+    needs_source = active.new_tensor([offer.term.needs_source for offer in offers])
     active[:, contest.components :] &= active[:, : contest.components].any(1, keepdim=True) | ~needs_source
     return winners.index_copy_(0, pixel, active)[:, contest.components :].T
 

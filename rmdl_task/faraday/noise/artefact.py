@@ -11,6 +11,7 @@ from ..band import SPREADS_PER_RESOLUTION, Band
 from ..fitting.instrument import Instrument
 from ..spectra import Spectra
 from .covariance import ChannelCovariance
+from .median import median_variance
 
 _INDICES = (0.0, -0.7, -1.5, -2.5, -4.0)  # sidelobes steepen as the primary beam shrinks
 _SOURCE_RATE = 0.01  # of empty samples that are left out as sources
@@ -22,10 +23,6 @@ _MOST_LARGE_SCALE = 2.0
 # in 1 of 700 fields.
 _MOST_DEPTH_RMS, _TURNING_SIGMA = 0.06, 3.0
 _OFF_ZERO = 0.25  # resolutions; an excess that peaks further from RM 0 is real
-
-
-def _variance(power: Tensor) -> float:
-    return float(power.median()) / (2 * math.log(2))
 
 
 def _scatters_in_depth(spectra: Spectra, index: float) -> bool:
@@ -61,6 +58,9 @@ def measure_artefact(
         parts = (samples.real, samples.imag, sigma)
         return Spectra.whiten(response, *(torch.tensor(part[:, usable & dark], dtype=torch.float32) for part in parts))
 
+    def variance_at_zero(spectra: Spectra, index: float) -> float:
+        return float(median_variance(at_zero(spectra, index)))
+
     def at_zero(spectra: Spectra, index: float) -> Tensor:
         shape = spectra.weight * (index * response.log_freq).exp()
         power = (spectra.data * shape).sum(1).square().sum(0) / shape.square().sum(0)
@@ -70,8 +70,8 @@ def measure_artefact(
     if (usable & dark).sum() < least:
         return none
     pixels, steps = whitened(values), whitened(differences)
-    index = max(_INDICES, key=lambda index: _variance(at_zero(steps, index)))
-    variance = _variance(at_zero(steps, index))
+    index = max(_INDICES, key=lambda index: variance_at_zero(steps, index))
+    variance = variance_at_zero(steps, index)
     if variance < 1 + max(_LEAST_EXCESS, _SIGNIFICANCE * 1.5 / len(steps) ** 0.5):
         return none
 
@@ -85,10 +85,10 @@ def measure_artefact(
     if empty.sum() < least:
         return none
     pixels, steps = (spectra.take(empty.nonzero()[:, 0]) for spectra in (pixels, steps))
-    variance = _variance(at_zero(steps, index))
+    variance = variance_at_zero(steps, index)
     by_depth = instrument.search.snr_squared(steps.data, steps.weight).mean(0)
     real = instrument.search.depths[by_depth.argmax()].abs() > _OFF_ZERO + instrument.search.step / 2
-    large_scale = _variance(at_zero(pixels, index)) - 1 > _MOST_LARGE_SCALE * (variance - 1) + 2 * _LEAST_EXCESS
+    large_scale = variance_at_zero(pixels, index) - 1 > _MOST_LARGE_SCALE * (variance - 1) + 2 * _LEAST_EXCESS
     if real or large_scale or variance < 1 + _LEAST_EXCESS or _scatters_in_depth(pixels, index):
         return none
     colour = band.inverse_variance @ (2 * index * response.log_freq[:, 0]).exp().numpy()

@@ -14,8 +14,9 @@ from ..fitting.instrument import ENOUGH_CHANNELS, Instrument
 from ..fitting.thin_fit import fit_thin
 from ..spectra import Spectra
 from .covariance import INDEPENDENT
-from .measure import holds_source
+from .median import median_variance
 from .outliers import outlier_chi2
+from .source_test import holds_source
 
 _SAMPLE_VOXELS = 60_000  # enough for a correlation to 0.006
 _MAX_LAG = 10  # channels; Hanning smoothing reaches 2
@@ -34,7 +35,7 @@ def _median_power(steps: np.ndarray) -> tuple[float, int]:
     """The variance of Q or U that these complex steps imply if their ends are independent; and how many are valid."""
     power = steps.real**2 + steps.imag**2
     power = power[np.isfinite(power)]
-    return (float(np.median(power)) / (4 * math.log(2)) if len(power) else math.nan), len(power)
+    return float(median_variance(power)) / 2, len(power)
 
 
 def _steps(band: Band, values: np.ndarray, lag: int) -> tuple[float, int]:
@@ -123,7 +124,7 @@ def scatter_ratio(band: Band, values: np.ndarray, sigma: np.ndarray) -> float:
         )
         dof[rows] -= 4.5 * instrument.response.depth_variance(thin.depth)  # a width is 0 half the time
     power = spectra.data.square().sum(0)
-    typical = power.where(power > 0, torch.nan).nanmedian(0).values / (2 * math.log(2))
+    typical = median_variance(power.where(power > 0, torch.nan), 0)
     plain = ~holds_source(search, spectra, removed=2)[0] & (power.amax(0) < 2 * outlier_chi2(len(band)) * typical)
     if plain.float().mean() < _LEAST_PLAIN_SHARE:
         return 1.0

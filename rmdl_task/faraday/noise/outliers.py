@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .median import median_variance
+
 FALSE_OUTLIER_RATE = 1e-3  # of clean spectra that lose a channel
 _WIDEST = 3  # channels: Hanning smoothing spreads one bad channel over three
 # In power. No Faraday structure falls by the first over a few narrow channels. Across wide ones it may pass through a
@@ -35,7 +37,7 @@ def outlier_chi2(channels: int) -> float:
 
 def typical_variance(power: Tensor, valid: Tensor) -> Tensor:
     """(pixel): of Q or U, from the median of |Q + iU|^2 (channel, pixel) in units of the noise; at least 1."""
-    return (power.where(valid, torch.nan).nanmedian(0).values / (2 * math.log(2))).nan_to_num(1.0).clamp_min(1)
+    return median_variance(power.where(valid, torch.nan), 0).nan_to_num(1.0).clamp_min(1)
 
 
 def isolated_outliers(power: Tensor, valid: Tensor, half_width: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from ..batched import times
 from ..flags import Flag
 from ..search import Peak
 from ..spectra import Spectra
-from .instrumental import APART, Clues, InstrumentTerm, peak_near, polynomials
+from .instrumental import APART, Clues, InstrumentTerm, beyond_limit_chi2, peak_near, polynomials
 
 _BRIGHTEST_MIRROR = 0.2  # of the source: a phase of 48 degrees
 # The prior on the mean and the slope, as shares of that. The slope is that of a phase from 10 to 50 degrees.
@@ -21,7 +21,7 @@ class CrossHand(InstrumentTerm):
     name = "cross_hand"
     flag = Flag.LEAKAGE
     false_alarm_rate = 0.005  # as for a close component, whose place is known too
-    bounded = follows_sky = True
+    needs_source = follows_sky = True
 
     def columns(self, clues: Clues) -> Tensor | None:
         response = clues.spectra.response
@@ -38,6 +38,11 @@ class CrossHand(InstrumentTerm):
 
     def suspected(self, spectra: Spectra, residual: Tensor, depth: Tensor, leftover: Peak) -> Tensor | bool:
         return peak_near(leftover, 2 * spectra.response.instrumental_depth - depth)
+
+    def prior_chi2(self, amplitude: Tensor, snr_sq: Tensor) -> Tensor:
+        # The image may brighten across the band, but does not turn: what turns lies at another RM, and is sky.
+        turn = (amplitude[:, 1] * amplitude[:, 0].sgn().conj()).imag
+        return beyond_limit_chi2(amplitude) + turn.square() * snr_sq[:, 1]
 
     def confusable(self, depth: Tensor) -> Tensor:
         return 2 * depth.abs() < APART

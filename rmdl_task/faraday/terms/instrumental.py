@@ -18,6 +18,7 @@ from ..search import Peak
 from ..spectra import Spectra
 
 APART = 0.5  # resolutions: a fit cannot tell a term from a sky component that is nearer to it than this
+_WALL_CHI2 = 50.0  # 10% over a limit then costs as much as a sky component
 _SUSPICIOUS_SNR = 3.0  # no term reaches its threshold with a lower peak
 
 
@@ -47,8 +48,7 @@ class InstrumentTerm(ABC):
     flag = Flag(0)  # set where it is accepted
     # The share of clean spectra in which noise may pass for it. None for a term that is known to be there.
     false_alarm_rate: float | None = None
-    # Whether its prior ends where the squared amplitudes sum to 2, which is their mean for one column.
-    bounded = False
+    needs_source = False  # whether a spectrum that holds nothing else is taken for a source instead
     follows_sky = False  # whether its columns are made from the sky's model
     rejects_channels = False  # whether it is integrated out by flagging the channels in which its columns are not 0
 
@@ -71,6 +71,13 @@ class InstrumentTerm(ABC):
         """
         return False
 
+    def prior_chi2(self, amplitude: Tensor, snr_sq: Tensor) -> Tensor | float:
+        """(trial): what its true prior adds to chi^2 beyond the Gaussian one, when terms compete.
+
+        `amplitude` (trial, column) is complex, and `snr_sq` is each column's own at an amplitude of 1.
+        """
+        return 0.0
+
     def confusable(self, depth: Tensor) -> Tensor:
         """Whether a sky component at each `depth` from the instrumental one rules it out, by being too like it."""
         return torch.zeros_like(depth, dtype=torch.bool)
@@ -87,6 +94,11 @@ class InstrumentTerm(ABC):
         unknowns = 2 * (snr_sq / (1 + snr_sq)).sum(0).clamp_min(1)
         threshold = chi2_threshold(unknowns, self.false_alarm_rate)
         return [Offer(self, columns, threshold * variance[0], 2 * snr_sq[0] > threshold)]
+
+
+def beyond_limit_chi2(amplitude: Tensor) -> Tensor:
+    """(trial): a steep wall where the squared amplitudes (trial, column) sum to 2, which is their mean for one."""
+    return _WALL_CHI2 * (amplitude.abs().square().sum(1) - 2).clamp_min(0)
 
 
 def peak_near(leftover: Peak, depth: Tensor | float) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..flags import Flag
 from ..search import Peak
 from ..spectra import Spectra
-from .instrumental import APART, Clues, InstrumentTerm, peak_near, polynomials
+from .instrumental import APART, Clues, InstrumentTerm, beyond_limit_chi2, peak_near, polynomials
 
 # The prior on the mean, the slope and the curvature, as shares of the limit. Leakage off axis grows about as the
 # square of frequency, which over an octave has a slope of 0.4 of its mean; feeds add some curvature.
@@ -22,7 +22,7 @@ class Leakage(InstrumentTerm):
     name = "leakage"
     flag = Flag.LEAKAGE
     false_alarm_rate = 0.005  # as for a close component, whose place is known too
-    bounded = True
+    needs_source = True  # real sources lie at RM 0 too
 
     def columns(self, clues: Clues) -> Tensor | None:
         spectra = clues.spectra
@@ -37,6 +37,9 @@ class Leakage(InstrumentTerm):
 
     def suspected(self, spectra: Spectra, residual: Tensor, depth: Tensor, leftover: Peak) -> Tensor | bool:
         return spectra.leakage_ceiling is not None and peak_near(leftover, spectra.response.instrumental_depth)
+
+    def prior_chi2(self, amplitude: Tensor, snr_sq: Tensor) -> Tensor:
+        return beyond_limit_chi2(amplitude)
 
     def confusable(self, depth: Tensor) -> Tensor:
         return depth.abs() < APART

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from ...faraday.band import Band
 from ...faraday.noise.covariance import INDEPENDENT
 from ...faraday.response import Response
+from ...faraday.synthesis import RMSynthesis
 from .saving import DEPTH_LABEL, DIRTY, RMCLEAN, UNET, Gallery, new_figure
 
 Places = tuple[np.ndarray, np.ndarray, tuple[str, str]]  # two coordinates of each spectrum, and their labels
@@ -16,7 +17,7 @@ def _draw_noise(axes: Axes, band: Band, phi_max_radm2: float) -> None:
     depths = np.linspace(-1, 1, 601) * phi_max_radm2
     response = Response.of(band, torch.device("cpu"))
     variance = response.depth_variance(response.offset.new_tensor(depths / band.resolution_radm2))
-    rmsf = np.abs(np.exp(-2j * np.outer(depths, band.lambda_sq_m2)) @ band.inverse_variance)
+    rmsf = np.abs(RMSynthesis.plain(band, depths)(band.inverse_variance))
     axes.plot(depths, np.sqrt(variance.numpy() + (band.covariance.artefact * rmsf) ** 2), color=UNET)
     axes.axhline(1, color=DIRTY, lw=0.8, ls="--")
     axes.set(xlabel=f"Faraday depth ({DEPTH_LABEL})", ylabel="Noise over that of independent channels", ylim=0)
