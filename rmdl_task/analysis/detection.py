@@ -65,7 +65,8 @@ class Detector:
         if "unet" in setup.models and setup.presets["unet"] == "fast":
             network = load_stage_model(setup.models["unet"], "unet", "fast", self.device).network
             proposer = partial(propose, network, self.instrument)
-        self.explainer = Explainer(self.instrument, proposer, setup.leakage_window_radm2)
+        needs_components = bool(proposer or setup.qufit or setup.leakage_window_radm2)
+        self.explainer = Explainer(self.instrument, proposer, setup.leakage_window_radm2, needs_components)
         self._noise_at_zero = self.instrument.response.variance_at_zero**0.5
         channels, dense = len(setup.band), setup.write_cubes or setup.presets["unet"] == "paper"
         fitted = BINS if self.instrument.binning else channels

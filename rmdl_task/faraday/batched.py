@@ -95,9 +95,16 @@ def without_common(spectrum: Tensor, common: Tensor | None) -> Tensor:
     return left
 
 
-def as_matrices(columns: Tensor) -> Tensor:
-    """Spectra (column, 2, channel, pixel) as complex128 matrices (pixel, channel, column), for `torch.linalg`."""
-    return torch.view_as_complex(columns.permute(3, 2, 0, 1).to(torch.float64, memory_format=torch.contiguous_format))
+def pixels_first(spectra: Tensor) -> Tensor:
+    """(..., pixel) as a contiguous (pixel, ...). Torch transposes a plain matrix several times faster."""
+    return spectra.flatten(0, -2).T.contiguous().unflatten(1, spectra.shape[:-1])
+
+
+def complex_gram(columns: Tensor) -> Tensor:
+    """Inner products of spectra (column, 2, channel, pixel), as complex128 (pixel, column, column) for torch.linalg."""
+    rows = pixels_first(columns).flatten(1, 2)
+    real = (rows @ rows.mT).double()
+    return torch.complex(real[:, ::2, ::2] + real[:, 1::2, 1::2], real[:, ::2, 1::2] - real[:, 1::2, ::2])
 
 
 def gram(columns: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .band import TYPICAL_INDEX
-from .batched import PerPixel, as_matrices, power, without_common
+from .batched import PerPixel, complex_gram, pixels_first, power, without_common
 from .response import Response
 
 TYPICAL_INDEX_SPREAD = 1.5  # holds everything from inverted cores to relics within 1.5 sigma
@@ -106,11 +106,11 @@ class Spectra(PerPixel):
         if self.response.neighbour_correlation is not None:
             columns = columns * self.response.variance_along(columns).rsqrt()[:, None, None]
         if len(columns) > 1:
-            matrix = as_matrices(columns)
-            size, axes = torch.linalg.eigh(matrix.mH @ matrix)
+            # Its axes of least size are lost to rounding unless this is in float64.
+            size, axes = torch.linalg.eigh(complex_gram(columns := columns.double()))
             needed = max(1, int((size > _NEGLIGIBLE_SNR**2).sum(1).max()))
-            columns = torch.view_as_real(matrix @ axes[..., -needed:]).permute(2, 3, 1, 0)
-            columns = columns.to(self.data.dtype, memory_format=torch.contiguous_format)
+            turned = torch.complex(*pixels_first(columns).unbind(2)).mT @ axes[..., -needed:]
+            columns = torch.view_as_real(turned).permute(2, 3, 1, 0).to(self.data.dtype).contiguous()
         size = power(columns).clamp_min(1e-12)
         common = columns * ((1 - (1 + size).rsqrt()) / size).sqrt()[:, None, None]
         return replace(self, data=without_common(self.data, common), common=common)

@@ -27,7 +27,7 @@ def maker(population: Population, examples: Callable[[Instrument, Simulation, Th
     def make(instrument: Instrument, count: int, draw: Draw, like: ThinFit | None = None) -> list[Tensor]:
         truth = simulate(instrument, population, count, draw, like)
         # As in a run, the networks see the spectra once the instrument terms are integrated out.
-        parts = Explainer(instrument)(truth.spectra)
+        parts = Explainer(instrument, needs_components=False)(truth.spectra)
         order = torch.cat([part.pixel for part in parts]).argsort()
         found = [examples(instrument, truth.take(part.pixel), part.thin) for part in parts]
         return [torch.cat(tensors)[order] for tensors in zip(*found, strict=True)]

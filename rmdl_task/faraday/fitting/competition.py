@@ -10,16 +10,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..batched import PerPixel, as_matrices, inner, scaled, take, where, without_common
+from ..batched import PerPixel, complex_gram, inner, power, scaled, take, where, without_common
 from ..spectra import Spectra
 from ..terms import INSTRUMENT_TERMS
 from ..terms.artefact import Artefact
-from ..terms.instrumental import Clues, Offer
+from ..terms.instrumental import Clues, InstrumentTerm, Offer
 from .scores import shown_excess
 
 # The priors of a component's columns, which are itself times 1, lambda^2 and lambda^4: its amplitude is free, its depth
 # may move by a fifth of a resolution and its index by about 2, and its variance may change by its own size.
 _FREE_AMPLITUDE, _SLOPE, _BEND_PER_VARIANCE = 10.0, 0.4, 2.0
+_ROUNDING = 1e-6  # of float32, as a share of a column's power
 _RULED_OUT = 1e9
 
 
@@ -29,6 +30,7 @@ class Choice(PerPixel):
 
     plain: Spectra  # the spectra, with no term allowed for
     accepted: Tensor  # (term, pixel), in the order of `INSTRUMENT_TERMS`
+    barred: Tensor  # (pixel): whether a term won, but is taken for a source all the same
     delta_chi2_threshold: Tensor  # (pixel): the sum of theirs
     rejected: Tensor  # (channel, pixel)
     scatter: Tensor  # (pixel), as in `Spectra`
@@ -44,7 +46,17 @@ class Choice(PerPixel):
         accepted[list(INSTRUMENT_TERMS).index(Artefact.name)] = columns is not None
         columns = plain.data[None][:0] if columns is None else columns
         names = (Artefact.name,) * len(columns)
-        return cls(plain, accepted, zero, plain.weight.isnan(), 1 + zero, columns, names, torch.zeros_like(plain.data))
+        return cls(
+            plain,
+            accepted,
+            zero.bool(),
+            zero,
+            plain.weight.isnan(),
+            1 + zero,
+            columns,
+            names,
+            torch.zeros_like(plain.data),
+        )
 
     def applied(self, data: Tensor | None = None) -> Spectra:
         """The spectra with these terms integrated out; or other `data` in their place."""
@@ -84,20 +96,21 @@ class _Contest:
 
     def __init__(self, spectra: Spectra, rivals: Rivals, offers: list[Offer]) -> None:
         blocks = [*rivals.columns(spectra.response.offset), *(offer.columns for offer in offers)]
-        matrix, self.components = as_matrices(torch.cat([*blocks, spectra.data[None]])), len(rivals.parts)
-        products = matrix.mH @ matrix
-        self._gram, self._projection, self._total = (
-            products[:, :-1, :-1],
-            products[:, :-1, -1],
-            products[:, -1, -1].real,
-        )
-        each = torch.eye(len(blocks), dtype=torch.float64, device=matrix.device)
+        self.components, device = len(rivals.parts), spectra.data.device
+        # With the residual in place of the data, float32 is enough. The sky is then put back in float64.
+        products = complex_gram(torch.cat([*blocks, (spectra.data - rivals.parts.sum(0))[None]]))
+        products.diagonal(dim1=1, dim2=2)[:, :-1].mul_(1 + _ROUNDING)
+        whole = products.new_zeros(products.shape[1])
+        whole[: 3 * self.components : 3], whole[-1] = 1 / _FREE_AMPLITUDE, 1
+        self._gram, self._projection = products[:, :-1, :-1], (products @ whole)[:, :-1]
+        self._total = (products @ whole @ whole).real
+        each = torch.eye(len(blocks), dtype=torch.float64, device=device)
         self._member = torch.cat(
             [row[:, None].expand(-1, len(block)) for row, block in zip(each, blocks, strict=True)], 1
         )
 
         def by_entrant(of_sky: bool, of_offers: list[bool]) -> Tensor:
-            return torch.tensor([of_sky] * self.components + of_offers, device=matrix.device)
+            return torch.tensor([of_sky] * self.components + of_offers, device=device)
 
         self.is_sky = by_entrant(True, [False] * len(offers))
         self.optional = by_entrant(False, [not offer.term.is_known for offer in offers])
@@ -109,7 +122,7 @@ class _Contest:
         self._confusable = torch.stack([offer.term.confusable(depth).T for offer in offers], 1)
 
         # Where nothing fits, the misfit sets the scale of the thresholds, as in an F test.
-        self._excess, everyone = torch.ones_like(self._total), torch.arange(len(spectra), device=matrix.device)
+        self._excess, everyone = torch.ones_like(self._total), torch.arange(len(spectra), device=device)
         self.least_chi2 = self.chi2(everyone, self.possible)[0]
         redundancy = spectra.response.covariance.redundancy
         dof = (2 * spectra.channels - 4 * rivals.present.sum(0)).clamp_min(1)
@@ -123,6 +136,11 @@ class _Contest:
         matrix.diagonal(dim1=1, dim2=2).add_(1)
         amplitude = torch.linalg.solve_ex(matrix, projection).result
         return (self._total[pixel] - (projection.conj() * amplitude).sum(1).real) / self._excess[pixel], amplitude
+
+    def signal_power(self, pixel: Tensor, active: Tensor) -> Tensor:
+        """(trial, entrant): the S/N^2 of each as fitted, were its columns orthogonal."""
+        amplitude = self.chi2(pixel, active)[1]
+        return (amplitude.abs().square() * self._gram.diagonal(dim1=1, dim2=2).real[pixel]) @ self._member.T
 
     def _score(self, pixel: Tensor, active: Tensor) -> Tensor:
         chi2, amplitude = self.chi2(pixel, active)
@@ -161,8 +179,8 @@ class _Contest:
         return active, score
 
 
-def _winning_offers(spectra: Spectra, rivals: Rivals, offers: list[Offer]) -> Tensor:
-    """(offer, pixel)."""
+def _winning_offers(spectra: Spectra, rivals: Rivals, offers: list[Offer]) -> tuple[Tensor, Tensor]:
+    """Whether each wins, (offer, pixel); and `Choice.barred`."""
     contest = _Contest(spectra, rivals, offers)
     winners, pixel = contest.possible & ~contest.optional, contest.open_pixels()
     active, score = contest.survivors(pixel, contest.optional | contest.is_sky)
@@ -170,26 +188,31 @@ def _winning_offers(spectra: Spectra, rivals: Rivals, offers: list[Offer]) -> Te
     rows = where((active != contest.possible[pixel])[:, : contest.components].any(1))
     whole_sky, its_score = contest.survivors(pixel[rows], contest.optional)
     active[rows] = torch.where((its_score < score[rows])[:, None], whole_sky, active[rows])
-    needs_source = active.new_tensor([offer.term.needs_source for offer in offers])
-    active[:, contest.components :] &= active[:, : contest.components].any(1, keepdim=True) | ~needs_source
-    return winners.index_copy_(0, pixel, active)[:, contest.components :].T
+    # A term that a source can imitate may outshine the sky only beside one single component.
+    alive, brightest = active[:, : contest.components], power(rivals.parts).T[pixel]
+    outshines = contest.signal_power(pixel, active) > (brightest * alive).amax(1, keepdim=True)
+    like_sky = active.new_tensor([False] * contest.components + [offer.term.imitated_by_sky for offer in offers])
+    barred = active & like_sky & outshines & (alive.sum(1, keepdim=True) != 1)
+    winners.index_copy_(0, pixel, active & ~barred)
+    return winners[:, contest.components :].T, torch.zeros_like(winners[:, 0]).index_copy_(0, pixel, barred.any(1))
 
 
-def choose_terms(plain: Spectra, clues: Clues, rivals: Rivals) -> Choice:
-    """The instrument terms that explain each spectrum best, together with some or all of the sky's components."""
+def choose_terms(terms: list[InstrumentTerm], plain: Spectra, clues: Clues, rivals: Rivals) -> Choice:
+    """Those of the `terms` that explain each spectrum best, together with some or all of the sky's components."""
     spectra = clues.spectra
-    offers = [offer for term in INSTRUMENT_TERMS.values() for offer in term.offers(clues)]
+    offers = [offer for term in terms for offer in term.offers(clues)]
     possible = torch.stack([offer.possible for offer in offers])
     optional = possible[[not offer.term.is_known for offer in offers]].any(0)
     # Pixels are solved in groups, so that few pay for the many columns of a blend or of ripple.
     size = sum(offer.possible * len(offer.columns) for offer in offers) // 8
     group, won = (rivals.present.sum(0).clamp_max(3) + 4 * size) * optional, possible.clone()
+    barred = torch.zeros_like(optional)
     for number in group[optional].unique().tolist():
         rows = where(group == number)
         entered, some = where(take(possible, rows).any(1)), rivals.take(rows)
         count = int(some.present.sum(0).max())
         some = Rivals(*(part[:count] for part in vars(some).values()))
-        won[entered[:, None], rows] = _winning_offers(
+        won[entered[:, None], rows], barred[rows] = _winning_offers(
             spectra.take(rows), some, [offers[k].take(rows) for k in entered.tolist()]
         )
 
@@ -205,4 +228,4 @@ def choose_terms(plain: Spectra, clues: Clues, rivals: Rivals) -> Choice:
             columns.append(offer.columns * wins)
             owners += [offer.term.name] * len(offer.columns)
     scatter = torch.ones_like(threshold) if spectra.scatter is None else spectra.scatter
-    return Choice(plain, accepted, threshold, rejected, scatter, torch.cat(columns), tuple(owners), clues.sky)
+    return Choice(plain, accepted, barred, threshold, rejected, scatter, torch.cat(columns), tuple(owners), clues.sky)

@@ -2,23 +2,22 @@
 
 The sky is fitted. Where that fit leaves anything, or is more than one thin source, the instrument terms compete with
 its components. The sky is fitted again with the winners integrated out, and so on until nothing changes. Clean spectra
-leave after the first fit. Gross faults would make a search for blends slow and wild, so the loop first runs with one
+leave after the first fit. Gross faults, such as spikes, would make a search for blends slow and wild, so the loop first runs with one
 thin component as the sky, and then takes only what is beyond doubt.
 """
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from ..batched import power, take, where
+from ..batched import channel_power, power, take, where
 from ..noise.outliers import isolated_outliers, typical_variance
-from ..search import Peak
 from ..spectra import Spectra
 from ..terms import INSTRUMENT_TERMS, THIN
-from ..terms.instrumental import Clues
+from ..terms.instrumental import Clues, InstrumentTerm
 from .competition import Choice, Rivals, choose_terms
 from .explanation import Explanation, Hypothesis, gain
 from .instrument import Instrument
@@ -26,7 +25,7 @@ from .proposals import Proposer
 from .scores import channel_scatter
 from .sky_fit import SkyFit
 from .sky_search import search_sky
-from .thin_fit import fit_thin
+from .thin_fit import ThinFit, fit_thin
 
 Found = TypeVar("Found", bound=Hypothesis)
 _ROUNDS = 4  # each can uncover faults that brighter ones hid; few spectra need more than two
@@ -35,37 +34,43 @@ _STALE_SNR = 5.0  # a change in the sky that moves a column of a fifth of it by 
 _SAME_SCATTER = 0.1  # in the log of the variance: errors then change by under 5%
 
 
+def _entrants(whole_sky: bool) -> list[InstrumentTerm]:
+    """A term that a source can imitate has to compete with the best sky, and not with one thin component."""
+    return [term for term in INSTRUMENT_TERMS.values() if whole_sky or not term.imitated_by_sky]
+
+
+@dataclass(frozen=True)
 class Explainer:
-    def __init__(self, instrument: Instrument, proposer: Proposer | None = None, leakage_radm2: float = 0.0) -> None:
-        """Without a `proposer`, blends are fitted greedily. Components within `leakage_radm2` of RM 0 are leakage."""
-        self.instrument, self.proposer, self.leakage_radm2 = instrument, proposer, leakage_radm2
+    instrument: Instrument
+    proposer: Proposer | None = None  # without one, blends are fitted greedily
+    leakage_radm2: float = 0.0  # components within this of RM 0 are leakage
+    needs_components: bool = True  # if not, a blend is searched only where it may hide an instrument term
 
     def _with_thin_sky(self, pixel: Tensor, spectra: Spectra, choice: Choice | None) -> Hypothesis:
         thin = fit_thin(self.instrument, spectra)
         return Hypothesis(pixel, choice, thin, SkyFit.of(self.instrument.model(THIN), thin.spectra, thin.fit))
 
-    def _with_whole_sky(self, first: Hypothesis) -> Explanation:
-        found = search_sky(self.instrument, first.thin, self.proposer, self.leakage_radm2)
+    def _with_whole_sky(self, first: Hypothesis, wanted: Tensor | None = None) -> Explanation:
+        found = search_sky(self.instrument, first.thin, self.proposer, self.leakage_radm2, wanted)
         return Explanation(first.pixel, first.choice, first.thin, *found)
 
     @staticmethod
-    def _suspected(part: Hypothesis, level: Tensor | None = None) -> Tensor:
-        """(pixel): whether the thin fit hints at any term, for `level` (pixel) times the variance of the noise."""
-        thin, found = part.thin, torch.zeros_like(part.thin.ambiguous)
-        spectra, residual = thin.spectra, thin.fit.residual
+    def _suspected(thin: ThinFit, terms: list[InstrumentTerm], robust: bool = False) -> Tensor:
+        """(pixel): whether the thin fit hints at these terms. If `robust`, a misfit in all channels counts as noise."""
+        spectra, residual, found = thin.spectra, thin.fit.residual, torch.zeros_like(thin.ambiguous)
         residual = residual if spectra.inflation is None else residual * spectra.inflation.sqrt()
-        residual = residual if level is None else residual * level.rsqrt()
-        for term in INSTRUMENT_TERMS.values():
+        if robust:
+            residual = residual * typical_variance(channel_power(residual), spectra.weight != 0).rsqrt()
+        for term in terms:
             found |= term.suspected(spectra, residual, thin.depth, thin.leftover)
         return found
 
-    def _with_leftover(self, rivals: Rivals, plain: Spectra, leftover: Peak) -> Rivals:
-        """A fault can draw the thin fit to itself, and leave the source in the residual. So that peak enters too."""
-        shape = self.instrument.response.template(leftover.depth, plain.weight)
-        shape = shape * (leftover.snr * power(shape).clamp_min(1e-20).rsqrt())
-        threshold = self.instrument.far_threshold * self.instrument.response.depth_variance(leftover.depth)
-        more = Rivals(*(part[None] for part in (shape, leftover.depth, 0 * threshold, threshold > 0, threshold)))
-        return Rivals(*(torch.cat(pair) for pair in zip(vars(rivals).values(), vars(more).values(), strict=True)))
+    def _may_hide_term(self, first: Hypothesis) -> Tensor:
+        """(pixel): the same, or whether its channels scatter."""
+        spectra = first.thin.spectra
+        residual = first.thin.fit.residual * spectra.noise_factor
+        scatter = channel_scatter(spectra.response.covariance, residual, spectra.weight != 0)
+        return self._suspected(first.thin, _entrants(True), robust=True) | (scatter > 1) | (first.choice is not None)
 
     def _choose(self, last: Hypothesis, choice: Choice, whole_sky: bool) -> Choice:
         """The terms that compete best with the sky of `last`, which was fitted with those of `choice`."""
@@ -76,14 +81,14 @@ class Explainer:
         # Components that are yet to be fitted would pass for scatter.
         if whole_sky and len(rows := where((last.sky.excess > 1) | (scatter > 1))):
             some, valid = take(residual, rows), take(valid & ~choice.rejected, rows)
-            valid &= ~isolated_outliers(some.square().sum(0), valid, plain.response.half_width)
+            valid &= ~isolated_outliers(channel_power(some), valid, plain.response.half_width)
             scatter = scatter.index_copy(0, rows, channel_scatter(plain.response.covariance, some, valid))
         scale, threshold = scatter.rsqrt(), last.component_thresholds(self.instrument)[: len(parts)]
         thin_residual = thin.fit.residual * (thin.spectra.noise_factor * scale)
         clues = Clues(plain.with_scatter(scatter), sky * scale, residual * scale, thin_residual, choice.rejected)
         depth, variance = last.sky.parameters[: len(parts)], last.sky.variance[: len(parts)]
         rivals = Rivals(parts * scale, depth, variance, threshold > 0, threshold)
-        return choose_terms(plain, clues, rivals if whole_sky else self._with_leftover(rivals, plain, thin.leftover))
+        return choose_terms(_entrants(whole_sky), plain, clues, rivals)
 
     def _loop(
         self, first: Found, rows: Tensor, plain: Spectra, fit_sky: Callable[[Hypothesis], Found], least_gain: float
@@ -97,7 +102,7 @@ class Explainer:
             new = self._choose(last, old, isinstance(latest, Explanation))
             flipped = new.accepted != old.accepted
             # What is known to be there need gain nothing.
-            certain = flipped[[term.is_known for term in terms]].any(0)
+            certain = flipped[[term.is_known for term in terms]].any(0) | (new.barred & flipped.any(0))
             certain |= (new.scatter / old.scatter).log().abs() > _SAME_SCATTER
             stale = new.accepted[[term.follows_sky for term in terms]].any(0) & (
                 power(new.sky - old.sky) > _STALE_SNR**2
@@ -118,9 +123,8 @@ class Explainer:
         """Parts that cover the whitened spectra `plain`: one thin source each, and the terms that are beyond doubt."""
         first = self._with_thin_sky(torch.arange(len(plain), device=plain.noise.device), plain, None)
         rows = where((first.sky.excess > 1) & (first.thin.fit.chi2 > _BEYOND_DOUBT_CHI2))
-        poor = replace(first, thin=replace(first.thin, binned=None)).take(rows)
-        level = typical_variance(poor.thin.fit.residual.square().sum(0), poor.thin.spectra.weight != 0)
-        return self._loop(first, rows[self._suspected(poor, level)], plain, lambda thin: thin, _BEYOND_DOUBT_CHI2)
+        rows = rows[self._suspected(replace(first.thin, binned=None).take(rows), _entrants(False), robust=True)]
+        return self._loop(first, rows, plain, lambda thin: thin, _BEYOND_DOUBT_CHI2)
 
     def _beside_window(self, part: Explanation, plain: Spectra) -> list[Explanation]:
         """Components in the leakage window keep their rows, but are integrated out for the stages that follow."""
@@ -145,7 +149,10 @@ class Explainer:
     def __call__(self, plain: Spectra) -> list[Explanation]:
         """Parts that cover the whitened spectra `plain` once."""
         parts = []
-        for first in map(self._with_whole_sky, self.first_looks(plain)):
-            doubtful = ~first.sky.is_thin | (first.sky.excess > 1) | self._suspected(first) | (first.choice is not None)
-            parts += self._loop(first, where(doubtful), plain, self._with_whole_sky, 0.0)
+        for first in self.first_looks(plain):
+            wanted = torch.ones_like(first.thin.ambiguous) if self.needs_components else self._may_hide_term(first)
+            found = self._with_whole_sky(first, wanted)
+            doubtful = ~found.sky.is_thin | (found.sky.excess > 1) | self._suspected(first.thin, _entrants(True))
+            rows = where(wanted & (doubtful | (first.choice is not None)))
+            parts += self._loop(found, rows, plain, self._with_whole_sky, 0.0)
         return [piece for part in parts for piece in self._beside_window(part, plain)] if self.leakage_radm2 else parts

@@ -79,7 +79,10 @@ class Selection:
         each = torch.where(depth.amax(0) - depth.amin(0) < NEAR, instrument.near_threshold, instrument.far_threshold)
         more, gain = model.count - self.count[pixels], (self.cost[pixels] - fit.cost) / excess
         form = form_chi2(model)
-        spared = torch.where(more > 0, self._discount_chi2[pixels], self._form_chi2[pixels])
+        # The discount is for distinct components, and not for wide ones that only pile up to the same profile.
+        distinct = (depth.amax(0) - depth.amin(0)).square() > model.variance(fit.parameters).amax(0)
+        spared = torch.where((more > 0) & distinct, self._discount_chi2[pixels], self._form_chi2[pixels])
+        spared = spared.where(more <= 0, torch.minimum(spared, self._discount_chi2[pixels]))
         margin = gain + spared - form - more * each
         self.candidates.append(Candidate(model, pixels, spectra, fit, margin))
         discount = sum(term.rival_discount_chi2 for term in model.terms) + (model.indices - 1) * INDEX_CHI2

@@ -154,14 +154,19 @@ class _Search:
 
 
 def _on_all_channels(
-    instrument: Instrument, thin: ThinFit, proposer: Proposer | None, leakage_radm2: float
+    instrument: Instrument, thin: ThinFit, wanted: Tensor, proposer: Proposer | None, leakage_radm2: float
 ) -> tuple[SkyFit, Components]:
-    selection = _Search(proposer, instrument, thin, thin.spectra, thin.fit).run(torch.ones_like(thin.ambiguous))
+    selection = _Search(proposer, instrument, thin, thin.spectra, thin.fit).run(wanted)
     return selection.sky(), selection.components(leakage_radm2)
 
 
 def _on_bins(
-    instrument: Instrument, thin: ThinFit, binned: BinnedFit, proposer: Proposer | None, leakage_radm2: float
+    instrument: Instrument,
+    thin: ThinFit,
+    binned: BinnedFit,
+    wanted: Tensor,
+    proposer: Proposer | None,
+    leakage_radm2: float,
 ) -> tuple[SkyFit, Components, Tensor]:
     """The sky within reach of the peak; and (pixel) whether the channels hold more than the bins could show."""
 
@@ -172,7 +177,7 @@ def _on_bins(
         return high & ((leftover.depth - thin.depth[pixel]).abs() > REACH - 0.5)
 
     more = binned.coarse | far_peak(thin.spectra, thin.fit, thin.leftover, slice(None))
-    selection = _Search(proposer, instrument, thin, binned.spectra, binned.fit).run(~more)
+    selection = _Search(proposer, instrument, thin, binned.spectra, binned.fit).run(wanted & ~more)
     sky, found = selection.sky(), selection.components(leakage_radm2)
     chi2, dof = stated_goodness(thin.spectra, thin.fit)
     chi2, cost = chi2.clone(), thin.fit.cost.clone()
@@ -183,23 +188,30 @@ def _on_bins(
         beyond = (fit.parameters[: model.count] - thin.depth[pixel]).abs().amax(0) > REACH
         more[pixel] |= beyond | far_peak(spectra, fit, instrument.peak(spectra, fit.residual), pixel)
     found = replace(found, chi2=chi2 / dof, misfit=torch.maximum(found.misfit, misfit_sigma(chi2, dof)))
-    return replace(sky, cost=cost, excess=shown_excess(chi2, dof)), found, more
+    return replace(sky, cost=cost, excess=shown_excess(chi2, dof)), found, more & wanted
 
 
 def search_sky(
-    instrument: Instrument, thin: ThinFit, proposer: Proposer | None = None, leakage_radm2: float = 0.0
+    instrument: Instrument,
+    thin: ThinFit,
+    proposer: Proposer | None = None,
+    leakage_radm2: float = 0.0,
+    wanted: Tensor | None = None,
 ) -> tuple[SkyFit, Components]:
     """The best sky model of each spectrum, from its thin fit; and its components as physical values.
 
-    Without a `proposer` the fit grows greedily. Components within `leakage_radm2` of RM 0 are taken as leakage.
+    Args:
+        proposer: Without one, the fit grows greedily.
+        leakage_radm2: Components within this of RM 0 are taken as leakage.
+        wanted: (pixel), where to look beyond one screen; by default everywhere.
     """
+    wanted = torch.ones_like(thin.ambiguous) if wanted is None else wanted
     if thin.binned is None:
-        return _on_all_channels(instrument, thin, proposer, leakage_radm2)
-    sky, found, more = _on_bins(instrument, thin, thin.binned, proposer, leakage_radm2)
+        return _on_all_channels(instrument, thin, wanted, proposer, leakage_radm2)
+    sky, found, more = _on_bins(instrument, thin, thin.binned, wanted, proposer, leakage_radm2)
     # That takes several times the memory that the batch was sized for.
     for rows in where(more).split(max(_LEAST_BATCH, len(more) // 5)) if more.any() else ():
-        for whole, part in zip(
-            (sky, found), _on_all_channels(instrument, thin.take(rows), proposer, leakage_radm2), strict=True
-        ):
-            whole.put(rows, part)
+        its_sky, its_components = _on_all_channels(instrument, thin.take(rows), wanted[rows], proposer, leakage_radm2)
+        sky.put(rows, its_sky)
+        found.put(rows, its_components)
     return sky, found

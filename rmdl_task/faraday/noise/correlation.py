@@ -64,7 +64,7 @@ def _without_sources(band: Band, values: np.ndarray, sigma: np.ndarray) -> np.nd
     rows = where(instrument.peak(spectra, spectra.data).snr > _SOURCE_SNR)
     if len(rows):
         values = values.copy()
-        for part in Explainer(instrument)(spectra.take(rows)):
+        for part in Explainer(instrument, needs_components=False)(spectra.take(rows)):
             plain, pixels = spectra.take(rows[part.pixel]), rows[part.pixel].numpy()
             residual = plain.data - part.sky.signals(instrument, plain).sum(0)
             if part.choice is not None:

@@ -21,7 +21,7 @@ class CrossHand(InstrumentTerm):
     name = "cross_hand"
     flag = Flag.LEAKAGE
     false_alarm_rate = 0.005  # as for a close component, whose place is known too
-    needs_source = follows_sky = True
+    imitated_by_sky = follows_sky = True
 
     def columns(self, clues: Clues) -> Tensor | None:
         response = clues.spectra.response

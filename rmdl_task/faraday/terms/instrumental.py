@@ -48,7 +48,7 @@ class InstrumentTerm(ABC):
     flag = Flag(0)  # set where it is accepted
     # The share of clean spectra in which noise may pass for it. None for a term that is known to be there.
     false_alarm_rate: float | None = None
-    needs_source = False  # whether a spectrum that holds nothing else is taken for a source instead
+    imitated_by_sky = False  # whether a real source can look just like it
     follows_sky = False  # whether its columns are made from the sky's model
     rejects_channels = False  # whether it is integrated out by flagging the channels in which its columns are not 0
 

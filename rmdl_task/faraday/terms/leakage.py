@@ -22,7 +22,7 @@ class Leakage(InstrumentTerm):
     name = "leakage"
     flag = Flag.LEAKAGE
     false_alarm_rate = 0.005  # as for a close component, whose place is known too
-    needs_source = True  # real sources lie at RM 0 too
+    imitated_by_sky = True  # real sources lie at RM 0 too
 
     def columns(self, clues: Clues) -> Tensor | None:
         spectra = clues.spectra

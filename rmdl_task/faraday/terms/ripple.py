@@ -14,10 +14,10 @@ from ..spectra import Spectra
 from .instrumental import Clues, InstrumentTerm, across_band
 
 # The rms of the smooth error of Q + iU over that of the errors which show. Fitted to one spectrum, MeerKAT's of 3C286,
-# which has 0.8% and 0.15%; no figure in the manual is measured on it.
-_SMOOTH_PER_SHOWN = 5.0
-_LARGEST = 0.03  # a prior: worse calibration is redone. Larger errors are understated noise, or confusion
-_MODES, _CHANNELS_A_MODE = 12, 4  # cosines across the band, whose prior falls as 1 / their number of half turns
+# which has 1.5% and 0.15%; no figure in the manual is measured on it.
+_SMOOTH_PER_SHOWN = 10.0
+_LARGEST = 0.05  # a prior: worse calibration is redone. Larger errors are understated noise, or confusion
+_MODES, _CHANNELS_A_MODE = 12, 4  # cosines across the band, all equally likely; finer ones count as scatter
 
 
 class Ripple(InstrumentTerm):
@@ -39,8 +39,8 @@ class Ripple(InstrumentTerm):
         if not rms.any():
             return None
         half_turns = torch.arange(1.0, count + 1, device=rms.device)[:, None, None, None]
-        modes = (torch.pi / 2 * half_turns * (1 + across_band(clues.spectra))).cos() / half_turns
-        return modes * half_turns.pow(-2).sum().rsqrt() * (rms * clues.sky)
+        modes = (torch.pi / 2 * half_turns * (1 + across_band(clues.spectra))).cos()
+        return modes * (rms / count**0.5 * clues.sky)
 
     def suspected(self, spectra: Spectra, residual: Tensor, depth: Tensor, leftover: Peak) -> Tensor | bool:
         return spectra.gain_error is not None and spectra.gain_error > 0
