@@ -106,14 +106,13 @@ def peak_near(leftover: Peak, depth: Tensor | float) -> Tensor:
     return ((leftover.depth - depth).abs() < 2 * APART) & (leftover.snr > _SUSPICIOUS_SNR)
 
 
-def across_band(spectra: Spectra) -> Tensor:
-    """(channel, 1): each channel's place in frequency, from -1 at the lowest to 1 at the highest."""
-    freq = spectra.response.log_freq.exp()
-    return (2 * freq - freq[0] - freq[-1]) / (freq[-1] - freq[0])
+def across_band(values: Tensor) -> Tensor:
+    """(channel, 1): each channel's place in these monotonic `values`, from -1 at the first to 1 at the last."""
+    return (2 * values - values[0] - values[-1]) / (values[-1] - values[0])
 
 
 def polynomials(spectra: Spectra, rms: tuple[float, ...]) -> Tensor:
     """(degree, 1, channel, 1): Legendre polynomials in frequency, each with this rms across the band."""
-    place = across_band(spectra)
+    place = across_band(spectra.response.log_freq.exp())
     each = [size * (2 * n + 1) ** 0.5 * torch.special.legendre_polynomial_p(place, n) for n, size in enumerate(rms)]
     return torch.stack(each)[:, None]

@@ -17,7 +17,9 @@ from .instrumental import Clues, InstrumentTerm, across_band
 # which has 1.5% and 0.15%; no figure in the manual is measured on it.
 _SMOOTH_PER_SHOWN = 10.0
 _LARGEST = 0.05  # a prior: worse calibration is redone. Larger errors are understated noise, or confusion
-_MODES, _CHANNELS_A_MODE = 12, 4  # cosines across the band, all equally likely; finer ones count as scatter
+# Cosines in lambda^2, whose power falls as 1 / their number of half turns, as in that spectrum. They reach 8
+# resolutions from the sky; finer errors count as scatter.
+_MODES, _CHANNELS_A_MODE = 20, 3
 
 
 class Ripple(InstrumentTerm):
@@ -39,8 +41,8 @@ class Ripple(InstrumentTerm):
         if not rms.any():
             return None
         half_turns = torch.arange(1.0, count + 1, device=rms.device)[:, None, None, None]
-        modes = (torch.pi / 2 * half_turns * (1 + across_band(clues.spectra))).cos()
-        return modes * (rms / count**0.5 * clues.sky)
+        modes = (torch.pi / 2 * half_turns * (1 + across_band(clues.spectra.response.offset))).cos()
+        return modes * (half_turns * (1 / half_turns).sum()).rsqrt() * (rms * clues.sky)
 
     def suspected(self, spectra: Spectra, residual: Tensor, depth: Tensor, leftover: Peak) -> Tensor | bool:
         return spectra.gain_error is not None and spectra.gain_error > 0
