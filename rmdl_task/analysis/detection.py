@@ -135,12 +135,13 @@ class Detector:
         maps["snr"] = snr.where(searched, on_device(results.everywhere["snr"][rows], self.device))
         source = maps["snr"] >= self.setup.threshold
         flags = {Flag.BEYOND_RANGE: beyond_range(self.instrument, thin), Flag.AMBIGUOUS_RM: thin.ambiguous}
+        flags[Flag.LEAKAGE] = part.could_be_mirror.any(0)
         if total is not None:
             maps["leakage_frac"] = self._leakage_frac(part).where(source, torch.nan)
             flags |= {
                 Flag.FAINT_STOKES_I: total.flux.isnan(),
                 Flag.POOR_STOKES_I: total.poor | total.confused,
-                Flag.LEAKAGE: maps["leakage_frac"].isfinite(),
+                Flag.LEAKAGE: flags[Flag.LEAKAGE] | maps["leakage_frac"].isfinite(),
                 Flag.STOKES_I_TEMPLATE: total.is_template,
             }
         results.store(rows, maps)

@@ -83,7 +83,7 @@ def channel_power(spectrum: Tensor) -> Tensor:
 def inner(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """The real and imaginary parts (..., pixel) of the sum over channels of conj(first) * second."""
     (a, b), (c, d) = first.unbind(-3), second.unbind(-3)
-    return (a * c + b * d).sum(-2), (a * d - b * c).sum(-2)
+    return (a * c).addcmul_(b, d).sum(-2), (a * d).addcmul_(b, c, value=-1).sum(-2)
 
 
 def without_common(spectrum: Tensor, common: Tensor | None) -> Tensor:
@@ -116,6 +116,12 @@ def gram(columns: Tensor) -> Tensor:
     for row in range(len(flat)):
         products[row, row:] = products[row:, row] = (flat[row:] * flat[row]).sum(1)
     return products
+
+
+def hermitian_gram(spectra: Tensor) -> tuple[Tensor, Tensor]:
+    """The real and imaginary parts (row, row, pixel) of the inner products of spectra (row, 2, channel, pixel)."""
+    crossed = (spectra[:, None, 0] * spectra[:, 1]).sum(2)
+    return gram(spectra), crossed - crossed.transpose(0, 1)
 
 
 def eliminate(matrix: Tensor, count: int) -> Tensor:

@@ -96,7 +96,9 @@ def _fit_power_law(spectra: Spectra, values: Tensor, sigma: Tensor) -> tuple[Tot
     found = torch.where(detected, torch.stack([flux, flux * errors[0], terms[1], errors[1], terms[2]]), torch.nan)
     per_noise = inverse_variance.sqrt() * level
     residual = per_noise * (values - detected * model)
-    missed, smooth = residual.square().sum(0), _smooth_misfit(spectra, residual, per_noise * model).where(detected, 0)
+    missed, smooth = residual.square().sum(0), torch.zeros_like(level)
+    rows = where(detected & (misfit_sigma(missed, dof) > _ROUGH_SIGMA))
+    smooth[rows] = _smooth_misfit(spectra, take(residual, rows), take(per_noise, rows) * take(model, rows))
     poor, rough = reduced > _WORST_REDUCED_CHI2, misfit_sigma(reduced * dof, dof) > _ROUGH_SIGMA
     if len(values) >= 3 * _BLOCKS:
         # A broad misfit is lost in the chi^2 of many channels.

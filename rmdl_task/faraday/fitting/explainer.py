@@ -15,17 +15,19 @@ from torch import Tensor
 
 from ..batched import channel_power, power, take, where
 from ..noise.outliers import isolated_outliers, typical_variance
+from ..search import Peak
 from ..spectra import Spectra
 from ..terms import INSTRUMENT_TERMS, THIN
 from ..terms.instrumental import Clues, InstrumentTerm
 from .competition import Choice, Rivals, choose_terms
 from .explanation import Explanation, Hypothesis, gain
 from .instrument import Instrument
+from .measure import measure
 from .proposals import Proposer
 from .scores import channel_scatter
 from .sky_fit import SkyFit
 from .sky_search import search_sky
-from .thin_fit import ThinFit, fit_thin
+from .thin_fit import fit_thin
 
 Found = TypeVar("Found", bound=Hypothesis)
 _ROUNDS = 4  # each can uncover faults that brighter ones hid; few spectra need more than two
@@ -50,27 +52,50 @@ class Explainer:
         thin = fit_thin(self.instrument, spectra)
         return Hypothesis(pixel, choice, thin, SkyFit.of(self.instrument.model(THIN), thin.spectra, thin.fit))
 
-    def _with_whole_sky(self, first: Hypothesis, wanted: Tensor | None = None) -> Explanation:
-        found = search_sky(self.instrument, first.thin, self.proposer, self.leakage_radm2, wanted)
+    def _with_whole_sky(self, first: Hypothesis) -> Explanation:
+        found = search_sky(self.instrument, first.thin, self.proposer, self.leakage_radm2)
         return Explanation(first.pixel, first.choice, first.thin, *found)
 
+    def _searched_at(self, first: Hypothesis, rows: Tensor) -> Explanation:
+        """The same at these `rows`. The others stay thin."""
+        fitted = first.thin.binned or first.thin
+        components = measure(self.instrument.model(THIN), fitted.spectra, fitted.fit)
+        if len(rows):
+            searched = self._with_whole_sky(first.take(rows))
+            first.sky.put(rows, searched.sky)
+            components.put(rows, searched.components)
+        return Explanation(first.pixel, first.choice, first.thin, first.sky, components)
+
     @staticmethod
-    def _suspected(thin: ThinFit, terms: list[InstrumentTerm], robust: bool = False) -> Tensor:
-        """(pixel): whether the thin fit hints at these terms. If `robust`, a misfit in all channels counts as noise."""
-        spectra, residual, found = thin.spectra, thin.fit.residual, torch.zeros_like(thin.ambiguous)
+    def _suspected(found: Hypothesis, terms: list[InstrumentTerm]) -> Tensor:
+        """(pixel): whether the thin fit's residual, or a component of the sky, hints at any of these terms."""
+        thin, sky = found.thin, found.sky
+        spectra, residual, hinted = thin.spectra, thin.fit.residual, torch.zeros_like(thin.ambiguous)
         residual = residual if spectra.inflation is None else residual * spectra.inflation.sqrt()
-        if robust:
-            residual = residual * typical_variance(channel_power(residual), spectra.weight != 0).rsqrt()
+        # What a thin fit leaves of a blend is in all channels, and counts as noise here.
+        if len(rows := where(thin.fit.chi2 > 4 * spectra.channels)):
+            poor = take(residual, rows)
+            level = typical_variance(channel_power(poor), take(spectra.weight, rows) != 0)
+            residual = residual.index_copy(2, rows, poor * level.rsqrt())
+        source, count = Peak(thin.depth, thin.snr), int(sky.count.max())
+        others = Peak(sky.parameters[:count], sky.amplitude[:count].square().sum(1).sqrt() / spectra.noise)
         for term in terms:
-            found |= term.suspected(spectra, residual, thin.depth, thin.leftover)
-        return found
+            hinted |= term.suspected(spectra, residual) | term.could_make(spectra, thin.leftover, source)
+            if count > 1:
+                hinted |= ((sky.count > 1) & term.could_make(spectra, others, source)).expand(count, -1).any(0)
+        return hinted
+
+    def _unsettled(self, found: Hypothesis) -> Tensor:
+        """(pixel): whether it fits poorly, or any term is suspected."""
+        return (found.sky.excess > 1) | self._suspected(found, _entrants(True))
 
     def _may_hide_term(self, first: Hypothesis) -> Tensor:
-        """(pixel): the same, or whether its channels scatter."""
-        spectra = first.thin.spectra
-        residual = first.thin.fit.residual * spectra.noise_factor
-        scatter = channel_scatter(spectra.response.covariance, residual, spectra.weight != 0)
-        return self._suspected(first.thin, _entrants(True), robust=True) | (scatter > 1) | (first.choice is not None)
+        """(pixel): the same for a thin fit, whose misfit counts only where it is scatter and not a blend."""
+        spectra, hinted = first.thin.spectra, self._suspected(first, _entrants(True))
+        rows = where(first.sky.excess > 1)
+        residual = take(first.thin.fit.residual, rows) * spectra.noise_factor[rows]
+        hinted[rows] |= channel_scatter(spectra.response.covariance, residual, take(spectra.weight, rows) != 0) > 1
+        return hinted
 
     def _choose(self, last: Hypothesis, choice: Choice, whole_sky: bool) -> Choice:
         """The terms that compete best with the sky of `last`, which was fitted with those of `choice`."""
@@ -95,7 +120,9 @@ class Explainer:
     ) -> list[Found]:
         """Improves these `rows` of `first`, as long as other terms gain `least_gain`. The parts cover all of it."""
         parts, terms = [first], INSTRUMENT_TERMS.values()
-        for _ in range(_ROUNDS if len(rows) else 0):
+        for _ in range(_ROUNDS):
+            if not len(rows):
+                break
             latest = parts[-1]
             last = Hypothesis(latest.pixel, latest.choice, replace(latest.thin, binned=None), latest.sky).take(rows)
             old = last.choice or Choice.none(plain.take(last.pixel))
@@ -116,14 +143,20 @@ class Explainer:
                 break
             stays = torch.ones_like(latest.thin.ambiguous).index_fill_(0, rows[tried[wins]], False)
             parts[-1:] = latest.take(where(stays)), trial.take(wins)
-            rows = torch.arange(len(wins), device=rows.device)
+            # Terms that were chosen beside a sky which has since changed are chosen again.
+            rows = where(
+                self._unsettled(parts[-1]) | ~last.sky.is_thin[tried[wins]] | (last.sky.excess[tried[wins]] > 1)
+            )
         return [part for part in parts if len(part)]
 
     def first_looks(self, plain: Spectra) -> list[Hypothesis]:
         """Parts that cover the whitened spectra `plain`: one thin source each, and the terms that are beyond doubt."""
         first = self._with_thin_sky(torch.arange(len(plain), device=plain.noise.device), plain, None)
         rows = where((first.sky.excess > 1) & (first.thin.fit.chi2 > _BEYOND_DOUBT_CHI2))
-        rows = rows[self._suspected(replace(first.thin, binned=None).take(rows), _entrants(False), robust=True)]
+        if len(rows):
+            rows = rows[
+                self._suspected(replace(first, thin=replace(first.thin, binned=None)).take(rows), _entrants(False))
+            ]
         return self._loop(first, rows, plain, lambda thin: thin, _BEYOND_DOUBT_CHI2)
 
     def _beside_window(self, part: Explanation, plain: Spectra) -> list[Explanation]:
@@ -150,9 +183,10 @@ class Explainer:
         """Parts that cover the whitened spectra `plain` once."""
         parts = []
         for first in self.first_looks(plain):
-            wanted = torch.ones_like(first.thin.ambiguous) if self.needs_components else self._may_hide_term(first)
-            found = self._with_whole_sky(first, wanted)
-            doubtful = ~found.sky.is_thin | (found.sky.excess > 1) | self._suspected(first.thin, _entrants(True))
-            rows = where(wanted & (doubtful | (first.choice is not None)))
+            if self.needs_components or first.choice is not None:
+                found = self._with_whole_sky(first)
+                rows = where(self._unsettled(found) | (first.choice is not None))
+            else:
+                found = self._searched_at(first, rows := where(self._may_hide_term(first)))
             parts += self._loop(found, rows, plain, self._with_whole_sky, 0.0)
         return [piece for part in parts for piece in self._beside_window(part, plain)] if self.leakage_radm2 else parts

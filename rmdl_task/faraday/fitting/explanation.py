@@ -8,6 +8,7 @@ from torch import Tensor
 from ..batched import PerPixel, take
 from ..stokes_i import TotalIntensity
 from ..terms import INSTRUMENT_TERMS
+from ..terms.cross_hand import could_be_mirror
 from ..terms.leakage import at_zero
 from .competition import Choice
 from .instrument import NEAR, Instrument
@@ -97,3 +98,12 @@ class Explanation(Hypothesis):
             return torch.zeros_like(found.rm, dtype=torch.bool)
         depth, depth_err = found.rm / response.resolution_radm2, found.rm_err / response.resolution_radm2
         return at_zero(depth - response.instrumental_depth, depth_err) & (found.pol_int < ceiling)
+
+    @property
+    def could_be_mirror(self) -> Tensor:
+        """(component, pixel): the sky's components that are faint, and lie at minus the RM of the brightest."""
+        response, found = self.thin.spectra.response, self.components
+        depth, depth_err = found.rm / response.resolution_radm2, found.rm_err / response.resolution_radm2
+        return could_be_mirror(depth - response.instrumental_depth, depth_err, found.pol_int) & bool(
+            response.leakage_limit
+        )

@@ -9,7 +9,20 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..batched import PerPixel, complement, diagonal, eliminate, gram, inverse, power, scaled, where, without_common
+from ..batched import (
+    PerPixel,
+    complement,
+    diagonal,
+    eliminate,
+    gram,
+    hermitian_gram,
+    inner,
+    inverse,
+    power,
+    scaled,
+    where,
+    without_common,
+)
 from ..replay import launch_bound, replay
 from ..spectra import USUAL_INDEX_SCATTER, Spectra
 from ..terms.sky import Derivatives
@@ -47,6 +60,17 @@ def _amplitude_columns(shapes: Tensor) -> Tensor:
     return torch.stack([real, imag, -imag, real], 1).unflatten(1, (2, 2)).flatten(0, 1)
 
 
+def _normal_equations(shapes: Tensor, data: Tensor) -> Tensor:
+    """(2 x component, 2 x component + 1, pixel): those of `_amplitude_columns`, from half as many products."""
+    if len(shapes) == 1:
+        size, (real, imag) = power(shapes[0]), inner(shapes[0], data)
+        zero = torch.zeros_like(size)
+        return torch.stack([size, zero, real, zero, size, imag]).unflatten(0, (2, 3))
+    real, imag = (part[:-1] for part in hermitian_gram(torch.cat([shapes, data[None]])))
+    rows = [torch.stack(pair, 2).flatten(1, 2)[:, :-1] for pair in ((real, -imag), (imag, real))]
+    return torch.stack(rows, 1).flatten(0, 1)
+
+
 def _add_ridge(products: Tensor, ridge: Ridge, count: int) -> Tensor:
     """Adds the prior on the amplitudes to their curvature, and returns what it added."""
     own = diagonal(products)[: 2 * count]
@@ -62,7 +86,7 @@ class LinearFit:
     fit: Fit
     curvature: Tensor  # (2 x component, 2 x component, pixel): half that of the cost, by real and imaginary parts
     ridge: Tensor  # (2 x component, pixel): the prior's part of its diagonal
-    columns: Tensor  # (2 x component, 2, channel, pixel)
+    shapes: Tensor  # (component, 2, channel, pixel): each at unit amplitude, with the instrument terms integrated out
     parts: Tensor  # (component, 2, channel, pixel): each component's spectrum
     derivatives: Derivatives
 
@@ -72,10 +96,10 @@ def solve_amplitudes(
 ) -> LinearFit:
     """At `parameters` (parameter, pixel). An amplitude whose modulus is over `largest` is cut back to that."""
     shapes, derivatives = model.shapes(parameters, spectra)
-    columns = _amplitude_columns(without_common(shapes, spectra.common))
-    products = gram(torch.cat([columns, spectra.data[None]]))
+    seen = without_common(shapes, spectra.common)
+    products = _normal_equations(seen, spectra.data)
     added = _add_ridge(products, ridge, model.count)
-    amplitude = eliminate(products[:-1], len(columns))[:, 0].unflatten(0, (model.count, 2))
+    amplitude = eliminate(products, len(products))[:, 0].unflatten(0, (model.count, 2))
     if largest < torch.inf:
         amplitude = amplitude / (amplitude.square().sum(1, keepdim=True).sqrt() / largest).clamp_min(1)
     parts = scaled(shapes, amplitude)
@@ -83,7 +107,7 @@ def solve_amplitudes(
     chi2 = power(residual)
     cost = chi2 + (added * amplitude.flatten(0, 1).square()).sum(0) if model.count > 1 or ridge.level else chi2
     fit = Fit(parameters, amplitude, residual, chi2, cost)
-    return LinearFit(fit, products[:-1, :-1], added, columns, parts, derivatives)
+    return LinearFit(fit, products[:, :-1], added, seen, parts, derivatives)
 
 
 def evaluate(model: SourceModel, spectra: Spectra, parameters: Tensor) -> Fit:
@@ -105,7 +129,7 @@ def linearise(model: SourceModel, spectra: Spectra, parameters: Tensor) -> tuple
     """The cost, and the normal equations for a step in the parameters with the amplitudes following."""
     ridge = model.ridge(spectra)
     found = solve_amplitudes(model, spectra, parameters, ridge, model.largest_amplitude)
-    fit, columns = found.fit, found.columns
+    fit, columns = found.fit, _amplitude_columns(found.shapes)
     slopes = [without_common(slope, spectra.common) for slope in found.derivatives(fit.amplitude, found.parts)]
     products = gram(torch.cat([columns, *slopes, fit.residual[None]]))
     _add_ridge(products, ridge, model.count)

@@ -154,9 +154,9 @@ class _Search:
 
 
 def _on_all_channels(
-    instrument: Instrument, thin: ThinFit, wanted: Tensor, proposer: Proposer | None, leakage_radm2: float
+    instrument: Instrument, thin: ThinFit, proposer: Proposer | None, leakage_radm2: float
 ) -> tuple[SkyFit, Components]:
-    selection = _Search(proposer, instrument, thin, thin.spectra, thin.fit).run(wanted)
+    selection = _Search(proposer, instrument, thin, thin.spectra, thin.fit).run(torch.ones_like(thin.ambiguous))
     return selection.sky(), selection.components(leakage_radm2)
 
 
@@ -164,7 +164,6 @@ def _on_bins(
     instrument: Instrument,
     thin: ThinFit,
     binned: BinnedFit,
-    wanted: Tensor,
     proposer: Proposer | None,
     leakage_radm2: float,
 ) -> tuple[SkyFit, Components, Tensor]:
@@ -177,7 +176,7 @@ def _on_bins(
         return high & ((leftover.depth - thin.depth[pixel]).abs() > REACH - 0.5)
 
     more = binned.coarse | far_peak(thin.spectra, thin.fit, thin.leftover, slice(None))
-    selection = _Search(proposer, instrument, thin, binned.spectra, binned.fit).run(wanted & ~more)
+    selection = _Search(proposer, instrument, thin, binned.spectra, binned.fit).run(~more)
     sky, found = selection.sky(), selection.components(leakage_radm2)
     chi2, dof = stated_goodness(thin.spectra, thin.fit)
     chi2, cost = chi2.clone(), thin.fit.cost.clone()
@@ -188,30 +187,22 @@ def _on_bins(
         beyond = (fit.parameters[: model.count] - thin.depth[pixel]).abs().amax(0) > REACH
         more[pixel] |= beyond | far_peak(spectra, fit, instrument.peak(spectra, fit.residual), pixel)
     found = replace(found, chi2=chi2 / dof, misfit=torch.maximum(found.misfit, misfit_sigma(chi2, dof)))
-    return replace(sky, cost=cost, excess=shown_excess(chi2, dof)), found, more & wanted
+    return replace(sky, cost=cost, excess=shown_excess(chi2, dof)), found, more
 
 
 def search_sky(
-    instrument: Instrument,
-    thin: ThinFit,
-    proposer: Proposer | None = None,
-    leakage_radm2: float = 0.0,
-    wanted: Tensor | None = None,
+    instrument: Instrument, thin: ThinFit, proposer: Proposer | None = None, leakage_radm2: float = 0.0
 ) -> tuple[SkyFit, Components]:
     """The best sky model of each spectrum, from its thin fit; and its components as physical values.
 
-    Args:
-        proposer: Without one, the fit grows greedily.
-        leakage_radm2: Components within this of RM 0 are taken as leakage.
-        wanted: (pixel), where to look beyond one screen; by default everywhere.
+    Without a `proposer` the fit grows greedily. Components within `leakage_radm2` of RM 0 are taken as leakage.
     """
-    wanted = torch.ones_like(thin.ambiguous) if wanted is None else wanted
     if thin.binned is None:
-        return _on_all_channels(instrument, thin, wanted, proposer, leakage_radm2)
-    sky, found, more = _on_bins(instrument, thin, thin.binned, wanted, proposer, leakage_radm2)
+        return _on_all_channels(instrument, thin, proposer, leakage_radm2)
+    sky, found, more = _on_bins(instrument, thin, thin.binned, proposer, leakage_radm2)
     # That takes several times the memory that the batch was sized for.
     for rows in where(more).split(max(_LEAST_BATCH, len(more) // 5)) if more.any() else ():
-        its_sky, its_components = _on_all_channels(instrument, thin.take(rows), wanted[rows], proposer, leakage_radm2)
+        its_sky, its_components = _on_all_channels(instrument, thin.take(rows), proposer, leakage_radm2)
         sky.put(rows, its_sky)
         found.put(rows, its_components)
     return sky, found

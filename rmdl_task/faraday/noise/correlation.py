@@ -1,6 +1,7 @@
 """Measuring the correlation between channels, from the steps between them once each source is taken out."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from ..band import Band
 from ..batched import where
 from ..fitting.explainer import Explainer
+from ..fitting.explanation import Hypothesis
 from ..fitting.greedy import fit_screen
 from ..fitting.instrument import ENOUGH_CHANNELS, Instrument
 from ..fitting.thin_fit import fit_thin
@@ -19,6 +21,8 @@ from .outliers import outlier_chi2
 from .source_test import holds_source
 
 _SAMPLE_VOXELS = 60_000  # enough for a correlation to 0.006
+# Where more of the sample than this share is no thin source, so many voxels of it get the whole fit.
+_MOST_MISFITS, _FULLY_FITTED_VOXELS = 0.5, 8000
 _MAX_LAG = 10  # channels; Hanning smoothing reaches 2
 _SOURCE_SNR = 8.0  # of the steps' own noise: Hanning smoothing raises noise peaks to about that
 _LEAST_CORRELATION, _SIGNIFICANCE = 0.02, 4.0  # below the first, no error changes by over 2%
@@ -60,16 +64,21 @@ def _whitened(band: Band, values: np.ndarray, sigma: np.ndarray) -> tuple[Instru
 
 
 def _without_sources(band: Band, values: np.ndarray, sigma: np.ndarray) -> np.ndarray:
+    """What the fit of sky and instrument leaves of `values` (channel, spectrum), or of the first few if it is slow."""
     instrument, spectra = _whitened(replace(band, covariance=INDEPENDENT), values, sigma)
-    rows = where(instrument.peak(spectra, spectra.data).snr > _SOURCE_SNR)
-    if len(rows):
-        values = values.copy()
-        for part in Explainer(instrument, needs_components=False)(spectra.take(rows)):
-            plain, pixels = spectra.take(rows[part.pixel]), rows[part.pixel].numpy()
-            residual = plain.data - part.sky.signals(instrument, plain).sum(0)
-            if part.choice is not None:
-                residual = (residual - part.instrument_signal(instrument)[1]).where(~part.choice.rejected, torch.nan)
-            values[:, pixels] = torch.complex(*residual).numpy() + 0 * values[:, pixels]
+    rows, explainer = where(instrument.peak(spectra, spectra.data).snr > _SOURCE_SNR), Explainer(instrument)
+    parts: Sequence[Hypothesis] = explainer.first_looks(spectra.take(rows)) if len(rows) else []
+    if sum(int((part.sky.excess > 1).sum()) for part in parts) > _MOST_MISFITS * len(spectra):
+        count = max(1, _FULLY_FITTED_VOXELS // len(band))
+        values, rows = values[:, :count], rows[rows < count]
+        parts = explainer(spectra.take(rows)) if len(rows) else []
+    values = values.copy()
+    for part in parts:
+        plain, pixels = spectra.take(rows[part.pixel]), rows[part.pixel].numpy()
+        residual = plain.data - part.sky.signals(instrument, plain).sum(0)
+        if part.choice is not None:
+            residual = (residual - part.instrument_signal(instrument)[1]).where(~part.choice.rejected, torch.nan)
+        values[:, pixels] = torch.complex(*residual).numpy() + 0 * values[:, pixels]
     return values
 
 

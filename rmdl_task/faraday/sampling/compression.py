@@ -16,6 +16,7 @@ _BINS_A_RESOLUTION = 12
 # Up to this S/N those bins keep a model within about 0.1 sigma. Its error grows as the square of their width.
 _SNR_FOR_THOSE_BINS = 150.0
 _CHANNELS_A_BIN = 2  # with fewer, little is saved
+_CLEAR_LEAD_CHI2 = 12.0  # the next peak then has a quarter of a per cent of the evidence
 CLEAR_SNR = 12.0  # from here on a lone component cannot be anywhere but at a peak
 
 
@@ -48,10 +49,11 @@ class Compressor:
         )
         beside = thin.leftover.snr.square() > TRIAL_SHARE_APART * instrument.far_threshold
         span = torch.maximum(span, (thin.leftover.depth - peak).abs() * beside)
-        span = span.where(
-            (thin.snr > CLEAR_SNR) & ~thin.ambiguous & (not whole_range), instrument.max_depth + peak.abs()
-        )
-        needed = _BINS_A_RESOLUTION * span.clamp_min(1) * (thin.snr / _SNR_FOR_THOSE_BINS).clamp_min(1).sqrt()
+        # A faint source leaves its width loose, and one that is hardly above the next peak may be anywhere.
+        span = span.clamp_min(torch.where(thin.snr > CLEAR_SNR, 1, 2))
+        found_peak = thin.snr.square() > thin.leftover.snr.square() + _CLEAR_LEAD_CHI2
+        span = span.where(found_peak & ~thin.ambiguous & (not whole_range), instrument.max_depth + peak.abs())
+        needed = _BINS_A_RESOLUTION * span * (thin.snr / _SNR_FOR_THOSE_BINS).clamp_min(1).sqrt()
         left = torch.ones_like(thin.ambiguous)
         for bins in self.counts:
             if len(rows := where(left & (needed <= bins))):

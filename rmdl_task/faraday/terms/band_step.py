@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from ..search import Peak
 from ..spectra import Spectra
 from .instrumental import Clues, InstrumentTerm
 
@@ -23,5 +22,5 @@ class BandStep(InstrumentTerm):
             column[:, channels] = _STEP_RMS * clues.sky[:, channels]
         return columns
 
-    def suspected(self, spectra: Spectra, residual: Tensor, depth: Tensor, leftover: Peak) -> Tensor | bool:
+    def suspected(self, spectra: Spectra, residual: Tensor) -> Tensor | bool:
         return len(spectra.response.calibrated_apart) > 1

@@ -15,6 +15,7 @@ from .instrumental import APART, Clues, InstrumentTerm, beyond_limit_chi2, peak_
 _BRIGHTEST_MIRROR = 0.2  # of the source: a phase of 48 degrees
 # The prior on the mean and the slope, as shares of that. The slope is that of a phase from 10 to 50 degrees.
 _RMS_BY_DEGREE = (1.0, 0.3)
+_OPPOSITE_SIGMA = 4.0  # a mirror image is taken for sky from about 2.7 sigma off its place
 
 
 class CrossHand(InstrumentTerm):
@@ -36,8 +37,8 @@ class CrossHand(InstrumentTerm):
         """The mean factor on the conjugate of the sky, from the complex `amplitude` of the first column."""
         return amplitude * (_BRIGHTEST_MIRROR / 2**0.5)
 
-    def suspected(self, spectra: Spectra, residual: Tensor, depth: Tensor, leftover: Peak) -> Tensor | bool:
-        return peak_near(leftover, 2 * spectra.response.instrumental_depth - depth)
+    def could_make(self, spectra: Spectra, peak: Peak, source: Peak) -> Tensor | bool:
+        return peak_near(peak, 2 * spectra.response.instrumental_depth - source.depth, _BRIGHTEST_MIRROR * source.snr)
 
     def prior_chi2(self, amplitude: Tensor, snr_sq: Tensor) -> Tensor:
         # The image may brighten across the band, but does not turn: what turns lies at another RM, and is sky.
@@ -46,3 +47,12 @@ class CrossHand(InstrumentTerm):
 
     def confusable(self, depth: Tensor) -> Tensor:
         return 2 * depth.abs() < APART
+
+
+def could_be_mirror(depth: Tensor, depth_err: Tensor, flux: Tensor) -> Tensor:
+    """(component, pixel): whether each could be the mirror image of the first, which is the brightest.
+
+    Depths and their errors are in resolutions from the instrumental depth.
+    """
+    opposite = (depth + depth[0]).abs() < (_OPPOSITE_SIGMA * depth_err).clamp_max(APART / 2)
+    return opposite & (2 * depth[0].abs() > APART) & (flux < _BRIGHTEST_MIRROR * flux[0])

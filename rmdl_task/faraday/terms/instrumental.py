@@ -19,7 +19,8 @@ from ..spectra import Spectra
 
 APART = 0.5  # resolutions: a fit cannot tell a term from a sky component that is nearer to it than this
 _WALL_CHI2 = 50.0  # 10% over a limit then costs as much as a sky component
-_SUSPICIOUS_SNR = 3.0  # no term reaches its threshold with a lower peak
+_LEEWAY = 2.0  # of a peak over a term's limit: noise and the sidelobes of others add to it
+_SUSPICIOUS_SNR = 3.3  # no term reaches its threshold with a lower peak
 
 
 @dataclass(frozen=True)
@@ -61,14 +62,15 @@ class InstrumentTerm(ABC):
     def columns(self, clues: Clues) -> Tensor | None:
         """(column, 2, channel, pixel), with 0 where it cannot be there; or None if it can be nowhere."""
 
-    def suspected(self, spectra: Spectra, residual: Tensor, depth: Tensor, leftover: Peak) -> Tensor | bool:
-        """(pixel): where it must be tried even though a thin source fits well. It is asked of every detection.
+    def suspected(self, spectra: Spectra, residual: Tensor) -> Tensor | bool:
+        """(pixel): whether it is worth a try, from what a thin source leaves, over the noise of the channels.
 
-        Args:
-            residual: What that source leaves of `spectra`, in units of the channels' noise.
-            depth: The source's.
-            leftover: The highest peak of the residual.
+        This and `could_make` are asked of every detection, and spare the others the competition.
         """
+        return False
+
+    def could_make(self, spectra: Spectra, peak: Peak, source: Peak) -> Tensor | bool:
+        """Whether it could be the cause of a `peak` in Faraday depth beside that of the `source`. Both broadcast."""
         return False
 
     def prior_chi2(self, amplitude: Tensor, snr_sq: Tensor) -> Tensor | float:
@@ -101,9 +103,9 @@ def beyond_limit_chi2(amplitude: Tensor) -> Tensor:
     return _WALL_CHI2 * (amplitude.abs().square().sum(1) - 2).clamp_min(0)
 
 
-def peak_near(leftover: Peak, depth: Tensor | float) -> Tensor:
-    """(pixel): whether a residual's peak is near enough to `depth`, and high enough, to be that of a term there."""
-    return ((leftover.depth - depth).abs() < 2 * APART) & (leftover.snr > _SUSPICIOUS_SNR)
+def peak_near(peak: Peak, depth: Tensor | float, limit_snr: Tensor) -> Tensor:
+    """Whether a peak could be that of a term at `depth` which has that S/N at its limit."""
+    return ((peak.depth - depth).abs() < 2 * APART) & (peak.snr > _SUSPICIOUS_SNR) & (peak.snr < _LEEWAY * limit_snr)
 
 
 def across_band(values: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from .instrumental import APART, Clues, InstrumentTerm, beyond_limit_chi2, peak_
 _RMS_BY_DEGREE = (1.0, 0.5, 0.25)
 # Leakage changes across the band, and a delay between the feeds turns it, so it may seem this far from RM 0.
 _AT_ZERO = 0.3  # resolutions
+_SOURCE_SNR = 4.5  # under it no further component is accepted
 _AT_ZERO_SIGMA = 3.0  # holds 99.7% of true leakage
 
 
@@ -35,8 +36,12 @@ class Leakage(InstrumentTerm):
         """The mean share of Stokes I in Q + iU, from the complex `amplitude` of the first column."""
         return amplitude * (spectra.response.leakage_limit / 2**0.5)
 
-    def suspected(self, spectra: Spectra, residual: Tensor, depth: Tensor, leftover: Peak) -> Tensor | bool:
-        return spectra.leakage_ceiling is not None and peak_near(leftover, spectra.response.instrumental_depth)
+    def could_make(self, spectra: Spectra, peak: Peak, source: Peak) -> Tensor | bool:
+        if spectra.leakage_ceiling is None:
+            return False
+        zero, limit = spectra.response.instrumental_depth, spectra.leakage_ceiling / spectra.noise
+        # Leakage may be the brighter of the two.
+        return peak_near(peak, zero, limit) | (peak_near(source, zero, limit) & (peak.snr > _SOURCE_SNR))
 
     def prior_chi2(self, amplitude: Tensor, snr_sq: Tensor) -> Tensor:
         return beyond_limit_chi2(amplitude)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from ..batched import power
 from ..flags import Flag
-from ..search import Peak
 from ..spectra import Spectra
 from .instrumental import Clues, InstrumentTerm, across_band
 
@@ -44,5 +43,5 @@ class Ripple(InstrumentTerm):
         modes = (torch.pi / 2 * half_turns * (1 + across_band(clues.spectra.response.offset))).cos()
         return modes * (half_turns * (1 / half_turns).sum()).rsqrt() * (rms * clues.sky)
 
-    def suspected(self, spectra: Spectra, residual: Tensor, depth: Tensor, leftover: Peak) -> Tensor | bool:
+    def suspected(self, spectra: Spectra, residual: Tensor) -> Tensor | bool:
         return spectra.gain_error is not None and spectra.gain_error > 0

@@ -6,7 +6,6 @@ from torch import Tensor
 from ..batched import channel_power, take, where
 from ..flags import Flag
 from ..noise.outliers import FALSE_OUTLIER_RATE, isolated_outliers, outlier_chi2
-from ..search import Peak
 from ..spectra import Spectra
 from .instrumental import Clues, InstrumentTerm, Offer
 
@@ -38,7 +37,7 @@ class Spike(InstrumentTerm):
     false_alarm_rate = FALSE_OUTLIER_RATE
     rejects_channels = True
 
-    def suspected(self, spectra: Spectra, residual: Tensor, depth: Tensor, leftover: Peak) -> Tensor | bool:
+    def suspected(self, spectra: Spectra, residual: Tensor) -> Tensor | bool:
         threshold, brightness = outlier_chi2(residual.shape[1]), channel_power(spectra.data)
         found = brightness.amax(0) > (_TOWERING * brightness.mean(0)).clamp_min(2 * threshold)
         # A cheap bound first: a channel's leverage is under 8 times the mean share.
