@@ -57,7 +57,7 @@ def _instrument_rows(instrument: Instrument, part: Explanation, found: Component
         shape = total.index.nan_to_num(0.0), total.curvature.nan_to_num(0.0)
         images[LEAKAGE.name] = share, total.flux, zero_radm2, -zero_deg, *shape
     if CROSS_HAND.name in amplitudes:
-        place = 2 * zero_radm2 - found.rm[0], -found.pol_angle[0] - 2 * zero_deg
+        place = 2 * zero_radm2 - found.rm[0], -found.pol_angle[0]
         share = CROSS_HAND.share(amplitudes[CROSS_HAND.name])
         images[CROSS_HAND.name] = share, found.pol_int[0], *place, found.index[0], found.curvature[0]
     tables, rank = [], found.rm.isfinite().sum(0)

@@ -69,7 +69,7 @@ class Explainer:
     @staticmethod
     def _suspected(found: Hypothesis, terms: list[InstrumentTerm]) -> Tensor:
         """(pixel): whether the thin fit's residual, or a component of the sky, hints at any of these terms."""
-        thin, sky = found.thin, found.sky
+        thin = found.thin
         spectra, residual, hinted = thin.spectra, thin.fit.residual, torch.zeros_like(thin.ambiguous)
         residual = residual if spectra.inflation is None else residual * spectra.inflation.sqrt()
         # What a thin fit leaves of a blend is in all channels, and counts as noise here.
@@ -77,13 +77,10 @@ class Explainer:
             poor = take(residual, rows)
             level = typical_variance(channel_power(poor), take(spectra.weight, rows) != 0)
             residual = residual.index_copy(2, rows, poor * level.rsqrt())
-        source, count = Peak(thin.depth, thin.snr), int(sky.count.max())
-        others = Peak(sky.parameters[:count], sky.amplitude[:count].square().sum(1).sqrt() / spectra.noise)
         for term in terms:
-            hinted |= term.suspected(spectra, residual) | term.could_make(spectra, thin.leftover, source)
-            if count > 1:
-                hinted |= ((sky.count > 1) & term.could_make(spectra, others, source)).expand(count, -1).any(0)
-        return hinted
+            hinted |= term.suspected(spectra, residual)
+            hinted |= term.could_make(spectra, thin.leftover, Peak(thin.depth, thin.snr))
+        return hinted | found.could_be_made_by(terms).any(0) if (found.sky.count > 1).any() else hinted
 
     def _unsettled(self, found: Hypothesis) -> Tensor:
         """(pixel): whether it fits poorly, or any term is suspected."""

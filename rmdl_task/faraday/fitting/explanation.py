@@ -1,20 +1,26 @@
 """The one result for each detected spectrum: its sky components and its instrument terms, which every stage reads."""
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ..batched import PerPixel, take
+from ..search import Peak
 from ..stokes_i import TotalIntensity
 from ..terms import INSTRUMENT_TERMS
 from ..terms.cross_hand import could_be_mirror
+from ..terms.instrumental import InstrumentTerm
 from ..terms.leakage import at_zero
 from .competition import Choice
 from .instrument import NEAR, Instrument
 from .measure import Components
 from .sky_fit import SkyFit
 from .thin_fit import ThinFit
+
+# A prior: odds of 10 to 1 that a faint peak where the instrument can put one is the instrument's.
+_COINCIDENCE_CHI2 = 2 * math.log(10)
 
 
 @dataclass(frozen=True)
@@ -46,19 +52,24 @@ class Hypothesis(PerPixel):
         amplitude, signal = self.choice.fitted(self.sky.signals(instrument, self.choice.plain).sum(0))
         return {name: torch.complex(*amplitude[self.choice.names.index(name)]) for name in self.choice.names}, signal
 
+    def could_be_made_by(self, terms: list[InstrumentTerm]) -> Tensor:
+        """(component, pixel): the components of a blend that lie where one of these terms could put a peak."""
+        sky, spectra, source = self.sky, self.thin.spectra, Peak(self.thin.depth, self.thin.snr)
+        peaks = Peak(sky.parameters[: len(sky.amplitude)], sky.amplitude.square().sum(1).sqrt() / spectra.noise)
+        found = torch.zeros_like(peaks.depth, dtype=torch.bool)
+        for term in terms:
+            found |= term.could_make(spectra, peaks, source)
+        return found & (sky.count > 1)
+
     def component_thresholds(self, instrument: Instrument) -> Tensor:
-        """(component, pixel): what each had to gain in chi^2, its share of widths and indices included; 0 if absent."""
-        sky, ceiling = self.sky, self.thin.spectra.leakage_ceiling
-        depth = sky.parameters[: len(sky.amplitude)]
+        """(component, pixel): what each must gain in chi^2 against the instrument terms; 0 if it is absent."""
+        sky, depth = self.sky, self.sky.parameters[: len(self.sky.amplitude)]
         present = torch.arange(len(depth), device=depth.device)[:, None] < sky.count
         close = depth.where(present, -torch.inf).amax(0) - depth.where(present, torch.inf).amin(0) < NEAR
-        # A close neighbour has few places to be, and so a lower threshold; but not against leakage in its place.
-        if ceiling is not None:
-            faint = present & (sky.amplitude.square().sum(1) < ceiling.square())
-            close &= ~(faint & at_zero(depth - instrument.response.instrumental_depth, 0 * depth)).any(0)
         further = torch.where(close, instrument.near_threshold, instrument.far_threshold)
         each = (instrument.far_threshold + (sky.count - 1) * further + sky.form_chi2) / sky.count
-        # A slab whose faces are resolved can stand in for two terms, so against them it counts as two components.
+        each = each + _COINCIDENCE_CHI2 * self.could_be_made_by(list(INSTRUMENT_TERMS.values()))
+        # A slab whose faces are resolved can stand in for two terms, so it counts as two components.
         each = each + instrument.near_threshold * (12 * sky.variance > NEAR**2) * (sky.count > 1)
         return each * instrument.response.depth_variance(depth) * present
 

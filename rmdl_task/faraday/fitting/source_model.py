@@ -106,7 +106,9 @@ class SourceModel:
         rows = [ends for run in self.runs for ends in run.term.bounds(self.limits) for _ in self.terms[run.components]]
         rows += [(0.0, self.limits.variance)] * self.behind_screen + [(-_MAX_INDEX, _MAX_INDEX)] * self.indices
         depths = [(-self.limits.depth, self.limits.depth, LONGEST_DEPTH_STEP)] * self.count
-        return torch.tensor(depths + [(*ends, torch.inf) for ends in rows], device=device).T[..., None]
+        return torch.tensor(depths + [(*ends, torch.inf) for ends in rows], dtype=torch.float32, device=device).T[
+            ..., None
+        ]
 
     def _weight(self, spectra: Spectra) -> Tensor:
         return spectra.weight_for_own_indices() if self.index == "own" else spectra.weight

@@ -118,7 +118,8 @@ class QUModel(SourceModel):
     def bounds(self, device: torch.device) -> Tensor:
         depth = (-self.limits.depth, self.limits.depth, LONGEST_DEPTH_STEP)
         probit = (-_FARTHEST_PROBIT, _FARTHEST_PROBIT, _LONGEST_PROBIT_STEP)
-        return torch.tensor([depth if name == "depth" else probit for name, _ in self.rows], device=device).T[..., None]
+        rows = [depth if name == "depth" else probit for name, _ in self.rows]
+        return torch.tensor(rows, dtype=torch.float32, device=device).T[..., None]
 
     def _weight(self, spectra: Spectra) -> Tensor:
         return spectra.weight if self.index == "tied" else spectra.weight_for_own_indices()

@@ -14,9 +14,10 @@ from ..noise.covariance import ChannelCovariance
 from ..spectra import STATED_INDEX_SPREAD, USUAL_INDEX_SCATTER, Spectra
 from ..stokes_i import INDEX_MISMATCH
 from .sources import PROFILES, Draw, Sources, observe
-from .systematics import channel_noise, ripple, with_burst, with_leakage, with_spikes
+from .systematics import channel_noise, ripple, with_burst, with_cross_hand, with_leakage, with_spikes
 
 MAX_SPREAD = 0.05  # of an index prior that counts as stated: such sources are given no curvature
+_LEAKAGE_LIMIT = 0.01  # any value above 0 lets mirror images be found; leakage gets its own ceiling
 FREQUENCY_RATIOS = (1.1, 4.0)  # from one narrow receiver to 1-4 GHz
 TRAINED_CHANNELS = (6, 300)  # narrower channels than that look no different to the networks
 
@@ -72,7 +73,7 @@ def random_instrument(rng: np.random.Generator, device: torch.device) -> Instrum
     noise = np.exp(unevenness * (rng.standard_normal(len(freq_hz)) + 2 * rng.standard_normal() * np.log(freq_hz / 1e9)))
     band = replace(Band.of(freq_hz, np.diff(edges_hz)[kept], noise), covariance=_random_covariance(rng, len(freq_hz)))
     widest = max(6.0, min(200.0, 2 * band.half_sensitivity_radm2 / band.resolution_radm2))
-    return Instrument(band, log_uniform(3, widest) * band.resolution_radm2, device)
+    return Instrument(band, log_uniform(3, widest) * band.resolution_radm2, device, leakage_limit=_LEAKAGE_LIMIT)
 
 
 def _depths(instrument: Instrument, population: Population, centre: Tensor, present: Tensor, draw: Draw) -> Tensor:
@@ -165,7 +166,7 @@ def simulate(
         curvature=(draw.chance(0.15, count) & (index_prior[1] > MAX_SPREAD)) * (0.2 * draw.normal(count) - 0.2),
         profile=profile,
     )
-    signal = observe(band, sources, draw.generator) * ripple(band, snr, draw) * empty.weight
+    signal = with_cross_hand(observe(band, sources, draw.generator), draw) * ripple(band, snr, draw) * empty.weight
     signal = signal * snr / signal.abs().square().sum(0).sqrt().clamp_min(1e-12)
     # The noise is never known exactly, and is sometimes understated.
     true_noise = (0.02 * draw.normal(count)).exp() * (1 + draw.chance(0.1, count) * draw.uniform(0, 0.3, count))

@@ -3,6 +3,8 @@
 That is a mirror image of the sky at minus its RM, tan^2(phase / 2) times as bright. A delay changes it across the band.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -15,7 +17,10 @@ from .instrumental import APART, Clues, InstrumentTerm, beyond_limit_chi2, peak_
 _BRIGHTEST_MIRROR = 0.2  # of the source: a phase of 48 degrees
 # The prior on the mean and the slope, as shares of that. The slope is that of a phase from 10 to 50 degrees.
 _RMS_BY_DEGREE = (1.0, 0.3)
-_OPPOSITE_SIGMA = 4.0  # a mirror image is taken for sky from about 2.7 sigma off its place
+# The share is real for feeds that keep their angle on the sky, and for tracks that are symmetric about transit. Other
+# observations turn it by four times their parallactic angle. A prior gives any one such turn odds of 1 to 10.
+_ROTATED_CHI2 = 2 * math.log(10)
+_OPPOSITE_SIGMA = 4.0  # a mirror image is taken for sky from about 3 sigma off its place
 
 
 class CrossHand(InstrumentTerm):
@@ -29,7 +34,7 @@ class CrossHand(InstrumentTerm):
         if not response.leakage_limit:
             return None
         # The mirror stands at the instrumental depth.
-        phase = 4 * response.instrumental_depth * response.offset
+        phase = 4 * response.instrumental_depth * (response.offset + response.reference)
         mirror = times(torch.stack([clues.sky[0], -clues.sky[1]]), phase.cos(), phase.sin())
         return polynomials(clues.spectra, _RMS_BY_DEGREE) * mirror * (_BRIGHTEST_MIRROR / 2**0.5)
 
@@ -43,7 +48,8 @@ class CrossHand(InstrumentTerm):
     def prior_chi2(self, amplitude: Tensor, snr_sq: Tensor) -> Tensor:
         # The image may brighten across the band, but does not turn: what turns lies at another RM, and is sky.
         turn = (amplitude[:, 1] * amplitude[:, 0].sgn().conj()).imag
-        return beyond_limit_chi2(amplitude) + turn.square() * snr_sq[:, 1]
+        rotated = (amplitude[:, 0].imag.square() * snr_sq[:, 0]).clamp_max(_ROTATED_CHI2)
+        return beyond_limit_chi2(amplitude) + turn.square() * snr_sq[:, 1] + rotated
 
     def confusable(self, depth: Tensor) -> Tensor:
         return 2 * depth.abs() < APART
