@@ -88,11 +88,15 @@ def inner(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
 def without_common(spectrum: Tensor, common: Tensor | None) -> Tensor:
     """(1 - V V^H) spectrum, where V is `common` (column, 2, channel, pixel): see `Spectra.common`."""
-    left = spectrum
-    for column in () if common is None else common:
-        real, imag = inner(column, spectrum)
-        left = left - times(column, real.unsqueeze(-2), imag.unsqueeze(-2))
-    return left
+    if common is None:
+        return spectrum
+    if len(common) == 1:
+        real, imag = inner(common[0], spectrum)
+        return spectrum - times(common[0], real.unsqueeze(-2), imag.unsqueeze(-2))
+    # As real matrices, whose rows are the columns and i times the columns.
+    basis, rows = pixels_first(common), pixels_first(spectrum.reshape(-1, *spectrum.shape[-3:])).flatten(2)
+    basis = torch.cat([basis, torch.stack([-basis[:, :, 1], basis[:, :, 0]], 2)], 1).flatten(2)
+    return (rows - rows @ basis.mT @ basis).flatten(1).T.reshape(spectrum.shape).contiguous()
 
 
 def pixels_first(spectra: Tensor) -> Tensor:

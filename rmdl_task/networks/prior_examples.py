@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..faraday.fitting.explainer import Explainer
 from ..faraday.fitting.instrument import Instrument
 from ..faraday.fitting.thin_fit import ThinFit
 from ..faraday.simulate.population import Population, Simulation, random_instrument, simulate
@@ -26,10 +25,9 @@ def maker(population: Population, examples: Callable[[Instrument, Simulation, Th
 
     def make(instrument: Instrument, count: int, draw: Draw, like: ThinFit | None = None) -> list[Tensor]:
         truth = simulate(instrument, population, count, draw, like)
-        # As in a run, the networks see the spectra once the instrument terms are integrated out.
-        parts = Explainer(instrument, needs_components=False)(truth.spectra)
-        order = torch.cat([part.pixel for part in parts]).argsort()
-        found = [examples(instrument, truth.take(part.pixel), part.thin) for part in parts]
+        parts = truth.as_in_a_run(instrument)
+        order = torch.cat([places for places, _ in parts]).argsort()
+        found = [examples(instrument, truth.take(places), thin) for places, thin in parts]
         return [torch.cat(tensors)[order] for tensors in zip(*found, strict=True)]
 
     return make

@@ -64,6 +64,12 @@ class Choice(PerPixel):
         spectra = spectra.with_scatter(self.scatter).without_channels(self.rejected)
         return spectra.with_columns(self.columns * ~self.rejected) if self.names else spectra
 
+    def moved_from(self, old: "Choice") -> Tensor:
+        """(pixel): in sigma, about how far the columns that are made from the sky lie from those of the `old` sky."""
+        own = self.columns[[INSTRUMENT_TERMS[name].follows_sky for name in self.names]] if self.names else self.columns
+        change = power(self.sky - old.sky * (old.scatter / self.scatter).sqrt()) / power(self.sky).clamp_min(1e-12)
+        return (change * power(own).sum(0)).sqrt()
+
     def fitted(self, sky: Tensor) -> tuple[Tensor, Tensor]:
         """The columns' amplitudes (column, 2, pixel) beside this `sky`; and their sum, whitened as `plain` are."""
         rest = self.applied(self.plain.data - sky)
@@ -123,29 +129,39 @@ class _Contest:
 
         # Where nothing fits, the misfit sets the scale of the thresholds, as in an F test.
         self._excess, everyone = torch.ones_like(self._total), torch.arange(len(spectra), device=device)
-        self.least_chi2 = self.chi2(everyone, self.possible)[0]
+        self.least_chi2 = self.chi2(everyone, self.possible)
         redundancy = spectra.response.covariance.redundancy
         dof = (2 * spectra.channels - 4 * rivals.present.sum(0)).clamp_min(1)
         self._excess = shown_excess(self.least_chi2 / redundancy, dof / redundancy)
         self.least_chi2 = self.least_chi2 / self._excess
 
-    def chi2(self, pixel: Tensor, active: Tensor) -> tuple[Tensor, Tensor]:
-        """(trial): the least chi^2 plus priors with the entrants `active` (trial, entrant); and the amplitudes."""
+    def _system(self, pixel: Tensor, active: Tensor) -> tuple[Tensor, Tensor]:
+        """The normal equations of the entrants `active` (trial, entrant), in these `pixel` (trial)."""
         used = active.double() @ self._member
-        matrix, projection = self._gram[pixel] * (used[:, None] * used[..., None]), self._projection[pixel] * used
+        matrix = self._gram[pixel] * (used[:, None] * used[..., None])
         matrix.diagonal(dim1=1, dim2=2).add_(1)
-        amplitude = torch.linalg.solve_ex(matrix, projection).result
-        return (self._total[pixel] - (projection.conj() * amplitude).sum(1).real) / self._excess[pixel], amplitude
+        return matrix, self._projection[pixel] * used
+
+    def _left(self, pixel: Tensor, projection: Tensor, amplitude: Tensor) -> Tensor:
+        return (self._total[pixel] - (projection.conj() * amplitude).sum(1).real) / self._excess[pixel]
+
+    def chi2(self, pixel: Tensor, active: Tensor) -> Tensor:
+        """(trial): the least chi^2 plus Gaussian priors."""
+        matrix, projection = self._system(pixel, active)
+        return self._left(pixel, projection, torch.linalg.solve_ex(matrix, projection).result)
 
     def signal_power(self, pixel: Tensor, active: Tensor) -> Tensor:
         """(trial, entrant): the S/N^2 of each as fitted, were its columns orthogonal."""
-        amplitude = self.chi2(pixel, active)[1]
+        amplitude = torch.linalg.solve_ex(*self._system(pixel, active)).result
         return (amplitude.abs().square() * self._gram.diagonal(dim1=1, dim2=2).real[pixel]) @ self._member.T
 
     def _score(self, pixel: Tensor, active: Tensor) -> Tensor:
-        chi2, amplitude = self.chi2(pixel, active)
-        snr_sq = self._gram.diagonal(dim1=1, dim2=2).real[pixel] / self._excess[pixel, None]
-        own = (values.split(self._sizes, 1)[self.components :] for values in (amplitude, snr_sq))
+        matrix, projection = self._system(pixel, active)
+        inverse = torch.linalg.inv_ex(matrix).inverse
+        amplitude = (inverse * projection[:, None]).sum(2)
+        variance = inverse.diagonal(dim1=1, dim2=2).real * self._excess[pixel, None]
+        chi2 = self._left(pixel, projection, amplitude)
+        own = (values.split(self._sizes, 1)[self.components :] for values in (amplitude, variance))
         priors = sum(term.prior_chi2(*columns) for term, *columns in zip(self._terms, *own, strict=True))
         sky, terms = active[:, None, : self.components], active[:, self.components :, None]
         clashes = (self._confusable[pixel] & sky & terms).sum((1, 2))
@@ -160,9 +176,9 @@ class _Contest:
         """Those in which an optional term could win: by what all gain together, or by taking a component's place."""
         everyone = torch.arange(len(self.possible), device=self.possible.device)
         cheapest = self.threshold.where(self.possible & self.optional, torch.inf).amin(1)
-        gain = self.chi2(everyone, self.possible & ~self.optional)[0] - self.least_chi2
+        gain = self.chi2(everyone, self.possible & ~self.optional) - self.least_chi2
         row, entrant, fewer = self._without_each(self.possible, self.is_sky & cheapest.isfinite()[:, None])
-        saving = self.threshold[row, entrant] - (self.chi2(row, fewer)[0] - self.least_chi2[row])
+        saving = self.threshold[row, entrant] - (self.chi2(row, fewer) - self.least_chi2[row])
         return where(gain + torch.zeros_like(gain).index_add_(0, row, saving.clamp_min(0)) > cheapest)
 
     def survivors(self, pixel: Tensor, droppable: Tensor) -> tuple[Tensor, Tensor]:

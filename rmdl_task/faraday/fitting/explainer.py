@@ -13,12 +13,13 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ..batched import channel_power, power, take, where
-from ..noise.outliers import isolated_outliers, typical_variance
+from ..batched import channel_power, take, where
+from ..noise.outliers import typical_variance
 from ..search import Peak
 from ..spectra import Spectra
 from ..terms import INSTRUMENT_TERMS, THIN
-from ..terms.instrumental import Clues, InstrumentTerm
+from ..terms.instrumental import InstrumentTerm
+from .clues import gather_clues
 from .competition import Choice, Rivals, choose_terms
 from .explanation import Explanation, Hypothesis, gain
 from .instrument import Instrument
@@ -32,8 +33,8 @@ from .thin_fit import fit_thin
 Found = TypeVar("Found", bound=Hypothesis)
 _ROUNDS = 4  # each can uncover faults that brighter ones hid; few spectra need more than two
 _BEYOND_DOUBT_CHI2 = 100.0  # 10 sigma: a term that gains so much is no edge of a blend's pattern
-_STALE_SNR = 5.0  # a change in the sky that moves a column of a fifth of it by 1 sigma
-_SAME_SCATTER = 0.1  # in the log of the variance: errors then change by under 5%
+_STALE_SNR = 2.0  # by which a change in the sky may move a term that is at the rms of its prior
+_SAME_SCATTER = 0.2  # in the log of the variance: errors then change by under 10%
 
 
 def _entrants(whole_sky: bool) -> list[InstrumentTerm]:
@@ -96,21 +97,13 @@ class Explainer:
 
     def _choose(self, last: Hypothesis, choice: Choice, whole_sky: bool) -> Choice:
         """The terms that compete best with the sky of `last`, which was fitted with those of `choice`."""
-        plain, thin = choice.plain, last.thin
-        parts = last.sky.signals(self.instrument, plain)
-        sky, valid, scatter = parts.sum(0), plain.weight != 0, choice.scatter
-        residual = plain.data - sky - choice.fitted(sky)[1] if choice.names else plain.data - sky
+        parts = last.sky.signals(self.instrument, choice.plain)
         # Components that are yet to be fitted would pass for scatter.
-        if whole_sky and len(rows := where((last.sky.excess > 1) | (scatter > 1))):
-            some, valid = take(residual, rows), take(valid & ~choice.rejected, rows)
-            valid &= ~isolated_outliers(channel_power(some), valid, plain.response.half_width)
-            scatter = scatter.index_copy(0, rows, channel_scatter(plain.response.covariance, some, valid))
-        scale, threshold = scatter.rsqrt(), last.component_thresholds(self.instrument)[: len(parts)]
-        thin_residual = thin.fit.residual * (thin.spectra.noise_factor * scale)
-        clues = Clues(plain.with_scatter(scatter), sky * scale, residual * scale, thin_residual, choice.rejected)
-        depth, variance = last.sky.parameters[: len(parts)], last.sky.variance[: len(parts)]
-        rivals = Rivals(parts * scale, depth, variance, threshold > 0, threshold)
-        return choose_terms(_entrants(whole_sky), plain, clues, rivals)
+        poor = where(((last.sky.excess > 1) | (choice.scatter > 1)) & whole_sky)
+        clues, count = gather_clues(choice, parts.sum(0), last.thin, poor), len(parts)
+        threshold, scale = last.component_thresholds(self.instrument)[:count], 1 / clues.spectra.noise_factor
+        rivals = Rivals(parts * scale, last.sky.parameters[:count], last.sky.variance[:count], threshold > 0, threshold)
+        return choose_terms(_entrants(whole_sky), choice.plain, clues, rivals)
 
     def _loop(
         self, first: Found, rows: Tensor, plain: Spectra, fit_sky: Callable[[Hypothesis], Found], least_gain: float
@@ -128,9 +121,7 @@ class Explainer:
             # What is known to be there need gain nothing.
             certain = flipped[[term.is_known for term in terms]].any(0) | (new.barred & flipped.any(0))
             certain |= (new.scatter / old.scatter).log().abs() > _SAME_SCATTER
-            stale = new.accepted[[term.follows_sky for term in terms]].any(0) & (
-                power(new.sky - old.sky) > _STALE_SNR**2
-            )
+            stale = new.moved_from(old) > _STALE_SNR
             if not len(tried := where(certain | stale | flipped.any(0) | (new.rejected != old.rejected).any(0))):
                 break
             new = new.take(tried)

@@ -52,6 +52,11 @@ class Hypothesis(PerPixel):
         amplitude, signal = self.choice.fitted(self.sky.signals(instrument, self.choice.plain).sum(0))
         return {name: torch.complex(*amplitude[self.choice.names.index(name)]) for name in self.choice.names}, signal
 
+    @property
+    def _resolved(self) -> Tensor:
+        """(component, pixel): those as wide as a slab whose faces are resolved. Two terms can imitate the faces."""
+        return 12 * self.sky.variance > NEAR**2
+
     def could_be_made_by(self, terms: list[InstrumentTerm]) -> Tensor:
         """(component, pixel): the components of a blend that lie where one of these terms could put a peak."""
         sky, spectra, source = self.sky, self.thin.spectra, Peak(self.thin.depth, self.thin.snr)
@@ -59,7 +64,7 @@ class Hypothesis(PerPixel):
         found = torch.zeros_like(peaks.depth, dtype=torch.bool)
         for term in terms:
             found |= term.could_make(spectra, peaks, source)
-        return found & (sky.count > 1)
+        return (found | self._resolved) & (sky.count > 1)
 
     def component_thresholds(self, instrument: Instrument) -> Tensor:
         """(component, pixel): what each must gain in chi^2 against the instrument terms; 0 if it is absent."""
@@ -69,8 +74,7 @@ class Hypothesis(PerPixel):
         further = torch.where(close, instrument.near_threshold, instrument.far_threshold)
         each = (instrument.far_threshold + (sky.count - 1) * further + sky.form_chi2) / sky.count
         each = each + _COINCIDENCE_CHI2 * self.could_be_made_by(list(INSTRUMENT_TERMS.values()))
-        # A slab whose faces are resolved can stand in for two terms, so it counts as two components.
-        each = each + instrument.near_threshold * (12 * sky.variance > NEAR**2) * (sky.count > 1)
+        each = each + instrument.near_threshold * self._resolved * (sky.count > 1)
         return each * instrument.response.depth_variance(depth) * present
 
     def score(self, instrument: Instrument) -> Tensor:

@@ -130,7 +130,8 @@ def linearise(model: SourceModel, spectra: Spectra, parameters: Tensor) -> tuple
     ridge = model.ridge(spectra)
     found = solve_amplitudes(model, spectra, parameters, ridge, model.largest_amplitude)
     fit, columns = found.fit, _amplitude_columns(found.shapes)
-    slopes = [without_common(slope, spectra.common) for slope in found.derivatives(fit.amplitude, found.parts)]
+    slopes = found.derivatives(fit.amplitude, found.parts)
+    slopes = slopes if spectra.common is None else [without_common(torch.cat(slopes), spectra.common)]
     products = gram(torch.cat([columns, *slopes, fit.residual[None]]))
     _add_ridge(products, ridge, model.count)
     products[: len(columns), -1].zero_()  # the amplitudes are at their optimum, ridge included

@@ -7,17 +7,22 @@ import torch
 from torch import Tensor
 
 from ..band import TYPICAL_INDEX, Band
-from ..batched import PerPixel, take
+from ..batched import PerPixel, channel_power, power, take, where
+from ..fitting.clues import gather_clues
+from ..fitting.competition import Choice, Rivals, choose_terms
 from ..fitting.instrument import Instrument
-from ..fitting.thin_fit import ThinFit
+from ..fitting.thin_fit import ThinFit, fit_thin
 from ..noise.covariance import ChannelCovariance
+from ..noise.outliers import misfit_sigma, outlier_chi2
 from ..spectra import STATED_INDEX_SPREAD, USUAL_INDEX_SCATTER, Spectra
 from ..stokes_i import INDEX_MISMATCH
+from ..terms import INSTRUMENT_TERMS
 from .sources import PROFILES, Draw, Sources, observe
-from .systematics import channel_noise, ripple, with_burst, with_cross_hand, with_leakage, with_spikes
+from .systematics import channel_noise, ripple, with_burst, with_leakage, with_spikes
 
 MAX_SPREAD = 0.05  # of an index prior that counts as stated: such sources are given no curvature
 _LEAKAGE_LIMIT = 0.01  # any value above 0 lets mirror images be found; leakage gets its own ceiling
+_FAULTY_SIGMA = 2.0  # of the chi^2 that the true sky leaves; under it hardly any term would be accepted
 FREQUENCY_RATIOS = (1.1, 4.0)  # from one narrow receiver to 1-4 GHz
 TRAINED_CHANNELS = (6, 300)  # narrower channels than that look no different to the networks
 
@@ -35,10 +40,30 @@ class Population:
 @dataclass(frozen=True)
 class Simulation(PerPixel):
     spectra: Spectra
+    sky: Tensor  # (2, channel, source): their signal, without the instrument's faults
     present: Tensor  # (component, source), as are the next two
     depth: Tensor  # in units of the resolution
     dispersion: Tensor
     thick: Tensor  # (source)
+
+    def as_in_a_run(self, instrument: Instrument) -> list[tuple[Tensor, ThinFit]]:
+        """Parts that cover the sources: their places, and their thin fits with the instrument terms integrated out.
+
+        The terms compete beside the true sky, which spares the search that a run makes for it.
+        """
+        plain, thin = self.spectra, fit_thin(instrument, self.spectra)
+        residual = plain.data - self.sky
+        faulty = misfit_sigma(power(residual), 2 * plain.channels) > _FAULTY_SIGMA
+        faulty |= channel_power(residual).amax(0) > outlier_chi2(len(instrument.band))
+        parts = [(rows := where(~faulty), thin.take(rows))]
+        if len(rows := where(faulty)):
+            some, none = thin.take(rows), Choice.none(plain.take(rows))
+            clues = gather_clues(none, take(self.sky, rows), some, torch.arange(len(rows), device=rows.device))
+            zero = torch.zeros_like(some.depth[None])
+            sky = Rivals(clues.sky[None], some.depth[None], zero, zero == 0, zero)
+            choice = choose_terms(list(INSTRUMENT_TERMS.values()), none.plain, clues, sky)
+            parts.append((rows, fit_thin(instrument, choice.applied())))
+        return [part for part in parts if len(part[0])]
 
 
 def _random_covariance(rng: np.random.Generator, channels: int) -> ChannelCovariance:
@@ -166,12 +191,12 @@ def simulate(
         curvature=(draw.chance(0.15, count) & (index_prior[1] > MAX_SPREAD)) * (0.2 * draw.normal(count) - 0.2),
         profile=profile,
     )
-    signal = with_cross_hand(observe(band, sources, draw.generator), draw) * ripple(band, snr, draw) * empty.weight
-    signal = signal * snr / signal.abs().square().sum(0).sqrt().clamp_min(1e-12)
+    sky, gain = observe(band, sources, draw.generator) * empty.weight, ripple(band, snr, draw)
+    sky = sky * snr / (sky * gain).abs().square().sum(0).sqrt().clamp_min(1e-12)
     # The noise is never known exactly, and is sometimes understated.
     true_noise = (0.02 * draw.normal(count)).exp() * (1 + draw.chance(0.1, count) * draw.uniform(0, 0.3, count))
-    data = with_spikes(signal + true_noise * channel_noise(band, empty, draw), draw) * (empty.weight != 0)
+    data = with_spikes(sky * gain + true_noise * channel_noise(band, empty, draw), draw) * (empty.weight != 0)
     spectra = replace(empty, data=torch.stack([data.real, data.imag]))
     if like is None and bool(draw.chance(0.1)):
         spectra = with_leakage(spectra, snr, (depth.abs() + ~present).amin(0), draw)
-    return Simulation(spectra, present, depth, dispersion, has_thick)
+    return Simulation(spectra, torch.stack([sky.real, sky.imag]), present, depth, dispersion, has_thick)

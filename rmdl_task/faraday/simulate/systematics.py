@@ -9,10 +9,10 @@ from torch import Tensor
 from ..band import Band
 from ..spectra import Spectra
 from ..stokes_i import INDEX_MISMATCH
-from ..terms.instrumental import APART, across_band
+from ..terms.instrumental import APART
 from .sources import Draw
 
-_SPIKE_CHANCE, _CROSS_HAND_CHANCE, _BURST_CHANCE = 0.02, 0.03, 0.06  # rare, yet thousands in a training set
+_SPIKE_CHANCE, _BURST_CHANCE = 0.02, 0.06  # rare, yet thousands in a training set
 _CHANNELS_FOR_A_BURST = 24  # so that the narrowest fills four
 _CALIBRATOR_SNR = 800.0  # where an error of 1% is far above the noise
 
@@ -51,12 +51,6 @@ def channel_noise(band: Band, empty: Spectra, draw: Draw) -> Tensor:
     return noise + covariance.artefact * draw.noise(len(empty)) * colour * empty.weight
 
 
-def with_cross_hand(signal: Tensor, draw: Draw) -> Tensor:
-    """A cross-hand phase of up to 35 degrees turns some of U into V, in a few spectra."""
-    phase = draw.chance(_CROSS_HAND_CHANCE, signal.shape[1]) * draw.uniform(0, 0.6, signal.shape[1])
-    return torch.complex(signal.real, signal.imag * phase.cos())
-
-
 def with_spikes(data: Tensor, draw: Draw) -> Tensor:
     """One bad voxel of 3 to 300 sigma, in a few of the spectra."""
     channels, count = data.shape
@@ -81,7 +75,6 @@ def with_leakage(spectra: Spectra, snr: Tensor, nearest: Tensor, draw: Draw) -> 
     """With leakage, and its ceiling, beside the sources whose component `nearest` to RM 0 is apart from it."""
     ceiling = (nearest > APART) * (snr * draw.log_uniform(0.1, 3, len(snr))).clamp_min(6)
     shape = ceiling * spectra.weight * (spectra.index_prior[0] * spectra.response.log_freq).exp()
-    rising = 1 + draw.uniform(0, 1, len(snr)) * across_band(spectra.response.log_freq)
-    leak = shape * rising * draw.uniform(0.1, 0.8, len(snr)) * draw.noise(len(snr)).sgn()
+    leak = shape * draw.uniform(0.1, 1, len(snr)) * draw.noise(len(snr)).sgn()
     data = spectra.data + torch.stack([leak.real, leak.imag])
     return replace(spectra, data=data, leakage_ceiling=ceiling * spectra.noise)

@@ -45,11 +45,11 @@ class CrossHand(InstrumentTerm):
     def could_make(self, spectra: Spectra, peak: Peak, source: Peak) -> Tensor | bool:
         return peak_near(peak, 2 * spectra.response.instrumental_depth - source.depth, _BRIGHTEST_MIRROR * source.snr)
 
-    def prior_chi2(self, amplitude: Tensor, snr_sq: Tensor) -> Tensor:
+    def prior_chi2(self, amplitude: Tensor, variance: Tensor) -> Tensor:
         # The image may brighten across the band, but does not turn: what turns lies at another RM, and is sky.
         turn = (amplitude[:, 1] * amplitude[:, 0].sgn().conj()).imag
-        rotated = (amplitude[:, 0].imag.square() * snr_sq[:, 0]).clamp_max(_ROTATED_CHI2)
-        return beyond_limit_chi2(amplitude) + turn.square() * snr_sq[:, 1] + rotated
+        rotated = (amplitude[:, 0].imag.square() / variance[:, 0]).clamp_max(_ROTATED_CHI2)
+        return beyond_limit_chi2(amplitude) + turn.square() / variance[:, 1] + rotated
 
     def confusable(self, depth: Tensor) -> Tensor:
         return 2 * depth.abs() < APART

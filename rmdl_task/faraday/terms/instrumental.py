@@ -73,10 +73,10 @@ class InstrumentTerm(ABC):
         """Whether it could be the cause of a `peak` in Faraday depth beside that of the `source`. Both broadcast."""
         return False
 
-    def prior_chi2(self, amplitude: Tensor, snr_sq: Tensor) -> Tensor | float:
+    def prior_chi2(self, amplitude: Tensor, variance: Tensor) -> Tensor | float:
         """(trial): what its true prior adds to chi^2 beyond the Gaussian one, when terms compete.
 
-        `amplitude` (trial, column) is complex, and `snr_sq` is each column's own at an amplitude of 1.
+        `amplitude` (trial, column) is complex, and `variance` is that of its real or imaginary part.
         """
         return 0.0
 

@@ -43,7 +43,7 @@ class Leakage(InstrumentTerm):
         # Leakage may be the brighter of the two.
         return peak_near(peak, zero, limit) | (peak_near(source, zero, limit) & (peak.snr > _SOURCE_SNR))
 
-    def prior_chi2(self, amplitude: Tensor, snr_sq: Tensor) -> Tensor:
+    def prior_chi2(self, amplitude: Tensor, variance: Tensor) -> Tensor:
         return beyond_limit_chi2(amplitude)
 
     def confusable(self, depth: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from ..spectra import Spectra
 from .instrumental import Clues, InstrumentTerm, Offer
 
 _WIDE = 100.0  # the prior, over the spike that is seen
-_LEAST_CHANNELS = 7  # with fewer, what is left cannot show two components and their widths
+_LEAST_CHANNELS = 6  # that must be left, to show two components and their widths
 _MAX_LEVERAGE = 0.6  # of one channel on a thin fit; an edge channel of twelve has 0.35
 _TOWERING = 4.0  # in power, over the next channel: such a spike may have drawn the whole fit to itself
 _MOST_TOWERING = 3  # more are found in later rounds
@@ -63,9 +63,7 @@ class Spike(InstrumentTerm):
 
     def offers(self, clues: Clues) -> list[Offer]:
         """Each column by itself, at the threshold of all its channels."""
-        columns, enough = self.columns(clues), clues.spectra.channels >= _LEAST_CHANNELS
+        columns = self.columns(clues)
         counts, each = columns.any(1).sum(1), outlier_chi2(columns.shape[2])
-        return [
-            Offer(self, column[None], count * each, enough & (count > 0))
-            for column, count in zip(columns, counts, strict=True)
-        ]
+        possible = (counts > 0) & (clues.spectra.channels - counts.cumsum(0) >= _LEAST_CHANNELS)
+        return [Offer(self, columns[k, None], counts[k] * each, possible[k]) for k in range(len(columns))]
