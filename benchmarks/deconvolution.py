@@ -19,16 +19,20 @@ import numpy as np
 import torch
 from scipy.stats import spearmanr
 
+from rmdl_task.analysis.setup import LEAKAGE_LIMIT
 from rmdl_task.faraday import telescopes
 from rmdl_task.faraday.band import FWHM_PER_SIGMA, depth_axis_radm2
+from rmdl_task.faraday.fitting.explainer import Explainer
+from rmdl_task.faraday.fitting.explanation import all_components
 from rmdl_task.faraday.fitting.instrument import Instrument
 from rmdl_task.faraday.fitting.thin_fit import fit_thin
 from rmdl_task.faraday.simulate.sources import Draw, Sources, observe
 from rmdl_task.networks.device import choose_device
 from rmdl_task.networks.model_file import SHIPPED, load_model
-from rmdl_task.networks.unet import fast, proposals, training
+from rmdl_task.networks.unet import proposals, training
 from rmdl_task.networks.unet.cubes import model_spectrum
 from rmdl_task.networks.unet.network import UNet
+from rmdl_task.networks.unet.proposals import proposer
 
 HALF_RMSF = 21.5
 EXAMPLES = 8  # spectra of each case kept for the figures
@@ -67,9 +71,10 @@ def model_channels(found, band):
 
 def fitting_method(network_for, device):
     def method(case):
-        instrument = Instrument(case.band, case.phi_max, device)
+        instrument = Instrument(case.band, case.phi_max, device, leakage_limit=LEAKAGE_LIMIT)
         first = fit_thin(instrument, case.spectra(device))
-        found = fast.deconvolve(network_for(instrument, first), instrument, first)
+        network = network_for(instrument, first)
+        found = all_components(Explainer(instrument, network and proposer(network, instrument))(case.spectra(device)))
         depths = torch.tensor(depth_axis_radm2(case.phi_max, case.phi_max / 256), dtype=torch.float32, device=device)
         arrays = as_arrays(found, model_spectrum(found.take(slice(EXAMPLES)), depths, case.band.lambda0_sq_m2))
         return arrays | {"channels": model_channels(arrays, case.band)}

@@ -12,9 +12,9 @@ import time
 
 import torch
 from lit_spectra import lit_spectra
-from rmdl_task.networks.unet.fast import deconvolve
 
 from rmdl_task.faraday.fitting.instrument import Instrument
+from rmdl_task.faraday.fitting.sky_search import search_sky
 from rmdl_task.faraday.fitting.thin_fit import beyond_range, fit_thin
 from rmdl_task.faraday.simulate.sources import Draw
 from rmdl_task.faraday.spectra import Spectra
@@ -25,6 +25,7 @@ from rmdl_task.networks.device import choose_device, use_full_precision
 from rmdl_task.networks.model_file import SHIPPED, load_model
 from rmdl_task.networks.unet import proposals
 from rmdl_task.networks.unet.network import UNet
+from rmdl_task.networks.unet.proposals import proposer
 
 
 def clock(device):
@@ -62,7 +63,7 @@ def measure(band, count, device, repeats):
         first = fit_thin(instrument, spectra)
         beyond_range(instrument, first).cpu()
         times.append(clock(device))
-        found = deconvolve(unet, instrument, first)
+        found = search_sky(instrument, first, proposer(unet, instrument))[1]
         found = {name: values.to("cpu", non_blocking=True) for name, values in vars(found).items()}
         times.append(clock(device))
         cnn.classify(classifier, instrument, first)[0].cpu()

@@ -2,8 +2,9 @@
 
 import numpy as np
 import torch
-from rmdl_task.networks.unet.fast import deconvolve
 
+from rmdl_task.faraday.fitting.explainer import Explainer
+from rmdl_task.faraday.fitting.explanation import all_components
 from rmdl_task.faraday.fitting.instrument import Instrument
 from rmdl_task.faraday.fitting.thin_fit import fit_thin
 from rmdl_task.faraday.response import Response
@@ -13,6 +14,7 @@ from rmdl_task.networks.cnn.network import Inception
 from rmdl_task.networks.model_file import SHIPPED, load_model
 from rmdl_task.networks.unet import proposals
 from rmdl_task.networks.unet.network import UNet
+from rmdl_task.networks.unet.proposals import proposer
 
 C = 299_792_458.0
 CPU = torch.device("cpu")
@@ -59,8 +61,12 @@ def cnn(device=CPU):
     return load_model(SHIPPED / "cnn.safetensors", fast_cnn.KIND, Inception, device)
 
 
+def deconvolve(network, instrument, spectra, **options):
+    return all_components(Explainer(instrument, network and proposer(network, instrument), **options)(spectra))
+
+
 def components(band, data, phi_max, device=CPU, **options):
-    found = deconvolve(unet(device).network, *first_look(band, data, phi_max, device), **options)
+    found = deconvolve(unet(device).network, Instrument(band, phi_max, device), whiten(band, data, device), **options)
     return {name: values.cpu().numpy() for name, values in vars(found).items()}
 
 

@@ -5,8 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from rmdl_task.networks.unet.fast import deconvolve
-from signals import CPU, classes, cnn, component, components, first_look, observed, unet, whiten
+from signals import CPU, classes, cnn, component, components, deconvolve, first_look, observed, unet, whiten
 
 from rmdl_task import InputError
 from rmdl_task.faraday import replay
@@ -44,7 +43,7 @@ def test_no_tensor_is_made_on_the_default_device():
     data, networks = mixed_sources(MGCLS, 300), (unet().network, cnn().network)
     with torch.device("meta"):
         instrument, first = first_look(MGCLS, data, 256, CPU)
-        found = deconvolve(networks[0], instrument, first)
+        found = deconvolve(networks[0], instrument, first.spectra)
         operator, depths = (
             FaradayOperator(MGCLS, depth_axis_radm2(256, 4), CPU),
             torch.arange(-256.0, 257, 4, device=CPU),

@@ -3,13 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from rmdl_task.networks.unet.fast import deconvolve
-from signals import CPU, component, components, first_look, noise, observed, unet, whiten
+from signals import CPU, component, components, deconvolve, first_look, noise, observed, unet, whiten
 
 from rmdl_task.faraday.band import Band
 from rmdl_task.faraday.fft_search import FFTSearch
 from rmdl_task.faraday.fitting.instrument import Instrument
-from rmdl_task.faraday.fitting.thin_fit import fit_thin
 from rmdl_task.faraday.search import MatrixSearch
 from rmdl_task.faraday.telescopes import LOFAR_HBA, POSSUM, even_band
 
@@ -42,7 +40,7 @@ def test_bins_give_the_fit_of_all_channels(band):
     data = observed(component(band, rm, index=-1) + second, 100, rng)[0]
     binned, whole = Instrument(band, 15 * radm2, CPU), Instrument(band, 15 * radm2, CPU)
     whole.binning = None
-    first, second = (deconvolve(unet().network, each, fit_thin(each, whiten(band, data))) for each in (binned, whole))
+    first, second = (deconvolve(unet().network, each, whiten(band, data)) for each in (binned, whole))
     same = first.count == second.count
     assert same.sum() >= 59
     for name in ("rm", "pol_int"):

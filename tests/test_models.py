@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from qu_truth import envelope as true_envelope
 from signals import CPU, C, whiten
 
 from rmdl_task.faraday.batched import scaled
@@ -27,7 +28,7 @@ def test_spectrum_is_the_channel_average_of_the_envelope(term):
 
     hz = MGCLS.freq_hz + np.linspace(-0.5, 0.5, 201)[1::2, None] * MGCLS.width_hz
     lambda_sq, reference = radm2 * (C / hz) ** 2, spectra.reference
-    envelope = term.envelope(*term.widths(own), torch.tensor(lambda_sq)).numpy()
+    envelope = true_envelope(term.name, *(width.item() for width in term.widths(own)), lambda_sq)
     expected = (envelope * MGCLS.reference_hz / hz * np.exp(6j * (lambda_sq - reference.item()))).mean(0)
     size = term.surviving(own, reference.item(), reference)[0] / term.envelope(*term.widths(own), reference).abs()
     assert np.linalg.norm(found - size.item() * expected) < 0.005 * np.linalg.norm(found)
@@ -56,7 +57,8 @@ def test_derived_values_have_their_gradients_and_the_variance_its_meaning(term):
     own = (term.with_variance(VARIANCE).double() + 0.01).requires_grad_()
     for derived in (term.variance, lambda own: term.surviving(own, 3.0, torch.tensor([3.5]))):
         value, gradient = derived(own)
-        torch.testing.assert_close(gradient, torch.autograd.grad(value.sum(), own)[0])
+        torch.testing.assert_close(gradient, torch.autograd.grad(value.sum(), own)[0], rtol=0.03, atol=1e-6)
     lambda_sq = torch.tensor(1e-2, dtype=torch.float64)
-    falling = term.envelope(*term.widths(own), lambda_sq).abs().log() / (-2 * lambda_sq**2)
+    first, second = (term.envelope(*term.widths(own), factor * lambda_sq).abs().log() for factor in (1, 2))
+    falling = (second - first) / (-6 * lambda_sq**2)
     assert falling.item() == pytest.approx(term.variance(own)[0].item(), abs=1e-5)

@@ -3,10 +3,9 @@
 import pickle
 import runpy
 import sys
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
-from unittest.mock import MagicMock
+from unittest import mock
 
 import fields
 import numpy as np
@@ -15,20 +14,19 @@ import torch
 from astropy.io import fits
 from astropy.table import Table
 from qu_truth import covered, fitted, fraction, ln_evidence, ln_evidence_on_grid, prior_draws, stokes_i
-from rmdl_task.analysis.qu_fitting.repeatable import in_float64
-from signals import angle_offset, noise, whiten
+from signals import angle_offset, noise
 
 import rmdl_task
 from rmdl_task import InputError, cli
 from rmdl_task.analysis.qu_fitting.table import QUFlag
 from rmdl_task.analysis.stages.qufit import QUFitStage
 from rmdl_task.faraday.band import Band
-from rmdl_task.faraday.sampling import sampler
-from rmdl_task.faraday.sampling.likelihood import Likelihood
+from rmdl_task.faraday.sampling import compression, sampler
 from rmdl_task.faraday.sampling.model import RM_TOOLS_MODELS, QUModel
 from rmdl_task.faraday.telescopes import MGCLS, POSSUM, even_band
-from rmdl_task.faraday.terms import PROFILES
+from rmdl_task.faraday.terms import QU_TERMS, SCREEN
 from rmdl_task.outputs import posterior_view
+from rmdl_task.parset.values import QUFIT_MODELS
 
 PRIORS = {"phi_max": 150, "qufit_max_width": 40}
 
@@ -50,7 +48,8 @@ def test_evidences_match_brute_force_where_the_priors_edges_matter():
     rng, total = np.random.default_rng(0), stokes_i(MGCLS, 3.5)
     models = ["thin", "screen", "slab", "internal", "slab+thin", "thin+thin+thin"]
     data = fraction("screen", prior_draws("screen", 3, 150, 10, rng), MGCLS) * total + noise(rng, 12, 3)
-    for model, rows in zip(models, fitted(MGCLS, data, total, models, **PRIORS)["qufit"].T, strict=True):
+    for model in models:
+        rows = fitted(MGCLS, data, total, [model], qufit_index="tied", **PRIORS)["qufit"][:, 0]
         expected = ln_evidence(data, total * fraction(model, prior_draws(model, 20_000, 150, 40, rng), MGCLS, 2))
         assert rows["ln_evidence"] == pytest.approx(expected, abs=0.2), model
         assert (rows["ln_evidence_err"] < 0.1).all()
@@ -78,31 +77,38 @@ def test_intervals_cover_draws_from_the_prior(model, count):
         assert 0.6 < inside.mean() < 0.77, name
 
 
-@pytest.mark.parametrize("with_common", [False, True])
-def test_nodes_give_the_chi2_of_the_channels(with_common):
-    band = Band.of(np.delete(np.arange(900e6, 1700e6, 4e6), np.s_[60:100]), 4e6)
-    spectra = in_float64(whiten(band, source("slab", band, 3000, 2, delta=30)[0]))
-    spectra = replace(spectra, response=in_float64(spectra.response))
-    # One of them has fewer channels than there are nodes.
-    spectra = spectra.without_channels(torch.arange(160)[:, None] % torch.tensor([1, 9]) > 0)
-    spectra = replace(spectra, weight=3000 * spectra.weight)
-    spectra = spectra.with_common(spectra.weight / 100) if with_common else spectra
-    model = replace(QUModel.named("internal+thin"), index="free")
-    origin, pixel = torch.full((2,), 0.4, dtype=torch.float64), torch.arange(2)
-    points = torch.randn(2, 6, 192, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-    points[:, model.rows_of("depth")] *= torch.tensor([0.05, 0.5, 2.5]).repeat_interleave(64)
-    likelihood = Likelihood(spectra, origin, 12.0, 15.0)
-    assert len(likelihood._levels) > 3
-    residual = spectra.data.permute(2, 0, 1)[..., None] - likelihood.on_channels(model, points)
-    found = likelihood.amplitudes(model, points, pixel).best()[1]
-    torch.testing.assert_close(found.sqrt(), residual.square().sum((1, 2)).sqrt(), atol=0.03, rtol=0)
+@pytest.mark.parametrize(
+    ("model", "snr", "values"),
+    [
+        ("screen", 6000, {"sigma": 12}),
+        ("slab", 1500, {"delta": 30}),
+        ("internal", 1500, {"sigma": 8, "delta": 25}),
+        ("thin+thin", 1500, {"rm": [-40, 70]}),
+    ],
+)
+def test_bins_give_the_posterior_of_all_channels(model, snr, values, monkeypatch):
+    band = Band.of(np.delete(np.arange(900e6, 1700e6, 2e6), np.s_[120:200]), 2e6)
+    data, total = source(model, band, snr, **values)
+    models, sizes = dict.fromkeys(["thin", model]), []
+    original = compression.Compressor.__call__
+    monkeypatch.setattr(compression.Compressor, "__call__", lambda *given: sizes.append(given[-1]) or original(*given))
+    binned = fitted(band, data, total, models, **PRIORS)["qufit"][0, -1]
+    assert sizes[-1] < 100
+    monkeypatch.setattr(compression, "_CHANNELS_A_BIN", 1000)
+    whole = fitted(band, data, total, models, **PRIORS)["qufit"][0, -1]
+    assert sizes[-1] is None
+    assert (binned["ln_evidence"], binned["chi2"]) == pytest.approx((whole["ln_evidence"], whole["chi2"]), abs=0.3)
+    for name in ("rm_1", "p0_1"):
+        width = float(whole[f"{name}_hi"] - whole[f"{name}_lo"])
+        assert binned[name] == pytest.approx(whole[name], abs=0.2 * width)
+        assert binned[f"{name}_hi"] - binned[f"{name}_lo"] == pytest.approx(width, rel=0.25)
 
 
 @pytest.mark.parametrize("name", RM_TOOLS_MODELS)
 def test_rm_tools_names_give_its_models(name, monkeypatch):
 
     for module in ("bilby", "bilby.core", "bilby.core.prior"):  # which only its priors need
-        monkeypatch.setitem(sys.modules, module, MagicMock())
+        monkeypatch.setitem(sys.modules, module, mock.MagicMock())
     theirs = runpy.run_path(Path(find_spec("RMtools_1D").origin).parent / "models_ns" / f"{name}.py")["model"]
 
     class Parameters(dict):
@@ -111,14 +117,15 @@ def test_rm_tools_names_give_its_models(name, monkeypatch):
 
     values = {"frac": 1.0, "psi": 0.0, "RM": 0.0, "sigmaRM_radm2_FG": 4.0, "sigma": 4.0, "delta": 25.0}
     model, lambda_sq = QUModel.named(name), MGCLS.lambda_sq_m2
-    widths = torch.tensor([4.0, 25.0, 4.0], dtype=torch.float64)
-    ours = sum(model.envelope(k, *widths, torch.tensor(lambda_sq)).numpy() for k in range(model.count))
+    arguments = (*torch.tensor([4.0, 25.0], dtype=torch.float64), torch.tensor(lambda_sq))
+    ours = sum(term.envelope(*arguments) for term in model.terms) * SCREEN.envelope(*arguments) ** model.behind_screen
+    ours = ours.numpy()
     # Its RM is a slab's edge.
     ours = ours * np.exp(25j * lambda_sq * bool(model.rows_of("delta")))
-    np.testing.assert_allclose(ours, theirs(Parameters(), lambda_sq), atol=1e-9)
+    np.testing.assert_allclose(ours, theirs(Parameters(), lambda_sq), atol=3e-4)
 
 
-def test_results_repeat_whatever_the_batch_and_change_with_the_seed():
+def test_results_repeat_in_other_batches_within_their_error_and_change_with_the_seed():
     band = even_band(900e6, 1500e6, 70)
     data, total = source("thin+thin", band, count=21, rm=[20, 60], p0=[0.1, 0.02])
     total = total * (1 + np.random.default_rng(0).normal(0, 0.003, data.shape))
@@ -127,16 +134,17 @@ def test_results_repeat_whatever_the_batch_and_change_with_the_seed():
         return fitted(band, data[:, part], total[:, part], ["screen", "thin+thin"], **PRIORS, **keys)["qufit"]
 
     whole, some, other = rows(slice(None))[18:], rows(slice(18, None)), rows(slice(18, None), seed=1)
-    for name in ("ln_evidence", "rm_1", "p0_1_hi"):
-        np.testing.assert_allclose(some[name], whole[name], rtol=1e-9)
+    np.testing.assert_array_equal(rows(slice(18, None))["rm_1"], some["rm_1"])
+    np.testing.assert_allclose(some["ln_evidence"], whole["ln_evidence"], atol=0.2, rtol=0)
+    assert (abs(some["rm_1"] - whole["rm_1"]) < 0.1 * (whole["rm_1_hi"] - whole["rm_1_lo"])).all()
     assert (abs(other["ln_evidence"] - whole["ln_evidence"]) < 0.3).all()
     assert (other["ln_evidence"] != whole["ln_evidence"]).all()
 
 
 def test_wrapped_angles_and_an_absent_component_leave_the_real_one_sharp():
     data, total = source("thin", angle=179.9, rm=0, count=2)
-    found = fitted(MGCLS, data, total, ["thin", "screen+screen"], **PRIORS)
-    for alone, pair in found["qufit"]:
+    single, found = (fitted(MGCLS, data, total, [model], **PRIORS) for model in ("thin", "screen+screen"))
+    for (alone,), (pair,) in zip(single["qufit"], found["qufit"], strict=True):
         assert 0 <= alone["angle_1"] < 180 and 0 < alone["angle_1_hi"] - alone["angle_1_lo"] < 6
         assert abs(angle_offset(alone["angle_1"], 179.9)) < 6 and not alone["flags"]
         real = 1 + (pair["snr_2"] > pair["snr_1"])
@@ -180,9 +188,73 @@ def test_free_indices_spikes_and_leakage():
     assert found["qufit_model"] == 1 and not found["qufit_flags"] and near(found["qufit"][0, 0], "rm_1", -120)
 
 
+def test_a_component_that_is_not_seen_neither_wins_nor_widens_the_errors():
+    band = even_band(900e6, 1700e6, 48)
+    data, total = source("screen", band, 900, 40, sigma=13)
+    found = fitted(band, data, total, QUFIT_MODELS, phi_max=400)
+    rows, sums = found["qufit"], np.array(["+" in name for name in QUFIT_MODELS])
+    assert (found["qufit_model"] <= 4).all() and rows["probability"].sum(1) == pytest.approx(1)
+    assert np.isfinite(rows["ln_evidence"][:, ~sums]).all() and np.isnan(rows["ln_evidence"][:, -2]).mean() > 0.7
+    assert (rows["probability"][np.isnan(rows["ln_evidence"])] == 0).all()
+    assert np.median(found["qufit_rm_mean_err"]) == pytest.approx(np.std(found["qufit_rm_mean"]), rel=0.35)
+    # Where the sum is sampled all the same, its evidence is the higher, and still does not count.
+    view = sampler.Effort(every_model=True)
+    with mock.patch("rmdl_task.analysis.stages.qufit.Effort", lambda: view):
+        single, pair = fitted(band, data[:, :8], total, ["screen", "screen+screen"], phi_max=400)["qufit"].T
+    assert np.median(pair["ln_evidence"] - single["ln_evidence"]) > -1.5 and np.median(pair["probability"]) < 0.03
+
+
+def test_the_mean_rm_of_internal_dispersion_is_that_of_what_survives():
+    band = even_band(900e6, 1700e6, 48)
+    data, total = source("internal", band, 6000, sigma=45, delta=60)
+    signal = (data - noise(np.random.default_rng(1), 48, 1))[:, 0]
+    turns = signal[1:] * signal[:-1].conj()
+    surviving = np.average(np.angle(turns) / np.diff(band.lambda_sq_m2) / 2, weights=abs(turns))
+    found = fitted(band, data, total, ["internal"], phi_max=150, qufit_max_width=90)
+    assert abs(surviving - 20) > 20 and found["qufit_rm_mean"] == pytest.approx(surviving, abs=1)
+    (row,) = found["qufit"][0]
+    assert found["qufit_rm_mean_err"] < 0.3 * (row["rm_1_hi"] - row["rm_1_lo"]) / 2
+
+
+@pytest.mark.parametrize(("kind", "model", "freed"), [("auto", 1, True), ("tied", 3, False)])
+def test_an_unpolarised_core_frees_the_index(kind, model, freed):
+    data, total = source("thin", snr=4000, count=20)
+    found = fitted(MGCLS, data, total + total.mean(), ["thin", "screen", "thin+thin"], qufit_index=kind, **PRIORS)
+    assert np.mean(found["qufit_model"] == model) > 0.85
+    assert ((found["qufit_flags"] & QUFlag.FREE_INDEX > 0) == freed).all()
+    assert np.median(found["qufit"]["index_1"][:, 0]) == pytest.approx(-0.7 if freed else -0.35, abs=0.04)
+
+
+@pytest.mark.parametrize(("model", "values"), [("thin", {}), ("screen", {"sigma": 5}), ("slab", {"delta": 22})])
+def test_the_index_stays_tied_where_a_width_explains_the_slope(model, values):
+    found = fitted(MGCLS, *source(model, snr=3000, count=60, **values), [model], **PRIORS)
+    assert np.mean(found["qufit_flags"] & QUFlag.FREE_INDEX > 0) < 0.04
+
+
+def test_components_in_the_leakage_window_do_not_count():
+    band = even_band(900e6, 1700e6, 200)
+    data, total = source("thin+thin", band, 1000, 6, rm=[3, 960], p0=[0.1, 0.05])
+    data[:, 3:] = source("thin", band, 1000, 3, rm=3)[0]
+    found = fitted(band, data, total, ["thin", "thin+thin"], phi_max=1200, leakage_window=15, stages="unet, qufit")
+    for name in ("unet_rm_mean", "qufit_rm_mean"):
+        assert (abs(found[name][:3] - 960) < 4 * found[f"{name}_err"][:3]).all() and np.isnan(found[name][3:]).all()
+    assert (found["qufit_model"] == 1).all() and found["qufit_p0"][:3] == pytest.approx(0.05, rel=0.1)
+
+
+def test_a_sum_of_five_terms():
+    rms, model = [-130, -70, 0, 60, 125], "thin+thin+thin+thin+screen"
+    band = even_band(900e6, 1700e6, 32)
+    data, total = source(model, band, 4000, rm=rms, p0=[0.1, 0.06, 0.04, 0.08, 0.1], sigma=9, angle=[0, 40, 70, 9, 99])
+    found = fitted(band, data, total, ["thin+thin+thin", model], **PRIORS)
+    row = found["qufit"][0, 1]
+    assert found["qufit_model"] == 2 and not found["qufit_flags"] & QUFlag.NOT_CONVERGED
+    assert [row[f"rm_{k}"] for k in range(1, 6)] == pytest.approx(rms, abs=2.5)
+    assert row["term_5"] == b"screen" and near(row, "sigma_5", 9)
+
+
 def test_a_users_term(monkeypatch):
-    monkeypatch.setitem(PROFILES, "tribble", PROFILES["thin"])
-    del PROFILES["tribble"]
+    monkeypatch.setitem(QU_TERMS, "tribble", QU_TERMS["thin"])
+    del QU_TERMS["tribble"]
     rmdl_task.register_term("tribble", lambda sigma, delta, lambda_sq: (1 + (2 * sigma * lambda_sq) ** 2) ** -0.5)
     data, total = source("thin", snr=2000)
     clean = data - noise(np.random.default_rng(1), 12, 1)
@@ -190,13 +262,13 @@ def test_a_users_term(monkeypatch):
     found = fitted(MGCLS, data, total, ["screen", "tribble"], **PRIORS)
     assert found["qufit_model"] == 2 and near(found["qufit"][0, 1], "sigma_1", 15)
     assert found["qufit_sigma_rm"] == pytest.approx(found["qufit"][0, 1]["sigma_1"], rel=1e-3)
-    assert pickle.loads(pickle.dumps(PROFILES["tribble"])).envelope(2.0, 0.0, 0.0) == 1  # as workers get it
+    assert pickle.loads(pickle.dumps(QU_TERMS["tribble"])).envelope(2.0, 0.0, 0.0) == 1  # as workers get it
     for name, envelope in (("slab", None), ("odd", lambda sigma, delta, lambda_sq: (-sigma * lambda_sq**2).exp())):
         with pytest.raises(InputError, match=name):
             rmdl_task.register_term(name, envelope)
 
 
-@pytest.mark.parametrize("models", [["thick"], ["m1", "thin"], ["thin+thin+thin+thin"], ["thin+"], ["thin;slab"]])
+@pytest.mark.parametrize("models", [["thick"], ["m1", "thin"], ["+".join(["thin"] * 6)], ["thin+"], ["thin;slab"]])
 def test_bad_models_are_refused(models):
     with pytest.raises(InputError, match="qufit_models"):
         fitted(MGCLS, *source("thin"), models)

@@ -1,7 +1,6 @@
 """Detection: the maps that every spectrum gets, and the fit of sky and instrument that the stages read."""
 
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -19,7 +18,7 @@ from ..faraday.spectra import Spectra
 from ..faraday.terms import INSTRUMENT_TERMS, LEAKAGE
 from ..networks.device import batch_size, choose_device, in_batches
 from ..networks.store import load_stage_model
-from ..networks.unet.proposals import propose
+from ..networks.unet.proposals import proposer
 from .batch import Batch, on_device
 from .results import Results, all_on_host, on_host
 from .setup import Setup
@@ -61,12 +60,12 @@ class Detector:
             setup.leakage_limit,
             setup.band_edges_hz,
         )
-        proposer = None
+        propose = None
         if "unet" in setup.models and setup.presets["unet"] == "fast":
             network = load_stage_model(setup.models["unet"], "unet", "fast", self.device).network
-            proposer = partial(propose, network, self.instrument)
-        needs_components = bool(proposer or setup.qufit or setup.leakage_window_radm2)
-        self.explainer = Explainer(self.instrument, proposer, setup.leakage_window_radm2, needs_components)
+            propose = proposer(network, self.instrument)
+        needs_components = bool(propose or setup.qufit or setup.leakage_window_radm2)
+        self.explainer = Explainer(self.instrument, propose, setup.leakage_window_radm2, needs_components)
         self._noise_at_zero = self.instrument.response.variance_at_zero**0.5
         channels, dense = len(setup.band), setup.write_cubes or setup.presets["unet"] == "paper"
         fitted = BINS if self.instrument.binning else channels

@@ -90,10 +90,12 @@ def without_common(spectrum: Tensor, common: Tensor | None) -> Tensor:
     """(1 - V V^H) spectrum, where V is `common` (column, 2, channel, pixel): see `Spectra.common`."""
     if common is None:
         return spectrum
-    if len(common) == 1:
-        real, imag = inner(common[0], spectrum)
-        return spectrum - times(common[0], real.unsqueeze(-2), imag.unsqueeze(-2))
-    # As real matrices, whose rows are the columns and i times the columns.
+    if len(common) == 1 or common.is_cuda:
+        columns = common.view(len(common), *[1] * (spectrum.dim() - 3), *common.shape[1:])
+        real, imag = inner(columns, spectrum)
+        along = times(columns, real.unsqueeze(-2), imag.unsqueeze(-2))
+        return spectrum - (along.sum(0) if len(common) > 1 else along[0])
+    # Many columns are faster on a CPU as real matrices, whose rows are the columns and i times the columns.
     basis, rows = pixels_first(common), pixels_first(spectrum.reshape(-1, *spectrum.shape[-3:])).flatten(2)
     basis = torch.cat([basis, torch.stack([-basis[:, :, 1], basis[:, :, 0]], 2)], 1).flatten(2)
     return (rows - rows @ basis.mT @ basis).flatten(1).T.reshape(spectrum.shape).contiguous()

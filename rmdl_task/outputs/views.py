@@ -65,14 +65,15 @@ def spectrum_view(chosen: Chosen) -> SpectrumView | None:
         return None
     found = {name: values[0] for name, values in (results.everywhere | results.at_detections).items()}
     band, own, one = setup.band, one.own_lambda0_sq_m2, Recipe.corrected(one)
-    data = (one.q + 1j * one.u)[:, 0], one.sigma[:, 0]
+    polarisation, sigma = (one.q + 1j * one.u)[:, 0], one.sigma[:, 0]
     lambda0_sq_m2 = band.lambda0_sq_m2 if own is None else own[0]
     return SpectrumView(
         title,
         unit,
         band,
         lambda0_sq_m2,
-        *data,
+        polarisation,
+        sigma,
         setup.depths_radm2,
         found,
         results.components,

@@ -23,6 +23,8 @@ _NAME_LENGTH = 20  # of a term: it must fit a legend
 
 
 class UserTerm(EnvelopeTerm):
+    replayable = False  # its function may wait for the GPU
+
     def __init__(self, name: str, function: Envelope, parameters: tuple[str, ...]) -> None:
         self.name, self.function, self.parameters = name, function, parameters
 

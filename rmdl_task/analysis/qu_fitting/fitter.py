@@ -82,7 +82,8 @@ class Fitter:
         has_stokes_i = _stokes_i_flux(found)[0].isfinite()
         kind = torch.full_like(found.sky.count, INDEX_KINDS.index(self._index))
         if self.choices.frees_index:
-            kind = index_kind(self.instrument, found) * has_stokes_i
+            terms = [term for model in self.choices.models.values() for term in model.terms]
+            kind = index_kind(self.instrument, found, terms) * has_stokes_i
         kind = 2 * kind.where(has_stokes_i, kind.clamp_min(INDEX_KINDS.index("common"))) + has_stokes_i
         # A component that is not there may be anywhere, so bins will not do for a sum that nothing can rule out.
         has_sums = any(model.count > 1 for model in self.choices.models.values())
@@ -98,9 +99,20 @@ class Fitter:
         member = functional.one_hot(torch.arange(channels, device=flux.device) * _BAND_PARTS // channels).double()
         lambda_sq = response.offset[:, 0].double() @ member / member.sum(0).clamp_min(1) + response.reference
         power = (spectra.weight * spectra.power_law(index)).square().T.double() @ member
-        own = (on_host(values.double()) for values in (flux, flux_err / flux, index, spectra.reference_log_freq))
+        each = torch.stack([flux, flux_err / flux, index, spectra.reference_log_freq])
+        top, top_err, own_index, log_freq = on_host(each.double())
         zero, window = self.setup.instrumental_rm_radm2, self.setup.leakage_window_radm2
-        return Scales(radm2, response.reference, *own, lambda_sq, power, (zero - window, zero + window))
+        return Scales(
+            radm2,
+            response.reference,
+            top,
+            top_err,
+            own_index,
+            log_freq,
+            lambda_sq,
+            power,
+            (zero - window, zero + window),
+        )
 
     def _fits(self, finder: ModeFinder, scales: Scales, index: str) -> Iterator[tuple[str, ModelFit]]:
         """Smaller models come first, since they can rule out the larger."""

@@ -51,7 +51,7 @@ def _instrument_rows(instrument: Instrument, part: Explanation, found: Component
     amplitudes, response = part.instrument_signal(instrument)[0], instrument.response
     zero_radm2 = response.instrumental_depth * response.resolution_radm2
     zero_deg = np.degrees(response.instrumental_depth * response.reference)
-    images = {}
+    images: dict[str, tuple] = {}  # the share, and of what flux; then the RM, angle, index and curvature
     if LEAKAGE.name in amplitudes and part.total is not None:
         total, share = part.total, LEAKAGE.share(part.thin.spectra, amplitudes[LEAKAGE.name])
         shape = total.index.nan_to_num(0.0), total.curvature.nan_to_num(0.0)

@@ -1,8 +1,8 @@
 """The selection loop, in which a spectrum's sky and its instrument terms are found together.
 
-The sky is fitted. Where that fit leaves anything, or is more than one thin source, the instrument terms compete with
-its components. The sky is fitted again with the winners integrated out, and so on until nothing changes. Clean spectra
-leave after the first fit. Gross faults, such as spikes, would make a search for blends slow and wild, so the loop first runs with one
+The sky is fitted. Where that fit is poor, or hints at an instrument term, the terms compete with its components. The
+sky is fitted again with the winners integrated out, and so on until nothing changes. Clean spectra leave after the
+first fit. Gross faults such as spikes would make a search for blends slow and wild, so the loop first runs with one
 thin component as the sky, and then takes only what is beyond doubt.
 """
 

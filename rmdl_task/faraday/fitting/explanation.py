@@ -122,3 +122,10 @@ class Explanation(Hypothesis):
         return could_be_mirror(depth - response.instrumental_depth, depth_err, found.pol_int) & bool(
             response.leakage_limit
         )
+
+
+def all_components(parts: list[Explanation]) -> Components:
+    """Of parts that cover some spectra, in the order of those."""
+    order = torch.cat([part.pixel for part in parts]).argsort()
+    columns = zip(*(vars(part.components).values() for part in parts), strict=True)
+    return Components(*(take(torch.cat(column, -1), order) for column in columns))

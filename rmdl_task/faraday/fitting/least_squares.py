@@ -194,7 +194,7 @@ def minimise(
     descend, active, steps_left = partial(_descend, model, bounds, tolerance), spectra, max_steps + 1
     lowest = None if rivals is None else endless.new_full((int(rivals.max()) + 1,), torch.inf)
     while steps_left and len(pixel):
-        if launch_bound(active.data):
+        if launch_bound(active.data) and all(term.replayable for term in model.terms):
             replay(partial(descend, active), state, state.going, steps_left)
             steps_left = 0
         else:

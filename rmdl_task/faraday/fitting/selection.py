@@ -74,20 +74,20 @@ class Selection:
         )
 
     def accept_if_better(self, pixels: Tensor, spectra: Spectra, model: SourceModel, fit: Fit) -> Tensor:
-        """Keeps the fit of `model` to these pixels, and makes it the best where it passes its thresholds. Returns where."""
+        """Keeps the fit of `model` to these pixels. Returns where it passes its thresholds, and is now the best."""
         excess, depth, instrument = excess_variance(spectra, fit), fit.parameters[: model.count], self.instrument
-        each = torch.where(depth.amax(0) - depth.amin(0) < NEAR, instrument.near_threshold, instrument.far_threshold)
+        span, form = depth.amax(0) - depth.amin(0), form_chi2(model)
+        each = torch.where(span < NEAR, instrument.near_threshold, instrument.far_threshold)
         more, gain = model.count - self.count[pixels], (self.cost[pixels] - fit.cost) / excess
-        form = form_chi2(model)
-        # The discount is for distinct components, and not for wide ones that only pile up to the same profile.
-        distinct = (depth.amax(0) - depth.amin(0)).square() > model.variance(fit.parameters).amax(0)
-        spared = torch.where((more > 0) & distinct, self._discount_chi2[pixels], self._form_chi2[pixels])
-        spared = spared.where(more <= 0, torch.minimum(spared, self._discount_chi2[pixels]))
-        margin = gain + spared - form - more * each
+        best_form, best_discount = self._form_chi2[pixels], self._discount_chi2[pixels]
+        # The whole discount is for distinct components, and not for wide ones that pile up to the same profile.
+        distinct = span.square() > model.variance(fit.parameters).amax(0)
+        for_more = best_discount.where(distinct, torch.minimum(best_discount, best_form))
+        margin = gain + torch.where(more > 0, for_more, best_form) - form - more * each
         self.candidates.append(Candidate(model, pixels, spectra, fit, margin))
-        discount = sum(term.rival_discount_chi2 for term in model.terms) + (model.indices - 1) * INDEX_CHI2
+        whole = sum(term.rival_discount_chi2 for term in model.terms) + (model.indices - 1) * INDEX_CHI2
         # A discount never makes the winner easier to beat than the model that it replaced.
-        discount = torch.where(more > 0, discount, (gain + self._discount_chi2[pixels]).clamp(0, discount))
+        discount = torch.where(more > 0, whole, (gain + best_discount).clamp(0, whole))
         wins = where(margin > 0)
         pixels = pixels[wins]
         self.cost[pixels], self.count[pixels], self._best[pixels] = (

@@ -10,7 +10,7 @@ from ..fitting.explanation import Explanation
 from ..fitting.instrument import Instrument
 from ..fitting.least_squares import minimise
 from ..fitting.sky_fit import INDEX_CHI2
-from ..terms import SKY_TERMS
+from ..terms import SKY_TERMS, SkyTerm
 
 INDEX_KINDS = ("tied", "common", "own")
 _FREE_INDEX_CHI2 = 9.0  # 3 sigma: noise asks for an index in 0.3% of spectra
@@ -18,10 +18,11 @@ _WORTH_A_FIT_SIGMA = 2.0  # of an index from that of Stokes I; the errors allow 
 _TOLERANCE_CHI2 = 0.1
 
 
-def index_kind(instrument: Instrument, found: Explanation) -> Tensor:
+def index_kind(instrument: Instrument, found: Explanation, other_terms: list[SkyTerm]) -> Tensor:
     """(pixel): a place in `INDEX_KINDS`. It is "tied" unless the deconvolver's indices fit far better than that.
 
-    A width imitates a flatter index, so one component with the index of Stokes I is tried in every profile.
+    A width imitates a flatter index, so one component with the index of Stokes I is tried in every profile: the
+    deconvolver's, and the `other_terms` of the run's models.
     """
     spectra, sky = found.thin.spectra, found.components
     odd = where(((sky.index - spectra.index_prior[0]).abs() > _WORTH_A_FIT_SIGMA * sky.index_err).any(0))
@@ -32,7 +33,7 @@ def index_kind(instrument: Instrument, found: Explanation) -> Tensor:
         if model.count == 1:
             flatter = (parameters[-1:] - some.index_prior[0]) / (8 * reference**2)
             variance = (model.variance(parameters) + flatter).clamp_min(1e-4)
-            for term in SKY_TERMS.values():
+            for term in dict.fromkeys([*SKY_TERMS.values(), *other_terms]):
                 if term.parameters and term != model.terms[0]:
                     own = term.with_variance(term.variance_for_slope(variance, reference))[:, 0]
                     starts[instrument.model(term, index="tied")] = torch.cat([parameters[:1], own])

@@ -115,7 +115,11 @@ class Likelihood(PerPixel):
 def _positive_definite(curvature: Tensor) -> Tensor:
     """(point, row, row). Float32 can leave a long, narrow valley with less curvature than its prior alone gives."""
     curvature = curvature.nan_to_num(0.0, 0.0, 0.0)
-    if len(rows := where(torch.linalg.cholesky_ex(curvature - 0.5 * torch.eye(curvature.shape[1]).to(curvature)).info)):
+    if len(
+        rows := where(
+            torch.linalg.cholesky_ex(curvature - 0.5 * torch.eye(curvature.shape[1], device=curvature.device)).info
+        )
+    ):
         size, axes = torch.linalg.eigh(curvature[rows])
         curvature[rows] = (axes * size.abs().clamp_min(1)[:, None]) @ axes.mT
     return curvature

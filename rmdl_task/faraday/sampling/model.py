@@ -65,8 +65,8 @@ class QUModel(SourceModel):
         names = (screened[1] if screened else text).split("+")
         if len(names) > MAX_COMPONENTS or set(names) - set(QU_TERMS):
             raise InputError(
-                f"qufit_models has {name!r}. A model is a sum of up to {MAX_COMPONENTS} of {', '.join(QU_TERMS)}, such as "
-                f"slab+thin or (thin+thin)*screen; or one of RM-Tools' {', '.join(RM_TOOLS_MODELS)}."
+                f"qufit_models has {name!r}. A model is a sum of up to {MAX_COMPONENTS} of {', '.join(QU_TERMS)}, "
+                f"such as slab+thin or (thin+thin)*screen; or one of RM-Tools' {', '.join(RM_TOOLS_MODELS)}."
             )
         return cls(tuple(QU_TERMS[name] for name in sorted(names)), behind_screen=bool(screened))
 

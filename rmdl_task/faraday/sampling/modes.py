@@ -131,7 +131,7 @@ class ModeFinder:
         return points
 
     def _scattered(self, model: QUModel, centres: Tensor, count: int) -> Tensor:
-        """(pixel, row, point): about these depths (pixel, depth), most often the first. Widths are even in their log."""
+        """(pixel, row, point): about `centres` (pixel, depth), most often the first. Widths are even in log."""
         rows, depths = len(model.rows), model.rows_of("depth")
         place = uniform(self.seed, rows + model.count, centres.device)[:, :count]
         points = torch.special.ndtri(place[:rows]).repeat(len(centres), 1, 1)

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ..batched import scaled
 from ..response import Response
-from .sky import Derivatives, SkyTerm
+from .sky import Derivatives, Limits, SkyTerm
 
 _DIFFERENCE = 1e-3  # in a width times lambda^2, or its square: float32 then leaves slopes good to 0.1%
+_DEEPEST = 30.0  # sigma^2 over that of an invisible screen: a slower fall than a Gaussian's is still seen there
 _SMALL_TURN = 1e-3  # a width times the lambda^2 at which the first fall of D gives the variance in depth
 
 
@@ -45,6 +46,16 @@ class EnvelopeTerm(SkyTerm):
             return [scaled(average(slope), amplitude) for slope in slopes]
 
         return average(here), derivatives
+
+    def bounds(self, limits: Limits) -> list[tuple[float, float]]:
+        return [(0.0, _DEEPEST * limits.variance if name == "sigma" else 2 * limits.depth) for name in self.parameters]
+
+    def with_variance(self, variance: Tensor) -> Tensor:
+        """With the first of its widths alone."""
+        one = torch.ones_like(variance)
+        widths = (one, 0 * one) if self.parameters[0] == "sigma" else (0 * one, one)
+        scale = (variance / self.variance(self.own(*widths))[0].clamp_min(1e-6)).sqrt()
+        return self.own(widths[0] * scale, widths[1] * scale)
 
     def variance(self, own: Tensor) -> tuple[Tensor, Tensor]:
         def from_first_fall(own: Tensor) -> Tensor:

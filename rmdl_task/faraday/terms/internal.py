@@ -10,7 +10,6 @@ from torch import Tensor
 from .envelope import EnvelopeTerm
 from .sky import Limits
 
-_DEEPEST = 30.0  # sigma^2 over that of an invisible screen: by then only the front is seen, whatever sigma is
 _OPAQUE = 30.0  # the back stops fading at e^-30, which keeps it clear of denormal numbers: they are slow
 _TINY = 1e-12  # stands in for a variance of 0, which would divide
 
@@ -32,10 +31,7 @@ class Internal(EnvelopeTerm):
         return torch.complex((even * loss + odd * twice) / size, (even * twice - odd * loss) / size)
 
     def bounds(self, limits: Limits) -> list[tuple[float, float]]:
-        return [(0.0, _DEEPEST * limits.variance), (-2 * limits.depth, 2 * limits.depth)]
-
-    def with_variance(self, variance: Tensor) -> Tensor:
-        return torch.stack([2 * variance, torch.zeros_like(variance)])
+        return [super().bounds(limits)[0], (-2 * limits.depth, 2 * limits.depth)]
 
     def variance_for_slope(self, variance: Tensor, reference: float) -> Tensor:
         # The slope of its log in ln(lambda^2) is that of a screen at first, and never passes 2.

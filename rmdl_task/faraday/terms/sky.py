@@ -38,6 +38,7 @@ class SkyTerm(ABC):
     # Those of `WIDTHS` that it has. For sigma, the parameter that is fitted is its square.
     parameters: tuple[str, ...] = ()
     symmetric = True  # whether what survives in any band is centred on its depth
+    replayable = True  # whether a CUDA graph may record it: see `replay`
     delta_chi2_threshold = 0.0  # what it must gain over a screen in its place
     rival_discount_chi2 = 0.0  # by which the threshold of a further component is lowered against it
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ...faraday.fitting.instrument import CELLS_PER_RESOLUTION, WINDOW_CELLS, Instrument
 from ...faraday.fitting.measure import MAX_COMPONENTS
-from ...faraday.fitting.proposals import POSITIONS, Proposals
+from ...faraday.fitting.proposals import POSITIONS, Proposals, Proposer
 from ...faraday.fitting.thin_fit import ThinFit
 from ..device import predict
 from ..features import regime, windows
@@ -45,7 +45,11 @@ def decode(output: Tensor, centre: Tensor, reference: float) -> Proposals:
     return Proposals(depth.T, variance.T, count_logits.softmax(1).T)
 
 
-def propose(network: nn.Module, instrument: Instrument, thin: ThinFit) -> Proposals:
-    """Where the components of these spectra lie. With its first two arguments given, it is a `Proposer`."""
-    output = predict(network, with_context(*network_inputs(instrument, thin)))
-    return decode(output, thin.depth, instrument.response.reference)
+def proposer(network: nn.Module, instrument: Instrument) -> Proposer:
+    """The function by which the fit asks this network where the components of some spectra lie."""
+
+    def propose(thin: ThinFit) -> Proposals:
+        output = predict(network, with_context(*network_inputs(instrument, thin)))
+        return decode(output, thin.depth, instrument.response.reference)
+
+    return propose
