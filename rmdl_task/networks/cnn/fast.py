@@ -42,7 +42,6 @@ _SNR_CEILING = 1000.0  # no calibration is good enough to show more
 def network_inputs(instrument: Instrument, thin: ThinFit) -> tuple[Tensor, Tensor]:
     """(spectrum, cell, feature) and (spectrum, feature), all of order 1 and free of units."""
     noise = (thin.snr / _SNR_CEILING).clamp_min(1)
-    scatter = 1 if thin.spectra.scatter is None else thin.spectra.scatter.sqrt()
     dirty, residual, rmsf = windows(instrument, thin, stride=2)
     residual = residual / noise[:, None, None]
     size = residual[..., :1].hypot(residual[..., 1:]).clamp_min(1e-6)
@@ -59,7 +58,7 @@ def network_inputs(instrument: Instrument, thin: ThinFit) -> tuple[Tensor, Tenso
         ((thin.leftover.snr / noise).square() / 6 - log_trials / 3).asinh() / 2,
         torch.full_like(noise, min(log_trials, 6) / 2 - 1.5),
         (misfit / 2).asinh(),
-        (noise * scatter).log().clamp_max(0.7),
+        noise.log().clamp_max(0.7),
         ((index - index_mean) / index_spread).asinh(),
         (index_spread.log() / 3).clamp_max(0),
         (size.square().sum((1, 2)) / 40).log1p() / 2,
