@@ -47,6 +47,8 @@ def read(text, encoding="utf-8"):
         ("cube = /Bob's data/img-[0-9]*.fits", "cube", "/Bob's data/img-[0-9]*.fits"),
         ("cube = \u201c/a b.fits\u201d", "cube", "/a b.fits"),
         ("cube = /a=b/c.fits", "cube", "/a=b/c.fits"),
+        ("plot_positions = 'a', \"b #2, c\" # d", "plot_positions", ("a", "b #2, c")),
+        ('smooth_beam = 30" # or 20"', "smooth_beam", (30, 30, 0)),
         ("plot_positions = [12 40, '90.4d -40d']", "plot_positions", ("12 40", "90.4d -40d")),
     ],
 )
@@ -112,6 +114,17 @@ def test_template_and_resolved_parset_read_back():
         },
     )
     assert read(parset_text(settings)) == settings
+
+
+@pytest.mark.parametrize(
+    "name", ["a, b", "#2", "knot #2, east", "Bob's [3]", "'a' \"b\", #c", '5" away', '"a"', "none"]
+)
+def test_the_resolved_parset_keeps_any_name(name):
+    settings = read_settings(
+        None, {"sources": f"/data/{name}", "plot_positions": [name, "b", name], "qufit_samples": [name]}
+    )
+    assert (settings.sources, settings.plot_positions) == (f"/data/{name}", (name, "b", name))
+    assert read(parset_text(settings)) == settings and settings.qufit_samples == (name,)
 
 
 @pytest.mark.parametrize("name", ["mgcls", "possum", "spectra"])

@@ -131,7 +131,8 @@ faraday:
     rm:
       cab: rmdl
       params: {stokes_q: Q.fits, stokes_u: U.fits, stages: [unet, cnn], region: [0, 0, 30, 25], phi_max: 300,
-               galactic_rm: -3.5, plots: false, write_cubes: true, prefix: t_}
+               galactic_rm: -3.5, plots: false, write_cubes: true, prefix: t_, smooth_beam: 20, qufit_models: thin,
+               plot_positions: [1 2, 3 4]}
 """
     )
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -146,4 +147,5 @@ faraday:
     )
     assert fits.getdata("rmdl_out/t_unet_rm_residual.fits")[Y, X] == pytest.approx(RM + 3.5, abs=2)
     assert fits.getdata("rmdl_out/t_unet_fdf_tot.fits").shape[1:] == (26, 31)
+    assert fits.getval("rmdl_out/t_snr.fits", "BMAJ") == pytest.approx(20 / 3600)
     assert not Path("rmdl_out/t_report.html").exists()

@@ -73,6 +73,23 @@ FORMS = {
     "only excluded": ("reg", "image\n-circle(26,33,4.3)", ~HOLE),
     "polygon": ("reg", f"fk5\npolygon({','.join(at('fk5', '', corner) for corner in CORNERS)})", BOX),
     "beside labels": ("reg", "image\n# text(5,5) text={A}\nline(1,1,9,9)\nbox(26,33,21,11,0)", BOX),
+    "CARTA's lines and text": (
+        "reg",
+        f"icrs\npolyline({at('icrs')}, {at('icrs')}, 1, 2)\n# text({at('icrs')}) text={{A; b}}\n# polyline(1, 2, 3, 4)\n"
+        f'ruler(1,2,3,4)\ntext 1 2 {{b}}\ncircle({at("icrs")}, 41.2") # color=#2EE6D6 font="helvetica 10 normal"',
+        DISC,
+    ),
+    "CARTA's lines in CRTF": (
+        "crtf",
+        "polyline [[1pix, 2pix], [3pix, 4pix]]\nann polyline [[1pix, 2pix], [3pix, 4pix]] linewidth=2\n"
+        'ann text [[1pix, 2pix], "a = b"] font=Helvetica\ncircle[[25pix, 32pix], 10.3pix]',
+        DISC,
+    ),
+    "annulus from 0": ("reg", f'icrs\nannulus({at("icrs")},0.000",41.2")', DISC),
+    "ellipses from 0": ("reg", "image\nellipse(26,33,0,0,14.2,5.1,120)", ELLIPSE),
+    "boxes from 0": ("reg", "image\nbox(26,33,0,0,21,11,0)", BOX),
+    "CASA's annulus from 0": ("crtf", "annulus[[25pix, 32pix], [0pix, 10.3pix]]", DISC),
+    "composite": ("reg", "image\n# composite(1,1,0) || composite=1\nline(1,1,2,2) ||\ncircle(26,33,10.3) ||", DISC),
     "point": ("reg", "image\npoint(26.2,32.9) # point=cross", (EAST == 0) & (NORTH == 0)),
     "CASA": ("crtf", f"#CRTFv0\ncircle [[{sexagesimal('.')}], 41.2arcsec] coord=J2000, corr=[I]", DISC),
     "CASA's own frame": ("crtf", f"circle[[{at('fk5', 'deg')}], 41.2arcsec]", DISC),
@@ -98,6 +115,11 @@ def test_each_form_covers_its_pixels(form):
     np.testing.assert_array_equal(pixels(area), expected)
 
 
+def test_each_ring_of_an_annulus_from_0_is_a_region():
+    disc, ring = areas("image\nannulus(26,33,0,4.3,10.3)", "reg")
+    np.testing.assert_array_equal([pixels(disc), pixels(ring)], [HOLE, DISC & ~HOLE])
+
+
 def test_names_stay_as_they_were_typed():
     texts = ["text={007}", "", "text={\u03b1; b}", 'text="007"']
     found = areas("image\n" + "".join(f"circle(9,9,3) # color=red {text}\n" for text in texts), "reg")
@@ -118,6 +140,12 @@ def test_the_far_side_of_the_sky_is_off_the_image():
         ("reg", "# Region file format: DS9\nfk5\n", "no regions"),
         ("reg", "image\nline(1,1,9,9)", "no area"),
         ("reg", "image\ncircle(26,33)", "region file"),
+        ("reg", "image\ncircle(nan,50,10)", r"circle\(nan,50,10\).*finite"),
+        ("reg", "image\npolygon(1,1,9,9,1,inf)", "finite"),
+        ("reg", "image\ncircle(5,5,1e300)", "finite"),
+        ("reg", "image\ncircle(5,5,-3)", "positive"),
+        ("reg", "fk5\ncircle(10,95,3)", "circle"),
+        ("crtf", "circle[[nanpix,32pix],10pix]", "finite"),
         ("crtf", "circle[[25pix,32pix],10arcsec]", "mixes pixels"),
     ],
 )

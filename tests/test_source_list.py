@@ -272,11 +272,11 @@ def test_region_files():
     galactic, fk5 = where.galactic.to_string(precision=8), where.fk5.to_string("hmsdms", sep=":", precision=5)
     lines = ["# Region file format: DS9 version 4.1", "global color=green", "fk5"]
     lines += [f"point({fk5.replace(' ', ',')}) # point=cross text={{J1 a}}", f'galactic;circle {galactic} 3"']
-    lines += ["image", "ellipse(10,20,3,2,0) # text={third}", "cross point 10 20"]
+    lines += ["image", "ellipse(10,20,3,2,0) # text={third}", "cross point 10 20", "polyline(1,2,3,4)"]
     Path("p.txt").write_text("\r\n".join(lines))
     names, found = read_positions("p.txt", "sources", grid)
     assert names == ["J1 a", "2", "third", "4"] and found.separation(where).arcsec.max() < 0.01
-    for odd in ("line(1,2,3,4)", "-circle(1,2,3)", "pont(1,2)", "physical;point(1,2)"):
+    for odd in ("point(nan,2)", "-circle(1,2,3)", "pont(1,2)", "physical;point(1,2)"):
         Path("p.reg").write_text("\n".join([*lines, odd]))
         with pytest.raises(rmdl_task.InputError, match=r"p\.reg"):
             read_positions("p.reg", "sources", grid)

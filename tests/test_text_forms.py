@@ -15,8 +15,9 @@ from signals import component, noise
 from rmdl_task import InputError
 from rmdl_task.faraday.telescopes import MGCLS, even_band
 from rmdl_task.inputs.files import find_files
-from rmdl_task.inputs.positions import read_positions
+from rmdl_task.inputs.positions import distinct_names, read_positions
 from rmdl_task.inputs.text import read_columns, read_list, remark
+from rmdl_task.parset.reader import read_settings
 
 SIGMA = 1e-3
 USUAL = "freq i q u di dq du"
@@ -44,9 +45,9 @@ def lines(order=USUAL, separator=" ", values=CLEAN, hz=1.0, jy=1.0):
     return [separator.join(map(repr, row)) for row in table.tolist()]
 
 
-def read(rows):
+def read(rows, columns=None):
     Path("s.txt").write_bytes("\n".join(rows).encode())
-    return read_columns(Path("s.txt"))
+    return read_columns(Path("s.txt"), read_settings(None, {"columns": columns}).columns or ())
 
 
 PAIRED, NINE = "freq i di q dq u du", "freq i q u v di dq du dv"
@@ -64,7 +65,11 @@ FORMS = {
     "after_a_label": ["# # Columns: freq I dI Q dQ U dU", "# ", *lines(PAIRED)],
     "among_words": ["% columns freq I eI Q eQ U eU (all Jy)", *lines(PAIRED)],
     "plain_error_after_each": ["freq I err Q err U err", *lines(PAIRED)],
-    "titles_of_two_words": ["Frequency (Hz) Stokes I I error Stokes Q Q error Stokes U U error", *lines(PAIRED)],
+    "titles_of_two_words": ["Frequency (Hz),Stokes I,I error,Stokes Q,Q error,Stokes U,U error", *lines(PAIRED, ",")],
+    "small_letters": ["freq i q u di dq du", *lines()],
+    "small_letters_with_units": ["freq I(Jy) q(Jy) u(Jy) dI dq du", *lines()],
+    "older_titles_above": ["# From: freq I Q U V", "# Columns: freq I dI Q dQ U dU", "# Q U", *lines(PAIRED)],
+    "joined_files": [PAIRED, *lines(PAIRED)[:9], PAIRED, *lines(PAIRED)[9:], "#1e9 1 1 1 1 1 1"],
     "error_of": ["nu,I,sigma(I),Q,\u0394Q,U,rms_U", *lines(PAIRED, ",")],
     "flux_densities": ["nu S_I e_S_I S_U S_U_err S_Q e_Q", *lines("freq i di u du q dq")],
     "numbered": ["# 1:freq 2:I 3:dI 4:Q 5:dQ 6:U 7:dU", *lines(PAIRED)],
@@ -72,7 +77,6 @@ FORMS = {
         *(f"# Column {at}: {name} [{'mJy' if at > 1 else 'Hz'}]" for at, name in enumerate(PAIRED.split(), 1)),
         *lines(PAIRED, jy=1e-3),
     ],
-    "unknown_titles_in_order": ["x I Q U a b c", *lines()],
     "more_columns_and_units": [
         ",note,U,dU,Q,dQ,I,dI,freq",
         ",,mJy,mJy,mJy,mJy,mJy,mJy,GHz",
@@ -121,6 +125,49 @@ def test_flags_and_order_are_kept():
     assert np.isnan(read([f"{hz} nan nan nan nan" for hz in BAND.freq_hz])["dq"]).all()
 
 
+@pytest.mark.parametrize(
+    ("title", "bad", "good", "columns"),
+    [
+        *(("flag", 1, 0, None), ("Flagged", "True", "False", None), ("flags", 4, "--", None), ("good", "N", "Y", None)),
+        *(("weight", 0, 2.5, None), ("mask", 1, 0, "flag=mask"), ("mask", 0, 1, "good=8")),
+    ],
+)
+def test_a_column_of_flags_drops_its_channels(title, bad, good, columns):
+    found = read([f"{USUAL} {title}", *(f"{row} {good if at % 3 else bad}" for at, row in enumerate(lines()))], columns)
+    np.testing.assert_array_equal(found["q"], np.where(np.arange(len(BAND)) % 3, CLEAN["q"], np.nan))
+
+
+@pytest.mark.parametrize(
+    ("titles", "columns"),
+    [
+        ("", "[freq(MHz), skip, U, dU, Q, dQ]"),
+        ("a(MHz) b c d e f", "freq skip U dU Q dQ"),
+        ("# a b c d e f", "[freq (MHz) = a, Q: e, U=c, dQ=6, dU=d, ra=x]"),
+        ("nu_MHz Q U dU real dQ", "Q=real"),
+        ("nu_MHz I u du q dq", "Q=q, U=u"),
+    ],
+)
+def test_columns_says_which_is_which(titles, columns):
+    found = read([titles, *lines("freq i u du q dq", hz=1e6)], columns)
+    for name in ("freq", "q", "u", "dq", "du"):
+        np.testing.assert_allclose(found[name], CLEAN[name], rtol=1e-14)
+
+
+@pytest.mark.parametrize(
+    ("columns", "words"),
+    [
+        ("Q=real", "column real"),
+        ("Q=8", "column 8"),
+        ("freq Q U", "3 titles"),
+        ("P=2", "titles are"),
+        ("Q=2, U", "each"),
+    ],
+)
+def test_columns_that_do_not_suit_the_file_are_refused(columns, words):
+    with pytest.raises(InputError, match=words):
+        read([USUAL, *lines()], columns)
+
+
 AMBIGUOUS = {
     "decimal_commas": ([line.replace(".", ",") for line in lines(separator=";")], "decimal point"),
     "decimal_commas_and_spaces": ([line.replace(".", ",") for line in lines()], "decimal point"),
@@ -132,12 +179,21 @@ AMBIGUOUS = {
     "garbled_start": (["\ufffd8e8 1 1 1 1 1 1", *lines()], "line 1"),
     "garbled_start_under_titles": ([USUAL, "#REF! 1 1 1 1 1 1", *lines()], "line 2"),
     "word_in_the_first_row": (["about " + lines(separator=",")[0], *lines(separator=",")[1:]], "line 1"),
+    "unknown_titles": (["# x I U Q a b c", *lines()], "titles x, I, U, Q, a, b, c.* columns ="),
+    "no_known_titles": (["a b c d e f g", *lines()], "titles a, b, c"),
+    "two_lines_of_titles": ([f"# {USUAL}", f"# {PAIRED}", *lines()], "disagree"),
+    "order_in_a_sentence": (["# the frequency and I, then U and Q", *lines()], "U before Q"),
+    "fractions_beside_a_unit": (["freq I(Jy) q u dI dq du", *lines()], "fraction"),
+    "fractions_beside_small_i": (["freq i_mJy q u di dq du", *lines()], "fraction"),
+    "fractions_of_stokes_i": (["freq Stokes_I stokes_q stokes_u dI dq du", *lines()], "fraction"),
+    "errors_as_fractions": (["freq I Q U dI d(Q/I) d(U/I)", *lines()], "fraction"),
+    "mask_of_either_sense": ([f"{USUAL} mask", *(f"{row} {at % 2}" for at, row in enumerate(lines()))], "flag=mask"),
     "word_after_the_first_row": ([USUAL, lines(separator=",")[0] + " bad", *lines(separator=",")[1:]], "line 2"),
     "fractions_by_name": (["freq I frac_U frac_Q dI dU dQ", *lines()], "fraction"),
     "fractions": (["freq I Q/I U/I dI d(Q/I) d(U/I)", *lines()], "fraction"),
     "fractions_in_small_letters": (["freq I q u dI dq du", *lines()], "fraction"),
     "no_u": (["freq I Q V dI dQ dV", *lines()], "freq, Q and U"),
-    "titles_for_other_columns": (["freq Q dQ U dU", *lines()], "One title for each"),
+    "titles_for_other_columns": (["freq Q dQ U dU", *lines()], "7 columns, where the titles freq, Q, dQ, U, dU are 5"),
     "title_twice": (["freq Q Q U dI dQ dU", *lines()], "mean the same"),
     "kelvin": (["freq I(K) Q(K) U(K) dI dQ dU", *lines()], "'K'"),
     "mixed_units": (["freq I(Jy) Q(mJy) U dI dQ dU", *lines()], "U states none"),
@@ -254,12 +310,24 @@ POSITIONS = {
     "#  -- --  [deg] [deg]\n  island_1 007 J1000-3030 10:00:00.1 -30:30:01 150.0 -30.5  ",
     "casda": "id,island_id,component_id,ra_deg_cont,dec_deg_cont,comment\n1,2,007,150,-30.5,",
     "pybdsf": "# Sources\n# Equinox : 2000\n\n# Source_id, Isl_id, RA, E_RA, DEC, E_DEC\n007, 3, 150, 1, -30.5, 1",
+    "sexagesimal_degrees": "name,ra (deg),dec (deg)\n007,150:00:00,-30:30:00",
+    "degrees_in_the_title": "name,RAdeg,DEdeg\n007,150:00:00,-30:30:00",
+    "hours_in_the_title": "name,ra_hours,dec_deg\n007,10,-30.5",
+    "index_and_axes": "name,alpha,a,b,ra_peak,dec_peak\n007,-0.7,12,8,150,-30.5",
+    "loose_pair_beside_a_known": "name,alpha,delta,l,b,ra,dec\n007,-0.7,1,12,8,150,-30.5",
+    "one_position_twice": "_RAJ2000;_DEJ2000;name;RAJ2000;DEJ2000\n150;-30.5;007;10 00 00.0;-30 30 00",
+    "split": "Name RAh RAm RAs DE- DEd DEm DEs\n007 10 0 0 - 30 30 0",
+    "split_with_a_sign": "Name,RAh,RAm,DEd,DEm\n007,10,0.0,-30,30",
+    "commented_out": "name ra dec\n# 006 150 -30\n007 150 -30.5 # the target",
+    "sextractor": "#  1 ID Running number\n#  2 ALPHA_J2000 Right ascension (J2000) [deg]\n#  3 DELTA_J2000\n007 150 -30.5",
+    "sky_model": "format = Name, Patch, Ra, Dec, ReferenceFrequency='1e8', SpectralIndex='[]'\n\n, , a, 00:00:00, +00.00.00\n"
+    "007, a, 09:59:60.000000, -30.30.0.000000, 1e8, [-0.8, 0.1]",
     "aegean": "island,source,ra_str,dec_str,ra,err_ra,dec,uuid\n1,0,10:00:00.1,-30:30:01,150,1,-30.5,007",
 }
 
 
-def assert_positions(file, expected):
-    names, where = read_positions(file)
+def assert_positions(file, expected, **keys):
+    names, where = read_positions(file, **keys)
     assert names == expected
     assert where.separation(SkyCoord(150, -30.5, unit="deg")).arcsec.max() < 1e-3
 
@@ -303,15 +371,74 @@ def test_positions_in_other_frames():
         assert_positions(file, ["1"])
 
 
+def test_galactic_positions_by_their_titles():
+    where = SkyCoord(150, -30.5, unit="deg").galactic
+    for titles in ("a,b,glon,glat", "island,source,lon,lat", "a,c,l,b"):
+        Path("p.csv").write_text(f"name,{titles}\nx,12,8,{where.l.deg},{where.b.deg}")
+        assert_positions("p.csv", ["x"])
+
+
+@pytest.mark.parametrize("file", ["p.mrt", "datafile1.txt"])
+def test_a_journals_table_keeps_the_sign_of_a_declination_under_one_degree(file):
+    listed = Table({"Name": ["#1", "b"], "coordinates": SkyCoord([150, 10], [-0.5, 0.25], unit="deg")})
+    listed.write(file, format="ascii.mrt")
+    Path(file).write_text(Path(file).read_text().replace("+00 30", "-00 30"))  # astropy's writer loses that sign
+    names, where = read_positions(file)
+    assert names == ["#1", "b"] and where.separation(listed["coordinates"]).arcsec.max() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        ("Big Name,10:00:00,-30:30:00\nb,10:00:00,-30:30:00", ["name", "ra", "dec"]),
+        ("Big Name,150,-30.5\nb,150,-30.5", ["name=1", "ra=2", "dec=3", "Q=9"]),
+        ("# id,label,ra,dec,x,y\n1,Big Name,0,0,150,-30.5\n2,b,0,0,150,-30.5", ["ra=x", "dec=Y", "name=label"]),
+        ("name,ra,dec\nBig Name,150,-30.5\nb,150,-30.5", ["freq", "Q", "U", "dQ", "dU"]),
+    ],
+)
+def test_columns_of_positions(text, columns):
+    Path("p.csv").write_text(text)
+    assert_positions("p.csv", ["Big Name", "b"], columns=columns)
+
+
+def test_names_may_hold_a_hash():
+    Path("p.csv").write_text('name,ra,dec\n"#1",150,-30.5\nKnot #2,150,-30.5')
+    Table({"name": ["#1", "Knot #2"], "ra": [150] * 2, "dec": [-30.5] * 2}).write("p.ecsv")
+    for file in ("p.csv", "p.ecsv"):
+        assert_positions(file, ["#1", "Knot #2"])
+
+
+def test_names_that_are_blank_or_repeat_are_told_apart():
+    assert distinct_names(["a", "", "a", "a_2", "2", "a", ""]) == ["a", "2_2", "a_3", "a_2", "2", "a_4", "7"]
+
+
+@pytest.mark.parametrize("file", ["p.csv", "p.fits"])
+def test_a_long_table_is_read_in_parts(file, monkeypatch):
+    monkeypatch.setattr("rmdl_task.inputs.positions._ROWS_AT_ONCE", 7)
+    monkeypatch.setattr("rmdl_task.inputs.table_file._PART_BYTES", 200)
+    Table({"Source_id": np.arange(30) % 29, "Gaus_id": np.arange(30), "ra": np.arange(30), "dec": [1] * 30}).write(file)
+    names, where = read_positions(file)
+    assert names == list(map(str, range(30))) and where.ra.deg.tolist() == list(range(30))
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [
         ("ra,dec\n150,", "line 2 has no position"),
-        ("ra dec\n10 00 00 -30 30 00", "line 2 has 6 cells"),
+        ("ra dec\n10 00 00 -30 30 00", "line 2 has 6 columns"),
         ("ra;dec\n150,1;-30,5", "decimal point"),
         ("ra,dec\n150,1\n10:00:00,1", "mixes hours and degrees"),
         ("ra,dec\n100000.0,1", "full circle"),
-        ("x,y\n1,2", "named ra and dec"),
+        ("x,y\n1,2", "titles x, y.* columns ="),
+        ("name,alpha,dec\na,-0.7,1", "no pair"),
+        ("name,lon,lat\na,1,2", "no pair"),
+        ("RA_host,DE_host,l,b\n150,-30,12,8", "no pair"),
+        ("RAB1950,DEB1950\n150,-30", "no pair"),
+        ("ra_peak,dec_peak,ra_mean,dec_mean\n150,-30,150.1,-30", "different positions"),
+        ("alpha,delta,l,b\n-0.7,0.1,150,-30", "different positions"),
+        ("name,ra,dec\n#1,150,-30\nb,150,-30", "line 2 may be a comment"),
+        ("# name ra dec\na 150 -30\n#2 150 -30", "line 3 may be a comment"),
+        ("name,ra,dec\na,150,-30\nb,,\nc,150,-30", "line 3 has no position"),
     ],
 )
 def test_doubtful_positions_are_refused(text, words):

@@ -66,6 +66,12 @@
         <description>A table of ra, dec and name: the rows of the catalogue, or the positions of text spectra. Default: peaks of polarised islands.</description>
         <value type="string" />
       </param>
+      <param type="any" name="columns">
+        <shortdescription>Which column of a text spectrum or a table of positions is which: a title for each, or such as ra=x_wcs, dec=3</shortdescription>
+        <description>Which column of a text spectrum or a table of positions is which: a title for each, or such as ra=x_wcs, dec=3. Default: by their titles.</description>
+        <any type="variant" />
+        <value type="string" />
+      </param>
       <param type="bool" name="check_stokes">
         <shortdescription>Refuse files whose Stokes label contradicts their key; false takes the planes of a cube as Q, U or I, Q, U</shortdescription>
         <description>Refuse files whose Stokes label contradicts their key; false takes the planes of a cube as Q, U or I, Q, U. Default: true.</description>
@@ -106,8 +112,8 @@
         <value type="string" />
       </param>
       <param type="any" name="ionosphere">
-        <shortdescription>The RM of the ionosphere, or a FRion prediction file; it is removed after the leakage</shortdescription>
-        <description>The RM of the ionosphere, or a FRion prediction file; it is removed after the leakage (rad/m2).</description>
+        <shortdescription>The RM of the ionosphere, or a prediction by FRion or spinifex; it is removed after the leakage</shortdescription>
+        <description>The RM of the ionosphere, or a prediction by FRion or spinifex; it is removed after the leakage (rad/m2).</description>
         <any type="variant" />
         <value type="string" />
       </param>
@@ -148,7 +154,7 @@
       </param>
       <param type="any" name="leakage_limit">
         <shortdescription>A component at RM 0 with less than this share of Stokes I may be leakage; 0 takes none for it</shortdescription>
-        <description>A component at RM 0 with less than this share of Stokes I may be leakage; 0 takes none for it. Default: 0.01, or 0.003 once leakage_q or leakage_u is removed.</description>
+        <description>A component at RM 0 with less than this share of Stokes I may be leakage; 0 takes none for it. Default: 0.01; 0.003 once leakage is removed; more where a PolSpectra row states more.</description>
         <any type="variant" />
         <value type="string" />
       </param>

@@ -12,11 +12,14 @@ from ..errors import InputError
 from ..faraday.band import SPEED_OF_LIGHT_M_S, Band
 from .cubes.channels import SAME_CHANNEL
 from .frequencies import check_frequencies
-from .text_table import read_numbers
+from .text import places_by_title, read_channel_rows, unit_factor
 
 _MAX_MODULUS = 1.02  # Theta is a mean of phase factors; FRion integrates it to 1%
 _MIN_MODULUS = 0.01  # below it that integral fails, and the channel is flagged
-_SUBJECT = re.compile(r"(?i)ionosph|\b(frion|rmextract|spinifex|ionfr|tecor)\b")
+_ROTATION = re.compile(r"(?i)faraday|rotation|(?<![a-z])(rm|fr)(?![a-z])")
+# The ionosphere also delays the phases, which self-calibration corrects. That leaves its Faraday rotation as it was.
+_PROGRAM = re.compile(r"(?i)\b(frion|rmextract|spinifex|ionfr|tecor)\b")
+_PHASES = re.compile(r"(?i)phase|delay|refract|shift|position|astromet|direction|\bd?tec\b|screen|self-?cal|facet|peel")
 _DONE = re.compile(r"(?i)correct|remov|appl(y|ied)|de-?rotat|tecor")
 _DENIED = re.compile(r"(?i)\b(no|not|none|false|without|uncorrected|skip\w*)\b")
 
@@ -33,12 +36,12 @@ class ConstantIonosphere:
 
 @dataclass(frozen=True, eq=False)
 class PredictedIonosphere:
-    """A FRion prediction, in ascending frequency."""
+    """A prediction by FRion or spinifex, in ascending frequency."""
 
     path: Path
     freq_hz: np.ndarray
     values: np.ndarray
-    method: ClassVar[str] = "FRion"
+    method: str
 
     def theta(self, band: Band) -> np.ndarray:
         """(channel), complex, or NaN where nothing is left of the signal. Rows are matched by frequency."""
@@ -51,7 +54,7 @@ class PredictedIonosphere:
             raise InputError(
                 f"ionosphere = {self.path} is for other channels: it has {len(self.freq_hz)} from "
                 f"{self.freq_hz[0] / 1e6:.7g} to {self.freq_hz[-1] / 1e6:.7g} MHz, and {cause}. "
-                "Run FRion for the frequencies of this observation."
+                "Predict it for the frequencies of this observation."
             )
         return np.where(np.abs(self.values[rows]) >= _MIN_MODULUS, self.values[rows], np.nan)
 
@@ -60,30 +63,38 @@ Ionosphere = ConstantIonosphere | PredictedIonosphere
 
 
 def open_ionosphere(value: float | str) -> Ionosphere:
-    """From an RM in rad/m2, or the path of a FRion prediction."""
+    """From an RM in rad/m2, or the path of a prediction by FRion or spinifex."""
     if not isinstance(value, str):
         return ConstantIonosphere(value)
-    table, label = read_numbers(Path(value)), f"ionosphere = {value}"
-    if table.width != 3 or len(table.rows) < 2:
+    rows, label, names = read_channel_rows(Path(value)), f"ionosphere = {value}", ("freq", "real", "imaginary")
+    places = places_by_title(rows) if any(rows.titles) else dict(zip(names, range(3), strict=True))
+    if not set(names) <= set(places) or (len(rows.titles) != 3 and not any(rows.titles)) or len(rows.places) < 2:
         raise InputError(
-            f"{label} has {table.width} columns and {len(table.rows)} rows. Give the file that frion_predict writes, "
-            "with a row a channel: Hz, Re Theta and Im Theta. Or give the RM as a number."
+            f"{label} has {len(rows.places)} rows, with {rows.listing()}. Give the file that frion_predict or spinifex "
+            "writes, or one with a row a channel under the titles freq, theta_real and theta_imag; or the RM as a number."
         )
-    freq_hz, theta = table.column(0), table.column(1) + 1j * table.column(2)
+    freq_hz, real, imaginary = (rows.numbers(places[name]) for name in names)
+    freq_hz, theta = freq_hz * (unit_factor(rows, places["freq"], ("Hz",)) or 1), real + 1j * imaginary
     check_frequencies(freq_hz, label)
     if not 0 < (largest := np.nanmax(np.abs(theta), initial=0)) <= _MAX_MODULUS:
         raise InputError(
-            f"{label} has a largest |Theta| of {largest:.3g}, but that of a FRion prediction is above 0 and at most 1. "
+            f"{label} has a largest |Theta| of {largest:.3g}, but that of a prediction is above 0 and at most 1. "
             "Its columns must be Hz, Re Theta and Im Theta."
         )
-    order = np.argsort(freq_hz)
-    return PredictedIonosphere(Path(value), freq_hz[order], theta[order])
+    order, method = (
+        np.argsort(freq_hz),
+        "spinifex" if "spinifex" in str([rows.path.name, rows.remarks]).lower() else "FRion",
+    )
+    return PredictedIonosphere(Path(value), freq_hz[order], theta[order], method)
 
 
 def correction_in_history(lines: Iterable[str]) -> str:
-    """The first line that says that the ionosphere was removed; empty if none does."""
-    said = (line for line in lines if _SUBJECT.search(line) and _DONE.search(line) and not _DENIED.search(line))
-    return next(said, "").strip()
+    """The first line that says that the ionosphere's rotation was removed; empty if none does."""
+    for line in lines:
+        subject = "ionosph" in line.lower() and (_ROTATION.search(line) or not _PHASES.search(line))
+        if (subject or _PROGRAM.search(line)) and _DONE.search(line) and not _DENIED.search(line):
+            return line.strip()
+    return ""
 
 
 def method_in_history(line: str) -> str:

@@ -1,202 +1,192 @@
 """Positions that the user gives: a table of them, or one typed in the parset."""
 
 import re
-import warnings
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from astropy import units
-from astropy.coordinates import Angle, SkyCoord
-from astropy.io.registry import IORegistryError
-from astropy.table import Column, Table
+from astropy.coordinates import SkyCoord
+from astropy.wcs.utils import wcs_to_celestial_frame
 
 from ..errors import InputError
 from . import region_file, region_points
+from .angles import cell_text, degrees, sky_position
 from .cubes.sky import SkyGrid
-from .text_table import MAX_HEADINGS, read_lines, separator_of, split_lines, without_comment_mark
-from .titles import cells_of, split_unit
+from .table_file import read_table
+from .text_table import Rows
+from .titles import plain, split_unit
 
-_FORMATS = {
-    **dict.fromkeys((".fits", ".fit"), "fits"),
-    **dict.fromkeys((".xml", ".vot", ".votable"), "votable"),
-    ".ecsv": "ascii.ecsv",
-    **dict.fromkeys((".hdf5", ".h5"), "hdf5"),
-    ".ipac": "ascii.ipac",
-    ".mrt": "ascii.mrt",
-}
-# Longitude, latitude and frame, as patterns of titles without their punctuation. The first that a table has is used.
-_COORDINATES = (
-    (r"ra(j2000|icrs)?(deg(cont)?)?|rightascension", r"dec?(j2000|icrs)?(deg(cont)?)?|declination", "icrs"),
-    (r"ra(hms(cont)?|str)", r"dec?(dms(cont)?|str)", "icrs"),
-    (r"alpha(j2000|icrs)?|ra(peak|centre|center|mean)", r"delta(j2000|icrs)?|dec(peak|centre|center|mean)", "icrs"),
-    (r"(glon|l)(deg)?", r"(glat|b)(deg)?", "galactic"),
+_FRAME = "(j?2000|icrs)?"
+# Pairs of `plain` titles, with their rank and frame. Only a whole pair counts, and the lowest rank that a table has.
+_PAIRS = (
+    (1, rf"ra{_FRAME}(deg(cont)?)?|rightascension", rf"dec?{_FRAME}(deg(cont)?)?|declination", "icrs"),
+    (1, "rah", "de(c)?d", "icrs"),  # with RAm, RAs, DE-, DEm and DEs, as journals split them
+    (3, "ra(hms(cont)?|str)", "dec?(dms(cont)?|str)", "icrs"),
+    (3, "alpha(j2000|icrs)", "delta(j2000|icrs)", "icrs"),
+    *((4, f"ra{word}", f"dec?{word}", "icrs") for word in ("peak", "cent(re|er|roid)", "mean")),
+    (5, "glon(deg)?", "glat(deg)?", "galactic"),
+    (5, "lon", "lat", "aegean"),  # which is Galactic in its tables
+    (5, "xwcs", "ywcs", "image"),  # Caesar's, in the frame of the image
+    (6, "alpha", "delta", "icrs"),
+    (6, "l(deg)?", "b(deg)?", "galactic"),
 )
-# Selavy's, PyBDSF's (Source_id repeats in its list of Gaussians) and Aegean's.
-# The first that tells all rows apart is used.
+_UCD_RANK, _LOOSE_RANK = 2, 6
+_UCDS = (("pos.eq.ra", "pos.eq.dec", "icrs"), ("pos.galactic.lon", "pos.galactic.lat", "galactic"))
+_SAME_PLACE_DEG = 2 / 3600  # the rounding of a printed position
+# Your own, Selavy's, PyBDSF's (Source_id repeats in its list of Gaussians) and Aegean's.
 _IDENTIFIERS = (
-    *(("componentid",), ("componentname",), ("sourcename",), ("catid",), ("sourceid",), ("gausid",), ("uuid",)),
-    *(("island", "source"), ("islandid",), ("id",), ("source",), ("sourcenumber",), ("objectid",), ("object",)),
+    *(("name",), ("componentid",), ("componentname",), ("sourcename",), ("catid",), ("sourceid",), ("gausid",)),
+    *(("uuid",), ("island", "source"), ("islandid",), ("id",), ("source",), ("sourcenumber",), ("objectid",)),
+    ("object",),
 )
-_UNIT_CELL = re.compile(r'[\s(\["-]*(deg\w*|rad\w*|hours?|h|h:m:s|d:m:s)?[)\]"]*')
+_ROWS_AT_ONCE = 5000
+_HOW_TO_CHOOSE = "Say which they are, as in columns = [name=1, ra=my_ra, dec=my_dec], or with glon and glat."
+Pair = tuple[int, int, str]  # the columns of longitude and latitude, and their frame
 
 
-def _plain(title: str) -> str:
-    return re.sub(r"^col_|[^a-z0-9]", "", split_unit(title)[0].lower())
+@lru_cache(1024)
+def _kind_of(title: str) -> str:
+    for _, *patterns, _ in _PAIRS:
+        for kind, pattern in zip(("longitude", "latitude"), patterns, strict=True):
+            if re.fullmatch(pattern, plain(title)):
+                return kind
+    return "name" if (plain(title),) in _IDENTIFIERS else ""
 
 
-def _coordinate_places(titles: list[str]) -> tuple[int, int, str] | None:
-    plain = list(map(_plain, titles))
-    for *patterns, frame in _COORDINATES:
-        places = [[at for at, title in enumerate(plain) if re.fullmatch(pattern, title)] for pattern in patterns]
-        if all(places):
-            return places[0][0], places[1][0], frame
-    return None
-
-
-def _places_by_ucd(table: Table) -> tuple[int, int, str] | None:
-    """A VOTable says what its columns mean, whatever they are called."""
-    meanings = [str(column.info.meta.get("ucd", "")).lower() for column in table.itercols()]
-    for ending in (";meta.main", ""):
-        if {f"pos.eq.ra{ending}", f"pos.eq.dec{ending}"} <= set(meanings):
-            return meanings.index(f"pos.eq.ra{ending}"), meanings.index(f"pos.eq.dec{ending}"), "icrs"
-    return None
-
-
-def _text_table(path: Path) -> Table:
-    """All cells as text, so that a name such as 007 stays as it is. The titles decide the separator."""
-    lines = read_lines(path)
-    headings = {number: cells_of(path, line[:10_000]) for number, line in enumerate(lines[:MAX_HEADINGS], 1)}
-    found = [(number, places) for number, titles in headings.items() if (places := _coordinate_places(titles))]
+def _best_pairs(rows: Rows, grid: SkyGrid | None) -> list[Pair]:
+    """All pairs of columns of the best rank. Raises `InputError` if there are none."""
+    titles, found = list(map(plain, rows.titles)), []
+    frames = {"aegean": "galactic" if {"island", "source"} <= set(titles) else None}
+    frames["image"] = wcs_to_celestial_frame(grid.wcs).name if grid and grid.on_sky else None
+    for rank, *patterns, frame in _PAIRS:
+        places = ([at for at, title in enumerate(titles) if re.fullmatch(pattern, title)] for pattern in patterns)
+        # Titles such as alpha and b have other uses, so they do not count beside an RA that is not understood.
+        doubted = rank == _LOOSE_RANK and any(re.match(r"(?i)ra(?![a-z])", title) for title in rows.titles)
+        if (own := frames.get(frame, frame)) and not doubted:
+            found += [(rank, (lon, lat, own)) for lon, lat in zip(*places, strict=False)]
+    ucds = [
+        note.partition(" ")[0].lower() if title else "" for title, note in zip(rows.titles, rows.notes, strict=False)
+    ]
+    for lon, lat, frame in _UCDS:
+        for rank, end in ((_UCD_RANK, ";meta.main"), (_LOOSE_RANK - 0.5, "")):
+            places = ([at for at, ucd in enumerate(ucds) if ucd == name + end] for name in (lon, lat))
+            found += [(rank, (*pair, frame)) for pair in zip(*places, strict=False)]  # type: ignore[misc]
     if not found:
-        return Table()
-    # A remark above the titles may mention ra and dec too; titles that are repeated below belong to joined files.
-    start, (longitude, latitude, _) = next(entry for entry in found if headings[entry[0]] == headings[found[-1][0]])
-    titles, separator = headings[start], separator_of(without_comment_mark(lines[start - 1]))
-    below = {
-        number: line
-        for number, line in enumerate(lines[start:], start + 1)
-        if line.strip(' \t,;"') and not line.lstrip().startswith("#") and line != lines[start - 1]
-    }
-    rows = dict(zip(below, split_lines(path, list(below.values()), separator), strict=True))
-    if _plain(titles[-1]) == "comment" and separator == " ":  # Selavy's last column is blank, or free text
-        titles, rows = titles[:-1], {number: cells[: len(titles) - 1] for number, cells in rows.items()}
-    stated = {at: split_unit(titles[at])[1] for at in (longitude, latitude)}
-    kept: list[list[str]] = []
-    for number, cells in rows.items():
-        if len(cells) != len(titles):
-            raise ValueError(f"line {number} has {len(cells)} cells under {len(titles)} titles")
-        # VizieR puts a row of units and a row of dashes under the titles.
-        if not kept and cells[longitude] and (unit := _UNIT_CELL.fullmatch(cells[longitude])):
-            stated = {at: stated[at] or (cells[at].strip('()[]"') if unit[1] else "") for at in stated}
-        elif not all(re.search(r"\d", cells[at]) for at in stated):
-            raise ValueError(f"line {number} has no position")
-        else:
-            kept.append(cells)
-    table = Table()
-    for at, title in enumerate(titles):
-        if title and title not in table.colnames:
-            table[title] = Column([cells[at] for cells in kept], dtype=object, meta={"unit": stated.get(at, "")})
-    return table
+        raise InputError(f"{rows.path} has {rows.listing()}, but no pair such as ra and dec. {_HOW_TO_CHOOSE}")
+    return [pair for rank, pair in found if rank == min(found)[0]]
 
 
-def _angles(values: Any, unit: str, is_ra: bool) -> Angle:
-    """A right ascension in three parts is in hours. A single number is in `unit`, or without one in degrees."""
-    if np.ma.is_masked(values):
-        raise ValueError("a position is blank")
-    unit = unit.lower()
-    unit = "hourangle" if re.fullmatch(r"h|hr|hours?", unit) else "rad" if unit.startswith("rad") else unit
-    if not unit or re.fullmatch(r'deg.*|j2000|icrs|"?[hd]+:?m+:?s+"?', unit):
-        unit = "deg"
-    try:
-        return Angle(np.asarray(values, float), unit)
-    except ValueError:
-        texts = [_text(value).replace("\u2212", "-") for value in values]
-    if wrong := [text for text in texts if "," in text]:
-        raise ValueError(f"{wrong[0]!r} needs a decimal point")
-    # CASA writes a declination as -30.15.20.5.
-    texts = [re.sub(r"^([-+]?\d+)\.(\d\d)\.(\d\d)", r"\1:\2:\3", text) for text in texts]
-    hours = {is_ra and bool(re.search(r"\d[:h ]\s*\d", text)) and "d" not in text for text in texts}
-    if len(hours) > 1:
-        raise ValueError("it mixes hours and degrees")
-    with warnings.catch_warnings(action="error"):
-        return Angle(texts, "hourangle" if True in hours else unit)
+def _joined_parts(rows: Rows, at: int) -> list[str]:
+    """The cells of RAh or DEd with their minutes, seconds and sign, as in -0:18:00.0."""
+    stem, titles = plain(rows.titles[at])[:-1], list(map(plain, rows.titles))
+    parts = [rows.columns[titles.index(stem + end)] for end in "ms" if stem + end in titles]
+    signs = [
+        own
+        for title, own in zip(rows.titles, rows.columns, strict=True)
+        if re.match(r"(?i)dec?([-_]|_?sign)(?![a-z])", title)
+    ]
+    texts = [":".join(filter(None, map(cell_text, cells))) for cells in zip(rows.columns[at], *parts, strict=True)]
+    if stem == "ra":
+        return texts
+    if not signs and any(cell == 0 for cell in rows.columns[at]):
+        raise ValueError("a declination of 0 degrees has no sign, and there is no column DE-")
+    return [cell_text(sign) + text for sign, text in zip(signs[0], texts, strict=True)] if signs else texts
 
 
-def _positions(table: Table) -> SkyCoord:
-    if stored := [column for column in table.itercols() if isinstance(column, SkyCoord)]:
-        return stored[0].icrs
-    if not len(table) or not (places := _coordinate_places(table.colnames) or _places_by_ucd(table)):
-        raise ValueError("it has no rows under columns named ra and dec")
-    *columns, frame = table.columns[places[0]], table.columns[places[1]], places[2]
-    longitude, latitude = (
-        _angles(column, str(column.unit or column.meta.get("unit", "")), frame == "icrs" and column is columns[0])
-        for column in columns
-    )
-    if not np.isfinite(longitude.deg + latitude.deg).all():
-        raise ValueError("a position is blank")
-    if (np.abs(longitude.deg) > 360).any():
-        raise ValueError(f"{np.abs(longitude.deg).max():g} degrees is more than a full circle")
-    return SkyCoord(longitude, latitude, frame=frame).icrs
+def _icrs_deg(rows: Rows, pair: Pair) -> np.ndarray:
+    """(2, row): right ascension and declination."""
+    *places, frame = pair
+    found = []
+    for at in places:
+        title, unit, cells = plain(rows.titles[at]), split_unit(rows.titles[at])[1], rows.columns[at]
+        if re.fullmatch("rah|dec?d", title):
+            cells, unit = _joined_parts(rows, at), "h" if title == "rah" else "deg"
+        unit = unit or ("deg" if "deg" in title else "h" if "hms" in title else "")
+        found.append(degrees(cells, unit, is_ra=at == places[0] and frame != "galactic"))
+    if (blank := ~np.isfinite(found).all(0)).any():
+        raise ValueError(f"{rows.place(blank.argmax())} has no position")
+    if (np.abs(found[0]) > 360).any():
+        raise ValueError(f"{np.abs(found[0]).max():g} degrees is more than a full circle")
+    if frame == "icrs" and rows.notes and re.search(r"\bB?1950\b", rows.notes[places[0]]):
+        frame = "fk4"
+    where = SkyCoord(*found, unit="deg", frame=frame).icrs
+    return np.stack([where.ra.deg, where.dec.deg])
 
 
-def _text(cell: object) -> str:
-    text = cell.decode(errors="replace") if isinstance(cell, bytes) else "" if cell is None else str(cell)
-    return " ".join(text.split())
+def _positions_deg(rows: Rows, pairs: list[Pair]) -> np.ndarray:
+    """(2, row), from the first pair. The others must give the same."""
+    for line, cells in rows.commented.items():
+        if re.match(r"#[^\s#]", cells[0]) and all(at and re.match(r"[-+]?\d", cells[at]) for at in pairs[0][:2]):
+            raise InputError(
+                f"{rows.path}, line {line} may be a comment, or the row of {cells[0]!r}. "
+                "Put that name in double quotes, or a space after the #."
+            )
+    first, *others = (_icrs_deg(rows, pair) for pair in pairs)
+    for pair, other in zip(pairs[1:], others, strict=True):
+        if (SkyCoord(*first, unit="deg").separation(SkyCoord(*other, unit="deg")).deg > _SAME_PLACE_DEG).any():
+            both = " and in ".join(f"{rows.titles[lon]}, {rows.titles[lat]}" for lon, lat, _ in (pairs[0], pair))
+            raise InputError(f"{rows.path} has different positions in {both}. {_HOW_TO_CHOOSE}")
+    return first
 
 
-def _names(table: Table) -> list[str]:
-    columns = {_plain(title): table[title] for title in reversed(table.colnames)}
-
-    def joined(titles: tuple[str, ...]) -> list[str]:
-        rows = zip(*([*map(_text, columns[title].tolist())] for title in titles), strict=True)
-        return ["_".join(row) for row in rows]
-
-    if "name" in columns:
-        return joined(("name",))
-    candidates = [joined(titles) for titles in _IDENTIFIERS if set(titles) <= set(columns)]
-    distinct = [names for names in candidates if len(set(names) - {""}) == len(names)]
-    return [*distinct, *candidates, [str(number) for number in range(1, len(table) + 1)]][0]
+def _identifiers(rows: Rows) -> list[np.ndarray]:
+    """Each column, or pair of columns, that could name the rows, as UTF-8; a column called name stands alone."""
+    columns = {plain(title): cells for title, cells in zip(rows.titles[::-1], rows.columns[::-1], strict=True)}
+    return [
+        np.array(["_".join(map(cell_text, row)).encode() for row in zip(*map(columns.get, titles), strict=True)], bytes)
+        for titles in (_IDENTIFIERS[:1] if "name" in columns else _IDENTIFIERS)
+        if set(titles) <= set(columns)
+    ]
 
 
-def _read_table(path: Path) -> Table:
-    kind = _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
-    # That ending is IPAC's, but people give it to any table.
-    if path.suffix.lower() == ".tbl" and read_lines(path)[0].startswith(("\\", "|")):
-        kind = "ascii.ipac"
-    if not kind:
-        return _text_table(path)
-    with warnings.catch_warnings(action="ignore"):
-        # Selavy's columns have an ID as well as a name.
-        return Table.read(
-            path, format=kind, **({"use_names_over_ids": True, "table_id": 0} if kind == "votable" else {})
-        )
-
-
-def read_positions(file: str, key: str = "positions", grid: SkyGrid | None = None) -> tuple[list[str], SkyCoord]:
+def read_positions(
+    file: str, key: str = "positions", grid: SkyGrid | None = None, columns: Sequence[str] | None = None
+) -> tuple[list[str], SkyCoord]:
     """The name and the ICRS position of each row of a table, or each region of a region file, in its order.
 
-    Names come from a column called name, or else from a source finder's identifiers, or else count from 1.
-    `key` names the file in messages, and `grid` is that of regions in pixels.
+    Names come from a column called name, or else from the first identifier that tells all rows apart, or else count
+    from 1. They may be blank or repeat: see `distinct_names`. `key` names the file in messages, `grid` is that of
+    regions in pixels, and `columns` is that key.
     """
-    path = Path(file)
+    path, found, identifiers = Path(file), [], []
     try:
         if region_file.region_format(path):
             return region_points.read_region_points(path, grid)
-        positions = _positions(table := _read_table(path))
-    except (OSError, ValueError, TypeError, Warning, IORegistryError, units.UnitsError) as error:
+        for rows in read_table(path, _kind_of, _ROWS_AT_ONCE, columns or ()):
+            found.append(_positions_deg(rows, _best_pairs(rows, grid)))
+            identifiers.append(_identifiers(rows))
+        if not (count := (position_deg := np.concatenate(found, 1)).shape[1]):
+            raise ValueError("it has no rows")
+    except (OSError, ValueError, TypeError, Warning, units.UnitsError) as error:
         raise InputError(
             f"{key} = {path} cannot be used: {str(error).rstrip('.')}. "
             "Give ra and dec in degrees or as hh:mm:ss and dd:mm:ss."
         ) from error
-    return _names(table), positions
+    candidates = [np.concatenate(parts) for parts in zip(*identifiers, strict=True)]
+    distinct = (names for names in candidates if len(np.unique(names)) == count and b"" not in names)
+    names = next(chain(distinct, candidates, [np.arange(1, count + 1).astype(bytes)]))
+    return [name.decode() for name in names], SkyCoord(*position_deg, unit="deg")
 
 
-def sky_position(position: str) -> SkyCoord:
-    """Of a typed ICRS position such as '90.43d -39.99d'. Raises `ValueError`, a `Warning` or a `UnitsError`."""
-    if len(words := position.replace(",", " ").split()) != 2:
-        raise ValueError("it is not two values")
-    return SkyCoord(_angles(words[:1], "", is_ra=True), _angles(words[1:], "", is_ra=False))[0]
+def distinct_names(names: Sequence[str]) -> list[str]:
+    """A blank name becomes its row's number, from 1. One that was there before gains _2, _3, ..."""
+    taken, counts, found = set(names), Counter[str](), []
+    if len(taken) == len(names) and "" not in taken:
+        return list(names)
+    unused = taken - {""}
+    for number, name in enumerate(names, 1):
+        own = stem = name or str(number)
+        while own in taken and name not in unused:
+            counts[stem] += 1
+            own = f"{stem}_{counts[stem] + 1}"
+        unused.discard(name)
+        taken.add(own)
+        found.append(own)
+    return found
 
 
 def pixel_of(position: str, grid: SkyGrid) -> tuple[int, int]:

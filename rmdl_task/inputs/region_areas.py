@@ -102,11 +102,6 @@ def _in_pixels(region: Any, grid: SkyGrid) -> Any:
     return region
 
 
-def _has_area(region: Any) -> bool:
-    kind = region.meta.get("type")
-    return kind == "box" or not (kind == "ann" or type(region).__name__.startswith(("Line", "Text")))
-
-
 def read_areas(path: Path, key: str, grid: SkyGrid) -> list[Area]:
     """The regions that include pixels, less those that exclude them. Raises `InputError`, which names `key`.
 
@@ -116,9 +111,13 @@ def read_areas(path: Path, key: str, grid: SkyGrid) -> list[Area]:
 
     try:
         marks = read_regions(path, grid, physical_is_image=True)
-        kept = [(each.meta["label"], each.meta.get("include", True), each) for each in filter(_has_area, marks)]
+        kept = [
+            (each.meta["label"], each.meta.get("include", True), each)
+            for each in marks
+            if each.meta.get("type") != "ann"
+        ]
         if not kept:
-            raise ValueError("it holds only lines, text and annotations, which have no area")
+            raise ValueError("it holds only annotations, which have no area")
         names, included, shapes = zip(*((*own, _in_pixels(region, grid)) for *own, region in kept), strict=True)
     except ValueError as error:
         raise InputError(
@@ -126,9 +125,7 @@ def read_areas(path: Path, key: str, grid: SkyGrid) -> list[Area]:
             "Save circles, ellipses, boxes, polygons or annuli, in pixels or in a celestial frame."
         ) from error
     if len(kept) < len(marks):
-        log.info(
-            "%s: %d lines, texts and annotations have no area, and are skipped.", path.name, len(marks) - len(kept)
-        )
+        log.info("%s: %d annotations have no area, and are skipped.", path.name, len(marks) - len(kept))
     holes = [(place, shape) for place, shape in enumerate(shapes) if not included[place] and shape is not None]
     if not any(included):
         whole = RectanglePixelRegion(PixCoord(*(np.array(grid.shape[::-1]) - 1) / 2), *grid.shape[::-1])

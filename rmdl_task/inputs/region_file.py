@@ -1,7 +1,9 @@
-"""DS9 and CRTF region files, as their programs write them, read through `regions`."""
+"""DS9 and CRTF region files, as their programs write them, given to `regions` one shape at a time."""
 
+import logging
 import re
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +12,18 @@ from astropy.wcs.utils import wcs_to_celestial_frame
 from .cubes.sky import SkyGrid
 from .text_table import read_lines
 
+log = logging.getLogger(__name__)
 _BY_ENDING = {".reg": "ds9", ".ds9": "ds9", ".crtf": "crtf"}
 _BY_FIRST_LINE = {b"# Region file format: DS9": "ds9", b"#CRTF": "crtf"}
-_POINT_STYLE = re.compile(r"(?m)(?:^|(?<=;))\s*(?:cross|x|circle|box|boxcircle|diamond|arrow) +(?=point\b)")
-_PHYSICAL = re.compile(r"(?im)^\s*physical\b")
+_NO_AREA = {"line", "polyline", "segment", "vector", "text", "ruler", "compass", "projection"}
+_DS9_FRAME = re.compile(
+    r"(?i)image|physical|linear|detector|amplifier|tile|wcs\w?|icrs|fk[45]|[jb]\d+|galactic|ecliptic"
+)
+# DS9 also takes a point's style before the word.
+_DS9_SHAPE = re.compile(r"(?i)([+-]?)\s*(?:[a-z]+ +(?=point\b))?((?:ann +)?[a-z]+)[\s(]*([^#)|]*)[^#]*(#.*)?")
+_DS9_STATEMENT = re.compile(r"""(?:\{[^}]*\}|=\s*(?:"[^"]*"|'[^']*')|[^;])+""")  # a text may hold a semicolon
 _DS9_TEXT = re.compile(r"""\btext\s*=\s*(?:\{([^}\n]*)\}|"([^"\n]*)"|'([^'\n]*)')""")
-_CRTF_SHAPE = re.compile(r"([+-]?)\s*(ann\s+)?([a-z]+)\s*(\[[^=]*\])(.*)", re.IGNORECASE)
+_CRTF_SHAPE = re.compile(r"([+-]?)\s*(ann\s+)?([a-z]+)\s*(\[[^=]*\]|\[.*)(.*)", re.IGNORECASE)
 _CRTF_LABEL = re.compile(r"""\blabel\s*=\s*(?:"([^"]*)"|'([^']*)'|([^,]*))""")
 _CRTF_FRAME = re.compile(r"""\bcoord\s*=\s*["']?(\w+)""")
 
@@ -34,30 +42,59 @@ def _quoted(match: re.Match | None) -> str:
     return "".join(filter(None, match.groups())).strip() if match else ""
 
 
-def _read_ds9(lines: list[str], physical_is_image: bool) -> list[Any]:
+def _parse(text: str, kind: str, line: str) -> list[Any]:
+    """One shape, of which `regions` may make several rings. `line` is what a message shows."""
     from regions import Regions
+    from regions.io.crtf.core import CRTFRegionParserError
 
-    texts: list[str] = []
-
-    def numbered(match: re.Match) -> str:
-        """`regions` would make 7 of 007, and end a line at a semicolon in quotes."""
-        texts.append(_quoted(match))
-        return f"text={{t{len(texts) - 1}}}"
-
-    # DS9 also takes a point's style before the word. Its default frame is physical.
-    text = _POINT_STYLE.sub("", _DS9_TEXT.sub(numbered, "\n".join(lines)))
-    found = list(Regions.parse(f"image\n{_PHYSICAL.sub('image', text)}" if physical_is_image else text, "ds9"))
-    for region in found:
-        mark = str(getattr(region, "text", "") or region.meta.get("text") or "")
-        region.meta["label"] = texts[int(mark[1:])] if re.fullmatch(r"t\d+", mark) else mark
-    return found
+    try:
+        if re.search(r"(?i)(?<![a-z])(nan|inf)|e\+?(\d\d)", re.sub(r"[eE]\+?0", "e", text)):
+            raise ValueError("its numbers must be finite, and under 1e10")
+        with warnings.catch_warnings(action="error"):
+            return list(Regions.parse(text, kind))
+    except (Warning, CRTFRegionParserError, ValueError, TypeError, KeyError, IndexError) as error:
+        raise ValueError(f"in {line[:80]!r}, {str(error).removesuffix(', skipping.').rstrip('.')}") from error
 
 
-def _read_crtf(lines: list[str], grid: SkyGrid | None) -> list[Any]:
-    """Only shapes and frames go to `regions`, which cuts labels short, and refuses some of CARTA's styles."""
-    from regions import Regions
+def _is_zero(size: str) -> bool:
+    return bool(re.fullmatch(r"[0.]+\D*", size))
 
-    frame, found = wcs_to_celestial_frame(grid.wcs).name if grid and grid.on_sky else "image", []
+
+def _ds9_shapes(kind: str, numbers: list[str]) -> list[tuple[str, list[str]]]:
+    """The shape; or, if it has rings that start from size 0, a filled shape and the other rings."""
+    step = 1 if kind == "annulus" else 2
+    centre, sizes, angle = numbers[:2], numbers[2 : len(numbers) + 1 - step], numbers[-1:] * (step - 1)
+    if kind not in ("annulus", "ellipse", "box") or len(sizes) < 2 * step or not all(map(_is_zero, sizes[:step])):
+        return [(kind, numbers)]
+    filled = kind.replace("annulus", "circle"), centre + sizes[step : 2 * step] + angle
+    return [filled, *[(kind, centre + sizes[step:] + angle)] * (len(sizes) > 2 * step)]
+
+
+def _read_ds9(lines: list[str], physical_is_image: bool) -> Iterator[Any]:
+    """Yields None for a shape without an area. Only shapes and frames go to `regions`, which would make 7 of 007."""
+    frame = "physical"  # DS9's default
+    statements = (part for line in lines if not line.lstrip().startswith("#") for part in _DS9_STATEMENT.findall(line))
+    for line in filter(None, map(str.strip, statements)):
+        if _DS9_FRAME.fullmatch(word := line.partition("#")[0].strip()):
+            frame = word.lower()
+        elif not re.match(r"(?i)#|global|composite", line):
+            if not (match := _DS9_SHAPE.fullmatch(line)):
+                raise ValueError(f"{line[:80]!r} is no region")
+            sign, kind, numbers, style = match[1], match[2].lower(), match[3].replace(",", " ").split(), match[4] or ""
+            if kind in _NO_AREA or kind.startswith("ann "):
+                yield None
+                continue
+            own = "image" if frame == "physical" and physical_is_image else frame
+            for shape, values in _ds9_shapes(kind, numbers):
+                for region in _parse(f"{own}\n{shape}({','.join(values)})", "ds9", line):
+                    included = sign != "-" and not re.search(r"\binclude\s*=\s*0", _DS9_TEXT.sub("", style))
+                    region.meta.update(label=_quoted(_DS9_TEXT.search(line)), include=included)
+                    yield region
+
+
+def _read_crtf(lines: list[str], grid: SkyGrid | None) -> Iterator[Any]:
+    """The same for CRTF, where `regions` cuts labels short, and refuses some of CARTA's styles."""
+    frame = wcs_to_celestial_frame(grid.wcs).name if grid and grid.on_sky else "image"
     for line in map(str.strip, lines):
         if line.startswith("global"):
             frame = _quoted(_CRTF_FRAME.search(line)) or frame
@@ -65,6 +102,9 @@ def _read_crtf(lines: list[str], grid: SkyGrid | None) -> list[Any]:
             if not (match := _CRTF_SHAPE.fullmatch(line)):
                 raise ValueError(f"{line[:80]!r} is no region")
             sign, annotation, kind, numbers, rest = match.groups()
+            if (kind := kind.lower()) in _NO_AREA:
+                yield None
+                continue
             if "pix" in numbers and re.search(
                 r"\d(arc|deg|rad|['\":h])", re.sub(r",[^][]*(deg|rad)\s*]$", "", numbers)
             ):
@@ -73,31 +113,25 @@ def _read_crtf(lines: list[str], grid: SkyGrid | None) -> list[Any]:
             if own == "image" and "pix" not in numbers:
                 raise ValueError(f"{line[:80]!r} is not in pixels, and names no frame")
             # `regions` would take the width of a box in right ascension for one on the sky.
-            shape = {"box": "line", "vector": "line"}.get(kind.lower(), kind.lower())
-            (region,) = Regions.parse(f"{sign}{shape} {''.join(numbers.split())} coord={own}", "crtf")
-            region.meta["label"] = _quoted(_CRTF_LABEL.search(rest)) or getattr(region, "text", "")
-            region.meta["type"] = "ann" if annotation else kind.lower()
-            found.append(region)
-    return found
+            shape, numbers = "line" if kind == "box" else kind, "".join(numbers.split())
+            if kind == "annulus" and (radii := re.fullmatch(r"(.*)\[(.*),(.*)\]\]", numbers)) and _is_zero(radii[2]):
+                shape, numbers = "circle", f"{radii[1]}{radii[3]}]"
+            (region,) = _parse(f"{sign}{shape} {numbers} coord={own}", "crtf", line)
+            region.meta.update(label=_quoted(_CRTF_LABEL.search(rest)), type="ann" if annotation else kind)
+            yield region
 
 
 def read_regions(path: Path, grid: SkyGrid | None, physical_is_image: bool = False) -> list[Any]:
-    """The regions in their order, each with its text in `meta["label"]`.
+    """The regions in their order, without lines and texts, each with its own text in `meta["label"]`.
 
     A CRTF region has its own word in `meta["type"]`, or "ann"; a box comes as its diagonal. One that names no frame is
     in that of `grid`. DS9's physical pixels are those of an image without LTV cards, as radio images are; a list of
     sources may come from any other. Raises `ValueError` for any line that cannot be read.
     """
-    from regions.io.crtf.core import CRTFRegionParserError
-
     lines = read_lines(path)
-    if any("\0" in line for line in lines):
-        raise ValueError("it is not UTF-8 text")
-    try:
-        with warnings.catch_warnings(action="error"):
-            found = _read_crtf(lines, grid) if region_format(path) == "crtf" else _read_ds9(lines, physical_is_image)
-    except (Warning, CRTFRegionParserError, TypeError, KeyError, IndexError) as error:
-        raise ValueError(str(error).removesuffix(", skipping.")) from error
-    if not found:
-        raise ValueError("it holds no regions")
+    marks = list(_read_crtf(lines, grid) if region_format(path) == "crtf" else _read_ds9(lines, physical_is_image))
+    if not (found := [region for region in marks if region is not None]):
+        raise ValueError("it holds only lines and texts, which have no area" if marks else "it holds no regions")
+    if len(found) < len(marks):
+        log.info("%s: %d lines and texts have no area, and are skipped.", path.name, len(marks) - len(found))
     return found

@@ -13,10 +13,11 @@ from astropy.coordinates import SkyCoord
 
 from ..errors import InputError
 from ..faraday.band import MIN_CHANNELS
+from .angles import sky_position
 from .calibration import NO_CALIBRATION, Calibration
 from .files import find_files
 from .polspectra import DETAILS, read_polspectra, table_format
-from .positions import read_positions, sky_position
+from .positions import read_positions
 from .shared_bands import share_bands
 from .source import HeldSource
 from .spectrum import Spectrum

@@ -2,6 +2,8 @@
 
 import logging
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -11,15 +13,18 @@ from ..errors import InputError
 from ..faraday.band import MAX_CHANNELS, MIN_CHANNELS
 from .frequencies import check_frequencies
 from .scatter import MIN_CHANNELS_FOR_NOISE, noise_from_scatter
-from .text_table import NumberTable, read_numbers
-from .titles import Title, find_titles, split_unit
+from .table_file import read_table
+from .text_table import Rows, number_in
+from .titles import is_fraction, quantity_of, split_unit
 from .units import convert_unit
 from .untitled import ORDERS, doubt_on_order
 
 log = logging.getLogger(__name__)
-_HOW_TO_TITLE = "Put a line of titles above the rows, in their order, such as: # freq(Hz) I(Jy) dI Q dQ U dU"
+_HOW_TO_TITLE = "Put a line of titles above the rows, such as # freq(Hz) I(Jy) dI Q dQ U dU, or give them in columns."
+_HOW_TO_CHOOSE = "Rename the columns, or say which is which, as in columns = [freq=1, Q=my_q, U=my_u]."
+_FLAGS = ("flag", "good", "unclear flag")
+_TRUTH = dict.fromkeys(("true", "t", "yes", "y"), 1.0) | dict.fromkeys(("false", "f", "no", "n"), 0.0)
 _JANSKY = ("Jy", "Jy/beam", "Jy/pixel")
-_FRACTION = re.compile(r"(?i)(/|over)[\s_]*(stokes)?[\s_]*i(?![a-z])|frac|norm")
 # A unit after a number belongs to that number, as in "rms 20 uJy".
 _FLUX_UNIT_IN_A_REMARK = re.compile(
     r"(?i)(\d[\s(\[]*|\b(?:in|units?)\b[\s:=(\[]*(?:of |are )?)?"
@@ -33,12 +38,16 @@ def remark(message: str) -> None:
     log.info(message)
 
 
-def _filled_width(table: NumberTable) -> int:
-    """Without the empty columns that separators at the ends of lines make."""
-    width = table.width
-    while width > 1 and not any(row[width - 1] for row in table.rows):
+def read_channel_rows(path: Path, columns: Sequence[str] = ()) -> Rows:
+    """A table with a row for each channel. It loses the empty columns that separators at the ends of lines make."""
+    parts = read_table(path, quantity_of, 4 * MAX_CHANNELS, columns)  # with room for comments
+    if len((rows := next(parts)).places) > MAX_CHANNELS or next(parts, None):
+        raise InputError(f"{path} has more rows than the limit of {MAX_CHANNELS} channels. Is it the right file?")
+    width = len(rows.titles)
+    while width > 1 and not (rows.titles[width - 1] or any(rows.columns[width - 1])):
         width -= 1
-    return width
+    keep = len(rows.titles) in ORDERS and width not in ORDERS  # then its last errors are blank
+    return rows if keep else replace(rows, titles=rows.titles[:width], columns=rows.columns[:width])
 
 
 def read_list(path: Path, key: str, unit: str | None = None) -> np.ndarray:
@@ -46,93 +55,111 @@ def read_list(path: Path, key: str, unit: str | None = None) -> np.ndarray:
 
     If a title above them states a unit that converts to `unit`, they are converted.
     """
-    table = read_numbers(path)
-    width = _filled_width(table)
-    if min(width, len(table.rows)) != 1 or width > MAX_CHANNELS:
+    rows = read_channel_rows(path)
+    if min(width := len(rows.titles), len(rows.places)) != 1 or width > MAX_CHANNELS:
         raise InputError(f"{key} = {path} has {width} columns. Give one number a line, with a decimal point.")
-    written = split_unit(table.headings[-1].strip(' ,;"'))[1] if table.headings else ""
+    written = split_unit((rows.titles[0] or "".join(rows.remarks[-1:])).strip(' ,;"'))[1]
     converted = convert_unit(written, (unit,)) if unit and written else None
-    return np.concatenate([table.column(at) for at in range(width)]) * (converted[1] if converted else 1)
+    return np.concatenate([rows.numbers(at) for at in range(width)]) * (converted[1] if converted else 1)
 
 
-def _places_by_title(path: Path, titles: list[Title]) -> dict[str, int]:
-    names = [title.name for title in titles]
-    if twice := [title.text for title in titles if title.name and names.count(title.name) > 1]:
-        raise InputError(f"{path} has the columns {' and '.join(twice)}, which mean the same. Rename or remove one.")
-    return {name: at for at, name in enumerate(names) if name}
+def places_by_title(rows: Rows) -> dict[str, int]:
+    """The column of each quantity but the flags. Where each value is followed by a plain 'error', that is its error."""
+    names = list(map(quantity_of, rows.titles))
+    if names.count("error") > 1:
+        pairs = zip(["", *names], names, strict=False)
+        names = [f"d{before}" if name == "error" and before in tuple("iquv") else name for before, name in pairs]
+    places = {name: at for at, name in enumerate(names) if name not in ("", "polar", *_FLAGS)}
+    if twice := [
+        title for title, name in zip(rows.titles, names, strict=True) if name in places and names.count(name) > 1
+    ]:
+        raise InputError(f"{rows.path} has the columns {' and '.join(twice)}, which mean the same. {_HOW_TO_CHOOSE}")
+    return places
 
 
-def _places_by_order(table: NumberTable, titles: list[Title]) -> dict[str, int]:
-    width = filled if (filled := _filled_width(table)) in ORDERS else table.width
-    order = ORDERS.get(width, ())
-    agree = all(
-        title.name in ("", usual) or (title.name == "error" and usual[0] == "d")
-        for title, usual in zip(titles, order, strict=False)
-    )
-    if titles and not (order and agree and not any(title.name for title in titles[width:])):
-        raise InputError(
-            f"{table.path} has {width} columns under the titles {', '.join(title.text for title in titles)[:300]}. "
-            f"One title for each is needed, with freq, Q and U among them. {_HOW_TO_TITLE}"
-        )
-    if not order:
-        raise InputError(
-            f"{table.path} has {width} columns and no titles, which is no order of RM-Tools. {_HOW_TO_TITLE}"
-        )
-    return {name: at for at, name in enumerate(order)}
+def _places(rows: Rows) -> dict[str, int]:
+    if any(rows.titles):
+        if {"freq", "q", "u"} <= set(places := places_by_title(rows)):
+            return {name: at for name, at in places.items() if name not in ("real", "imaginary")}
+        raise InputError(f"{rows.path} has {rows.listing()}, but freq, Q and U must be among them. {_HOW_TO_CHOOSE}")
+    if len(rows.titles) not in ORDERS:
+        raise InputError(f"{rows.path} has {rows.listing()}, which is no order of RM-Tools. {_HOW_TO_TITLE}")
+    if said := [line for line in rows.remarks if re.search(r"^(?!.*\bQ\b.*\bU\b).*\bU\b.*\bQ\b", line[:1000])]:
+        raise InputError(f"{rows.path} has no titles, and names U before Q in {said[0][:200]!r}. {_HOW_TO_TITLE}")
+    return {name: at for at, name in enumerate(ORDERS[len(rows.titles)])}
 
 
-def _check_other_titles(path: Path, titles: list[Title], places: dict[str, int]) -> None:
-    """Fractions would be divided by Stokes I a second time, and a column of flags has no agreed meaning."""
-    texts = {name: titles[at].text for name, at in places.items() if at < len(titles)}
-    by_case = [texts.get(name) for name in "iqu"] == ["I", "q", "u"]
-    if "i" in places and (by_case or _FRACTION.search(texts.get("q", ""))):
-        raise InputError(
-            f"{path} has Stokes I beside {texts['q']}, which reads as a fraction of it. "
-            "Give Q and U as fluxes under those titles, or remove the columns of I."
-        )
-    for title in titles:
-        if re.match(r"(?i)flag|mask|weight|wt|quality|good|bad|valid", title.text):
-            remark(f"Warning: the column {title.text} is not used. To flag a channel, set its Q to nan.")
+def _check_not_fractions(rows: Rows, places: dict[str, int]) -> None:
+    """They would be divided by Stokes I a second time. A small q without a unit is one, unless I is written alike."""
+    if "i" not in places:
+        return
+    total, total_unit = split_unit(rows.titles[places["i"]])
+    for title in (rows.titles[places[name]] for name in ("q", "u", "dq", "du") if name in places):
+        bare, unit = split_unit(title)
+        small = quantity_of(title) in ("q", "u") and not unit and not re.search("[QU]", bare)
+        if is_fraction(title) or (small and ("I" in total or total_unit)):
+            raise InputError(
+                f"{rows.path} has Stokes I beside {title}, which reads as a fraction of it. Give Q and U as fluxes, "
+                "or leave I out. If they are fluxes, title them Q and U, or set columns = [Q=q, U=u]."
+            )
 
 
-def _factor(path: Path, title: Title, name: str) -> float:
-    targets = ("Hz",) if name in ("freq", "width") else _JANSKY
+def _flagged(rows: Rows) -> np.ndarray:
+    """(row): whether any column of flags says that the channel is bad."""
+    bad = np.zeros(len(rows.places), bool)
+    for title, cells in zip(rows.titles, rows.columns, strict=True):
+        if (kind := quantity_of(title)) in _FLAGS:
+            values = np.array([_TRUTH.get(cell.lower(), number_in(cell)) for cell in map(str, cells)], object)
+            if None in values or (kind == "unclear flag" and len(set(map(str, cells))) > 1):
+                raise InputError(
+                    f"{rows.path} has a column {title} that may flag channels, but does not say which. Give it as 0 "
+                    f"and 1, and set columns = [flag={title}] if 1 is bad, [good={title}] if 0 is, or [skip={title}]."
+                )
+            if kind != "unclear flag":
+                bad |= (np.nan_to_num(values.astype(float)) != 0) == (kind == "flag")
+                remark(f"Channels are flagged where the column {title} is {'not ' * (kind == 'flag')}0 or false.")
+    return bad
+
+
+def unit_factor(rows: Rows, at: int, targets: tuple[str, ...]) -> float | None:
+    """From the unit that a column's title states to the first of `targets`; None if it states none."""
+    if not (unit := split_unit(rows.titles[at])[1]):
+        return None
     # Capitals hide the difference between milli and mega, so MJy is more likely a slip than meant.
-    if (converted := convert_unit(title.unit, targets)) is None or (targets == _JANSKY and converted[1] > 1e3):
+    if (converted := convert_unit(unit, targets)) is None or (targets == _JANSKY and converted[1] > 1e3):
         raise InputError(
-            f"{path}: the column {title.text} is in {title.unit!r}. Give it in {targets[0]} or a multiple of that, "
+            f"{rows.path}: the column {rows.titles[at]} is in {unit!r}. Give it in {targets[0]} or a multiple of that, "
             "such as freq(MHz) or Q(mJy)."
         )
     return converted[1]
 
 
-def _flux_factor_in_remarks(table: NumberTable) -> float:
+def _flux_factor_in_remarks(rows: Rows) -> float:
     """For fluxes whose titles state no unit."""
-    found = [match for line in table.headings for match in _FLUX_UNIT_IN_A_REMARK.finditer(line[:10_000])]
+    found = [match for line in rows.remarks for match in _FLUX_UNIT_IN_A_REMARK.finditer(line[:10_000])]
     found = [match for match in found if not (match[1] or " ")[0].isdigit()]
     factors = {(convert_unit(match[2].lower(), _JANSKY) or ("", 1.0))[1] for match in found}
     if factors - {1.0} and (len(factors) > 1 or not any(match[1] for match in found)):
         raise InputError(
-            f"{table.path} mentions {', '.join(sorted({match[2] for match in found}))} above its rows, "
+            f"{rows.path} mentions {', '.join(sorted({match[2] for match in found}))} above its rows, "
             f"but no title says which columns are in that unit. {_HOW_TO_TITLE}"
         )
     return factors.pop() if factors else 1.0
 
 
-def _factors(table: NumberTable, titles: list[Title], places: dict[str, int]) -> dict[str, float]:
+def _factors(rows: Rows, places: dict[str, int]) -> dict[str, float]:
     """To Hz and Jy. A column without a unit has that of the column it belongs to, or that of all other fluxes."""
-    stated = {
-        name: _factor(table.path, titles[at], name)
-        for name, at in places.items()
-        if at < len(titles) and titles[at].unit
+    found = {
+        name: unit_factor(rows, at, ("Hz",) if name in ("freq", "width") else _JANSKY) for name, at in places.items()
     }
+    stated = {name: factor for name, factor in found.items() if factor}
     factors = {"freq": stated.get("freq", 1.0), "width": stated.get("width", stated.get("freq", 1.0))}
-    shared = {factor for name, factor in stated.items() if name not in factors} or {_flux_factor_in_remarks(table)}
+    shared = {factor for name, factor in stated.items() if name not in factors} or {_flux_factor_in_remarks(rows)}
     for name in [name for name in places if name not in factors]:
         own = stated.get(name, stated.get("q" if name == "error" else name.removeprefix("d")))
         if own is None and len(shared) > 1:
             raise InputError(
-                f"{table.path} has fluxes in several units, and {titles[places[name]].text} states none. Add its unit."
+                f"{rows.path} has fluxes in several units, and {rows.titles[places[name]]} states none. Add its unit."
             )
         factors[name] = own or next(iter(shared))
     return factors
@@ -178,22 +205,19 @@ def _with_errors(path: Path, column: dict[str, np.ndarray]) -> dict[str, np.ndar
     return found
 
 
-def read_columns(path: Path) -> dict[str, np.ndarray]:
-    """A text spectrum, by its titles or else in one of the usual orders.
+def read_columns(path: Path, columns: Sequence[str] = ()) -> dict[str, np.ndarray]:
+    """A text spectrum, by its titles or else in one of the usual orders. `columns` is that key.
 
     Returns arrays (row,) in the file's order, with NaN for blanks: freq and perhaps width in Hz; q, u, dq, du and
     perhaps i with di in Jy. Errors that the file lacks are measured on it.
     """
-    table = read_numbers(path)
-    titles = find_titles(tuple(table.headings), table.width)
-    fits = _filled_width(table) <= len(titles) <= table.width
-    titled = fits and {"freq", "q", "u"} <= {title.name for title in titles}
-    places = _places_by_title(path, titles) if titled else _places_by_order(table, titles)
-    _check_other_titles(path, titles, places)
-    factors = _factors(table, titles, places)
-    column = {name: table.column(at) * factors[name] for name, at in places.items()}
+    rows = read_channel_rows(path, columns)
+    _check_not_fractions(rows, places := _places(rows))
+    factors = _factors(rows, places)
+    column = {name: rows.numbers(at) * factors[name] for name, at in places.items()}
+    column["q"][_flagged(rows)] = np.nan
     with np.errstate(all="ignore"):
-        if not titled and (doubt := doubt_on_order(column)):
+        if not any(rows.titles) and (doubt := doubt_on_order(column)):
             raise InputError(f"{path} is not in the order {' '.join(places)}: {doubt}. {_HOW_TO_TITLE}")
         if "width" in column and np.nanmax(column["width"] / column["freq"], initial=0) >= 1:
             raise InputError(

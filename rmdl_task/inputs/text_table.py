@@ -1,182 +1,262 @@
-"""Text tables as people save them: their lines, cells and numbers."""
+"""Plain text tables as people save them: where the titles and rows are, and the cells of each."""
 
-import csv
 import re
 import unicodedata
-from dataclasses import dataclass
-from itertools import groupby
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 from astropy.io import ascii
 
 from ..errors import InputError
-from ..faraday.band import MAX_CHANNELS
 
-MAX_TEXT_BYTES = 50_000_000
-_MAX_BYTES_A_CHANNEL = 1000  # 40 columns as numpy saves them
+_MAX_LINE_BYTES, _MAX_TEXT_BYTES = 1_000_000, 50_000_000
 # Titles are looked for in this many lines. VizieR's preamble, the longest in common use, has one for each column.
-MAX_HEADINGS = 1000
+_MAX_HEADINGS = 1000
 _MISSING = ("", "-", "--", "na", "n/a", "null", "none")
-_DECIMAL_COMMAS = re.compile(r"[^\s,;]+(,\d\S*)?(\s+[^\s,;]+(,\d\S*)?)+")
 _RULES = ' \t,;|"-=+`'  # a line of only these is empty, or a rule
-_BORDERS = re.compile(r"^\|(.*)\|$")
-_COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")  # a spreadsheet's error, such as #DIV/0!, is a bad cell
-_LIKE_A_NUMBER = re.compile(r"(?i)[-+\u2212]?([.,]?\d|(nan|inf)$)")
+# A spreadsheet's error, such as #DIV/0!, is a bad cell; and Knot #2 is a name.
+_COMMENT = re.compile(r'(^\s*#|(?<!")#(?!\d))(?![A-Z/0]+[!?]|N/A).*')
+_MARK = re.compile(r"^\s*(([#%!]|//)\s*)+")
+_LABEL = re.compile(r"(?i)^([^:=,;\t(\[]*[:=]|columns ) *")  # as in "Columns: freq Q U"
+_NUMBERING = re.compile(r"(?i)(?<![^\s,;])(col(umn)?\s*)?\(?\d+[:).]\s*(?=[^\d\s])")
+_ONE_A_LINE = re.compile(r"(?i)(?:col(?:umn)?\.?\s*)?\(?(\d+)[\s:).=-]+((?:stokes )?[^\s(\[]+).*?([(\[].*[)\]])?")
+_UNIT = re.compile(r"(?i).*(hz|jy|jansky).*|m?k|%|deg(rees?)?|rad(ians?)?|h|hours?|[hd]+:m+:s+")
+_PROSE = {"and", "of", "in", "for", "the", "from", "with", "vs", "versus", "against", "to", "at", "is", "are"}
+_NUMBER = re.compile(r"(?i)[-+\u2212]?(\.?\d[\d.]*([ed][-+]?\d+)?|nan|inf)|--?|n/?a|null|none")
+_LIKE_A_NUMBER = re.compile(r"[-+\u2212]?\.?\d.*")  # such as 10:26:24
+KindOf = Callable[[str], str]  # what a title stands for in one kind of table, or "" if it is not known
 
 
-def read_lines(path: Path, max_bytes: int = MAX_TEXT_BYTES) -> list[str]:
-    """The lines of a UTF-8 file. One that is too large is refused unread."""
-    try:
-        if path.stat().st_size > max_bytes:
+@dataclass(frozen=True)
+class Rows:
+    """Consecutive rows of a table in any format. `titles` hold the units too, and are empty if it has none."""
+
+    path: Path
+    titles: list[str]
+    columns: Sequence[Sequence]  # the cells under each title; those of a text file are text
+    places: Sequence[int]  # of each row, from 1: its line in a text file
+    remarks: list[str] = field(default_factory=list)  # the other lines above the rows
+    notes: list[str] = field(default_factory=list)  # each column's UCD and description, where the format has them
+    commented: dict[int, list[str]] = field(default_factory=dict)  # by line, comments that have a cell for each title
+
+    def listing(self) -> str:
+        """What a message says of the titles."""
+        if not any(self.titles):
+            return f"{len(self.titles)} columns and no titles that are known"
+        return f"the titles {', '.join(filter(None, self.titles))[:400]}"
+
+    def place(self, row: int) -> str:
+        """What a message calls a row, which is counted from 0 in this part."""
+        return f"{'row' if self.notes else 'line'} {self.places[row]}"
+
+    def numbers(self, at: int) -> np.ndarray:
+        """The values of one column, counted from 0, with NaN for blanks."""
+        try:
+            return as_floats(self.columns[at])
+        except ValueError:
+            values = [number_in(str(cell)) for cell in self.columns[at]]
+        if None in values:
+            row = values.index(None)
             raise InputError(
-                f"{path} is over {max_bytes / 1e6:.0f} MB, too large for such a table. Is it the right file?"
+                f"{self.path}, {self.place(row)}: {str(self.columns[at][row])[:40]!r} is not a number. "
+                "Save it as UTF-8 text with decimal points, no units and no thousands separators."
             )
-        return path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
+        return np.array(values, float)
+
+
+def as_floats(cells: Sequence) -> np.ndarray:
+    """With NaN where they are masked. Raises `ValueError` unless each is a plain number."""
+    return (
+        np.ma.filled(cells.astype(float), np.nan).view(np.ndarray)
+        if isinstance(cells, np.ndarray)
+        else np.array(cells, float)
+    )
+
+
+def each_line(path: Path) -> Iterator[str]:
+    """The lines of a UTF-8 file, without their ends."""
+    try:
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
+            while line := file.readline(_MAX_LINE_BYTES):
+                if len(line) == _MAX_LINE_BYTES or "\0" in line:
+                    raise InputError(f"{path} is not UTF-8 text in lines. Is it the right file?")
+                yield line.removesuffix("\n")
     except OSError as error:
         raise InputError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
 
 
-def separator_of(line: str) -> str:
-    """A line has one separator, so that a decimal comma stays in its cell and is refused. A space means any blanks."""
-    line = line.strip()
-    for mark in ";|":
-        if mark in line:
-            return mark
-    if "\t" in line:
-        return "," if ",\t" in line else "\t"
-    return "," if "," in line and not (" " in line and _DECIMAL_COMMAS.fullmatch(line)) else " "
-
-
-def split_lines(path: Path, lines: list[str], separator: str) -> list[list[str]]:
-    """The cells of each line, with quoted ones kept whole."""
-    splitter = ascii.DefaultSplitter()
-    splitter.delimiter = separator
-    if separator == " ":
-        splitter.process_line, splitter.process_val = lambda line: line.replace("\t", " ").strip(), None
-    else:
-        splitter.process_line, splitter.process_val = lambda line: _BORDERS.sub(r"\1", line.strip(" ")), str.strip
-    # The splitter would join the lines after a quote that is never closed.
-    closed = [line.replace('"', "\u2033") if '"' in line and line.count('"') % 2 else line for line in lines]
-    try:
-        return list(splitter(closed))
-    except csv.Error as error:
-        raise InputError(f"{path} is not a text table ({error}). Is it the right file?") from None
-
-
-def without_comment_mark(line: str) -> str:
-    """A comment's text, or the line as it is."""
-    return re.sub(r"^ *(([#%!]|//)\s*)+", "", line)
+def read_lines(path: Path) -> list[str]:
+    """All of them at once. A file that is too large is refused unread."""
+    if path.is_file() and path.stat().st_size > _MAX_TEXT_BYTES:
+        raise InputError(
+            f"{path} is over {_MAX_TEXT_BYTES / 1e6:.0f} MB, too large for its kind. Is it the right file?"
+        )
+    return list(each_line(path))
 
 
 def number_in(cell: str) -> float | None:
     """NaN for a blank, and None for what is not a number. Fortran writes its exponent with a D."""
-    cell = cell.strip("'")
+    cell = _COMMENT.sub("", cell).strip("' \t")
     try:
         return np.nan if cell.lower() in _MISSING else float(re.sub("[dD]", "e", cell).replace("\u2212", "-"))
     except ValueError:
         return None
 
 
-@dataclass(frozen=True)
-class NumberTable:
-    """Rows of equal length, most of whose cells are numbers, and the titles and comments above them."""
-
-    path: Path
-    headings: list[str]
-    rows: list[list[str]]
-    line_numbers: list[int]
-
-    @property
-    def width(self) -> int:
-        return len(self.rows[0])
-
-    def column(self, at: int) -> np.ndarray:
-        """The numbers of one column, counted from 0, with NaN for blanks."""
-        cells = [row[at] for row in self.rows]
-        try:
-            return np.array(cells, float)
-        except ValueError:
-            values = list(map(number_in, cells))
-        if None in values:
-            row = values.index(None)
-            raise InputError(
-                f"{self.path}, line {self.line_numbers[row]}: {cells[row][:40]!r} is not a number. "
-                "Save it as UTF-8 text with decimal points, no units and no thousands separators."
-            )
-        return np.array(values, float)
+def _separator_of(line: str) -> str:
+    """A line has one separator, so that a decimal comma stays in its cell and is refused. A space means any blanks."""
+    line = re.sub(r'"[^"]*"|\(.*?\)|\[.*?\]', "x", line.strip())
+    if mark := next((mark for mark in ";|" if mark in line), ""):
+        return mark
+    if "\t" in line and ",\t" not in line:
+        return " " if re.search(r"\d[ \t]* [ \t]*[-+.\d]", line) else "\t"
+    return "," if "," in line and not re.fullmatch(r"[^\s,]+(,\d[^\s,]*)?(\s+[^\s,]+(,\d[^\s,]*)?)+", line) else " "
 
 
-def _number_separator(line: str) -> str:
-    """Numbers hold no spaces, so tabs among spaces only line the columns up."""
-    separator = separator_of(line)
-    return " " if separator == "\t" and re.search(r"\d[ \t]* [ \t]*[-+.\d]", line) else separator
+def _split(lines: Iterable[str], separator: str) -> list[list[str]]:
+    """The cells of each line. What is in quotes or square brackets stays whole."""
+
+    def prepared(line: str) -> str:
+        line = line.replace("\t", " ").strip() if separator == " " else line.strip(" ")
+        if line.startswith("|") and line.endswith("|"):
+            line = line[1:-1]
+        if "[" in line and '"' not in line:
+            line = re.sub(r"(?<![^\s,;|])\[[^][]*\](?![^\s,;|])", r'"\g<0>"', line)
+        # The splitter would join the lines after a quote that is never closed.
+        return line.replace('"', "\u2033") if line.count('"') % 2 else line
+
+    splitter = ascii.DefaultSplitter()
+    splitter.delimiter, splitter.process_line, splitter.process_val = separator, prepared, str.strip
+    return list(splitter(lines))
 
 
-def _first_row(rows: list[list[str]]) -> int | None:
-    """A line with most of the numbers that the last lines have is a row, however garbled the rest of it is."""
-
-    def count(cells: list[str]) -> int:
-        return sum(bool(_LIKE_A_NUMBER.match(cell.strip("'"))) for cell in cells[:100])
-
-    usual, width = max((count(cells), len(cells)) for cells in rows[-5:])
-    for at, cells in enumerate(rows[:MAX_HEADINGS]):
-        whole = all(number_in(cell) is not None for cell in cells[:100])
-        if count(cells) and (
-            whole or (2 * count(cells) > usual and (len(cells) == width >= usual > 1 or 2 * count(cells) > len(cells)))
-        ):
-            return at
-    return None
+def _unmarked(line: str) -> str:
+    """Without a comment's mark, a label, or the numbers of the columns."""
+    return _LABEL.sub("", _NUMBERING.sub("", _MARK.sub("", line[:50_000])))
 
 
-def _count_numbers(line: str) -> int:
-    """Whatever separates them; none if they only number the titles."""
-    numbers = [number_in(word) for word in re.split(r'[\s,;|"]+', line[:10_000]) if re.search(r"\d", word)]
-    numbers = [number for number in numbers if number is not None]
-    return 0 if numbers == list(range(1, len(numbers) + 1)) else len(numbers)
+def _titles_in(line: str) -> list[str]:
+    """The line as titles; none if it is a sentence. A unit in brackets stays with its title."""
+    if (separator := _separator_of(line := _unmarked(line))) == " ":
+        line = re.sub(r"\(.*?\)|\[.*?\]", lambda match: match[0].replace(" ", "\u00a0"), line)
+        line = re.sub(r"(?i)(?<=\w) +(?=[(\[{])|(?<=stokes) +", "\u00a0", line)
+    titles = [cell.replace("\u00a0", " ").strip("'") for cell in _split([line or " "], separator)[0]]
+    return [] if _PROSE & {title.lower() for title in titles} else titles
 
 
-def _ecsv_units(path: Path, lines: list[str]) -> str:
-    """ECSV keeps its units in a YAML header. They become a row under the titles."""
-    try:
-        table = ascii.read(lines, format="ecsv")
-    except (ValueError, KeyError) as error:
-        raise InputError(f"{path} is not valid ECSV ({str(error).splitlines()[0]}). Write it again.") from None
-    return ";".join(str(column.unit or "--") for column in table.columns.values())
+def _count(line: str, pattern: re.Pattern) -> tuple[int, int]:
+    """How many words of a line match, whatever separates them; and how many it has. A comment has none."""
+    words = re.findall(r"""[^\s,;|"']+""", _COMMENT.sub("", line[:10_000]))
+    return sum(bool(pattern.fullmatch(word)) for word in words), len(words)
 
 
-def read_numbers(path: Path) -> NumberTable:
-    """A table with a row for each channel. Rows of unequal length are refused."""
-    lines = read_lines(path, _MAX_BYTES_A_CHANNEL * MAX_CHANNELS)
-    if len(lines) > 4 * MAX_CHANNELS:  # with room for blank lines and comments
-        raise InputError(
-            f"{path} has {len(lines)} lines, but the limit is {MAX_CHANNELS} channels. Is it the right file?"
-        )
-    lines = [unicodedata.normalize("NFKC", line) for line in lines]  # such as no-break spaces and full-width digits
-    data = [_COMMENT.split(line, 1)[0] if "#" in line else line for line in lines]
-    used = [at for at, line in enumerate(data) if line.strip(_RULES)]
-    rows = [
-        cells
-        for separator, alike in groupby((data[at] for at in used), _number_separator)
-        for cells in split_lines(path, list(alike), separator)
-    ]
-    if not rows or (first := _first_row(rows)) is None:
-        raise InputError(f"{path} holds no rows of numbers. Give a plain UTF-8 text table.")
-    width = len(rows[first])
-    # A stray word changes how a line is split, and must not turn a row into a title.
-    if first and width > 1 and 2 * _count_numbers(data[used[first - 1]]) > width:
-        raise InputError(
-            f"{path}, line {used[first - 1] + 1} is mostly numbers, but is no row of {width} of them. "
-            "Mend it, or start it with # if it is a remark."
-        )
-    rows, used = rows[first:], used[first:]
-    for at, cells in zip(used, rows, strict=True):
+def _cells_of(row: str) -> list[str]:
+    row = _COMMENT.sub("", row) or " "
+    return _split([row], _separator_of(row))[0]
+
+
+def _first_row(head: list[str], kind_of: KindOf) -> int:
+    """The place of the first line that is mostly numbers, or that has two values and follows known titles."""
+    titled = False
+    for at, line in enumerate(head):
+        numbers, words = _count(line, _NUMBER)
+        if 2 * numbers > words or (titled and _count(line, _LIKE_A_NUMBER)[0] > 1):
+            break
+        titled = titled or len(set(map(kind_of, _titles_in(line))) - {""}) > 1
+    # Without titles, rows with names or sexagesimal values are told by their likeness to a later row.
+    alike = (
+        earlier
+        for earlier, line in enumerate(head[:at])
+        if _count(line, _LIKE_A_NUMBER)[0] > 1
+        and len(_split([line], _separator_of(head[at]))[0]) == len(_cells_of(head[at]))
+    )
+    return at if titled else next(alike, at)
+
+
+def _title_line(path: Path, above: list[str], row: str, kind_of: KindOf) -> int | None:
+    """The place of the titles among the lines `above` the first `row`, if there are any."""
+    ranked = []
+    for at, line in enumerate(above):
+        kinds, bare = [kind_of(title) for title in _titles_in(line)], not _MARK.match(line)
+        known = len(set(kinds) - {""})
+        fits = len(kinds) in (len(_cells_of(row)), len(_split([row], _separator_of(_MARK.sub("", line)))[0]))
+        # Titles that do not fit the rows, or are not known, count too: the order of the columns is then in doubt.
+        if (fits and len(kinds) > 1 and (bare or known > 1)) or known > min(2, max(1, len(kinds) / 2)):
+            ranked.append(((known > 1, fits, bare), at, kinds))
+    rank, place, kinds = max(ranked, default=((), None, []))
+    if rivals := [above[at] for own, at, its in ranked if own == rank and all(rank[:2]) and its != kinds]:
+        raise InputError(f"{path} has two lines of titles that disagree; one is {rivals[0][:200]!r}. Keep one.")
+    return place
+
+
+def _titles_one_a_line(remarks: list[str]) -> list[str]:
+    """As SExtractor lists them: # 2 ALPHA_J2000 Right ascension [deg]"""
+    matches = filter(None, (_ONE_A_LINE.fullmatch(_MARK.sub("", line).strip()[:500]) for line in remarks))
+    listed = {int(match[1]): match[2] + (match[3] or "") for match in matches}
+    return list(listed.values()) if list(listed) == list(range(1, len(listed) + 1)) else []
+
+
+def _with_units(titles: list[str], line: str) -> list[str] | None:
+    """The titles with the units that this line gives them; None if it is no row of units."""
+    cells = _titles_in(line) if _separator_of(line) != " " else re.findall(r"\[.*?\]|\(.*?\)|\S+", _unmarked(line))
+    cells = [cell.strip("()[]{}-") for cell in cells] + [""] * (len(titles) - len(cells)) * (_separator_of(line) != " ")
+    is_prose = any(cell.lower() in _PROSE or _LIKE_A_NUMBER.match(cell) for cell in cells)
+    if len(cells) != len(titles) or is_prose or not any(map(_UNIT.fullmatch, cells)):
+        return None
+    return [f"{title} ({cell})" if cell else title for title, cell in zip(titles, cells, strict=True)]
+
+
+def _rows(path: Path, lines: dict[int, str], separator: str, titles: list[str], remarks: list[str]) -> Rows:
+    """From lines by their numbers. Each must be a comment, or have a cell for each title."""
+    rows, commented, width = {}, {}, len(titles)
+    for (number, line), cells in zip(lines.items(), _split(lines.values(), separator), strict=True):
+        if _COMMENT.match(line):
+            commented |= {number: cells} if len(cells) == width else {}
+            continue
         if len(cells) != width:
+            cells = own if len(own := _cells_of(line)) == width else _split([_COMMENT.sub("", line)], separator)[0]
+        # Selavy's last column is blank, or free text; and separators at the ends of lines make empty cells.
+        if (titles[-1].lower() == "comment" and len(cells) >= width - 1) or (cells[width:] and not any(cells[width:])):
+            cells = [*cells, ""][:width]
+        if len(cells) == width:
+            rows[number] = cells
+        elif not (cells[:2] == ["", ""] and "Patch" in titles):  # so a LOFAR sky model declares a group of sources
+            model = f"the titles {', '.join(titles)[:300]} are" if any(titles) else f"line {min(rows, default=1)} has"
             raise InputError(
-                f"{path}, line {at + 1} has {len(cells)} columns, where line {used[0] + 1} has {width}. "
+                f"{path}, line {number} has {len(cells)} columns, where {model} {width}. "
                 "Mend the one that is wrong, or start it with # if it is a remark."
             )
-    headings = [line for line in lines[: used[0]] if line.strip(_RULES + "#")][-MAX_HEADINGS:]
-    if lines[0].startswith("# %ECSV"):
-        headings = [headings[-1], _ecsv_units(path, lines)]
-    return NumberTable(path, headings, rows, [at + 1 for at in used])
+    columns = list(zip(*rows.values(), strict=True)) or [()] * width
+    return Rows(path, titles, columns, list(rows), remarks, commented=commented)
+
+
+def read_text_table(path: Path, kind_of: KindOf, rows_at_once: int) -> Iterator[Rows]:
+    """The table in parts. Raises `InputError`, or `csv.Error` for what is no text."""
+    # NFKC mends such as no-break spaces and full-width digits.
+    lines = ((number, unicodedata.normalize("NFKC", line)) for number, line in enumerate(each_line(path), 1))
+    lines = (entry for entry in lines if entry[1].strip(_RULES + "#"))
+    head = list(islice(lines, _MAX_HEADINGS))
+    texts = [line for _, line in head]
+    if not texts or not _count(texts[first := _first_row(texts, kind_of)], _LIKE_A_NUMBER)[0]:
+        raise InputError(f"{path} holds no rows of numbers. Give a plain UTF-8 text table.")
+    remarks, separator, width = (
+        texts[:first],
+        _separator_of(_COMMENT.sub("", texts[first])),
+        len(_cells_of(texts[first])),
+    )
+    if (place := _title_line(path, remarks, texts[first], kind_of)) is None:
+        listed, title_line = _titles_one_a_line(remarks), None
+        titles, head = listed if len(listed) == width and any(map(kind_of, listed)) else [""] * width, head[first:]
+    else:
+        titles = _titles_in(title_line := texts[place])
+        own = _separator_of(_unmarked(title_line))
+        separator = own if len(_split([texts[first]], own)[0]) == len(titles) else separator
+        units = next((at for at in range(place + 1, first) if _with_units(titles, texts[at])), None)
+        titles = (units and _with_units(titles, texts[units])) or titles
+        head = [entry for at, entry in enumerate(head) if at > place and at != units]
+    below = (entry for entry in chain(head, lines) if entry[1] != title_line)  # joined files repeat their titles
+    while part := dict(islice(below, rows_at_once)):
+        yield _rows(path, part, separator, titles, remarks)

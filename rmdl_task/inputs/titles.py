@@ -1,50 +1,39 @@
-"""What the titles of a text spectrum say: which column is which, and in what unit."""
+"""The titles of columns that are known, their units, and the `columns` key, which overrules them."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from pathlib import Path
 
-from .text_table import separator_of, split_lines, without_comment_mark
+from ..errors import InputError
 
-_ERROR = "errors?|errs?|sigma|sig|rms|noise|unc(?:ert(?:ainty)?)?|std(?:dev)?|sd|delta|\u03b4|\u03c3"
-_FREQUENCY = "freq(?:uency|uencies|s)?|nu|\u03bd|f"
+_ERROR = "(errors?|errs?|sigma|sig|rms|noise|unc(ert(ainty)?)?|std(dev)?|sd|delta|\u03b4|\u03c3)"
+_FREQUENCY = "(freq(uency|uencies|s)?|nu|\u03bd|f)"
+# Each quantity of a spectrum or an ionosphere file, with the pattern of its `plain` titles. The first match counts.
+_QUANTITIES = {
+    "freq": rf"(chan(nel)?|cent(re|er|ral)|obs|eff|mid|ref)?{_FREQUENCY}(cent(re|er)|obs|eff|mid)?|hz",
+    "width": rf"(ch|chan|channel|band|freq)?(widths?|bw)|(d|delta|\u03b4){_FREQUENCY}",
+    "error": rf"({_ERROR}|[de])qu|(qu)?{_ERROR}|\u00b1",  # of Q and U alike
+    **{f"d{stokes}": rf"({_ERROR}|[de])s?{stokes}|s?{stokes}({_ERROR}|e)" for stokes in "iquv"},
+    **{stokes: rf"s?{stokes}(obs|data|peak|src|mean)?" for stokes in "iquv"},
+    "flag": r"(chan(nel)?|is|rfi|q|u|qu)?(flag(s|ged)?|bad|rfi)",
+    "good": r"(is)?(good|valid|ok|used?|keep|unflagged)|weights?|wg?t",
+    "unclear flag": r".*(flag|mask|qual).*",  # numpy masks what is bad, and CASA what is good
+    "real": r"(theta)?re(al)?|re(al)?theta",
+    "imaginary": r"(theta)?im(ag(inary)?)?|im(ag(inary)?)?theta",
+    "polar": r"(theta)?(amp(l(itude)?)?|abs|mod(ulus)?|phase|angle|arg)(theta)?",
+}
+_FRACTION = re.compile(r"(?i)(/|over)[\s_]*(stokes)?[\s_]*i(?![a-z])|frac(tion(al)?)?")
 _BRACKETS = re.compile(r"[(\[{]([^)\]}]*)[)\]}]")
 _UNIT_SUFFIX = re.compile(
-    r"(?:[_/\s]+(?:in[_\s])?(?i:((?:[kmgtun\u00b5\u03bc]|mu|micro|milli)?(?:hz|jy).*))|([kMG]?Hz|m?Jy.*))$"
+    r"(?:[_/\s]+(?:in[_\s])?(?i:((?:[kmgtun\u00b5\u03bc]|mu|micro|milli)?(?:hz|jy).*|deg(?:rees?)?|rad(?:ians?)?|hours?"
+    r"|hrs?))|(?<=.)([kMG]Hz|(?<![kMG])Hz|mJy.*|(?<!m)Jy.*))$"
 )
-_NUMBERING = re.compile(r"(?i)(?<![^\s,;])(col(umn)?\s*)?\(?\d+[:).]\s*(?=[^\d\s])")
-_ONE_A_LINE = re.compile(r"(?i)(?:col(?:umn)?\.?\s*)?\(?(\d+)[\s:).=-]+(\S.*)")
-_PROSE = {"and", "of", "in", "for", "the", "from", "with", "vs", "versus", "against", "to", "at", "is", "are"}
-
-
-@dataclass(frozen=True)
-class Title:
-    """`name` is freq, width, i, q, u, v, one of those four after a d, error if it does not say of what, or empty."""
-
-    text: str
-    name: str
-    unit: str
-
-
-def _name(text: str) -> str:
-    text = re.sub(r"stokes|flux|density|array|arr\b|[\W_]", "", text.lower().replace("/", "over"))
-    text = re.sub(r"(?<=[qu])overi|frac(tion(al)?)?", "", text)
-    if re.fullmatch(rf"(chan(nel)?|cent(re|er|ral)|obs|eff|mid|ref)?({_FREQUENCY})(cent(re|er)|obs|eff|mid)?", text):
-        return "freq"
-    if re.fullmatch(rf"(ch|chan|channel|band|freq)?(widths?|bw)|(d|delta|\u03b4)({_FREQUENCY})", text):
-        return "width"
-    if re.fullmatch(rf"({_ERROR}|[de])qu|(qu)?({_ERROR})|\u00b1", text):
-        return "error"
-    if match := re.fullmatch(rf"(?:{_ERROR}|[de])s?([iquv])|s?([iquv])(?:{_ERROR}|e)", text):
-        return f"d{match[1] or match[2]}"
-    return match[1] if (match := re.fullmatch(r"s?([iquv])(?:obs|data|peak|src|mean)?", text)) else ""
 
 
 def split_unit(title: str) -> tuple[str, str]:
     """A title without its unit, and the unit, from such as Q (mJy), Q[mJy], Q_mJy or nu/GHz."""
-    # The brackets of err(Q) and Q(err) hold part of the name.
-    title = re.sub(rf"(?i)[(\[]([iquv]|[qu]/i|{_ERROR})[)\]]", r"_\1", title)
+    # The brackets of err(Q), Q(err) and Re(Theta) hold part of the name.
+    title = re.sub(rf"(?i)[(\[]([iquv]|[qu]/i|theta|{_ERROR})[)\]]", r"_\1", title)
     if match := _BRACKETS.search(title):
         return _BRACKETS.sub("", title).strip(), re.sub(r"^(all |in )+", "", match[1].strip())
     if match := _UNIT_SUFFIX.search(title):
@@ -52,91 +41,61 @@ def split_unit(title: str) -> tuple[str, str]:
     return title, ""
 
 
-def cells_of(path: Path, heading: str) -> list[str]:
-    """The titles in a line. Where spaces separate them, a unit in brackets stays with its title."""
-    heading = without_comment_mark(heading)
-    if (separator := separator_of(_BRACKETS.sub("()", heading))) == " ":
-        heading = _BRACKETS.sub(lambda match: match[0].replace(" ", "\u00a0"), heading)
-        heading = re.sub(r"(?i)(?<=\w) +(?=[(\[{])|(?<=stokes) +", "\u00a0", heading)
-    return [cell.replace("\u00a0", " ").strip("'") for cell in split_lines(path, [heading], separator)[0]]
+def plain(title: str) -> str:
+    """A title in small letters, without its unit and punctuation. Selavy's prefix col_ goes too."""
+    return re.sub(r"^col_|[\W_]", "", split_unit(title)[0].lower())
 
 
-def _title(text: str) -> Title:
-    bare, unit = split_unit(text)
-    return Title(text, _name(bare), unit)
+def is_fraction(title: str) -> bool:
+    """Whether the title says that its column is divided by Stokes I, as Q/I and frac_Q do."""
+    return bool(_FRACTION.search(title))
 
 
-def _without_label(heading: str) -> str:
-    """As in: # Columns: 1. freq 2. Q"""
-    return re.sub(r"^[^:=,;\t]*[:=] *", "", _NUMBERING.sub("", without_comment_mark(heading)))
+@lru_cache(1024)
+def quantity_of(title: str) -> str:
+    """The key of `_QUANTITIES` that a title stands for, or an empty string."""
+    bare = re.sub(r"stokes|flux|density|arr(ay)?$", "", plain(_FRACTION.sub("", title)))
+    return next((name for name, pattern in _QUANTITIES.items() if re.fullmatch(pattern, bare)), "")
 
 
-def _fitted(titles: list[Title], width: int) -> list[Title]:
-    """Without the words around them, or with titles of two words joined, where that leaves one a column."""
-    named = [at for at, title in enumerate(titles) if title.name]
-    if len(titles) <= width or not named:
-        return titles
-    first, last = named[0], named[-1]
-    if last - first + 1 == width:
-        return titles[first : last + 1]
-    if last < width and not (first and titles[-1].text):
-        return titles[:width]
-    if last == len(titles) - 1 and first >= len(titles) - width:
-        return titles[-width:]
-    joined: list[Title] = []
-    for title in titles:
-        if joined and title.name == "error" and joined[-1].name in tuple("iquv"):
-            before = joined.pop()
-            title = Title(f"{before.text} {title.text}", f"d{before.name}", title.unit or before.unit)
-        joined.append(title)
-    return joined if len(joined) == width else titles
+def retitled(titles: Sequence[str], columns: Sequence[str], kind_of: Callable[[str], str], listing: str) -> list[str]:
+    """A table's titles as the `columns` key changes them. A column that is not to be used gets an empty one.
+
+    Args:
+        titles: As the file has them, with empty strings if it has none.
+        columns: A title for each column in turn; or entries such as "ra=x_wcs" and "ra=2", which count from 1.
+        kind_of: What a title stands for in this kind of table, or "". Entries for other kinds of table are passed
+            over, and a column loses its title if an entry gives another column the same kind.
+        listing: What a message says of the file and its titles.
+    """
+    entries = [(new.strip(), old.strip()) for new, _, old in (entry.partition("=") for entry in columns)]
+    kinds = {kind_of(new) for new, _ in entries} - {""}
+    if not any(old for _, old in entries):
+        if not kinds:
+            return list(titles)
+        if len(entries) != len(titles):
+            raise InputError(f"columns has {len(entries)} titles, but {listing}. Give one for each column, or skip.")
+        entries = [(new, str(number)) for number, (new, _) in enumerate(entries, 1)]
+        kinds = set(map(kind_of, titles))
+    spellings = [(title, _BRACKETS.sub("", title).strip(), str(number)) for number, title in enumerate(titles, 1)]
+    found = ["" if kind_of(title) in kinds else title for title in titles]
+    for new, old in entries:
+        places = [at for at, names in enumerate(spellings) if old in names]
+        places = places or [at for at, names in enumerate(spellings) if old.lower() in map(str.lower, names)]
+        if kind_of(new) and len(places) != 1:
+            raise InputError(
+                f"columns gives {new} as the column {old}, but {listing}. Name one of them, or its number."
+            )
+        for at in places if kind_of(new) or new.lower() == "skip" else ():
+            unit = "" if split_unit(new)[1] else split_unit(titles[at])[1]
+            found[at] = (f"{new} ({unit})" if unit else new) if kind_of(new) else ""
+    return found
 
 
-def _with_units(path: Path, titles: list[Title], below: tuple[str, ...]) -> list[Title]:
-    """From a row of units under the titles."""
-    for heading in below:
-        heading = _without_label(heading)
-        if separator_of(heading) == " ":
-            cells = [cell.strip("()[]{}") for cell in re.findall(r"\[.*?\]|\(.*?\)|\S+", heading)]
-        else:
-            cells = [cell.strip("()[]{}") for cell in cells_of(path, heading)]
-        has_unit = any(re.search(r"(?i)hz|jy|^m?K$|%", cell) for cell in cells)
-        is_prose = any(cell.isdigit() or cell.lower() in _PROSE for cell in cells)
-        if len(cells) == len(titles) and has_unit and not is_prose:
-            return [
-                replace(title, unit=title.unit or cell.strip("-")) for title, cell in zip(titles, cells, strict=True)
-            ]
-    return titles
-
-
-def _errors_named(titles: list[Title]) -> list[Title]:
-    """Where each value is followed by a plain 'error', that is its error."""
-    if sum(title.name == "error" for title in titles) < 2:
-        return titles
-    return [
-        replace(title, name=f"d{before.name}") if title.name == "error" and before.name in tuple("iquv") else title
-        for before, title in zip([titles[0], *titles], titles, strict=False)
-    ]
-
-
-def _listed_one_a_line(headings: tuple[str, ...], width: int) -> list[Title]:
-    """As in: # 2 Q [mJy]"""
-    matches = [_ONE_A_LINE.match(without_comment_mark(heading)) for heading in headings]
-    listed = {int(match[1]): match[2].strip() for match in matches if match}
-    return [_title(listed[number]) for number in range(1, width + 1)] if set(listed) >= {*range(1, width + 1)} else []
-
-
-@lru_cache(64)
-def find_titles(headings: tuple[str, ...], width: int) -> list[Title]:
-    """The titles nearest to the rows, or none. There may be more or fewer of them than the `width` columns."""
-    path = Path("a line of titles")
-    for at in reversed(range(len(headings))):
-        line = _without_label(headings[at][:10_000])
-        titles = _fitted([_title(cell) for cell in cells_of(path, line)], width) if line.strip() else []
-        names = {title.name for title in titles} - {""}
-        if any(title.text.lower() in _PROSE for title in titles) or len(names) < 2:
-            continue
-        if {"freq", "q", "u"} <= names or 2 * sum(bool(title.name) for title in titles) > len(titles):
-            return _errors_named(_with_units(path, titles, headings[at + 1 :]))
-    listed = _listed_one_a_line(headings, width)
-    return _errors_named(listed) if any(title.name for title in listed) else []
+def with_renamed(kind_of: Callable[[str], str], columns: Sequence[str]) -> Callable[[str], str]:
+    """`kind_of`, which then also knows the titles that the `columns` key refers to."""
+    renamed = {old.strip().lower(): new for new, _, old in (entry.partition("=") for entry in columns)}
+    renamed = {old: new for old, new in renamed.items() if old and not old.isdecimal()}
+    return lambda title: kind_of(
+        renamed.get(title.lower()) or renamed.get(_BRACKETS.sub("", title).strip().lower(), title)
+    )

@@ -76,25 +76,21 @@ def casa_xml() -> str:
     )
 
 
+def _stimela_type(option: Option) -> str:
+    """As in a parset, a list of one may be given as that one, and a number as a number."""
+    if option.kind == "list" or option.name in _NUMBER_OR_TEXT:
+        return "Union[str, int, float, List[Union[str, int, float]]]"
+    return "str" if option.kind in ("path", "text") else option.kind
+
+
 def stimela_cab() -> str:
     import yaml
 
     # Paths are plain strings, because they may be globs. No key has a default here, so that a parset's value stands.
-    types = {"path": "str", "text": "str", "list": "List[str]"}
     inputs: dict[str, dict] = {
         "parset": {"dtype": "File", "info": "A parset to start from", "policies": {"positional": True}}
     }
-    for option in OPTIONS.values():
-        dtype = (
-            "List[int]"
-            if option.name == "region"
-            else "List[float]"
-            if option.name == "band_edges"
-            else "Union[str, float]"
-            if option.name in _NUMBER_OR_TEXT
-            else types.get(option.kind, option.kind)
-        )
-        inputs[option.name] = {"dtype": dtype, "info": describe(option)}
+    inputs |= {option.name: {"dtype": _stimela_type(option), "info": describe(option)} for option in OPTIONS.values()}
     inputs["out_dir"]["default"], inputs["prefix"]["default"] = OPTIONS["out_dir"].default, ""
     outputs = {
         name: {

@@ -88,6 +88,13 @@ class Settings:
         "A table of ra, dec and name: the rows of the catalogue, or the positions of text spectra",
         unset="peaks of polarised islands",
     )
+    columns: tuple[str, ...] | None = _input(
+        None,
+        "list",
+        values.columns,
+        "Which column of a text spectrum or a table of positions is which: a title for each, or such as ra=x_wcs, dec=3",
+        unset="by their titles",
+    )
     check_stokes: bool = _input(
         True,
         "bool",
@@ -128,7 +135,7 @@ class Settings:
         None,
         "text",
         values.ionosphere,
-        "The RM of the ionosphere, or a FRion prediction file; it is removed after the leakage",
+        "The RM of the ionosphere, or a prediction by FRion or spinifex; it is removed after the leakage",
         unit="rad/m2",
     )
     band_edges: tuple[float, ...] | None = _corrections(
@@ -181,7 +188,7 @@ class Settings:
         "float",
         number(0, 1, True),
         "A component at RM 0 with less than this share of Stokes I may be leakage; 0 takes none for it",
-        unset="0.01, or 0.003 once leakage_q or leakage_u is removed",
+        unset="0.01; 0.003 once leakage is removed; more where a PolSpectra row states more",
     )
     galactic_rm: str | float | tuple[float, float] = _search(
         "hutschenreuter",

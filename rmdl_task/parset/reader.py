@@ -15,10 +15,11 @@ from ..errors import InputError
 from ..version import VERSION
 from .options import OPTIONS, SECTIONS, Option, Settings
 from .render import as_text, describe, template
-from .values import unquote
+from .values import IN_QUOTES, unquote
 
 MAX_PARSET_BYTES = 1_000_000
-_LINE = re.compile(r"""([\w -]+?)\s*=\s*((?:"[^"]*"|'[^']*'|\[(?:"[^"]*"|'[^']*'|[^]#])*\])?[^#]*?)\s*(?:#.*)?""")
+# A quote opens only at the start of a value or an item, since it is also an apostrophe and the mark of arcseconds.
+_LINE = re.compile(rf"([\w -]+?)\s*=\s*((?:(?<![^\s,=\[(]){IN_QUOTES}|[^#])*)(?:#.*)?")
 _HEADING = re.compile(r"(\[[^]=]*\])?\s*([#;].*)?")
 _NONE_IS_A_VALUE = ("galactic_rm", "background", "out_dir")
 
@@ -61,7 +62,7 @@ class ParsetFileParser(configargparse.ConfigFileParser):
                     f"parset line {number} is not 'key = value': {line.strip()[:60]!r}. "
                     "A parset is UTF-8 text; # starts a comment."
                 )
-            entries.append((match[1], match[2], f"parset line {number}"))
+            entries.append((match[1], match[2].strip(), f"parset line {number}"))
         return _once_each(entries)
 
 

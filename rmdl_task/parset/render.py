@@ -1,9 +1,12 @@
 """Settings and options as text: the template, the resolved parset and the reference page."""
 
+import re
+from pathlib import Path
 from typing import Any
 
 from ..version import VERSION
 from .options import SECTIONS, Option, Settings
+from .values import quote
 
 
 def as_text(value: Any) -> str:
@@ -15,15 +18,15 @@ def as_text(value: Any) -> str:
     if hasattr(value, "tolist"):
         return as_text(value.tolist())
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(as_text, value))}]" if value else ""
+        return f"[{', '.join(_quoted(item, ',#') for item in value)}]" if value else ""
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
-def _quoted(value: Any) -> str:
+def _quoted(value: Any, marks: str = "#") -> str:
+    """In quotes, if it is text that holds one of these `marks`, or that a parset would change in another way."""
     text = as_text(value)
-    if isinstance(value, str) and ("#" in text or text != text.strip()):
-        return f"'{text}'" if '"' in text else f'"{text}"'
-    return text
+    changed = re.search(rf"""[{marks}]|^\s|\s$|(?<![^\s=\[(])["'\u201c\u2018]""", text)
+    return quote(text) if changed and isinstance(value, str | Path) else text
 
 
 def default_text(option: Option) -> str:

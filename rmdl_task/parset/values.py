@@ -6,7 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 _QUOTED = re.compile(r"""(?:"(.*)"|'(.*)'|\u201c(.*)\u201d|\u2018(.*)\u2019)""")
-_ITEM = re.compile(r"""\s*("[^"]*"|'[^']*'|[^,]+)""")
+# Within double quotes, two of them stand for one.
+IN_QUOTES = r"""(?:"(?:[^"]|"")*"|'[^']*')"""
+_ITEM = re.compile(rf"\s*({IN_QUOTES}|[^,]+)")
+_COLUMN_TITLES = "freq width I Q U V dI dQ dU dV rms flag good name ra dec glon glat skip"
 _BYTES = {"k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 DEFAULT_STAGES = ("synthesis", "rmclean", "unet", "cnn")
 SPECTRUM_STAGES = (*DEFAULT_STAGES, "qufit")  # these see one spectrum at a time
@@ -31,7 +34,14 @@ _MAX_IONOSPHERE_RADM2 = 100.0  # a solar maximum gives about 10
 
 def unquote(text: str) -> str:
     match = _QUOTED.fullmatch(text)
+    if match and match[1] is not None:
+        return match[1].replace('""', '"')
     return next(group for group in match.groups() if group is not None) if match else text
+
+
+def quote(text: str) -> str:
+    """The reverse of `unquote`."""
+    return f"'{text}'" if '"' in text and "'" not in text else '"{}"'.format(text.replace('"', '""'))
 
 
 def items(text: str) -> tuple[str, ...]:
@@ -42,6 +52,20 @@ def items(text: str) -> tuple[str, ...]:
 
 def _words(text: str) -> list[str]:
     return [word for item in items(text) for word in item.replace(",", " ").split()]
+
+
+def columns(text: str) -> tuple[str, ...]:
+    """Titles in the order of the columns, or entries "title=column"."""
+    entries = [re.sub(r"\s*[=:]\s*", "=", item, count=1) for item in items(text.strip("{}"))]
+    if len(entries) == 1 and "=" not in entries[0]:
+        entries = re.split(r"\s+(?![(\[])", entries[0])
+    titles = {re.sub(r"\s*[(\[].*", "", entry.partition("=")[0]).lower() for entry in entries}
+    if titles - set(_COLUMN_TITLES.lower().split()) or len({bool(entry.partition("=")[2]) for entry in entries}) != 1:
+        raise ValueError(
+            "a title for each column, as in [freq(MHz), skip, Q, U], or some with their column's own title or number, "
+            f"as in [ra=x_wcs, dec=3]. The titles are {_COLUMN_TITLES}"
+        )
+    return tuple(entries)
 
 
 def boolean(text: str) -> bool:
