@@ -43,6 +43,8 @@ def main() -> None:
     package = options.folder.absolute()
     if not package.name.isidentifier() or package.name == "rmdl_task":
         parser.error(f"{package.name!r} cannot be imported as a new package; choose a name such as rmdl_casa")
+    if package.exists() and any(package.iterdir()) and not (package / "private" / f"task_{TASK}.py").exists():
+        parser.error(f"{package} holds other files, which the task's might replace; choose a new folder")
     xml = lay_out(package)
     if options.generator:
         generate(package, xml, options.generator)

@@ -3,15 +3,23 @@
 import importlib
 import logging
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
+from ..errors import InputError, RunError
 
 log = logging.getLogger(__name__)
 _CONNECT_TIMEOUT_S = 10
 _REMIND_EVERY_S = 60
+# How many workers Dask will have is not known beforehand, so tiles are sized for this many. No more are asked for.
+DASK_WORKERS = 256
+_FRUITLESS_ROUNDS = 3  # of jobs that all end with no tile finished, after which more would only spend the allocation
+_TOO_LARGE = (
+    "Raise the jobs' walltime or memory, or lower memory_limit. The same command goes on from the finished tiles."
+)
 
 
 class _WithoutTracebacks(logging.Filter):
@@ -33,9 +41,12 @@ def _close(cluster: Any) -> None:
         cluster.close()
 
 
-def _start(path: Path, stack: ExitStack) -> Any:
+def _start(path: Path, stack: ExitStack) -> tuple[Any, Any]:
+    """The cluster that a file describes, and its `TileScaling`."""
     import yaml
     from distributed.deploy import Cluster
+
+    from .scaling import TileScaling
 
     try:
         described = yaml.safe_load(path.read_text(encoding="utf-8-sig"))
@@ -56,22 +67,23 @@ def _start(path: Path, stack: ExitStack) -> Any:
         stack.callback(logger.removeFilter, quiet)
     cluster = kind(**described.get("cluster_kwargs") or {})
     stack.callback(_close, cluster)
-    if described.get("adapt_kwargs"):
-        cluster.adapt(**described["adapt_kwargs"])
-    elif not getattr(cluster, "worker_spec", True):
-        cluster.scale(1)
-    return cluster
+    size = max(1, len(cluster.plan))
+    return cluster, cluster.adapt(
+        Adaptive=TileScaling, **described.get("adapt_kwargs") or {"minimum": size, "maximum": size}
+    )
 
 
 class DaskCluster:
     """A client that lives as long as `stack`. Raises `InputError` if `scheduler` cannot be used."""
 
     def __init__(self, scheduler: str, stack: ExitStack) -> None:
-        self.scheduler, self._reminded_at = scheduler, time.monotonic()
+        self.scheduler, self._reminded_at, self._unfinished = scheduler, time.monotonic(), 0
         try:
             from distributed import Client
 
-            self._started = _start(Path(scheduler), stack) if Path(scheduler).is_absolute() else None
+            self._started, self._scaling = (
+                _start(Path(scheduler), stack) if Path(scheduler).is_absolute() else (None, None)
+            )
             self.client = stack.enter_context(
                 Client(
                     scheduler if self._started is None else self._started,
@@ -106,8 +118,18 @@ class DaskCluster:
                 "Mend cluster_kwargs, such as the queue and the account, and run where jobs can be submitted."
             ) from error
 
-    def threads(self) -> int:
-        """How many tiles its workers can take just now; at least 1, so that an adaptive cluster has cause to grow."""
+    def _scale_for(self, unfinished: int) -> None:
+        scaling, progress, self._unfinished = self._scaling, unfinished != self._unfinished, unfinished
+        scaling.threads_wanted = min(unfinished, DASK_WORKERS) if scaling.maximum == float("inf") else unfinished
+        if progress:
+            scaling.jobs_ended = 0
+        elif scaling.jobs_ended >= _FRUITLESS_ROUNDS * max(1, len(getattr(self._started, "worker_spec", ()))):
+            raise RunError(f"{scaling.jobs_ended} jobs of the cluster ended, and no tile was finished. {_TOO_LARGE}")
+
+    def threads(self, unfinished: int) -> int:
+        """How many tiles its workers can take just now, or 1 if it has none. It grows to suit the `unfinished` tiles."""
+        if self._scaling:
+            self._scale_for(unfinished)
         if count := sum(self.client.nthreads().values()):
             return int(count)
         self._check_submissions()
@@ -115,3 +137,29 @@ class DaskCluster:
             log.info("Waiting for Dask workers. If their jobs are no longer queued, their own logs say why they ended.")
             self._reminded_at = time.monotonic()
         return 1
+
+
+_shared: ContextVar[tuple[ExitStack, dict[str, DaskCluster]] | None] = ContextVar("shared", default=None)
+
+
+@contextmanager
+def one_cluster() -> Iterator[None]:
+    """All passes within this block use the same cluster, so that its jobs wait in the queue only once."""
+    with ExitStack() as stack:
+        stack.callback(_shared.reset, _shared.set((stack, {})))
+        yield
+
+
+@contextmanager
+def cluster_at(scheduler: str) -> Iterator[DaskCluster]:
+    """The cluster, which is started now unless `one_cluster` holds it."""
+    with ExitStack() as own:
+        stack, started = _shared.get() or (own, {})
+        if scheduler not in started:
+            started[scheduler] = DaskCluster(scheduler, stack)
+        from distributed import KilledWorker
+
+        try:
+            yield started[scheduler]
+        except KilledWorker as error:
+            raise RunError(f"Several workers in turn died on the same tile. {_TOO_LARGE}") from error

@@ -23,7 +23,7 @@ from ..parset.options import Settings
 from ..parset.values import size_bytes
 from ..runtime.garbage import importing, old_objects_spared
 from ..runtime.heap import keep_freed_memory, return_freed_memory
-from .cluster import DaskCluster
+from .cluster import cluster_at
 
 log = logging.getLogger(__name__)
 Job = TypeVar("Job")
@@ -121,17 +121,17 @@ def process_pool(workers: int) -> Executor:
     return pool
 
 
-def _executor(settings: Settings, jobs: int, stack: ExitStack) -> tuple[Executor | None, Callable[[], int]]:
-    """With a function that gives how many jobs it should hold just now."""
+def _executor(settings: Settings, jobs: int, stack: ExitStack) -> tuple[Executor | None, Callable[[int], int]]:
+    """With a function that gives how many jobs it should hold just now, of so many unfinished."""
     # Twice the workers keeps them busy, and bounds the results held in memory.
     if settings.scheduler:
-        cluster = DaskCluster(settings.scheduler, stack)
-        return cluster.client.get_executor(pure=False), lambda: 2 * cluster.threads()
+        cluster = stack.enter_context(cluster_at(settings.scheduler))
+        return cluster.client.get_executor(pure=False), lambda unfinished: 2 * cluster.threads(unfinished)
     if (workers := min(jobs_at_once(settings), jobs)) <= 1:
-        return None, lambda: 1
+        return None, lambda _: 1
     if feeds_gpu(settings):
-        return stack.enter_context(ThreadPoolExecutor(workers)), lambda: workers + 1
-    return stack.enter_context(process_pool(workers)), lambda: 2 * workers
+        return stack.enter_context(ThreadPoolExecutor(workers)), lambda _: workers + 1
+    return stack.enter_context(process_pool(workers)), lambda _: 2 * workers
 
 
 def _completed(
@@ -146,11 +146,12 @@ def _completed(
         waiting = iter(jobs)
         flying: dict[Future, Job] = {}
         stack.callback(lambda: [future.cancel() for future in flying])
-        while True:
-            flying |= {executor.submit(function, job): job for job in islice(waiting, max(0, capacity() - len(flying)))}
-            if not flying:
-                return
+        unfinished = len(jobs)
+        while unfinished:
+            room = max(0, capacity(unfinished) - len(flying))
+            flying |= {executor.submit(function, job): job for job in islice(waiting, room)}
             for future in wait(flying, _POLL_S, FIRST_COMPLETED).done:
+                unfinished -= 1
                 yield flying.pop(future), future.result()
 
 

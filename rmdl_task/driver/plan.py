@@ -21,14 +21,13 @@ from ..networks.unet.paper_training import UNetTraining
 from ..outputs.products import Product, planned_products
 from ..parset.options import Settings
 from ..parset.values import size_bytes
+from .cluster import DASK_WORKERS
 from .execute import jobs_at_once, threads, worker_count
 from .training_sample import sample_spectra
 
 log = logging.getLogger(__name__)
 _TILES_WANTED = 32  # so that workers share the load, and a killed run loses little
 _TILES_A_WORKER = 4  # so that few stand idle while the last tiles finish
-# How many workers Dask will have is not known beforehand, and a resumed run must have the same tiles as before.
-_DASK_WORKERS = 256
 _LEAST_TILE_VOXELS = 2**17  # below it, the cost of each step's call shows
 # Spectra whose detections fill a batch. A fit to fewer takes little less time, so a small field has fewer tiles.
 _FULL_BATCH_TILE, _FEWEST_TILES = {"cpu": 2**17, "cuda": 2**23}, 8
@@ -64,7 +63,7 @@ def tile_size(settings: Settings, setup: Setup, products: list[Product], spectra
     """How many of a band's `spectra` a tile holds. On up to 8 local workers, only their memory makes a difference."""
     device, slow = choose_device(setup.device).type, "rmclean" in setup.stages or bool(setup.qufit)
     smallest, largest = _LEAST_TILE_VOXELS / len(setup.band), (_SLOW_STAGE_TILE if slow else _FULL_BATCH_TILE)[device]
-    workers = settings.workers or _DASK_WORKERS if settings.scheduler else jobs_at_once(settings)
+    workers = settings.workers or DASK_WORKERS if settings.scheduler else jobs_at_once(settings)
     if "rmclean" in setup.stages:
         smallest = np.clip(
             spectra / (2 * max(_FEWEST_TILES, workers)), min(smallest, _RMCLEAN_TILE[0]), _RMCLEAN_TILE[1]

@@ -189,12 +189,16 @@ def distinct_names(names: Sequence[str]) -> list[str]:
     return found
 
 
+def is_pixel(position: str) -> bool:
+    """Whether a typed position is two whole numbers."""
+    return bool(re.fullmatch(r"\s*\d+[\s,]+\d+\s*", position))
+
+
 def pixel_of(position: str, grid: SkyGrid) -> tuple[int, int]:
     """(x, y) in the products, of a pixel such as '120 45' or a position such as '90.43d -39.99d'."""
-    words = position.replace(",", " ").split()
     try:
-        if len(words) == 2 and all(word.isdecimal() for word in words):
-            x, y = map(int, words)
+        if is_pixel(position):
+            x, y = map(int, position.replace(",", " ").split())
         elif grid.on_sky:
             x, y = (round(float(value)) for value in grid.wcs.world_to_pixel(sky_position(position)))
         else:

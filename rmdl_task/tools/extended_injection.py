@@ -29,6 +29,7 @@ from ..parset.options import Settings
 from .extended_report import SNRS, extended_report, score_patch
 from .finished import reopened
 from .injection import SECURE_SNR_MARGIN, injection_settings, make_output
+from .own_files import writing_into
 
 DEFAULT_PATCHES, _MOST_PATCHES = 30, 10_000
 _PATCH_BEAMS, _SITE_BEAMS = 10, 18  # the rest of a site shows whether the emission spreads
@@ -126,7 +127,7 @@ def run_extended_injection(out_dir: Path, prefix: str, count: int, rm_rms_radm2:
         raise InputError(f"--count {count} is refused: give from {len(SNRS)} to {_MOST_PATCHES} patches.")
     if rm_rms_radm2 is not None and not 0 <= rm_rms_radm2 < np.inf:
         raise InputError(f"--rm-rms {rm_rms_radm2:g} is refused: give the screen's rms in rad/m2, 0 or more.")
-    make_output(output)
+    make_output(output, prefix, "extended_injection")
     with reopened(settings) as plan, prepared(settings):
         rms = plan.setups[0].band.resolution_radm2 / 3 if rm_rms_radm2 is None else rm_rms_radm2
         rows = list(_patches(plan, Maps(out_dir, prefix), count, rms))
@@ -137,7 +138,8 @@ def run_extended_injection(out_dir: Path, prefix: str, count: int, rm_rms_radm2:
         )
     table = Table(rows)
     report, curves = extended_report(table, _PATCH_BEAMS, rms)
-    table.write(output / f"{prefix}extended_injection.fits", overwrite=True)
-    (output / f"{prefix}extended_injection.md").write_text(report, encoding="utf-8")
-    draw_extended_injection(Gallery(output, prefix), curves)
+    with writing_into(output, f"--output {output}") as drafts:
+        table.write(drafts / f"{prefix}extended_injection.fits")
+        (drafts / f"{prefix}extended_injection.md").write_text(report, encoding="utf-8")
+        draw_extended_injection(Gallery(drafts, prefix), curves)
     return f"{report}\nThe table of patches, this report and a figure are in {output}."

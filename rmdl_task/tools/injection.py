@@ -26,6 +26,7 @@ from ..outputs.maps import Maps
 from ..parset.options import Settings
 from .finished import finished_settings, reopened
 from .injection_report import injection_report
+from .own_files import check_replaceable, writing_into
 
 DEFAULT_SOURCES = 6000
 SNR_RANGE = (3.0, 150.0)
@@ -103,7 +104,10 @@ def injection_settings(out_dir: Path, prefix: str) -> Settings:
     return settings
 
 
-def make_output(output: Path) -> None:
+def make_output(output: Path, prefix: str, name: str) -> None:
+    """Makes the folder, and refuses now, before the long work, if the results would replace someone else's files."""
+    names = (f"{name}.fits", f"{name}.md", f"fig_{name}.png", f"fig_{name}.pdf")
+    check_replaceable((output / f"{prefix}{own}" for own in names), f"--output {output}")
     try:
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -115,7 +119,7 @@ def run_injection(out_dir: Path, prefix: str, count: int, output: Path) -> str:
     settings = replace(injection_settings(out_dir, prefix), stages=_COMPARED_STAGES)
     if not _MIN_COUNT <= count <= 1_000_000:
         raise InputError(f"--count {count} is refused: give from {_MIN_COUNT} to 1000000 sources.")
-    make_output(output)
+    make_output(output, prefix, "injection")
     with reopened(settings) as plan:
         empty, empty_count, false_count = _empty_pixels(
             plan, Maps(out_dir, prefix), count, np.random.default_rng(settings.seed)
@@ -125,7 +129,8 @@ def run_injection(out_dir: Path, prefix: str, count: int, output: Path) -> str:
     table = Table(truth | {name: found[name] for name in _KEPT} | {"rmclean_fwhm": FWHM_PER_SIGMA * found["mom2CCFDF"]})
 
     report, curves = injection_report(table, setup.band.resolution_radm2, empty_count, false_count)
-    table.write(output / f"{prefix}injection.fits", overwrite=True)
-    (output / f"{prefix}injection.md").write_text(report, encoding="utf-8")
-    draw_injection(Gallery(output, prefix), table, curves)
+    with writing_into(output, f"--output {output}") as drafts:
+        table.write(drafts / f"{prefix}injection.fits")
+        (drafts / f"{prefix}injection.md").write_text(report, encoding="utf-8")
+        draw_injection(Gallery(drafts, prefix), table, curves)
     return f"{report}\nThe table of sources, this report and a figure are in {output}."

@@ -11,6 +11,7 @@ from ..outputs.figures.saving import save_for_print
 from ..outputs.maps import Maps
 from ..outputs.products import PRODUCTS
 from ..outputs.vectors import has_angles
+from .own_files import writing_into
 
 
 def _opened(out_dir: Path, prefix: str, name: str, box: list[int] | None) -> Maps:
@@ -57,8 +58,6 @@ def draw_map(
         raise InputError(f"{name} is blank{' within --box' * bool(box)}, so there is nothing to draw.")
     with quietly():
         figure = atlas.panel(layer, None, contours, vectors)
-        try:
-            save_for_print(figure, output)
-        except (OSError, ValueError) as error:
-            raise InputError(f"--output {output} cannot be written: {error}.") from error
+        with writing_into(output.parent, f"--output {output}") as drafts:
+            save_for_print(figure, drafts / output.name)
         return atlas.notes(contours, vectors)
