@@ -1,5 +1,6 @@
 """Our RM-Tools stages against RM-Tools' own commands, and past its traps."""
 
+import ast
 import gc
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from fields import BAND, RM, SIGMA, X, Y, edit, point_source, run, write
 from RMutils import util_RM
 from signals import angle_offset, component, observed
 
+import rmdl_task
 from rmdl_task.analysis.rm_tools import transform
 from rmdl_task.analysis.rm_tools.complexity import sigma_add
 from rmdl_task.analysis.rm_tools.hogbom import Loop
@@ -222,3 +224,47 @@ def test_an_rm_beyond_the_range_and_unfinished_cleaning_are_flagged():
     products = run(**keys, stages="rmclean")
     assert (products["flags"][Y, X : X + 2] & 3).tolist() == [Flag.NO_DATA | Flag.FEW_CHANNELS, Flag.FEW_CHANNELS]
     assert np.isnan(products["FDF_maxPI"][Y, X])
+
+
+def rm_of_the_1d_commands(columns, **options):
+    """The RM and its error that rmsynth1d and rmclean1d give; and the model of Stokes I that they divide by."""
+    from RMtools_1D.do_RMclean_1D import run_rmclean
+    from RMtools_1D.do_RMsynth_1D import run_rmsynth
+
+    found, arrays = run_rmsynth(columns, phiMax_radm2=300, dPhi_radm2=1, weightType="variance", nBits=64, **options)
+    cleaned, _ = run_rmclean(found, arrays, -3, nBits=64)
+    model = np.polyval(np.array(found["polyCoeffs"].split(","), float)[:-1], np.log10(columns[0] / found["poly_reffreq"]))
+    return cleaned["phiPeakPIfit_rm2"], cleaned["dPhiPeakPIfit_rm2"], (columns[0] / found["poly_reffreq"]) ** model
+
+
+def test_rmsynth1d_gives_our_rm_only_without_its_division_by_stokes_i():
+    total, sigma = (BAND.freq_hz / 1e9) ** -2, np.full(len(BAND), 1e-3)
+    seen = 0.05 * total * (component(BAND, 40, 0.5) + 0.4 * component(BAND, 75, 1.2))[:, 0]
+    columns = [BAND.freq_hz, total, seen.real, seen.imag, sigma, sigma, sigma]
+
+    def ours(*values):
+        np.savetxt("a.txt", np.transpose(values))
+        return run(spectra="a.txt", stages="rmclean", phi_step=1)["spectra"]["phiPeakPIfit_rm2"][0]
+
+    undivided, error, _ = rm_of_the_1d_commands(columns, noStokesI=True)
+    divided, _, model = rm_of_the_1d_commands(columns, polyOrd=2)
+    assert abs(divided - undivided) > 2 * error
+    assert ours(*columns) == pytest.approx(undivided, abs=0.1 * error)
+    fractions = (values / model for values in (seen.real, seen.imag, sigma, sigma))
+    assert ours(BAND.freq_hz, *fractions) == pytest.approx(divided, abs=0.1 * error)
+
+
+@pytest.mark.parametrize("name", ["m7", "m12"])
+def test_the_rm_of_rm_tools_internal_models_is_the_edge_of_ours(name):
+    import RMtools_1D
+
+    # The file's priors need bilby, so only its function is taken.
+    source = ast.parse((Path(RMtools_1D.__file__).parent / "models_ns" / f"{name}.py").read_text().partition("\npriors")[0])
+    source.body, scope = [node for node in source.body if isinstance(node, ast.FunctionDef)], {"np": np}
+    exec(compile(source, name, "exec"), scope)
+    theirs = {"fracPol": 0.3, "psi0_deg": 20, "deltaRM_radm2": 30, "sigmaRM_radm2": 8, "sigmaRM_radm2_FG": 4}
+    seen = scope["model"](theirs | {"RM_radm2": 10, "RM_screen": 10}, BAND.lambda_sq_m2)
+    keys = {"stages": "qufit", "qufit_models": name, "phi_max": 200, "width_hz": 1e3 + 0 * BAND.freq_hz}
+    (row,) = rmdl_task.analyse(BAND.freq_hz, seen.real, seen.imag, 1e-4, 1 + 0 * seen.real, **keys)["qufit"]
+    assert row["rm_1"] - row["delta_1"] / 2 == pytest.approx(10, abs=1)
+    assert row["delta_1"] == pytest.approx(30, abs=2)

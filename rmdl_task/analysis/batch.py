@@ -31,6 +31,7 @@ class Batch:
     # by which the ionosphere has multiplied Q + iU, (channel, spectrum).
     leakage: np.ndarray | None = None
     ionosphere: np.ndarray | None = None
+    leaked_i: np.ndarray | None = None  # with `leakage`: Stokes I, with its gaps bridged
     # (spectrum), for those that came with their own channels and only share a band to be analysed together.
     own_lambda0_sq_m2: np.ndarray | None = None
 

@@ -47,10 +47,20 @@ class LeakageCorrection(Correction):
     def before(self, batch: Batch) -> Batch:
         if (share := batch.leakage) is None:
             return batch
-        total, sigma_i = (np.float32(np.nan) if values is None else values for values in (batch.i, batch.sigma_i))
+        total, sigma_i = (
+            np.float32(np.nan) if values is None else values for values in (batch.leaked_i, batch.sigma_i)
+        )
+        sigma_i = np.where(np.isnan(sigma_i), batch.sigma, sigma_i)
         # Q and U have one rms, so each gets half of the added variance.
         sigma = np.hypot(batch.sigma, np.abs(share) * sigma_i * np.float32(0.5**0.5))
-        return replace(batch, q=batch.q - share.real * total, u=batch.u - share.imag * total, sigma=sigma, leakage=None)
+        return replace(
+            batch,
+            q=batch.q - share.real * total,
+            u=batch.u - share.imag * total,
+            sigma=sigma,
+            leakage=None,
+            leaked_i=None,
+        )
 
 
 class IonosphereCorrection(Correction):

@@ -11,9 +11,9 @@ import numpy as np
 from ..analysis.setup import Setup, resolve
 from ..errors import InputError
 from ..faraday.band import Band
+from ..inputs.cubes.source import CubeSource
 from ..inputs.foreground import open_foreground
-from ..inputs.ionosphere import mean_rm_radm2, open_ionosphere
-from ..inputs.source import HeldSource, Source, Tile
+from ..inputs.source import KnownLeakage, Source, Tile
 from ..networks.cnn.paper import ClassifierTraining
 from ..networks.device import choose_device
 from ..networks.store import ModelStore
@@ -35,6 +35,7 @@ _SLOW_STAGE_TILE = {"cpu": 2**15, "cuda": 2**18}  # spectra, which take RMCLEAN 
 # Spectra. RMCLEAN takes a millisecond for each, so the first are worth a worker. Under the second, fits are slower.
 _RMCLEAN_TILE = (2**11, 2**13)
 _QUFIT_TILE_FITS = 2**12  # of one component, which take a few seconds; a sum costs the square of its terms
+_LEAKAGE_MARGIN = 2.0  # a choice: an estimate of leakage is a typical value, and the limit must hold most sources'
 _VOXEL_BYTES, _PRODUCT_COPIES = 64, 5  # at the peak of reading and detection, and of writing
 
 
@@ -101,6 +102,12 @@ def _model_store(settings: Settings, setup: Setup) -> ModelStore:
     )
 
 
+def _with_leakage(setup: Setup, known: KnownLeakage, settings: Settings) -> Setup:
+    """A table's estimate can raise the default `leakage_limit`, but neither lower it nor overrule the key."""
+    estimated = min(1.0, _LEAKAGE_MARGIN * known.share) if settings.leakage_limit is None else 0.0
+    return replace(setup, instrumental_rm_radm2=known.rm_radm2, leakage_limit=max(setup.leakage_limit, estimated))
+
+
 def make_plan(settings: Settings, source: Source, scratch: Path, extras: tuple[str, ...] = ()) -> Plan:
     """Everything but the models, which may take long to train: see `with_models`.
 
@@ -116,9 +123,7 @@ def make_plan(settings: Settings, source: Source, scratch: Path, extras: tuple[s
     # Half of each worker's share is for its tile, and half for the fit.
     half_bytes = int(size_bytes(settings.memory_limit) / (1 if settings.scheduler else jobs_at_once(settings)) / 2)
     setups = [replace(resolve(settings, band), extras=extras, batch_bytes=half_bytes) for band in source.bands]
-    if settings.ionosphere is not None:
-        ionosphere = open_ionosphere(settings.ionosphere)
-        setups = [replace(setup, instrumental_rm_radm2=-mean_rm_radm2(ionosphere, setup.band)) for setup in setups]
+    setups = [_with_leakage(setup, known, settings) for setup, known in zip(setups, source.leakage, strict=True)]
     stores = [_model_store(settings, setup) for setup in setups]
     if "paper" in stores[0].presets.values() and len({band.freq_hz.tobytes() for band in source.bands}) > 1:
         raise InputError(
@@ -133,8 +138,8 @@ def make_plan(settings: Settings, source: Source, scratch: Path, extras: tuple[s
 
     def size(band: Band, spectra: int) -> int:
         wanted = tile_size(settings, by_band[band], products, spectra)
-        # Spectra that are in memory travel with their tile.
-        return min(wanted, by_band[band].spectra_in_memory) if isinstance(source, HeldSource) else wanted
+        # Only a tile of cubes can be read in pieces.
+        return wanted if isinstance(source, CubeSource) else min(wanted, by_band[band].spectra_in_memory)
 
     tiles = source.tiles(size)
     if len(setups) == 1:

@@ -1,5 +1,6 @@
 """Arrays in memory as a source."""
 
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,7 +12,7 @@ from ..errors import InputError
 from ..faraday.band import MIN_CHANNELS, Band
 from ..faraday.noise.correlation import with_correlation
 from ..parset.options import Settings
-from .calibration import open_calibration
+from .calibration import Losses, open_calibration
 from .frequencies import check_frequencies
 from .source import HeldSource
 
@@ -54,6 +55,8 @@ def calibrated_arrays(source: HeldSource, settings: Settings) -> HeldSource:
     with TemporaryDirectory() as scratch:
         calibration = open_calibration(settings, Path(scratch))
     calibration.check(band, None, 1, source.has_stokes_i)
-    batch = calibration.apply(batch, band, None)
+    batch = calibration.apply(batch, band, None, losses := Losses())
+    losses.report()
     total = {} if batch.i is None or batch.sigma_i is None else {"i": batch.i, "i_noise": batch.sigma_i}
-    return open_arrays(band.freq_hz, band.width_hz, {"q": batch.q, "u": batch.u, "noise": batch.sigma, **total})
+    source = open_arrays(band.freq_hz, band.width_hz, {"q": batch.q, "u": batch.u, "noise": batch.sigma, **total})
+    return replace(source, leakage=[calibration.known_leakage(band)])

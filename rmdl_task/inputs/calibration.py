@@ -1,7 +1,7 @@
 """The leakage and the ionosphere that the settings name, for any source."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +12,61 @@ from ..errors import InputError
 from ..faraday.band import Band
 from ..parset.options import Settings
 from .cubes.observation import Observation
-from .ionosphere import Ionosphere, open_ionosphere
+from .ionosphere import Ionosphere, log_unknown_rm, mean_rm_radm2, open_ionosphere
 from .leakage import Leakage, LeakageMap, Places, open_leakage
+from .source import KnownLeakage
 
 log = logging.getLogger(__name__)
+
+
+def _bridged(batch: Batch, band: Band) -> np.ndarray | None:
+    """Stokes I, interpolated linearly across blank channels that have Q and U and lie between valid ones.
+
+    Only its leaked share is used, so that is good enough to keep those channels.
+    """
+    if batch.i is None:
+        return None
+    blank = np.isnan(batch.i)
+    wanted = np.flatnonzero((blank & np.isfinite(batch.q + batch.u)).any(0) & ~blank.all(0))
+    total = batch.i.copy() if len(wanted) else batch.i
+    for place, valid in zip(wanted, ~blank.T[wanted], strict=True):
+        total[:, place] = np.interp(band.freq_hz, band.freq_hz[valid], total[valid, place], np.nan, np.nan)
+    return total
+
+
+@dataclass
+class Losses:
+    """Counts the values of Q and U that the corrections cannot keep, so that the log can tell of them once."""
+
+    valid: int = 0
+    without_i: int = 0
+    without_share: int = 0
+    depolarised_hz: set[float] = field(default_factory=set)
+
+    def add(self, batch: Batch, band: Band) -> None:
+        """Those of a batch that `Calibration.attach` has given."""
+        valid = np.isfinite(batch.q + batch.u + batch.sigma)
+        self.valid += int(valid.sum())
+        if batch.leakage is not None:
+            self.without_i += int((valid & (batch.leaked_i is None or np.isnan(batch.leaked_i))).sum())
+            self.without_share += int((valid & np.isnan(batch.leakage)).sum())
+        if batch.ionosphere is not None:
+            self.depolarised_hz |= set(band.freq_hz[(valid & np.isnan(batch.ionosphere)).any(1)].tolist())
+
+    def report(self) -> None:
+        for freq_hz in sorted(self.depolarised_hz):
+            log.info("Dropped the channel at %.7g MHz: depolarised by the ionosphere, or flagged there.", freq_hz / 1e6)
+        causes = {
+            "Stokes I is blank, in all channels or at an end of the band": self.without_i,
+            "leakage_q or leakage_u is blank, or does not reach": self.without_share,
+        }
+        for cause, count in causes.items():
+            if count:
+                log.warning(
+                    "Warning: the leakage is unknown at %.3g%% of the data, where Q and U are dropped: %s.",
+                    100 * count / self.valid,
+                    cause,
+                )
 
 
 @dataclass(frozen=True)
@@ -24,6 +75,7 @@ class Calibration:
 
     leakage: tuple[Leakage, Leakage] | None = None  # into Q and into U
     ionosphere: Ionosphere | None = None
+    earlier_rm_radm2: float = np.nan  # of the ionosphere, where another program has removed it and says what it was
 
     def __bool__(self) -> bool:
         return self.leakage is not None or self.ionosphere is not None
@@ -39,47 +91,53 @@ class Calibration:
         )
         return into_q + np.complex64(1j) * into_u
 
-    def typical_leakage(self, band: Band, places: Places | None, count: int) -> np.ndarray:
-        """(place): the modulus of `shares`, averaged over the channels."""
-        return np.ma.masked_invalid(np.abs(self.shares(band, places, count))).mean(0).filled(np.nan)
+    def removed_rm_radm2(self, band: Band) -> float:
+        """The mean RM of the ionosphere that this run or an earlier program removes; NaN if none, or not known."""
+        return mean_rm_radm2(self.ionosphere, band) if self.ionosphere else self.earlier_rm_radm2
 
-    def details(self, typical_leakage: np.ndarray | float) -> dict:
-        """What the tables say of it, under the names of `polspectra.DETAILS`."""
-        found: dict = {"leakage_removed": typical_leakage} if self.leakage else {}
-        return found | ({"ionosphere": self.ionosphere.method} if self.ionosphere else {})
+    def known_leakage(self, band: Band) -> KnownLeakage:
+        return KnownLeakage(-float(np.nan_to_num(self.removed_rm_radm2(band))))
+
+    def details(self, band: Band, places: Places | None, count: int) -> dict[str, np.ndarray]:
+        """What the tables say of it at `count` places, under the names of `polspectra.DETAILS`."""
+        found = {"ionosphere": np.full(count, self.ionosphere.method.encode())} if self.ionosphere else {}
+        if np.isfinite(removed := self.removed_rm_radm2(band)):
+            found["ionosphere_rm"] = np.full(count, removed)
+        if self.leakage:
+            sizes = np.ma.masked_invalid(np.abs(self.shares(band, places, count)))
+            found["leakage_removed"] = sizes.mean(0).filled(np.nan).astype(float)
+        return found
 
     def noise_gain(self, band: Band) -> np.ndarray:
         """(channel): the factor by which removing the ionosphere raises the noise; NaN where it flags the channel."""
         return 1 / np.abs(self.ionosphere.theta(band)) if self.ionosphere else np.ones(len(band))
 
     def check(self, band: Band, places: Places | None, count: int, has_stokes_i: bool) -> None:
-        """Raises `InputError` unless it suits these data, and warns of the places that it leaves blank."""
+        """Raises `InputError` unless it suits these data."""
         if np.isnan(self.noise_gain(band)).all():
-            raise InputError("ionosphere has a Theta of 0 or blank in every channel. Run FRion again.")
+            raise InputError("ionosphere has a Theta of 0 or blank in every channel. Predict it again.")
         if self.leakage is None:
             return
         if not has_stokes_i:
             raise InputError("leakage_q and leakage_u are shares of Stokes I, but the data have none. Give Stokes I.")
-        uncovered = np.isnan(self.shares(band, places, count)).all(0).mean()
-        if uncovered == 1:
+        if np.isnan(self.shares(band, places, count)).all():
             raise InputError(
                 "leakage_q or leakage_u is blank at the data, or does not overlap them. Give this field's."
             )
-        if uncovered:
-            log.warning("Warning: the leakage is unknown at %.3g%% of the data, which stay blank.", 100 * uncovered)
 
     def attach(self, batch: Batch, band: Band, places: Places | None) -> Batch:
         """The batch with the values that its corrections need."""
         if self.leakage:
-            batch = replace(batch, leakage=self.shares(band, places, len(batch)))
+            batch = replace(batch, leakage=self.shares(band, places, len(batch)), leaked_i=_bridged(batch, band))
         if self.ionosphere:
             theta = self.ionosphere.theta(band).astype(np.complex64)
             batch = replace(batch, ionosphere=np.broadcast_to(theta[:, None], batch.q.shape))
         return batch
 
-    def apply(self, batch: Batch, band: Band, places: Places | None) -> Batch:
+    def apply(self, batch: Batch, band: Band, places: Places | None, losses: Losses) -> Batch:
         """The corrected batch, for a source whose band must follow from the corrected noise."""
-        return calibrated(self.attach(batch, band, places))
+        losses.add(attached := self.attach(batch, band, places), band)
+        return calibrated(attached)
 
 
 NO_CALIBRATION = Calibration()
@@ -107,4 +165,6 @@ def open_calibration(settings: Settings, scratch: Path, cubes: Observation | Non
             log.warning(
                 "Warning: the ionosphere is already removed, so the leakage must be that of the corrected cubes."
             )
-    return Calibration(leakage, ionosphere)
+        if np.isnan(cubes.ionosphere_rm_radm2) and not settings.sources and "I" in cubes.stacks:
+            log_unknown_rm()
+    return Calibration(leakage, ionosphere, cubes.ionosphere_rm_radm2 if cubes else np.nan)

@@ -1,5 +1,6 @@
 """The `ionosphere` key: the factor Theta by which the ionosphere has multiplied Q + iU in each channel."""
 
+import logging
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from .cubes.channels import SAME_CHANNEL
 from .frequencies import check_frequencies
 from .text import places_by_title, read_channel_rows, unit_factor
 
+log = logging.getLogger(__name__)
 _MAX_MODULUS = 1.02  # Theta is a mean of phase factors; FRion integrates it to 1%
 _MIN_MODULUS = 0.01  # below it that integral fails, and the channel is flagged
 _ROTATION = re.compile(r"(?i)faraday|rotation|(?<![a-z])(rm|fr)(?![a-z])")
@@ -101,6 +103,18 @@ def method_in_history(line: str) -> str:
     """What the tables call the correction of which such a line tells."""
     named = (name for name in ("FRion", "RMextract", "ionFR", "spinifex") if name.lower() in line.lower())
     return next(named, "Corrected" if line else "Unknown")
+
+
+def names_a_method(entry: str) -> bool:
+    """Whether an entry in a table's column `ionosphere` says that it was removed."""
+    return entry.lower() not in ("unknown", "none", "no", "uncorrected")
+
+
+def log_unknown_rm() -> None:
+    log.warning(
+        "Warning: the ionosphere is already removed, but the input does not say what RM that was. Leakage then lies at "
+        "minus that RM, where it is not looked for. Give the data as they were, with ionosphere; or set leakage_window."
+    )
 
 
 def mean_rm_radm2(ionosphere: Ionosphere, band: Band) -> float:

@@ -142,8 +142,11 @@ def open_leakage(
     stack = _stack(images, stokes, label, cubes.freq_hz[np.argsort(cubes.number)] if cubes and freq_file else None)
     grid = SkyGrid.of(images[0])
     _check_size(stack, grid, label)
-    if cubes and cubes.grid.has_pixels_of(grid):
+    if cubes and cubes.grid.matches(grid):
         return LeakageMap(label, stack, cubes.grid, None)
     if not grid.on_sky or (cubes and not cubes.grid.on_sky):
-        raise InputError(f"{label} cannot be matched to the data without a sky WCS in both. Add one, or give a number.")
+        raise InputError(
+            f"{label} cannot be matched to the data without a sky WCS in both. A model of the beam must first be put "
+            "on the sky. If the map has the pixels of the cubes, copy their WCS into its header."
+        )
     return LeakageMap(label, stack, grid, cubes.grid if cubes else None)

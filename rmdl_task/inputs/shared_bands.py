@@ -1,15 +1,16 @@
 """Gathering spectra into batches: those that differ only in which channels they have lost share a band."""
 
-from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from ..analysis.batch import Batch
-from ..faraday.band import MIN_CHANNELS, Band
+from ..faraday.band import SPREADS_PER_RESOLUTION, Band
 from ..faraday.noise.correlation import with_correlation
 from .quick_median import quick_median
+from .ionosphere import log_unknown_rm, names_a_method
+from .source import KnownLeakage
 from .spectrum import Spectrum
+from .spectrum_file import SpectrumFile, StoredBatch, nearest_channels
 
 _SAME_CENTRE = 1e-3  # of a channel's width: 0.2 degrees of phase where the channel loses half the signal
 _SAME_WIDTH = 0.03  # of the median channel; single widths are only inferred, and differ beside a gap
@@ -17,6 +18,10 @@ _RECENT_GRIDS = 32  # tried for each spectrum, which keeps the time linear where
 # The networks and the fit's priors work in units of the shared resolution, so a spectrum joins only those whose own
 # is within this factor, and whose reference wavelength is within this share of the spread of lambda^2.
 _RESOLUTION_FACTOR, _REFERENCE_SHARE = 1.25, 0.5
+# A band also has one depth of leakage and one estimate of it. These are the steps in which its spectra may differ: in
+# resolutions, half of what the fit allows a bright term; and as a factor, for estimates above the least that matters.
+_LEAKAGE_DEPTH_STEP, _LEAKAGE_FACTOR, _LEAST_LEAKAGE = 0.05, 1.5, 0.005
+_SAMPLE_VOXELS = 240_000  # on which the channels' correlation is measured
 
 
 @dataclass
@@ -25,14 +30,10 @@ class _Grid:
 
     freq_hz: np.ndarray
     width_hz: np.ndarray
-    rows: list[int] = field(default_factory=list)
-
-    def nearest(self, freq_hz: np.ndarray) -> np.ndarray:
-        return np.searchsorted((self.freq_hz[1:] + self.freq_hz[:-1]) / 2, freq_hz)
 
     def admit(self, spectrum: Spectrum) -> bool:
         """Grows to hold the spectrum, if half its channels are the grid's and the others fall in gaps."""
-        nearest = self.nearest(spectrum.freq_hz)
+        nearest = nearest_channels(self.freq_hz, spectrum.freq_hz)
         width_hz = self.width_hz[nearest]
         apart = np.abs(spectrum.freq_hz - self.freq_hz[nearest]) / np.minimum(width_hz, spectrum.width_hz)
         shared = apart < _SAME_CENTRE
@@ -47,58 +48,78 @@ class _Grid:
         return True
 
 
-def _grids(spectra: list[Spectrum]) -> list[_Grid]:
+def _grids(spectra: SpectrumFile, rows: np.ndarray) -> tuple[list[_Grid], np.ndarray]:
+    """The grids that these rows need, and the number of each row's."""
     grids: list[_Grid] = []
-    for row in sorted(range(len(spectra)), key=lambda row: -len(spectra[row])):
-        if len(spectrum := spectra[row]) < MIN_CHANNELS:
-            break
-        grid = next((grid for grid in grids[-_RECENT_GRIDS:] if grid.admit(spectrum)), None)
-        if grid is None:
-            grids.append(grid := _Grid(spectrum.freq_hz, spectrum.width_hz))
-        grid.rows.append(row)
-    return grids
+    numbers, order = np.empty(len(rows), int), np.argsort(-spectra.entries["channels"][rows], kind="stable")
+    for place, spectrum in zip(order, spectra.each(rows[order]), strict=True):
+        recent = range(max(0, len(grids) - _RECENT_GRIDS), len(grids))
+        numbers[place] = next((number for number in recent if grids[number].admit(spectrum)), len(grids))
+        if numbers[place] == len(grids):
+            grids.append(_Grid(spectrum.freq_hz, spectrum.width_hz))
+    return grids, numbers
 
 
-def _alike(spectra: list[Spectrum], rows: list[int]) -> list[list[int]]:
-    """The rows, split by how far their own resolution and reference wavelength are from the usual ones."""
-    mean, spread = np.array([spectra[row].lambda_sq_moments_m2 for row in rows]).T
+def _groups(keys: np.ndarray) -> list[np.ndarray]:
+    """The places that have the same column of `keys` (key, place), in the order of their first places."""
+    _, first, inverse, counts = np.unique(keys, True, True, True, axis=1)
+    groups = np.split(np.argsort(inverse.ravel(), kind="stable"), np.cumsum(counts)[:-1])
+    return [groups[number] for number in np.argsort(first)]
+
+
+def _alike(entries: np.ndarray, depth_radm2: np.ndarray, share: np.ndarray) -> list[np.ndarray]:
+    """The places of spectra that are alike in their resolution, reference wavelength and leakage.
+
+    Spectra with and without Stokes I get different flags, so they are not alike either.
+    """
+    mean, spread = entries["mean_m2"], entries["spread_m2"]
     coarseness = np.round(np.log(spread / np.median(spread)) / np.log(_RESOLUTION_FACTOR))
     shift = np.round((mean - np.median(mean)) / (_REFERENCE_SHARE * np.median(spread) * _RESOLUTION_FACTOR**coarseness))
-    groups = defaultdict(list)
-    for row, *key in sorted(zip(rows, coarseness, shift, strict=True)):
-        groups[tuple(key)].append(row)
-    return list(groups.values())
-
-
-def _batch(spectra: list[Spectrum], rows: list[int], grid: _Grid) -> tuple[Band, Batch]:
-    """Spectra with too few channels stay blank."""
-    values, lambda0_sq_m2 = np.full((len(rows), 5, len(grid.freq_hz)), np.nan, np.float32), np.full(len(rows), np.nan)
-    for place, spectrum in enumerate(spectra[row] for row in rows):
-        if len(spectrum) >= MIN_CHANNELS:
-            values[place][:, grid.nearest(spectrum.freq_hz)] = spectrum.values
-            lambda0_sq_m2[place] = spectrum.lambda_sq_moments_m2[0]
-    inverse_variance = np.nan_to_num(values[np.isfinite(lambda0_sq_m2), 2].astype(float) ** -2)
-    inverse_variance = (inverse_variance / inverse_variance.sum(1, keepdims=True)).sum(0)
-    used = inverse_variance > 0
-    band = Band.of(grid.freq_hz[used], grid.width_hz[used], inverse_variance[used] ** -0.5)
-    q, u, sigma, i, sigma_i = np.ascontiguousarray(values[..., used].transpose(1, 2, 0))
-    total = {"i": i, "sigma_i": sigma_i} if np.isfinite(i).any() else {}
-    return with_correlation(band, q + 1j * u, sigma), Batch(
-        np.array(rows), q, u, sigma, own_lambda0_sq_m2=lambda0_sq_m2, **total
+    depth = np.round(
+        (depth_radm2 - np.median(depth_radm2)) * np.median(spread) / SPREADS_PER_RESOLUTION / _LEAKAGE_DEPTH_STEP
     )
+    level = np.ceil(np.log(np.maximum(share / _LEAST_LEAKAGE, 1)) / np.log(_LEAKAGE_FACTOR))
+    return _groups(np.array([coarseness, shift, depth, level, entries["has_i"]], np.int32))
 
 
-def share_bands(spectra: list[Spectrum]) -> tuple[list[Band], list[Batch]]:
-    """Bands, and a batch on each, whose rows are places in `spectra`. At least one spectrum must be usable."""
-    groups = [(rows, grid) for grid in _grids(spectra) for rows in _alike(spectra, grid.rows)]
-    # Spectra with and without Stokes I get different flags, so they do not share a batch.
-    has_i = [bool(np.isfinite(spectrum.values[3]).any()) for spectrum in spectra]
-    groups = [
-        (same, grid)
-        for rows, grid in groups
-        for kind in (True, False)
-        if (same := [row for row in rows if has_i[row] == kind])
-    ]
-    groups[0][0].extend(row for row, spectrum in enumerate(spectra) if len(spectrum) < MIN_CHANNELS)
-    bands, batches = zip(*(_batch(spectra, rows, grid) for rows, grid in groups), strict=True)
-    return list(bands), list(batches)
+def sample_of(rows: np.ndarray, band: Band) -> np.ndarray:
+    """Evenly spaced ones, few enough to be held with all the channels of `band`."""
+    return rows[:: max(1, len(rows) * len(band) // _SAMPLE_VOXELS)]
+
+
+def _batch(spectra: SpectrumFile, rows: np.ndarray, blank_rows: np.ndarray, grid: _Grid) -> tuple[Band, StoredBatch]:
+    inverse_variance = np.zeros(len(grid.freq_hz))
+    for spectrum in spectra.each(rows):
+        own = spectrum.values[2].astype(float) ** -2
+        inverse_variance[nearest_channels(grid.freq_hz, spectrum.freq_hz)] += own / own.sum()
+    used, every = inverse_variance > 0, np.r_[rows, blank_rows]
+    band = Band.of(grid.freq_hz[used], grid.width_hz[used], inverse_variance[used] ** -0.5)
+    batch = StoredBatch(spectra.path, every, spectra.entries[every], band.freq_hz, spectra.entries["has_i"][rows[0]])
+    some = batch.take(sample_of(np.arange(len(rows)), band))
+    return with_correlation(band, some.q + 1j * some.u, some.sigma), batch
+
+
+def share_bands(
+    spectra: SpectrumFile, details: dict[str, np.ndarray]
+) -> tuple[list[Band], list[StoredBatch], list[KnownLeakage]]:
+    """Bands, each with its batch and leakage. At least one spectrum must be usable; the others join the first band.
+
+    `details` are those of `TableSource`, which may give each row's leakage and the ionospheric RM that it has lost.
+    """
+    usable, blank = np.flatnonzero(spectra.usable), np.flatnonzero(~spectra.usable)
+    removed, share = (details.get(name, np.full(len(spectra), np.nan)) for name in ("ionosphere_rm", "leakage"))
+    if "ionosphere" in details:
+        unknown = set(details["ionosphere"][usable[np.isnan(removed[usable])]].tolist())
+        if any(names_a_method(method.decode()) for method in unknown):
+            log_unknown_rm()
+    depth_radm2, share = -np.nan_to_num(removed), np.nan_to_num(share)
+    grids, numbers = _grids(spectra, usable)
+    bands, batches, leakage = [], [], []
+    for on_grid in _groups(numbers[None]):
+        rows = usable[on_grid]
+        for own in (rows[places] for places in _alike(spectra.entries[rows], depth_radm2[rows], share[rows])):
+            band, batch = _batch(spectra, own, blank[:0] if bands else blank, grids[numbers[on_grid[0]]])
+            bands.append(band)
+            batches.append(batch)
+            leakage.append(KnownLeakage(float(np.median(depth_radm2[own])), float(share[own].max())))
+    return bands, batches, leakage

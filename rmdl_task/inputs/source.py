@@ -16,6 +16,14 @@ from .foreground import Foreground
 TileSize = Callable[[Band, int], int]
 
 
+@dataclass(frozen=True)
+class KnownLeakage:
+    """What the input itself says of the leakage of Stokes I in one band."""
+
+    rm_radm2: float = 0.0  # where it lies: at minus the ionosphere's RM, once that is removed
+    share: float = 0.0  # of Stokes I, as a table estimates it; 0 without an estimate
+
+
 class Tile(Protocol):
     """A part of a source on one band. It travels to a worker, which reads it."""
 
@@ -39,6 +47,10 @@ class Tile(Protocol):
 class Source(Protocol):
     @property
     def bands(self) -> Sequence[Band]: ...
+
+    @property
+    def leakage(self) -> Sequence[KnownLeakage]:
+        """That of each band."""
 
     @property
     def has_stokes_i(self) -> bool: ...
@@ -77,11 +89,11 @@ class HeldTile:
 
 @dataclass(frozen=True, eq=False)
 class HeldSource:
-    """Spectra in memory: arrays, text files, the rows of a table, or an injection. `x` of a component is its row."""
+    """Spectra in memory: arrays, or an injection. `x` of a component is its row."""
 
     bands: list[Band]
     batches: list[Batch]  # one a band
-    positions: SkyCoord | None = None  # ICRS, one a row
+    leakage: Sequence[KnownLeakage] = (KnownLeakage(),)
 
     @property
     def count(self) -> int:
@@ -93,22 +105,16 @@ class HeldSource:
 
     @property
     def on_sky(self) -> bool:
-        return self.positions is not None
-
-    @property
-    def position_deg(self) -> np.ndarray:
-        """(2, row): right ascension and declination, or NaN."""
-        where = self.positions
-        return np.full((2, self.count), np.nan) if where is None else np.stack([where.ra.deg, where.dec.deg])
+        return False
 
     def with_foreground(self, foreground: Foreground, scratch: Path) -> Self:
-        values = foreground.at(SkyCoord(*self.position_deg, unit="deg")).astype(np.float32)
+        values = foreground.at(SkyCoord(*np.full((2, self.count), np.nan), unit="deg")).astype(np.float32)
         return replace(self, batches=[replace(batch, foreground=values[:, batch.row]) for batch in self.batches])
 
     def tiles(self, size: TileSize) -> list[HeldTile]:
-        tiles, position_deg = [], self.position_deg
+        tiles = []
         for number, (band, batch) in enumerate(zip(self.bands, self.batches, strict=True)):
             step = size(band, len(batch))
             parts = [batch.take(slice(start, start + step)) for start in range(0, len(batch), step)]
-            tiles += [HeldTile(number, part, position_deg[:, part.row]) for part in parts]
+            tiles += [HeldTile(number, part, np.full((2, len(part)), np.nan)) for part in parts]
         return tiles

@@ -1,8 +1,7 @@
 """One spectrum with its own channels, from a text file or a row of a table."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -21,7 +20,6 @@ class Spectrum:
     freq_hz: np.ndarray
     width_hz: np.ndarray
     values: np.ndarray  # (5, channel): Q, U, their rms, and I and its rms, which may be NaN
-    details: dict[str, Any] = field(default_factory=dict)  # any of `polspectra.DETAILS`
 
     @classmethod
     def of(cls, name: str, columns: dict[str, np.ndarray], origin: str) -> "Spectrum":

@@ -1,7 +1,8 @@
 """The catalogues of sources and of their components, in the RMTable standard (Van Eck et al. 2023)."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,12 +12,13 @@ from rmtable import RMTable
 
 from ..analysis.corrections import in_rest_frame
 from ..analysis.results import COMPONENT_DTYPE
-from ..faraday.band import FWHM_PER_SIGMA, MIN_CHANNELS, Band
+from ..faraday.band import FWHM_PER_SIGMA, MIN_CHANNELS, SPEED_OF_LIGHT_M_S, Band
 from ..faraday.flags import FLAG_DTYPE, Flag
+from ..inputs.polspectra import DETAILS
 from ..inputs.quick_median import quick_median
 from ..version import VERSION
 from .file_sink import Delivery
-from .headers import ascii_text
+from .growing_table import growing_table
 from .products import EXTRA_PRODUCTS, PRODUCTS, unit_of
 
 Columns = dict[str, np.ndarray]
@@ -60,14 +62,15 @@ _ALWAYS = {
 }
 _SAME_FLUX = 0.2  # a mean over the band and a value at its reference frequency differ by less
 _LIMITS = {"polint_limit": "pol_int_limit", "fracpol_limit": "frac_pol_limit"}
+_FROM_POLSPECTRA = {"integration_time": "int_time", "interval": "obs_interval"}  # where the standards differ
 _BAND_COLUMNS = ("minfreq", "maxfreq", "channelwidth", "Nchan", "reffreq_pol", "reffreq_I", "rmsf_fwhm", "noise_chan")
 
 
 @dataclass(frozen=True, eq=False)
 class Entries:
-    """The sources of a catalogue. Arrays have a value for each."""
+    """The sources of a catalogue, or a block of them. Arrays have a value for each."""
 
-    names: list[str]
+    labels: np.ndarray  # their distinct names, in ASCII bytes
     positions: SkyCoord  # ICRS
     x: np.ndarray  # with `y`, as in the table of components
     y: np.ndarray
@@ -143,21 +146,50 @@ def _kind_columns(p_complex: np.ndarray, components: np.ndarray, source: np.ndar
     }
 
 
-def _source_columns(entries: Entries, products: dict[str, str], kinds: Columns) -> Columns:
+def _width_columns(fwhm: np.ndarray, fwhm_err: np.ndarray, thin: np.ndarray) -> Columns:
+    """The standard gives a thin model the width 0. That is no measurement, so it has no error."""
+    return {
+        "rm_width": np.where(thin, 0, fwhm / FWHM_PER_SIGMA),
+        "rm_width_err": np.where(thin, np.nan, fwhm_err / FWHM_PER_SIGMA),
+    }
+
+
+def _at_reference(columns: Columns) -> Columns:
+    """The angle, Q and U at `reffreq_pol`. They follow from the other columns only for one component of no width."""
+    turn_rad = columns["rm"].astype(float) * (SPEED_OF_LIGHT_M_S / columns["reffreq_pol"]) ** 2
+    simple = (columns["Ncomp"] == 1) & ~(columns["rm_width"] > 0)
+    angle_rad = np.where(simple, np.radians(columns["derot_polangle"]) + turn_rad, np.nan)
+    error = np.where(np.isfinite(angle_rad), columns["polint_err"], np.nan)
+    found = {
+        "polangle": np.degrees(angle_rad) % 180,
+        "polangle_err": np.degrees(error / (2 * columns["polint"])),
+        "stokesQ": columns["polint"] * np.cos(2 * angle_rad),
+        "stokesU": columns["polint"] * np.sin(2 * angle_rad),
+    }
+    found = {
+        name: values.astype(np.float32)
+        for name, values in (found | {"stokesQ_err": error, "stokesU_err": error}).items()
+    }
+    found["polangle"] %= 180
+    return found
+
+
+def _source_columns(
+    entries: Entries, products: dict[str, str], kinds: Columns, brightest_is_thin: np.ndarray
+) -> Columns:
     value, positions, galactic = entries.value, entries.positions, entries.positions.galactic
     columns = {
         **{"ra": positions.ra.deg, "dec": positions.dec.deg, "l": galactic.l.deg, "b": galactic.b.deg},
         **{column: value(product) for column, product in products.items()},
-        "cat_id": np.array([ascii_text(name) for name in entries.names], str),
-        "rm_width": value("unet_fwhm") / FWHM_PER_SIGMA,
-        "rm_width_err": value("unet_fwhm_err") / FWHM_PER_SIGMA,
+        "cat_id": entries.labels,
+        **_width_columns(value("unet_fwhm"), value("unet_fwhm_err"), brightest_is_thin),
         "flags": np.nan_to_num(value("flags"), nan=1).astype(FLAG_DTYPE),
         "pol_bias": "2012PASA...29..214G",
         "catalog_name": f"rmdl_task {VERSION}",
         **kinds,
-        **entries.columns,
+        **{_FROM_POLSPECTRA.get(name, name): values for name, values in entries.columns.items()},
     }
-    return {name: np.broadcast_to(values, len(entries.names)) for name, values in columns.items()}
+    return {name: np.broadcast_to(values, len(entries.labels)) for name, values in columns.items()}
 
 
 def _own_columns(components: np.ndarray, shared: Columns) -> Columns:
@@ -170,8 +202,7 @@ def _own_columns(components: np.ndarray, shared: Columns) -> Columns:
     fraction = own["polint"] / shared["stokesI"]
     return own | {
         "rank": components["rank"],
-        "rm_width": components["fwhm"] / FWHM_PER_SIGMA,
-        "rm_width_err": components["fwhm_err"] / FWHM_PER_SIGMA,
+        **_width_columns(components["fwhm"], components["fwhm_err"], components["thin"] == 1),
         "fracpol": fraction,
         "fracpol_err": np.hypot(own["polint_err"], fraction * shared["stokesI_err"]) / np.abs(shared["stokesI"]),
         "rm_residual": own["rm"] - shared["galactic_rm"],
@@ -186,11 +217,12 @@ def _table(columns: Columns, north_deg: np.ndarray, products: dict[str, str], fl
     # The standard has no negative Stokes I, which a bowl in an interferometer's image can give.
     for name in {"stokesI", "stokesI_err", "fracpol", "fracpol_err"} & set(columns):
         columns[name] = np.where(columns["stokesI"] > 0, columns[name], np.float32(np.nan))
-    table = RMTable(columns)
+    table = RMTable(columns | _at_reference(columns))
     table.add_missing_columns()
     for name in table.colnames:
         unit = table.standard_units.get(
-            name, (PRODUCTS | EXTRA_PRODUCTS)[products[name]].unit if name in products else ""
+            name,
+            (PRODUCTS | EXTRA_PRODUCTS)[products[name]].unit if name in products else DETAILS.get(name, ("", ""))[1],
         )
         # The standard's Jy means Jy/beam for a peak value. Data in another unit must not pass for it.
         unit = flux_unit if unit == "Jy" and not flux_unit.startswith("Jy") else unit_of(unit, flux_unit)
@@ -198,8 +230,8 @@ def _table(columns: Columns, north_deg: np.ndarray, products: dict[str, str], fl
     return fits.table_to_hdu(table)
 
 
-def write_catalogues(delivery: Delivery, entries: Entries, parts: Iterable[np.ndarray]) -> None:
-    """Writes catalogue.fits and catalogue_components.fits. `parts` are the pieces of the run's table of components."""
+def _tables(delivery: Delivery, entries: Entries, parts: Iterable[np.ndarray]) -> list[fits.BinTableHDU]:
+    """That of the sources, and that of their components."""
     from_unet = "unet" in delivery.settings.stages
     products = (_FROM_UNET if from_unet else _FROM_RMCLEAN) | _ALWAYS
     made = {product.name for product in delivery.products}
@@ -217,15 +249,35 @@ def write_catalogues(delivery: Delivery, entries: Entries, parts: Iterable[np.nd
     if not from_unet:
         kinds["rm_method"] = np.array("RM Synthesis - Pol. Int")
     kinds["only_leakage"] = _only_leakage(entries, source, all_source, from_unet)
-    by_source = _source_columns(entries, products, kinds)
+    thin = np.zeros(len(entries.labels), bool)
+    lit, first = np.unique(source, return_index=True)
+    thin[lit] = components["thin"][first] == 1
+    by_source = _source_columns(entries, products, kinds, thin)
     if not from_unet:
         source = np.flatnonzero(np.isfinite(by_source["rm"]))
     by_component = {name: values[source] for name, values in by_source.items()}
     by_component |= _own_columns(components, by_component) if from_unet else {"rank": np.ones(len(source), np.int16)}
     if "rm_residual_rest" in products:
         by_component |= in_rest_frame(by_component, delivery.settings.redshift, ("rm_residual",))
-    north_deg = np.broadcast_to(entries.north_deg, len(entries.names))
+    north_deg = np.broadcast_to(entries.north_deg, len(entries.labels))
     with warnings.catch_warnings(action="ignore"):
-        for name, columns, north in (("", by_source, north_deg), ("_components", by_component, north_deg[source])):
-            hdus = [fits.PrimaryHDU(header=delivery.history), _table(columns, north, products, entries.flux_unit)]
-            fits.HDUList(hdus).writeto(delivery.path(f"catalogue{name}.fits"))
+        pairs = (by_source, north_deg), (by_component, north_deg[source])
+        return [_table(columns, north, products, entries.flux_unit) for columns, north in pairs]
+
+
+@contextmanager
+def catalogues(delivery: Delivery) -> Iterator[Callable[[Entries, Iterable[np.ndarray]], None]]:
+    """Writes catalogue.fits and catalogue_components.fits.
+
+    Gives a function that adds a block of sources, with the pieces of the run's table of components that hold theirs.
+    """
+
+    def add(entries: Entries, parts: Iterable[np.ndarray]) -> None:
+        for add_rows, hdu in zip((add_sources, add_components), _tables(delivery, entries, parts), strict=True):
+            add_rows(hdu)
+
+    with (
+        growing_table(delivery.path("catalogue.fits"), delivery.history) as add_sources,
+        growing_table(delivery.path("catalogue_components.fits"), delivery.history) as add_components,
+    ):
+        yield add

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-import numpy as np
+from astropy.io import fits
 
 from ..analysis.results import Timings
 from ..inputs.cubes.field_noise import band_of
@@ -25,16 +25,21 @@ class ListSink(TableSink):
         return ["polspectra.fits", *super().file_names()]
 
     def bytes_needed(self) -> int:
-        return super().bytes_needed() + _CHANNEL_BYTES * self.source.count * len(self.source.listed.observation.number)
+        listed = self.source.listed
+        return super().bytes_needed() + _CHANNEL_BYTES * int(listed.wanted.sum()) * len(listed.observation.number)
 
-    def draw_row(self, gallery: "Gallery", number: int, row: int, values: dict[str, np.ndarray]) -> None:
+    def draw_row(self, gallery: "Gallery", number: int, row: int) -> None:
         from .figures.source import draw_source
 
         with gallery.attempt(figure := f"source_{number}"):
-            draw_source(gallery, figure, self.source, row, {name: own[row] for name, own in values.items()})
-        super().draw_row(gallery, number, row, values)
+            (values,) = fits.getdata(self.delivery.path("spectra.fits"))[row : row + 1]
+            draw_source(gallery, figure, self.source, row, dict(zip(values.array.names, values, strict=True)))
+        super().draw_row(gallery, number, row)
+
+    def row_of(self, typed: str) -> int:
+        return self.source.row_of(typed, self.source.listed.observation.grid)
 
     def finish(self, records: Records, seconds: Timings) -> Summary:
         band = band_of(self.source.listed.observation)
-        write_polspectra(self.delivery.path("polspectra.fits"), self.source, band, self.delivery.history)
+        write_polspectra(self.delivery.path("polspectra.fits"), self.source, self.labels, band, self.delivery.history)
         return super().finish(records, seconds)

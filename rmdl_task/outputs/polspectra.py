@@ -1,4 +1,4 @@
-"""Writing spectra in the PolSpectra standard (Van Eck et al. 2023)."""
+"""Writing spectra in the PolSpectra standard (Van Eck et al. 2023), a block of rows at a time."""
 
 from pathlib import Path
 
@@ -8,43 +8,73 @@ from astropy.io import fits
 from ..faraday.band import Band
 from ..inputs.polspectra import DETAILS
 from ..inputs.tables import TableSource
-from .headers import ascii_text
+from .growing_table import FITS_BLOCK_BYTES, primary_bytes
 
 # Each column's row of `Spectrum.values`.
 _STOKES = {"stokesI": 3, "stokesI_error": 4, "stokesQ": 0, "stokesQ_error": 2, "stokesU": 1, "stokesU_error": 2}
 _BEAM = ("beam_maj", "beam_min", "beam_pa")  # the standard allows one a channel, so they are arrays
+_ROWS_AT_ONCE = 10_000
 
 
-def _arrays(name: str, rows: np.ndarray, unit: str) -> fits.Column:
-    """Of variable length, as the standard has them."""
-    return fits.Column(name, "QE()" if rows.dtype == np.float32 else "QD()", unit, array=list(rows))
-
-
-def _scalars(name: str, values: np.ndarray, unit: str = "") -> fits.Column:
-    kind = {"U": f"{max(1, values.itemsize // 4)}A", "i": "K", "f": "D"}[values.dtype.kind]
-    return fits.Column(name, kind, unit, array=values)
-
-
-def write_polspectra(path: Path, source: TableSource, band: Band, primary: fits.Header) -> None:
-    """Every row gets all the channels of `band`, with NaN in those that it has lost. The source must be on the sky."""
-    count, where = source.count, source.sky
-    values = np.full((5, count, len(band)), np.nan, np.float32)
-    for row, spectrum in enumerate(source.spectra):
-        values[:, row, np.searchsorted(band.freq_hz, spectrum.freq_hz)] = spectrum.values
+def _scalars(source: TableSource, labels: np.ndarray, rows: slice, channels: np.ndarray) -> dict[str, np.ndarray]:
+    where = source.sky(rows)
     angles = {"ra": where.ra, "dec": where.dec, "l": where.galactic.l, "b": where.galactic.b}
-    columns = [
-        _scalars("source_number", np.arange(count)),
-        _scalars("cat_id", np.array(list(map(ascii_text, source.names)))),
-        *(_scalars(name, angle.deg, "deg") for name, angle in angles.items()),
-        _arrays("freq", np.tile(band.freq_hz, (count, 1)), "Hz"),
-        *(_arrays(name, values[place], source.unit) for name, place in _STOKES.items()),
-        _arrays(
-            "channel_width", np.tile(band.width_hz if np.ptp(band.width_hz) else band.width_hz[0], (count, 1)), "Hz"
-        ),
-        _scalars("Nchan", np.full(count, len(band))),
-        *(
-            _arrays(name, own[:, None], "deg") if name in _BEAM else _scalars(name, own, DETAILS[name][1])
-            for name, own in source.details.items()
-        ),
-    ]
-    fits.HDUList([fits.PrimaryHDU(header=primary), fits.BinTableHDU.from_columns(columns)]).writeto(path)
+    return {
+        "source_number": np.arange(rows.start, rows.start + len(where)),
+        "cat_id": labels[rows],
+        **{name: angle.deg for name, angle in angles.items()},
+        "Nchan": channels[rows],
+        **{name: own[rows] for name, own in source.details.items() if name not in _BEAM},
+    }
+
+
+def write_polspectra(path: Path, source: TableSource, labels: np.ndarray, band: Band, primary: fits.Header) -> None:
+    """A row gets all the channels of `band`, with NaN in those that it has lost; or none, if it has lost them all.
+
+    The source must be on the sky, and `labels` are its names in ASCII. The standard's arrays are of variable length:
+    the table holds the length of each, and where it starts in the heap that follows. astropy would hold them all.
+    """
+    widths_hz = band.width_hz if np.ptp(band.width_hz) else band.width_hz[:1]
+    heap_row = np.zeros(
+        (),
+        [(name, ">f8", (1,)) for name in _BEAM]
+        + [("channel_width", ">f8", widths_hz.shape), ("freq", ">f8", len(band))]
+        + [(name, ">f4", len(band)) for name in _STOKES],
+    )
+    heap_row["freq"], heap_row["channel_width"], fields = band.freq_hz, widths_hz, heap_row.dtype.fields or {}
+    has_data = source.spectra.entries["channels"] > 0
+    sizes = np.where(has_data, heap_row.nbytes, fields["channel_width"][1])  # a row without data has only its beam
+    starts, channels = np.cumsum(sizes) - sizes, len(band) * has_data
+
+    units = dict.fromkeys(("ra", "dec", "l", "b"), "deg") | dict.fromkeys(_STOKES, source.unit)
+    units |= {"freq": "Hz", "channel_width": "Hz"} | {name: unit for name, (_, unit) in DETAILS.items()}
+    kinds = {
+        name: values.dtype.newbyteorder(">") for name, values in _scalars(source, labels, slice(0, 1), channels).items()
+    }
+    dtype = np.dtype([*kinds.items(), *((name, ">i8", 2) for name in fields)])
+    header = fits.BinTableHDU(np.zeros(0, dtype)).header
+    header.update(NAXIS2=source.count, PCOUNT=int(sizes.sum()))
+    for number, name in enumerate(dtype.names or (), 1):
+        if name in fields:
+            header[f"TFORM{number}"] = f"Q{'E' if name in _STOKES else 'D'}({heap_row[name].size})"
+        if units.get(name):
+            header[f"TUNIT{number}"] = units[name]
+
+    with path.open("wb") as file:
+        file.write(primary_bytes(primary) + header.tostring().encode("ascii"))
+        for rows in (slice(start, start + _ROWS_AT_ONCE) for start in range(0, source.count, _ROWS_AT_ONCE)):
+            table = np.zeros(len(starts[rows]), dtype)
+            for name, values in _scalars(source, labels, rows, channels).items():
+                table[name] = values
+            for name, (_, offset, *_) in fields.items():
+                present = has_data[rows] | (name in _BEAM)
+                table[name] = present[:, None] * np.c_[np.full(len(table), heap_row[name].size), starts[rows] + offset]
+            file.write(table.tobytes())
+        for row, spectrum in enumerate(source.spectra.each(slice(None))):
+            for name in _BEAM:
+                heap_row[name] = source.details[name][row]
+            for name, place in _STOKES.items() if len(spectrum) else ():
+                heap_row[name] = np.nan
+                heap_row[name][np.searchsorted(band.freq_hz, spectrum.freq_hz)] = spectrum.values[place]
+            file.write(heap_row.tobytes()[: sizes[row]])
+        file.write(bytes(-file.tell() % FITS_BLOCK_BYTES))

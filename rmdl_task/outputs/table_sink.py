@@ -1,22 +1,25 @@
 """The sink of a run on spectra: tables take the place of maps and cubes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from astropy.io import fits
-from astropy.table import Column, Table
+from astropy.table import Table
 
 from ..analysis.limits import LIMITS
 from ..analysis.results import Results, Timings
-from ..faraday.band import MIN_CHANNELS, SPREADS_PER_RESOLUTION
+from ..faraday.band import SPREADS_PER_RESOLUTION
 from ..faraday.flags import FLAG_DTYPE
 from ..inputs.polspectra import DETAILS
 from ..inputs.source import Tile
 from ..inputs.tables import TableSource
 from .file_sink import DEFAULT_SPECTRA, Delivery, FileSink, Records
 from .fits_writer import write_table
+from .growing_table import growing_table
 from .headers import ascii_text
 from .products import DEPTH, unit_of
 from .sink import Record, RowSink
@@ -24,8 +27,13 @@ from .summary import Summary, band_text, count_flags, covariance_facts
 from .views import chosen_row
 
 if TYPE_CHECKING:
+    from .catalogue import Entries
     from .figures.saving import Gallery
-_SHOWN_DETAILS = ("beamdist", "leakage_removed", "confusion")
+Columns = dict[str, np.ndarray]
+_SHOWN_DETAILS = ("beamdist", "leakage_removed", "ionosphere_rm", "confusion")
+_SUMMARISED = ["snr", "threshold", "resolution", "noise", "flags"]
+_ROWS_AT_ONCE = 5000  # whose catalogue takes about 30 MB to write
+_MOST_DRAWN = 20_000
 
 
 class TableSink(FileSink):
@@ -34,10 +42,12 @@ class TableSink(FileSink):
     def __init__(self, source: TableSource, delivery: Delivery) -> None:
         self.source, self.delivery = source, delivery
         self.rows = RowSink(delivery.products, delivery.setups)
+        self._searches = np.array([(setup.phi_max_radm2, setup.threshold) for setup in delivery.setups])
+        self._blocks = [slice(start, start + _ROWS_AT_ONCE) for start in range(0, source.count, _ROWS_AT_ONCE)]
 
     def check(self) -> None:
         for typed in self.delivery.positions:
-            self.source.row_of(typed)
+            self.row_of(typed)
 
     def file_names(self) -> list[str]:
         return ["spectra.fits", "spectra_faraday.fits", *super().file_names()]
@@ -52,26 +62,46 @@ class TableSink(FileSink):
 
     def add(self, tile: Tile, results: Results) -> Record:
         depths = self.delivery.setups[tile.band_number].depths_radm2
-        return self.rows.add(tile, results) | {"phi": depths}
+        return self.rows.add(tile, results) | {"phi": depths, "band": np.full(len(results.row), tile.band_number)}
 
-    def _own_band_columns(self) -> Table:
-        """What is the band's for an image, and each spectrum's own here."""
-        spectra, search = self.source.spectra, np.empty((self.source.count, 2))
-        blank = (np.nan, np.nan)
-        mean, spread = np.array([own.lambda_sq_moments_m2 if len(own) >= MIN_CHANNELS else blank for own in spectra]).T
-        for batch, setup in zip(self.source.batches, self.delivery.setups, strict=True):
-            search[batch.row] = setup.phi_max_radm2, setup.threshold
+    @cached_property
+    def labels(self) -> np.ndarray:
+        """The rows' names as FITS holds them."""
+        return np.array([ascii_text(name).encode() for name in self.source.names])
+
+    def _gathered(self, records: Records, rows: slice, names: Iterable[str]) -> dict[str, np.ndarray]:
+        """These products, the number of the band, and the components, of a block of rows."""
+
+        def parts() -> Iterator[Record]:
+            for record in records():
+                if (inside := (rows.start <= (row := record["row"])) & (row < rows.stop)).any():
+                    components = record["components"]
+                    found = {name: record[name][inside] for name in ("row", "band", *names)}
+                    yield found | {"components": components[np.isin(components["x"], row[inside])]}
+
+        return self.rows.gather(parts(), ("band", *names))
+
+    def _block(self, records: Records, rows: slice) -> tuple[Table, np.ndarray]:
+        """Rows of spectra.fits, and their components."""
+        source, products, entries = self.source, self.delivery.products, self.source.spectra.entries[rows]
+        units = {product.name: unit_of(product.unit, source.unit) for product in products if not product.axis}
+        found = self._gathered(records, rows, units)
+        components, search = found.pop("components"), self._searches[found.pop("band")]
+        found["flags"] |= source.details.get("extraction_flags", np.zeros(source.count, bool))[rows].astype(FLAG_DTYPE)
+        shown = [name for name in _SHOWN_DETAILS if name in source.details]
         columns = {
-            **dict(zip(("ra", "dec"), self.source.position_deg, strict=True)),
-            "n_channels": np.array(list(map(len, spectra)), np.int32),
-            "lambda0_sq": mean,
-            "resolution": SPREADS_PER_RESOLUTION / spread,
+            **dict(zip(("ra", "dec"), source.position_deg[:, rows], strict=True)),
+            # These are the band's for an image, and each spectrum's own here.
+            "n_channels": entries["channels"],
+            "lambda0_sq": entries["mean_m2"],
+            "resolution": SPREADS_PER_RESOLUTION / entries["spread_m2"],
             "phi_max": search[:, 0],
             "threshold": search[:, 1],
+            **{name: source.details[name][rows] for name in shown},
         }
-        return Table(
-            columns, units={"ra": "deg", "dec": "deg", "lambda0_sq": "m2", "resolution": DEPTH, "phi_max": DEPTH}
-        )
+        units |= {"ra": "deg", "dec": "deg", "lambda0_sq": "m2", "resolution": DEPTH, "phi_max": DEPTH}
+        units |= {name: DETAILS[name][1] or None for name in shown}
+        return Table({"name": self.labels[rows], **found, **columns}, units=units), components
 
     def _write_faraday_spectra(self, records: Records) -> None:
         """The cubes' counterpart: a row for each spectrum and depth."""
@@ -91,21 +121,48 @@ class TableSink(FileSink):
         units = {"phi": DEPTH} | {product.name: unit_of(product.unit, self.source.unit) for product in cubes}
         write_table(self.delivery.path("spectra_faraday.fits"), dtype, units, parts(), self.delivery.history)
 
-    def _write_catalogue(self, table: Table, components: np.ndarray) -> None:
-        from .catalogue import Entries, band_columns, write_catalogues
+    def _entries(self, table: Table, rows: slice) -> "Entries":
+        from .catalogue import Entries, band_columns
 
         def value(name: str) -> np.ndarray:
             return np.asarray(table[name], float) if name in table.colnames else np.full(len(table), np.nan)
 
-        source, rows = self.source, np.arange(len(table))
-        columns = band_columns((own.freq_hz, own.width_hz, own.values[2]) for own in source.spectra)
-        columns |= {name: values for name, values in source.details.items() if name != "extraction_flags"}
+        source, x = self.source, rows.start + np.arange(len(table))
+        columns = band_columns((own.freq_hz, own.width_hz, own.values[2]) for own in source.spectra.each(rows))
+        columns |= {name: values[rows] for name, values in source.details.items() if name != "extraction_flags"}
         if "beam_maj" in columns:
             columns["reffreq_beam"] = 0 * columns["beam_maj"]
-        entries = Entries(source.names, source.positions, rows, 0 * rows, value, columns, source.unit)
-        write_catalogues(self.delivery, entries, [components])
+        return Entries(self.labels[rows], source.sky(rows), x, 0 * x, value, columns, source.unit)
 
-    def _summary(self, table: Table, seconds: Timings) -> Summary:
+    def _write_tables(self, records: Records) -> tuple[np.ndarray, Columns]:
+        """Writes spectra.fits and the catalogues, a block of rows at a time.
+
+        Returns:
+            The columns that the summary needs; and all columns of a sample of the rows with data, for the figures.
+        """
+        delivery, source, summarised, sampled = self.delivery, self.source, [], []
+        drawn = np.flatnonzero(source.spectra.usable)
+        drawn = drawn[:: 1 + len(drawn) // _MOST_DRAWN] if delivery.settings.plots else drawn[:0]
+        with ExitStack() as stack:
+            add_rows, add_entries = (
+                stack.enter_context(growing_table(delivery.path("spectra.fits"), delivery.history)),
+                None,
+            )
+            if delivery.settings.catalogue and source.on_sky and delivery.has_rms:
+                from .catalogue import catalogues
+
+                add_entries = stack.enter_context(catalogues(delivery))
+            for rows in self._blocks:
+                table, components = self._block(records, rows)
+                add_rows(fits.table_to_hdu(table))
+                if add_entries:
+                    add_entries(self._entries(table, rows), [components])
+                summarised.append(table[_SUMMARISED].as_array())
+                sampled.append(table.as_array()[drawn[(rows.start <= drawn) & (drawn < rows.stop)] - rows.start])
+        sample = np.concatenate(sampled)
+        return np.concatenate(summarised), {name: sample[name] for name in sample.dtype.names or ()} | {"row": drawn}
+
+    def _summary(self, table: np.ndarray, seconds: Timings) -> Summary:
         def span(name: str) -> str:
             return f"{np.nanmin(table[name]):.3g} to {np.nanmax(table[name]):.3g}"
 
@@ -119,54 +176,50 @@ class TableSink(FileSink):
         }
         return Summary(facts, count_flags(np.asarray(table["flags"])), seconds, detected)
 
-    def draw_row(self, gallery: "Gallery", number: int, row: int, values: dict[str, np.ndarray]) -> None:
-        """The figures of one spectrum, the `number`th that is drawn. `values` are the columns of spectra.fits."""
+    def draw_row(self, gallery: "Gallery", number: int, row: int) -> None:
+        """The figures of one spectrum, the `number`th that is drawn."""
         self.draw_chosen(gallery, number, chosen_row(self.delivery.setups, self.source, row))
 
-    def _draw(self, table: Table, summary: Summary) -> None:
+    def row_of(self, typed: str) -> int:
+        """The row that an entry of `plot_positions` or `qufit_samples` stands for."""
+        return self.source.row_of(typed)
+
+    def _draw(self, values: Columns, snr: np.ndarray, summary: Summary) -> None:
         from .figures.grid import draw_grid
         from .figures.measurement import draw_measurement
         from .figures.saving import Gallery
 
-        settings, values = self.delivery.settings, {name: np.asarray(table[name]) for name in table.colnames}
+        settings = self.delivery.settings
         gallery = Gallery(self.delivery.folder, settings.prefix)
         if self.delivery.has_rms:
             with gallery.attempt("grid"):
                 draw_grid(gallery, values)
         setup, leakage = self.delivery.setups[0], values.get("leakage_frac", np.zeros(0))
         on_sky = values["ra"], values["dec"], ("Right ascension (deg)", "Declination (deg)")
-        places = on_sky if self.source.on_sky else (np.arange(len(table)), 100 * leakage, ("Row", "Leakage (%)"))
+        places = on_sky if self.source.on_sky else (values["row"], 100 * leakage, ("Row", "Leakage (%)"))
         with gallery.attempt("measurement"):
             draw_measurement(gallery, setup.band, setup.phi_max_radm2, values["outlier_freq"], leakage, places)
-        chosen = [self.source.row_of(typed) for typed in settings.plot_positions or ()]
-        for number, row in enumerate(chosen or np.argsort(-values["snr"])[:DEFAULT_SPECTRA], 1):
-            self.draw_row(gallery, number, int(row), values)
+        chosen = [self.row_of(typed) for typed in settings.plot_positions or ()]
+        for number, row in enumerate(chosen or np.argsort(-snr)[:DEFAULT_SPECTRA], 1):
+            self.draw_row(gallery, number, int(row))
         self.write_report(gallery, summary, values, Path(str(settings.sources or settings.spectra)).name)
 
     def finish(self, records: Records, seconds: Timings) -> Summary:
         delivery, source = self.delivery, self.source
-        units = {product.name: unit_of(product.unit, source.unit) for product in delivery.products if not product.axis}
-        found = self.rows.gather(records(), units)
-        self.write_components([components := found.pop("components")], source.unit, {})
-        table = Table({"name": list(map(ascii_text, source.names)), **found}, units=units)
-        table.update(self._own_band_columns())
-        table["flags"] |= np.asarray(source.details.get("extraction_flags", 0), FLAG_DTYPE)
-        for name in filter(source.details.__contains__, _SHOWN_DETAILS):
-            table[name] = Column(source.details[name], unit=DETAILS[name][1] or None)
-        fits.HDUList([fits.PrimaryHDU(header=delivery.history), fits.table_to_hdu(table)]).writeto(
-            delivery.path("spectra.fits")
+        self.write_components(
+            (self._gathered(records, rows, ())["components"] for rows in self._blocks), source.unit, {}
         )
-        self.write_qufit(
-            records,
-            source.unit,
-            lambda typed: chosen_row(delivery.setups, source, source.row_of(typed)),
-            list(table["name"]),
-        )
+        summarised, sampled = self._write_tables(records)
+        if delivery.setups[0].qufit:
+            self.write_qufit(
+                records,
+                source.unit,
+                lambda typed: chosen_row(delivery.setups, source, self.row_of(typed)),
+                self.labels.astype(str).tolist(),
+            )
         if delivery.settings.write_cubes:
             self._write_faraday_spectra(records)
-        if delivery.settings.catalogue and source.on_sky and delivery.has_rms:
-            self._write_catalogue(table, components)
-        summary = self._summary(table, seconds)
+        summary = self._summary(summarised, seconds)
         if delivery.settings.plots:
-            self._draw(table, summary)
+            self._draw(sampled, summarised["snr"], summary)
         return summary

@@ -125,7 +125,9 @@ def run_injection(out_dir: Path, prefix: str, count: int, output: Path) -> str:
             plan, Maps(out_dir, prefix), count, np.random.default_rng(settings.seed)
         )
     batch, truth = _inject(plan.setups[0], empty, Draw(settings.seed, torch.device("cpu")))
-    setup, found = process_in_memory(plan.settings, HeldSource([plan.setups[0].band], [batch]), ("mom2CCFDF",))
+    setup, found = process_in_memory(
+        plan.settings, HeldSource([plan.setups[0].band], [batch], plan.source.leakage), ("mom2CCFDF",)
+    )
     table = Table(truth | {name: found[name] for name in _KEPT} | {"rmclean_fwhm": FWHM_PER_SIGMA * found["mom2CCFDF"]})
 
     report, curves = injection_report(table, setup.band.resolution_radm2, empty_count, false_count)

@@ -1,0 +1,111 @@
+"""Spectra kept in a scratch file, so that a table may be far larger than memory."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from ..analysis.batch import Batch
+from ..faraday.band import MIN_CHANNELS
+from .cubes.image import scratch_file
+from .spectrum import Spectrum
+
+# What stays in memory of each: where it starts in the file, its channels, and `Spectrum.lambda_sq_moments_m2`.
+_ENTRY = np.dtype([("start", "i8"), ("channels", "i4"), ("has_i", "?"), ("mean_m2", "f8"), ("spread_m2", "f8")])
+_BLANK_ENTRY = np.array((0, 0, False, np.nan, np.nan), _ENTRY)
+_CHANNEL_BYTES = 2 * 8 + 5 * 4
+
+
+def _read(path: Path, entries: np.ndarray) -> Iterator[Spectrum]:
+    with path.open("rb") as file:
+        for start, count in zip(entries["start"].tolist(), entries["channels"].tolist(), strict=True):
+            file.seek(start)
+            stored = file.read(_CHANNEL_BYTES * count)
+            freq_hz, width_hz = np.frombuffer(stored, float, 2 * count).reshape(2, count)
+            yield Spectrum("", freq_hz, width_hz, np.frombuffer(stored[16 * count :], np.float32).reshape(5, count))
+
+
+def nearest_channels(channels_hz: np.ndarray, freq_hz: np.ndarray) -> np.ndarray:
+    """The place among the ascending `channels_hz` that is nearest to each of `freq_hz`."""
+    return np.searchsorted((channels_hz[1:] + channels_hz[:-1]) / 2, freq_hz)
+
+
+class SpectrumFile:
+    """A named spectrum for each row. It starts with a blank one for each of `names`."""
+
+    def __init__(self, scratch: Path, names: Sequence[str] = ()) -> None:
+        self.path, self.names = scratch_file(scratch), list(names)
+        self._entries = np.full(len(names), _BLANK_ENTRY)
+        self.path.touch()
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __getitem__(self, row: int) -> Spectrum:
+        (spectrum,) = self.each([row])
+        return replace(spectrum, name=self.names[row])
+
+    @property
+    def entries(self) -> np.ndarray:
+        """(row) of `_ENTRY`. The moments are NaN for a spectrum with too few channels to be analysed."""
+        return self._entries[: len(self)]
+
+    @property
+    def usable(self) -> np.ndarray:
+        """(row): whether it has enough channels to be analysed."""
+        return self.entries["channels"] >= MIN_CHANNELS
+
+    def each(self, rows: np.ndarray | slice | list[int]) -> Iterator[Spectrum]:
+        """The spectra of these rows, without their names."""
+        return _read(self.path, self.entries[rows])
+
+    def put(self, rows: Iterable[int], spectra: Iterable[Spectrum]) -> None:
+        """Replaces the spectra of these rows, in place where they fit."""
+        with self.path.open("r+b") as file:
+            for row, spectrum in zip(rows, spectra, strict=True):
+                fits = len(spectrum) <= self._entries["channels"][row]
+                start = file.seek(self._entries["start"][row]) if fits else file.seek(0, 2)
+                file.write(b"".join(part.tobytes() for part in (spectrum.freq_hz, spectrum.width_hz, spectrum.values)))
+                moments = spectrum.lambda_sq_moments_m2 if len(spectrum) >= MIN_CHANNELS else (np.nan, np.nan)
+                self._entries[row] = start, len(spectrum), np.isfinite(spectrum.values[3]).any(), *moments
+
+    def extend(self, spectra: Sequence[Spectrum]) -> None:
+        """Adds a row for each."""
+        rows = range(len(self), len(self) + len(spectra))
+        self.names += [spectrum.name for spectrum in spectra]
+        if len(self) > len(self._entries):
+            self._entries = np.concatenate([self._entries, np.full(len(self), _BLANK_ENTRY)])
+        self.put(rows, spectra)
+
+
+@dataclass(frozen=True, eq=False)
+class StoredBatch:
+    """Rows of a `SpectrumFile` that share a band. It is small, and can travel to a worker that reads it."""
+
+    path: Path
+    row: np.ndarray
+    entries: np.ndarray  # of these rows
+    freq_hz: np.ndarray  # of the band
+    has_stokes_i: bool
+    foreground: np.ndarray | None = None  # as in `Batch`
+
+    def __len__(self) -> int:
+        return len(self.row)
+
+    def part(self, places: np.ndarray | slice) -> "StoredBatch":
+        """Those at these places in it, still unread."""
+        foreground = None if self.foreground is None else self.foreground[:, places]
+        return replace(self, row=self.row[places], entries=self.entries[places], foreground=foreground)
+
+    def take(self, places: np.ndarray | slice) -> Batch:
+        """Reads those at these places in it. Spectra with too few channels stay blank."""
+        part = self.part(places)
+        values = np.full((len(part), 5, len(self.freq_hz)), np.nan, np.float32)
+        usable = np.flatnonzero(part.entries["channels"] >= MIN_CHANNELS)
+        for place, spectrum in zip(usable, _read(self.path, part.entries[usable]), strict=True):
+            values[place][:, nearest_channels(self.freq_hz, spectrum.freq_hz)] = spectrum.values
+        q, u, sigma, i, sigma_i = np.ascontiguousarray(values.transpose(1, 2, 0))
+        total = {"i": i, "sigma_i": sigma_i} if self.has_stokes_i else {}
+        own_m2 = part.entries["mean_m2"].copy()
+        return Batch(part.row, q, u, sigma, foreground=part.foreground, own_lambda0_sq_m2=own_m2, **total)
