@@ -11,8 +11,8 @@ import numpy as np
 
 from ..errors import InputError
 from ..faraday.band import MAX_CHANNELS, MIN_CHANNELS
+from ..imaging.noise.single_spectrum import MIN_CHANNELS_FOR_NOISE, noise_from_scatter
 from .frequencies import check_frequencies
-from .scatter import MIN_CHANNELS_FOR_NOISE, noise_from_scatter
 from .table_file import read_table
 from .text_table import Rows, number_in
 from .titles import is_fraction, quantity_of, split_unit

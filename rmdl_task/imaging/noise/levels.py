@@ -1,0 +1,172 @@
+"""Measuring the noise of each channel and across the field, from sample pixels in blocks.
+
+Sources are recognised by their Faraday spectra, not by their brightness or size, so the estimate holds for noise
+that is correlated within a beam. Where emission fills a block, its Faraday component is projected out, and if that
+is not enough, it is first differenced between pixels two beams apart.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from scipy import ndimage
+
+from ...faraday.band import Band
+from ...faraday.fft_search import depth_search
+from ...faraday.noise.median import median_variance
+from ...faraday.noise.source_test import holds_source
+from ...faraday.response import Response
+from ...faraday.spectra import Spectra
+from ..coarse_grid import CoarseGrid
+from .model import NoiseModel
+from .pattern import fit_pattern
+from .samples import MIN_SAMPLES, Samples, blanks_allowed
+
+_EMISSION_EXCESS = 1.06**2  # in variance; a more elaborate estimate is used only if it is lower by this much
+_NO_EMISSION = 1.03  # if projection gains less in every block, differences would not be used either
+_MAX_SEARCH_RESOLUTIONS = 150  # bounds the time; the median resists the few sources beyond
+_PATCH_VARIANCE, _MIN_PATCH_SAMPLES = 6.0, 20  # 7 sigma for so few samples
+
+
+class UnmeasurableNoise(Exception):
+    """Its text gives the cause, to follow "The noise cannot be measured: "."""
+
+
+def _block_variance(power: np.ndarray, min_count: float | np.ndarray = MIN_SAMPLES) -> np.ndarray:
+    """(block row, block column), from the power of all channels and samples in each block."""
+    return median_variance(np.moveaxis(power, 0, -2).reshape(*power.shape[1:-1], -1), min_count=min_count)
+
+
+class _SourceRemover:
+    def __init__(self, band: Band, phi_max_radm2: float) -> None:
+        self.response = Response.of(band, torch.device("cpu"))
+        limit = min(max(phi_max_radm2, band.default_phi_max_radm2) / band.resolution_radm2, _MAX_SEARCH_RESOLUTIONS)
+        self.search = depth_search(band, self.response, limit)
+
+    def _whiten(self, values: np.ndarray, sigma: np.ndarray) -> Spectra:
+        flat = values.reshape(len(values), -1)
+        return Spectra.whiten(
+            self.response, torch.tensor(flat.real), torch.tensor(flat.imag), torch.tensor(sigma)[:, None]
+        )
+
+    def masked(self, values: np.ndarray, sigma: np.ndarray) -> np.ndarray:
+        """|Q + iU|^2, with NaN for the samples that hold a source."""
+        spectra = self._whiten(values, sigma)
+        detected = holds_source(self.search, spectra)[0].numpy().reshape(values.shape[1:])
+        return np.where(detected, np.float32(np.nan), values.real**2 + values.imag**2)
+
+    def projected(self, values: np.ndarray, sigma: np.ndarray) -> np.ndarray:
+        """The same, after removing each sample's own component or else its block's strongest."""
+        spectra = self._whiten(values, sigma)
+        detected, own_depth = holds_source(self.search, spectra)
+        each = values.shape[-1]
+        blocks = zip(spectra.data.split(each, -1), spectra.weight.split(each, -1), strict=True)
+        # A depth chosen from the whole block does not chase one sample's noise.
+        common = torch.stack([self.search.snr_squared(*block).sqrt_().sum(0).argmax() for block in blocks])
+        depth = torch.where(detected, own_depth, self.search.depths[common].repeat_interleave(each))
+        shape = self.response.template(depth, spectra.weight)
+
+        size = shape.square().sum(0)
+        size = size / size.sum(0)
+        offset = self.response.offset - (size * self.response.offset).sum(0)
+        offset = offset / (size * offset.square()).sum(0).sqrt()
+        template = torch.complex(*shape) / shape.square().sum((0, 1)).sqrt()
+        residual = torch.complex(*spectra.data)
+        for direction in (template, template * offset):
+            residual = residual - direction * (direction.conj() * residual).sum(0)
+        rest = torch.stack([residual.real, residual.imag]).nan_to_num(0.0)
+        leverage = size * (1 + offset.square()) * self.response.depth_variance(depth)
+        power = rest.square().sum(0) / (1 - leverage).clamp_min(0.05)
+        power[(spectra.weight == 0) | holds_source(self.search, replace(spectra, data=rest), removed=2)[0]] = torch.nan
+        return (power.numpy() * sigma[:, None] ** 2).reshape(values.shape)
+
+
+def _channel_sigma(power: np.ndarray, block_variance: np.ndarray) -> np.ndarray:
+    return np.sqrt(median_variance((power / block_variance[..., None]).reshape(len(power), -1), min_count=MIN_SAMPLES))
+
+
+def _noise_power(samples: Samples, remover: _SourceRemover, sigma: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """For each block the plainest estimate that emission has not inflated, and its variance over sigma^2."""
+    # Where most samples hold a source, the rest hold faint ones.
+    enough = np.maximum(MIN_SAMPLES, 0.6 * np.isfinite(samples.values).sum((0, 3)))
+    estimates = [remover.masked(samples.values, sigma), remover.projected(samples.values, sigma)]
+    levels = [_block_variance(part / sigma[:, None, None, None] ** 2, enough) for part in estimates]
+    if (levels[0] <= _NO_EMISSION * levels[1]).all():
+        return estimates[0], levels[0]
+    estimates.append(remover.projected(samples.differences, sigma))
+    levels.append(_block_variance(estimates[2] / sigma[:, None, None, None] ** 2, enough))
+    power, variance = np.stack(estimates), np.stack(levels)
+    chosen = (variance <= _EMISSION_EXCESS * np.fmin.reduce(variance)).argmax(0)
+    best, variance = (
+        np.take_along_axis(power, chosen[None, None, ..., None], 0)[0],
+        np.take_along_axis(variance, chosen[None], 0)[0],
+    )
+    # Differences remove stripes and offsets along with the emission, but in one channel alone those are interference.
+    ratio = _channel_sigma(power[1], variance) / _channel_sigma(best, variance)
+    striped = ratio > 1.5 * np.nanmedian(ratio)
+    best[striped] = power[1, striped]
+    return best, variance
+
+
+def rough_sigma(samples: Samples) -> np.ndarray:
+    """(channel, sample): the rms of each channel in each block, with whatever emission there is."""
+    with blanks_allowed():
+        power = samples.values.real**2 + samples.values.imag**2
+        variance = _block_variance(power)
+        sigma = _channel_sigma(power, variance)[:, None, None, None] * np.sqrt(variance)[..., None]
+    return np.broadcast_to(sigma, power.shape).reshape(len(power), -1)
+
+
+def _channel_noise(samples: Samples, remover: _SourceRemover) -> tuple[np.ndarray, np.ndarray]:
+    """Each channel's sigma, and the noise power of each sample over its square."""
+    power = samples.values.real**2 + samples.values.imag**2
+    sigma = _channel_sigma(power, np.ones(power.shape[1:3], np.float32))
+    for _ in range(4):
+        power, variance = _noise_power(samples, remover, sigma)
+        if np.isfinite(variance).sum() < max(1, 0.25 * np.isfinite(samples.values).any((0, 3)).sum()):
+            raise UnmeasurableNoise("too few pixels are free of polarised emission")
+        variance /= np.nanmedian(variance)
+        before, sigma = sigma, _channel_sigma(power, variance)
+        if np.nanstd(np.log(sigma / before)) < 0.03:
+            break
+    return sigma, np.where(
+        np.isfinite(variance)[..., None], power / sigma[:, None, None, None] ** 2, np.float32(np.nan)
+    )
+
+
+def _patchy_channels(power: np.ndarray) -> np.ndarray:
+    """Those whose noise differs from block to block far more than the others': interference in part of the field."""
+    excess = median_variance(power, min_count=_MIN_PATCH_SAMPLES) / _block_variance(power)
+    patchy = (np.abs(np.log(excess)) > np.log(_PATCH_VARIANCE)).any((1, 2))
+    return patchy & (patchy.mean() < 0.5)
+
+
+def measure_levels(samples: Samples, band: Band, shape: tuple[int, int], phi_max_radm2: float = 0.0) -> NoiseModel:
+    """Measures the rms of Q and U by channel and position, in the unit of the samples, for the band's covariance.
+
+    `shape` is the image's (y, x), and sources are sought out to `phi_max_radm2`. Raises `UnmeasurableNoise`.
+    """
+    with blanks_allowed():
+        sigma, power = _channel_noise(samples, _SourceRemover(band, phi_max_radm2))
+        patchy = _patchy_channels(power)
+        plain = np.isfinite(sigma) & ~patchy
+        freq_term = (band.freq_hz / band.freq_hz.mean()) ** 2
+        freq_term = (freq_term - np.median(freq_term[plain])).astype(np.float32)
+        low, high = plain & (freq_term < 0), plain & (freq_term > 0)
+        contrast = 0.5 * np.log(_block_variance(power[high]) / _block_variance(power[low]))
+        tilts = contrast / (np.median(freq_term[high]) - np.median(freq_term[low]))
+        tilt, scatter = fit_pattern(tilts, samples, shape)
+        tilt *= np.isfinite(tilts).sum() >= 9 and np.nanstd(tilts) > 1.5 * scatter + 0.02
+
+        step = samples.block_pixels // 2
+        tilt_there = ndimage.map_coordinates(tilt, [samples.y / step, samples.x / step], order=1, mode="nearest")
+        power /= np.exp(2 * tilt_there.astype(np.float32) * freq_term[:, None, None, None])
+        correction = _channel_sigma(power, _block_variance(power[plain]))
+        power /= correction[:, None, None, None] ** 2
+        variance = _block_variance(power[plain])
+        level = fit_pattern(0.5 * np.log(variance), samples, shape)[0]
+        # Interference may reach into a neighbouring block without raising its median.
+        patches = np.nan_to_num(np.sqrt(median_variance(power, min_count=_MIN_PATCH_SAMPLES) / variance), nan=1)
+        patches = np.where(patchy[:, None, None], ndimage.maximum_filter(patches, (1, 3, 3)), np.float32(1))
+    grid = CoarseGrid(np.stack([level, tilt]).astype(np.float32), step)
+    return NoiseModel(sigma * correction, freq_term, grid, patches if patchy.any() else None, band.covariance)
