@@ -14,7 +14,7 @@ from signals import C, component
 import rmdl_task
 from rmdl_task.faraday.flags import Flag
 from rmdl_task.faraday.telescopes import even_band
-from rmdl_task.inputs.ionosphere import correction_in_history
+from rmdl_task.inputs.ionosphere import correction_in_history, open_ionosphere
 from rmdl_task.parset.reader import read_settings
 from rmdl_task.tools.mock_cubes import mock_header
 
@@ -137,6 +137,98 @@ def test_after_a_correction_less_is_taken_for_leakage(keys, flagged):
         assert bool(flags & Flag.LEAKAGE) == flagged
 
 
+def unpolarised(rm_radm2, share=0.006):
+    """Q + iU and I of a source that only leaks, once an ionosphere of this RM has been removed."""
+    total = point_source()[1]
+    total = np.where(total > 8 * SIGMA, 60, 1) * total
+    noise = np.random.default_rng(5).normal(0, SIGMA, (2, *total.shape))
+    return share * total * np.exp(-2j * rm_radm2 * LAMBDA_SQ)[:, None, None] + noise[0] + 1j * noise[1], total
+
+
+def source_list():
+    where = CUBE_WCS.pixel_to_world(X, Y).icrs
+    Path("list.csv").write_text(f"name,ra,dec\na,{where.ra.deg},{where.dec.deg}")
+    return {"sources": "list.csv", "background": "none", **noise_file()}
+
+
+def spinifex_table(rm_radm2):
+    theta = np.exp(2j * rm_radm2 * LAMBDA_SQ)
+    table = Table({"freq": BAND.freq_hz, "theta_real": theta.real, "theta_imag": theta.imag}, units={"freq": "Hz"})
+    return fits.BinTableHDU(table, fits.Header({"RM": rm_radm2}), name="SPINIFEX_IONORM")
+
+
+def test_leakage_is_found_where_spinifex_has_turned_it():
+    keys = write(*unpolarised(25.0)) | noise_file()
+    edit("QU", lambda file: file.append(spinifex_table(25.0)))
+    assert run(**keys, **BOX)["flags"][PIXEL] & Flag.LEAKAGE
+    assert run(**keys, **BOX, leakage_q=0.006)["snr"][PIXEL] < 4.5
+    (row,) = run(**keys | source_list(), catalogue=True)["catalogue"]
+    assert row["flags"] & Flag.LEAKAGE and (row["ionosphere"], row["ionosphere_rm"]) == ("spinifex", 25)
+    assert run(spectra="out/polspectra.fits", leakage_q=0.006, out_dir="again")["spectra"]["snr"][0] < 4.5
+    with pytest.raises(rmdl_task.InputError, match="already corrected"):
+        run(**keys, ionosphere=1)
+
+
+@pytest.mark.parametrize("ionosphere", [25, "a.ionorm.fits"])
+def test_a_rerun_remembers_where_the_leakage_lies(ionosphere):
+    spinifex_table(25.0).writeto("a.ionorm.fits")
+    first = run(**write(*unpolarised(0)), **source_list(), ionosphere=ionosphere, catalogue=True)
+    for row in (first["spectra"][0], run(spectra="out/polspectra.fits", out_dir="again")["spectra"][0]):
+        assert row["flags"] & Flag.LEAKAGE and row["ionosphere_rm"] == pytest.approx(25)
+    assert first["catalogue"]["ionosphere"][0] == ("Constant RM" if ionosphere == 25 else "spinifex")
+
+
+def test_each_row_of_a_table_has_its_own_leakage():
+    total, removed, shares = (
+        np.full((4, len(BAND)), 5.0),
+        np.array([[25.0], [-20], [0], [0]]),
+        [0.006, 0.006, 0.03, 0.03],
+    )
+    seen = np.c_[shares] * total * np.exp(-2j * removed * LAMBDA_SQ)
+    columns = {"freq": [BAND.freq_hz] * 4, "stokesI": total, "stokesQ": seen.real, "stokesU": seen.imag}
+    columns |= {f"stokes{name}_error": 0 * total + SIGMA for name in "IQU"}
+    columns |= {"ionosphere_rm": removed[:, 0], "leakage": np.c_[[np.nan, 0.001, 0.025, 0.002]] + 0 * total}
+    Table(columns | {"ra": [1.0] * 4, "dec": [2.0] * 4}).write("table.fits")
+    found = run(spectra="table.fits", catalogue=True)["catalogue"]
+    assert (found["flags"] & Flag.LEAKAGE > 0).tolist() == [True, True, True, False]
+    np.testing.assert_allclose(found["leakage"], [np.nan, 0.001, 0.025, 0.002])
+    assert not run(spectra="table.fits", leakage_limit=0.01)["spectra"]["flags"][2] & Flag.LEAKAGE
+
+
+def test_gaps_in_stokes_i_cost_no_channel_and_other_losses_are_logged(caplog):
+    total = 10 * FLUX * (BAND.freq_hz / 1e9) ** -0.7
+    seen, gaps = FLUX * component(BAND, RM, 0.4)[:, 0] + 0.05 * total, np.isin(np.arange(len(BAND)), [0, 7, 8, 9])
+    errors = np.full((len(BAND), 3), SIGMA)
+    np.savetxt("a.txt", np.c_[BAND.freq_hz, np.where(gaps, np.nan, total), seen.real, seen.imag, errors])
+    flagged = write_prediction(theta=np.where(np.arange(len(BAND)) == 20, 0, 1 + 0j))
+    (row,) = run(spectra="a.txt", leakage_q=0.05, ionosphere=flagged)["spectra"]
+    assert (row["n_channels"], row["unet_rm"], row["unet_n_components"]) == pytest.approx((22, RM, 1), abs=0.05)
+    assert "4.17% of the data, where Q and U are dropped: Stokes I is blank" in caplog.text
+    assert "Dropped the channel at 1412.5 MHz" in caplog.text
+
+    polarisation, total = point_source()
+    total[:6], total[10] = np.nan, np.nan
+    run(**write(polarisation, total), **BOX, **noise_file(), leakage_q=0.01)
+    assert "25% of the data, where Q and U are dropped: Stokes I is blank" in caplog.text
+
+
+def titled_prediction(titles, *columns):
+    np.savetxt("theta.txt", np.transpose(columns), header=titles)
+    return "theta.txt"
+
+
+def test_a_prediction_is_read_by_its_titles():
+    file = titled_prediction(
+        "Im(Theta) channel freq(MHz) Re(Theta)", THETA.imag, range(24), BAND.freq_hz / 1e6, THETA.real
+    )
+    np.testing.assert_allclose(open_ionosphere(file).theta(BAND), THETA)
+
+
+def off_the_sky(**cards):
+    fits.writeto("lq.fits", np.full(SHAPE, 0.01), fits.Header(cards))
+    return "lq.fits"
+
+
 def far_away():
     keys = write_leakage("galactic")
     set_cards(["lq", "lu"], CRVAL2=10.0)
@@ -160,6 +252,13 @@ REFUSED = {
     "finer": (lambda: {"ionosphere": write_prediction(even_band(9e8, 15e8, 72).freq_hz, np.ones(72) + 0j)}, "narrower"),
     "not_theta": (lambda: {"ionosphere": write_prediction(theta=3 * THETA)}, "|Theta|"),
     "time_series": (two_columns, "2 columns"),
+    "amplitude_and_phase": (
+        lambda: {"ionosphere": titled_prediction("freq amp phase", BAND.freq_hz, 0 * LAMBDA_SQ + 0.9, LAMBDA_SQ)},
+        "titles freq, amp, phase",
+    ),
+    "model_of_the_beam": (lambda: {"leakage_q": off_the_sky(CTYPE1="X", CTYPE2="Y", CDELT1=0.1)}, "sky WCS"),
+    "bare_array": (lambda: {"leakage_q": off_the_sky()}, "sky WCS"),
+    "noise_of_other_pixels": (lambda: {"noise_map": off_the_sky(CDELT1=0.1, CDELT2=0.1)}, "other pixels"),
     "no_stokes_i": (lambda: {"leakage_q": 0.01, "stokes_i": None}, "Give Stokes I"),
     "narrow_leakage": (lambda: write_leakage("same_grid", (0.9e9, 1e9, 1.1e9)), "covers them"),
     "far_away": (far_away, "overlap"),
@@ -183,3 +282,6 @@ def test_doubtful_numbers_are_refused(typed):
 def test_only_a_history_that_claims_the_correction_counts():
     assert correction_in_history(["Imaged", "Ionospheric RM removed with spinifex"])
     assert not correction_in_history(["Not corrected for the ionosphere", "ionosphere = quiet", "Corrected the beam"])
+    assert not correction_in_history(["Ionospheric phases corrected with killMS", "Applied ionospheric TEC screens"])
+    assert correction_in_history(["Ionospheric phase and Faraday rotation corrected", "b"])
+    assert correction_in_history(["Corrected for the ionosphere"])

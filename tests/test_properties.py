@@ -46,7 +46,7 @@ def test_channel_order_changes_nothing():
     assert_same_maps(ascending, run(**keys))
 
 
-@pytest.mark.parametrize(("factor", "unit"), [(1e3, "mJy/beam"), (1e-6, "Jy/beam"), (1e8, "K")])
+@pytest.mark.parametrize(("factor", "unit"), [(1e3, "mJy/beam"), (1e-6, "Jy/beam"), (1e8, "MJy/sr")])
 def test_flux_unit_changes_only_fluxes(factor, unit):
     keys = {**busy_field(32, 0.1), "noise_file": None, "stages": ALL}
     plain = run(**keys, out_dir="plain")

@@ -75,7 +75,7 @@ FORMS = {
     "beside labels": ("reg", "image\n# text(5,5) text={A}\nline(1,1,9,9)\nbox(26,33,21,11,0)", BOX),
     "CARTA's lines and text": (
         "reg",
-        f"icrs\npolyline({at('icrs')}, {at('icrs')}, 1, 2)\n# text({at('icrs')}) text={{A; b}}\n# polyline(1, 2, 3, 4)\n"
+        f"icrs\npolyline({at('icrs')}, {at('icrs')}, 1, 2)\n# text({at('icrs')}) text={{A; b}}\n# polyline(1,2,3,4)\n"
         f'ruler(1,2,3,4)\ntext 1 2 {{b}}\ncircle({at("icrs")}, 41.2") # color=#2EE6D6 font="helvetica 10 normal"',
         DISC,
     ),

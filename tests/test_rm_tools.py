@@ -233,8 +233,8 @@ def rm_of_the_1d_commands(columns, **options):
 
     found, arrays = run_rmsynth(columns, phiMax_radm2=300, dPhi_radm2=1, weightType="variance", nBits=64, **options)
     cleaned, _ = run_rmclean(found, arrays, -3, nBits=64)
-    model = np.polyval(np.array(found["polyCoeffs"].split(","), float)[:-1], np.log10(columns[0] / found["poly_reffreq"]))
-    return cleaned["phiPeakPIfit_rm2"], cleaned["dPhiPeakPIfit_rm2"], (columns[0] / found["poly_reffreq"]) ** model
+    model = np.polyval(np.array(found["polyCoeffs"].split(","), float)[:-1], np.log10(columns[0] / found["freq0_Hz"]))
+    return cleaned["phiPeakPIfit_rm2"], cleaned["dPhiPeakPIfit_rm2"], (columns[0] / found["freq0_Hz"]) ** model
 
 
 def test_rmsynth1d_gives_our_rm_only_without_its_division_by_stokes_i():
@@ -259,7 +259,9 @@ def test_the_rm_of_rm_tools_internal_models_is_the_edge_of_ours(name):
     import RMtools_1D
 
     # The file's priors need bilby, so only its function is taken.
-    source = ast.parse((Path(RMtools_1D.__file__).parent / "models_ns" / f"{name}.py").read_text().partition("\npriors")[0])
+    source = ast.parse(
+        (Path(RMtools_1D.__file__).parent / "models_ns" / f"{name}.py").read_text().partition("\npriors")[0]
+    )
     source.body, scope = [node for node in source.body if isinstance(node, ast.FunctionDef)], {"np": np}
     exec(compile(source, name, "exec"), scope)
     theirs = {"fracPol": 0.3, "psi0_deg": 20, "deltaRM_radm2": 30, "sigmaRM_radm2": 8, "sigmaRM_radm2_FG": 4}

@@ -21,7 +21,8 @@ setsid bash "job.$$" >/dev/null 2>&1 &
 job=$!
 echo $job >>jobs
 if [ "$(wc -l <jobs)" -le "$SHORT_JOBS" ]; then
-    (while kill -0 $job && [ ! -e "began.$job" ]; do sleep 0.1; done; sleep $WALLTIME; kill -$SIGNAL -- -$job) &>/dev/null &
+    (while kill -0 $job && [ ! -e "began.$job" ]; do sleep 0.1; done
+     sleep $WALLTIME; kill -$SIGNAL -- -$job) &>/dev/null &
 fi
 echo "Submitted batch job $job"
 """

@@ -58,7 +58,7 @@ def write(polarisation, total, x, y, **cards):
 def extracted(**keys):
     """(source, 5, channel): Q, U, their error, I and its error; and the source."""
     source = open_source(read_settings(None, {"workers": 1, **keys}), Path("scratch"))[0]
-    return np.array([spectrum.values for spectrum in source.spectra]), source
+    return np.array([spectrum.values for spectrum in source.spectra.each(slice(None))]), source
 
 
 def table(products, name="spectra"):
@@ -211,7 +211,23 @@ def test_the_whole_job():
     for key in ("ionosphere", "leakage_q"):
         with pytest.raises(rmdl_task.InputError, match="already corrected"):
             run(spectra=products["files"]["polspectra"], **{key: 0.01}, out_dir="twice")
+    assert [len(freq) for freq in spectra["freq"]] == [24, 0, 0, 24, 24, 24, 24, 0]
     assert tools(["plot", "out", "bright"]) == 0
+
+
+def test_a_listed_source_is_plotted_by_name_position_or_pixel(monkeypatch):
+    keys = write(beam_noise(np.random.default_rng(6), 60), None, [15, 30, 45], [30, 30, 30], TELESCOP="ASKAP")
+    listed, chosen = Table.read("list.csv"), []
+    listed["name"] = ["\u03b1, #1", "twin", "twin"]
+    listed.write("list.csv", overwrite=True)
+    products = run(**keys, catalogue=True, plot_positions=["\u03b1, #1"])
+    assert list(products["catalogue"]["cat_id"]) == ["\\u03b1, #1", "twin", "twin_2"]
+    assert list(products["catalogue"]["telescope"]) == ["ASKAP"] * 3
+    assert read_settings(products["files"]["rmdl_resolved.in"]).plot_positions == ("\u03b1, #1",)
+    monkeypatch.setattr("rmdl_task.tools.plot.spectrum_view", lambda one: chosen.append(one.batch.row[0]))
+    for typed in ("\u03b1, #1", "twin_2", f"{listed['ra'][1]}d {listed['dec'][1]}d", "45 31", "5 5"):
+        tools(["plot", "out", typed])
+    assert chosen == [0, 2, 1, 2]
 
 
 def test_the_example_parset_runs_on_the_demos_files():

@@ -14,6 +14,11 @@ from rmdl_task.faraday.flags import Flag
 from rmdl_task.faraday.telescopes import MGCLS
 from rmdl_task.inputs.tables import open_spectra
 from rmdl_task.outputs.table_sink import TableSink
+from rmdl_task.parset.reader import read_settings
+
+
+def bands_of(pattern):
+    return open_spectra(read_settings(None, {"spectra": pattern}), Path("scratch")).bands
 
 
 def test_each_spectrum_gets_a_row_with_its_own_band():
@@ -77,7 +82,7 @@ def test_a_spectrum_has_the_same_answer_alone_and_among_others():
         np.savetxt(f"s{number}.txt", row)
     keys = {"stages": "rmclean, unet, cnn", "write_cubes": True, "phi_step": 2}
     together = run(spectra="s*.txt", **keys)
-    assert len(open_spectra("s*.txt", None).bands) <= 4
+    assert len(bands_of("s*.txt")) <= 4
     for number in (3, 7):
         alone, row = run(spectra=f"s{number}.txt", **keys, out_dir="alone"), together["spectra"][number]
         (own,) = alone["spectra"]
@@ -123,11 +128,30 @@ def test_table_units_and_identifiers_are_read_and_other_files_refused():
     assert (found["name"], found["unet_pol_int"]) == ("J1234-56", pytest.approx(0.05, rel=0.02))
 
 
+def test_a_table_read_and_written_in_parts_gives_the_same(monkeypatch):
+    rows = lossy_rows(7)
+    quality = [np.arange(len(row)) < 2 for row in rows]
+    more = {"telescope": "MeerKAT", "epoch": 59000.5, "integration_time": 3600, "interval": 0.5, "dataref": "2020X"}
+    write_polspectra("table.fits", rows, quality=[own.astype(int) for own in quality], cat_id=list("abcabca"), **more)
+    whole = run(spectra="table.fits", catalogue=True, out_dir="whole")
+    monkeypatch.setattr("rmdl_task.inputs.table_file._PART_BYTES", 3000)
+    monkeypatch.setattr("rmdl_task.outputs.table_sink._ROWS_AT_ONCE", 3)
+    parts = run(spectra="table.fits", catalogue=True)
+    for name in ("spectra", "unet_components", "catalogue", "catalogue_components"):
+        assert parts[name].tobytes() == whole[name].tobytes(), name
+    found = parts["catalogue"]
+    assert found["cat_id"].tolist() == ["a", "b", "c", "a_2", "b_2", "c_2", "a_3"]
+    assert found["Nchan"].tolist() == [len(row) - 2 for row in rows]
+    assert [found[name][6] for name in ("telescope", "epoch", "int_time", "obs_interval", "dataref")] == [
+        *more.values()
+    ]
+
+
 def test_channels_that_only_overlap_do_not_share_a_band():
     np.savetxt("all.txt", columns())
     np.savetxt("every_other.txt", columns()[::2])
     np.savetxt("shifted.txt", np.c_[BAND.freq_hz + 5e6, columns()[:, 1:]])
-    assert sorted(band.width_hz[0] for band in open_spectra("*.txt", None).bands) == pytest.approx([25e6, 25e6, 50e6])
+    assert sorted(band.width_hz[0] for band in bands_of("*.txt")) == pytest.approx([25e6, 25e6, 50e6])
 
 
 def test_an_interrupted_run_on_spectra_resumes(monkeypatch, caplog):

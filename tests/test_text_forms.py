@@ -319,8 +319,10 @@ POSITIONS = {
     "split": "Name RAh RAm RAs DE- DEd DEm DEs\n007 10 0 0 - 30 30 0",
     "split_with_a_sign": "Name,RAh,RAm,DEd,DEm\n007,10,0.0,-30,30",
     "commented_out": "name ra dec\n# 006 150 -30\n007 150 -30.5 # the target",
-    "sextractor": "#  1 ID Running number\n#  2 ALPHA_J2000 Right ascension (J2000) [deg]\n#  3 DELTA_J2000\n007 150 -30.5",
-    "sky_model": "format = Name, Patch, Ra, Dec, ReferenceFrequency='1e8', SpectralIndex='[]'\n\n, , a, 00:00:00, +00.00.00\n"
+    "sextractor": "#  1 ID Running number\n#  2 ALPHA_J2000 Right ascension (J2000) [deg]\n"
+    "#  3 DELTA_J2000\n007 150 -30.5",
+    "sky_model": "format = Name, Patch, Ra, Dec, ReferenceFrequency='1e8', SpectralIndex='[]'\n\n"
+    ", , a, 00:00:00, +00.00.00\n"
     "007, a, 09:59:60.000000, -30.30.0.000000, 1e8, [-0.8, 0.1]",
     "aegean": "island,source,ra_str,dec_str,ra,err_ra,dec,uuid\n1,0,10:00:00.1,-30:30:01,150,1,-30.5,007",
 }

@@ -67,8 +67,8 @@
         <value type="string" />
       </param>
       <param type="any" name="columns">
-        <shortdescription>Which column of a text spectrum or a table of positions is which: a title for each, or such as ra=x_wcs, dec=3</shortdescription>
-        <description>Which column of a text spectrum or a table of positions is which: a title for each, or such as ra=x_wcs, dec=3. Default: by their titles.</description>
+        <shortdescription>Which column of a text spectrum or a table of positions is which: a title for each, or as in ra=x, dec=3</shortdescription>
+        <description>Which column of a text spectrum or a table of positions is which: a title for each, or as in ra=x, dec=3. Default: by their titles.</description>
         <any type="variant" />
         <value type="string" />
       </param>

@@ -78,12 +78,13 @@ class DaskCluster:
 
     def __init__(self, scheduler: str, stack: ExitStack) -> None:
         self.scheduler, self._reminded_at, self._unfinished = scheduler, time.monotonic(), 0
+        self._started: Any = None
+        self._scaling: Any = None
         try:
             from distributed import Client
 
-            self._started, self._scaling = (
-                _start(Path(scheduler), stack) if Path(scheduler).is_absolute() else (None, None)
-            )
+            if Path(scheduler).is_absolute():
+                self._started, self._scaling = _start(Path(scheduler), stack)
             self.client = stack.enter_context(
                 Client(
                     scheduler if self._started is None else self._started,
@@ -127,7 +128,7 @@ class DaskCluster:
             raise RunError(f"{scaling.jobs_ended} jobs of the cluster ended, and no tile was finished. {_TOO_LARGE}")
 
     def threads(self, unfinished: int) -> int:
-        """How many tiles its workers can take just now, or 1 if it has none. It grows to suit the `unfinished` tiles."""
+        """How many tiles its workers can take just now, or 1 if it has none. It grows for the `unfinished` tiles."""
         if self._scaling:
             self._scale_for(unfinished)
         if count := sum(self.client.nthreads().values()):

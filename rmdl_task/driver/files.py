@@ -9,7 +9,6 @@ from typing import Any, cast
 
 from ..analysis.results import Timings
 from ..analysis.setup import after_leakage_correction
-from ..inputs.calibration import open_calibration
 from ..inputs.cubes.field import open_field
 from ..inputs.cubes.source import CubeSource
 from ..inputs.disk_space import check_disk_space
@@ -23,6 +22,7 @@ from ..outputs.summary import Summary
 from ..outputs.table_sink import TableSink
 from ..parset.options import PRESENTATION_KEYS, Settings
 from ..parset.values import APERTURE_STAGE, map_stages, stages
+from .cluster import one_cluster
 from .execute import execute, threads
 from .folder import OutputFolder
 from .identity import content_hash, fingerprint
@@ -38,7 +38,7 @@ def open_source(settings: Settings, scratch: Path) -> tuple[Source, Any]:
     """The source that the settings name, and the class of the `FileSink` that suits it."""
     with threads(1):
         if settings.spectra:
-            return open_spectra(settings.spectra, settings.positions, open_calibration(settings, scratch)), TableSink
+            return open_spectra(settings, scratch), TableSink
         if settings.sources:
             # Extraction needs no GPU, and is too short to queue for.
             here = partial(execute, settings=replace(settings, scheduler=None, device="cpu"))
@@ -63,7 +63,7 @@ def _run_tiles(plan: Plan, sink: FileSink, folder: OutputFolder, seconds: Timing
     marks = [*folder.input_stamps, *models, plan.foreground_origin, *(tile.key for tile in plan.tiles), sink.layout()]
     folder.begin(fingerprint(plan.settings, marks, PRESENTATION_KEYS))
     journal = Journal(folder.journal, plan.tiles, sink, folder.check_inputs)
-    with ExitStack() as stack:
+    with one_cluster(), ExitStack() as stack:
         stack.callback(sink.close)
         if not sink.begin():
             journal.forget()

@@ -41,7 +41,7 @@ class TileScaling(Adaptive):
             self.jobs_ended += len(ended)
             for name in ended:
                 del self._last_seen[name]
-            await self.cluster.scale_down(ended)
+            await self.cluster.scale_down(ended)  # type: ignore[attr-defined]
         return dict(await super().recommendations(target))
 
     async def target(self) -> int:

@@ -47,7 +47,7 @@ def degrees(cells: Any, written_unit: str, is_ra: bool) -> np.ndarray:
         raise ValueError("it mixes hours and degrees")
     with warnings.catch_warnings(action="error"):
         warnings.simplefilter("ignore", IllegalSecondWarning)  # 59.9999 seconds are rounded to 60
-        parsed = iter(Angle(given or [0], "hourangle" if True in hours else unit or "deg").deg)
+        parsed = iter(Angle(given or ["0"], "hourangle" if True in hours else unit or "deg").deg)
     return np.array([next(parsed) if re.search(r"\d", text) else np.nan for text in texts])
 
 

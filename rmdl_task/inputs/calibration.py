@@ -125,18 +125,24 @@ class Calibration:
                 "leakage_q or leakage_u is blank at the data, or does not overlap them. Give this field's."
             )
 
-    def attach(self, batch: Batch, band: Band, places: Places | None) -> Batch:
-        """The batch with the values that its corrections need."""
+    def attach(self, batch: Batch, band: Band, places: Places | None, earlier: np.ndarray | None = None) -> Batch:
+        """The batch with the values that its corrections need. `earlier` is each spectrum's `earlier_rm_radm2`."""
         if self.leakage:
-            batch = replace(batch, leakage=self.shares(band, places, len(batch)), leaked_i=_bridged(batch, band))
+            shares = self.shares(band, places, len(batch))
+            # The leakage arises in the telescope, so whoever removed the ionosphere has turned it too.
+            if (removed := np.nan_to_num(self.earlier_rm_radm2 if earlier is None else earlier)).any():
+                shares = shares * np.exp(-2j * np.outer(band.lambda_sq_m2, removed)).astype(np.complex64)
+            batch = replace(batch, leakage=shares, leaked_i=_bridged(batch, band))
         if self.ionosphere:
             theta = self.ionosphere.theta(band).astype(np.complex64)
             batch = replace(batch, ionosphere=np.broadcast_to(theta[:, None], batch.q.shape))
         return batch
 
-    def apply(self, batch: Batch, band: Band, places: Places | None, losses: Losses) -> Batch:
+    def apply(
+        self, batch: Batch, band: Band, places: Places | None, losses: Losses, earlier: np.ndarray | None = None
+    ) -> Batch:
         """The corrected batch, for a source whose band must follow from the corrected noise."""
-        losses.add(attached := self.attach(batch, band, places), band)
+        losses.add(attached := self.attach(batch, band, places, earlier), band)
         return calibrated(attached)
 
 
@@ -161,7 +167,7 @@ def open_calibration(settings: Settings, scratch: Path, cubes: Observation | Non
                 f"The history of the cubes says that they are already corrected for the ionosphere: {said!r}. "
                 "Leave ionosphere out, or give the cubes as they were before."
             )
-        if leakage:
+        if leakage and np.isnan(cubes.ionosphere_rm_radm2):
             log.warning(
                 "Warning: the ionosphere is already removed, so the leakage must be that of the corrected cubes."
             )

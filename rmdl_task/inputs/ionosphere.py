@@ -73,7 +73,7 @@ def open_ionosphere(value: float | str) -> Ionosphere:
     if not set(names) <= set(places) or (len(rows.titles) != 3 and not any(rows.titles)) or len(rows.places) < 2:
         raise InputError(
             f"{label} has {len(rows.places)} rows, with {rows.listing()}. Give the file that frion_predict or spinifex "
-            "writes, or one with a row a channel under the titles freq, theta_real and theta_imag; or the RM as a number."
+            "writes, or one with a row a channel under the titles freq, theta_real and theta_imag. Or give the RM."
         )
     freq_hz, real, imaginary = (rows.numbers(places[name]) for name in names)
     freq_hz, theta = freq_hz * (unit_factor(rows, places["freq"], ("Hz",)) or 1), real + 1j * imaginary

@@ -31,10 +31,10 @@ _PAIRS = (
     (5, "glon(deg)?", "glat(deg)?", "galactic"),
     (5, "lon", "lat", "aegean"),  # which is Galactic in its tables
     (5, "xwcs", "ywcs", "image"),  # Caesar's, in the frame of the image
-    (6, "alpha", "delta", "icrs"),
-    (6, "l(deg)?", "b(deg)?", "galactic"),
+    (7, "alpha", "delta", "icrs"),
+    (7, "l(deg)?", "b(deg)?", "galactic"),
 )
-_UCD_RANK, _LOOSE_RANK = 2, 6
+_UCD_RANKS, _LOOSE_RANK = {";meta.main": 2, "": 6}, 7
 _UCDS = (("pos.eq.ra", "pos.eq.dec", "icrs"), ("pos.galactic.lon", "pos.galactic.lat", "galactic"))
 _SAME_PLACE_DEG = 2 / 3600  # the rounding of a printed position
 # Your own, Selavy's, PyBDSF's (Source_id repeats in its list of Gaussians) and Aegean's.
@@ -72,7 +72,7 @@ def _best_pairs(rows: Rows, grid: SkyGrid | None) -> list[Pair]:
         note.partition(" ")[0].lower() if title else "" for title, note in zip(rows.titles, rows.notes, strict=False)
     ]
     for lon, lat, frame in _UCDS:
-        for rank, end in ((_UCD_RANK, ";meta.main"), (_LOOSE_RANK - 0.5, "")):
+        for end, rank in _UCD_RANKS.items():
             places = ([at for at, ucd in enumerate(ucds) if ucd == name + end] for name in (lon, lat))
             found += [(rank, (*pair, frame)) for pair in zip(*places, strict=False)]  # type: ignore[misc]
     if not found:
@@ -108,7 +108,7 @@ def _icrs_deg(rows: Rows, pair: Pair) -> np.ndarray:
         unit = unit or ("deg" if "deg" in title else "h" if "hms" in title else "")
         found.append(degrees(cells, unit, is_ra=at == places[0] and frame != "galactic"))
     if (blank := ~np.isfinite(found).all(0)).any():
-        raise ValueError(f"{rows.place(blank.argmax())} has no position")
+        raise ValueError(f"{rows.place(int(blank.argmax()))} has no position")
     if (np.abs(found[0]) > 360).any():
         raise ValueError(f"{np.abs(found[0]).max():g} degrees is more than a full circle")
     if frame == "icrs" and rows.notes and re.search(r"\bB?1950\b", rows.notes[places[0]]):

@@ -6,8 +6,8 @@ import numpy as np
 
 from ..faraday.band import SPREADS_PER_RESOLUTION, Band
 from ..faraday.noise.correlation import with_correlation
-from .quick_median import quick_median
 from .ionosphere import log_unknown_rm, names_a_method
+from .quick_median import quick_median
 from .source import KnownLeakage
 from .spectrum import Spectrum
 from .spectrum_file import SpectrumFile, StoredBatch, nearest_channels
@@ -114,7 +114,7 @@ def share_bands(
             log_unknown_rm()
     depth_radm2, share = -np.nan_to_num(removed), np.nan_to_num(share)
     grids, numbers = _grids(spectra, usable)
-    bands, batches, leakage = [], [], []
+    bands, batches, leakage = list[Band](), [], []
     for on_grid in _groups(numbers[None]):
         rows = usable[on_grid]
         for own in (rows[places] for places in _alike(spectra.entries[rows], depth_radm2[rows], share[rows])):

@@ -180,7 +180,8 @@ def _calibrated(source: TableSource, calibration: Calibration) -> TableSource:
     for tile in source.tiles(lambda band, _: max(1, _VOXELS_AT_ONCE // len(band))):
         band, rows = source.bands[tile.band_number], tile.batch.row
         places = source.sky(rows) if source.on_sky else None
-        batch = calibration.apply(tile.read(), band, places, losses)
+        earlier = source.details["ionosphere_rm"][rows] if "ionosphere_rm" in source.details else None
+        batch = calibration.apply(tile.read(), band, places, losses, earlier)
         spectra.put(rows, (Spectrum.in_batch("", batch, place, band) for place in range(len(rows))))
         for name, values in calibration.details(band, places, len(rows)).items():
             found.setdefault(name, np.zeros(source.count, values.dtype))[rows] = values

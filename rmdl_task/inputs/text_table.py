@@ -160,10 +160,11 @@ def _cells_of(row: str) -> list[str]:
 
 def _first_row(head: list[str], kind_of: KindOf) -> int:
     """The place of the first line that is mostly numbers, or that has two values and follows known titles."""
-    titled = False
-    for at, line in enumerate(head):
+    titled, at = False, len(head) - 1
+    for place, line in enumerate(head):
         numbers, words = _count(line, _NUMBER)
         if 2 * numbers > words or (titled and _count(line, _LIKE_A_NUMBER)[0] > 1):
+            at = place
             break
         titled = titled or len(set(map(kind_of, _titles_in(line))) - {""}) > 1
     # Without titles, rows with names or sexagesimal values are told by their likeness to a later row.
@@ -211,7 +212,7 @@ def _with_units(titles: list[str], line: str) -> list[str] | None:
 
 def _rows(path: Path, lines: dict[int, str], separator: str, titles: list[str], remarks: list[str]) -> Rows:
     """From lines by their numbers. Each must be a comment, or have a cell for each title."""
-    rows, commented, width = {}, {}, len(titles)
+    rows, commented, width = {}, dict[int, list[str]](), len(titles)
     for (number, line), cells in zip(lines.items(), _split(lines.values(), separator), strict=True):
         if _COMMENT.match(line):
             commented |= {number: cells} if len(cells) == width else {}

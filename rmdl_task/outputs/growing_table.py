@@ -22,7 +22,7 @@ def growing_table(path: Path, primary: fits.Header) -> Iterator[Callable[[fits.B
 
     def add(hdu: fits.BinTableHDU) -> None:
         if not header:
-            header.extend(hdu.header, strip=False)
+            header.extend(hdu.header.copy(), strip=False)
             header["NAXIS2"] = 0
             file.write(header.tostring().encode("ascii"))
         assert hdu.header["TFORM*"] == header["TFORM*"], "the blocks of a table differ in their formats"

@@ -3,8 +3,10 @@
 import logging
 from collections import Counter
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import numpy as np
+from astropy.coordinates import SkyCoord
 from astropy.io import fits
 
 from ..analysis.apertures import Photometer
@@ -16,15 +18,14 @@ from ..imaging.blocks import Block
 from ..imaging.islands import catalogue_threshold, island_peaks
 from ..inputs.cubes.source import CubeSource, CubeTile
 from ..inputs.files import find_files
-from ..inputs.ionosphere import method_in_history
-from ..inputs.positions import pixel_of, read_positions
+from ..inputs.positions import distinct_names, pixel_of, read_positions
 from ..inputs.region_areas import Area, read_areas
 from ..parset.values import map_stages
 from ..runtime.tuning import importing
 from .apertures import aperture_table, write_apertures
 from .file_sink import DEFAULT_SPECTRA, Delivery, FileSink, Records
 from .fits_writer import ImageFile
-from .headers import field_header, product_header
+from .headers import ascii_text, field_header, product_header
 from .maps import Maps
 from .products import Product, check_declared
 from .sink import Record
@@ -32,14 +33,22 @@ from .summary import Summary, band_text, count_flags, covariance_facts
 from .vectors import field_vectors, write_regions
 from .views import chosen_pixel
 
+if TYPE_CHECKING:
+    from .catalogue import Entries
+
 log = logging.getLogger(__name__)
 _COMPARED_SIDE_PIXELS = 700
+_ROWS_AT_ONCE, _VOXELS_AT_ONCE = 5000, 2**22  # of the catalogue, and of its sources' noise
 
 
 class MapSink(FileSink):
     def __init__(self, source: CubeSource, delivery: Delivery) -> None:
         self.field, self.delivery = source.field, delivery
-        self.positions = read_positions(delivery.settings.positions) if delivery.settings.positions else None
+        settings, self.positions = delivery.settings, None
+        if settings.positions:
+            self.positions = read_positions(
+                settings.positions, "positions", self.field.observation.grid, settings.columns
+            )
         self.files: dict[str, ImageFile] = {}
         self._map_stages: dict[str, MapStage] = {}
         self._depths = len(delivery.setups[0].depths_radm2)
@@ -166,10 +175,28 @@ class MapSink(FileSink):
             facts["Islands"] = f"{len(self._island_peaks[0])} that reach S/N {self._catalogue_threshold:g}"
         return Summary(facts, flags, seconds, detected)
 
-    def _write_catalogue(self, records: Records) -> None:
-        from .catalogue import Entries, band_columns, write_catalogues
+    def _entries(self, labels: np.ndarray, where: SkyCoord, x: np.ndarray, y: np.ndarray) -> "Entries":
+        from .catalogue import Entries, band_columns
 
-        grid, band, observation = self.field.grid, self.field.band, self.field.observation
+        field, band, observation = self.field, self.field.band, self.field.observation
+        columns: dict = band_columns(
+            (band.freq_hz[sigma > 0], band.width_hz[sigma > 0], sigma[sigma > 0]) for sigma in field.sigma_at(y, x).T
+        )
+        # All pixels' values are given at the band's reference frequency, whatever their own flags.
+        columns.update(reffreq_pol=band.reference_hz, reffreq_I=band.reference_hz)
+        columns.update(x=x, y=y, flux_type="Peak", aperture=0.0, beamdist=observation.grid.centre.separation(where).deg)
+        columns |= observation.details | field.calibration.details(
+            band, (x + field.box[1].start, y + field.box[0].start), len(x)
+        )
+        if observation.beam is not None:
+            columns.update(zip(("beam_maj", "beam_min", "beam_pa"), observation.beam, strict=True), reffreq_beam=0.0)
+        value = partial(self.maps.at, y=y, x=x)
+        return Entries(labels, where, x, y, value, columns, observation.unit, field.grid.north_deg(where))
+
+    def _write_catalogue(self, records: Records) -> None:
+        from .catalogue import catalogues
+
+        grid = self.field.grid
         if self.positions:
             names, where = self.positions
             x, y = (
@@ -179,20 +206,13 @@ class MapSink(FileSink):
         else:
             y, x = self._island_peaks
             names, where = [str(number + 1) for number in range(len(y))], grid.position(x, y)
-        columns: dict = band_columns(
-            (band.freq_hz[sigma > 0], band.width_hz[sigma > 0], sigma[sigma > 0])
-            for sigma in self.field.sigma_at(y, x).T
-        )
-        # All pixels' values are given at the band's reference frequency, whatever their own flags.
-        columns.update(reffreq_pol=band.reference_hz, reffreq_I=band.reference_hz)
-        columns.update(x=x, y=y, flux_type="Peak", aperture=0.0)
-        removed = self.field.calibration.ionosphere
-        columns.update(ionosphere=removed.method if removed else method_in_history(observation.ionosphere_history))
-        if observation.beam is not None:
-            columns.update(zip(("beam_maj", "beam_min", "beam_pa"), observation.beam, strict=True), reffreq_beam=0.0)
-        value = partial(self.maps.at, y=y, x=x)
-        entries = Entries(names, where, x, y, value, columns, observation.unit, grid.north_deg(where))
-        write_catalogues(self.delivery, entries, (record["components"] for record in records()))
+        labels = np.array([ascii_text(name).encode() for name in distinct_names(names)], bytes)
+        step = min(_ROWS_AT_ONCE, _VOXELS_AT_ONCE // len(self.field.band))
+        with catalogues(self.delivery) as add:
+            for rows in (slice(start, start + step) for start in range(0, max(1, len(x)), step)):
+                add(
+                    self._entries(labels[rows], where[rows], x[rows], y[rows]), (one["components"] for one in records())
+                )
 
     def _draw(self, summary: Summary) -> None:
         with importing():

@@ -41,9 +41,10 @@ def write_polspectra(path: Path, source: TableSource, labels: np.ndarray, band: 
         + [("channel_width", ">f8", widths_hz.shape), ("freq", ">f8", len(band))]
         + [(name, ">f4", len(band)) for name in _STOKES],
     )
-    heap_row["freq"], heap_row["channel_width"], fields = band.freq_hz, widths_hz, heap_row.dtype.fields or {}
+    heap_row["freq"], heap_row["channel_width"] = band.freq_hz, widths_hz
+    offsets = {name: offset for name, (_, offset, *_) in (heap_row.dtype.fields or {}).items()}
     has_data = source.spectra.entries["channels"] > 0
-    sizes = np.where(has_data, heap_row.nbytes, fields["channel_width"][1])  # a row without data has only its beam
+    sizes = np.where(has_data, heap_row.nbytes, offsets["channel_width"])  # a row without data has only its beam
     starts, channels = np.cumsum(sizes) - sizes, len(band) * has_data
 
     units = dict.fromkeys(("ra", "dec", "l", "b"), "deg") | dict.fromkeys(_STOKES, source.unit)
@@ -51,11 +52,11 @@ def write_polspectra(path: Path, source: TableSource, labels: np.ndarray, band: 
     kinds = {
         name: values.dtype.newbyteorder(">") for name, values in _scalars(source, labels, slice(0, 1), channels).items()
     }
-    dtype = np.dtype([*kinds.items(), *((name, ">i8", 2) for name in fields)])
+    dtype = np.dtype([*kinds.items(), *((name, ">i8", 2) for name in offsets)])
     header = fits.BinTableHDU(np.zeros(0, dtype)).header
     header.update(NAXIS2=source.count, PCOUNT=int(sizes.sum()))
     for number, name in enumerate(dtype.names or (), 1):
-        if name in fields:
+        if name in offsets:
             header[f"TFORM{number}"] = f"Q{'E' if name in _STOKES else 'D'}({heap_row[name].size})"
         if units.get(name):
             header[f"TUNIT{number}"] = units[name]
@@ -66,7 +67,7 @@ def write_polspectra(path: Path, source: TableSource, labels: np.ndarray, band: 
             table = np.zeros(len(starts[rows]), dtype)
             for name, values in _scalars(source, labels, rows, channels).items():
                 table[name] = values
-            for name, (_, offset, *_) in fields.items():
+            for name, offset in offsets.items():
                 present = has_data[rows] | (name in _BEAM)
                 table[name] = present[:, None] * np.c_[np.full(len(table), heap_row[name].size), starts[rows] + offset]
             file.write(table.tobytes())

@@ -100,7 +100,7 @@ class TableSink(FileSink):
             **{name: source.details[name][rows] for name in shown},
         }
         units |= {"ra": "deg", "dec": "deg", "lambda0_sq": "m2", "resolution": DEPTH, "phi_max": DEPTH}
-        units |= {name: DETAILS[name][1] or None for name in shown}
+        units |= {name: DETAILS[name][1] for name in shown if DETAILS[name][1]}
         return Table({"name": self.labels[rows], **found, **columns}, units=units), components
 
     def _write_faraday_spectra(self, records: Records) -> None:

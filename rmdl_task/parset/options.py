@@ -92,7 +92,7 @@ class Settings:
         None,
         "list",
         values.columns,
-        "Which column of a text spectrum or a table of positions is which: a title for each, or such as ra=x_wcs, dec=3",
+        "Which column of a text spectrum or a table of positions is which: a title for each, or as in ra=x, dec=3",
         unset="by their titles",
     )
     check_stokes: bool = _input(

@@ -21,7 +21,7 @@ def _record(folder: Path) -> dict[str, str]:
 
 
 def check_replaceable(paths: Iterable[Path], option: str) -> None:
-    """Raises `InputError` unless each path is free, or still holds what a tool wrote. `option` is named as the cause."""
+    """Raises `InputError` unless each path is free, or still holds what a tool wrote. The message names `option`."""
     for path in filter(os.path.lexists, paths):
         mark = _record(path.parent).get(path.name)
         if not (mark and path.is_file() and not path.is_symlink() and mark == content_hash(path)):

@@ -15,6 +15,7 @@ from .image import Image
 from .sky import SkyGrid
 
 _STERADIANS_A_BEAM = np.pi / (4 * np.log(2)) * np.radians(1) ** 2  # for axes of 1 degree
+_BEAM_PIXELS = (0.1, 200.0)  # imagers choose 2 to 10; this leaves room for images that were smoothed or regridded
 _OUTSIZED = 1.5  # times the usual beam; smoothing to more would cost over half of the independent beams
 
 
@@ -69,6 +70,18 @@ def outsized(beams: np.ndarray, freq_hz: np.ndarray) -> np.ndarray:
     """Far larger than the rest, whether those are equal or shrink with frequency."""
     major = beams[:, 0]
     return major > _OUTSIZED * np.maximum(np.nanmedian(major), np.nanmedian(major * freq_hz) / freq_hz)
+
+
+def check_size(beams: np.ndarray, grid: SkyGrid) -> None:
+    """Raises `InputError` for a beam that no image with these pixels has, as one in arcsec or radians would seem."""
+    pixels = beams[:, :2] / grid.pixel_deg if grid.on_sky else np.ones((1, 2))
+    if (wrong := ((pixels < _BEAM_PIXELS[0]) | (pixels > _BEAM_PIXELS[1])).any(1)).any():
+        major, minor, _ = beams[wrong][0]
+        raise InputError(
+            f"The images state a beam of {major:.4g} x {minor:.4g} degrees, with pixels of {3600 * grid.pixel_deg:.4g} "
+            f"arcsec. It must be from {_BEAM_PIXELS[0]:g} to {_BEAM_PIXELS[1]:g} pixels wide. Give BMAJ and BMIN in "
+            "degrees; or, if they are right, regrid the images to larger pixels."
+        )
 
 
 def common_beam(beams: np.ndarray) -> np.ndarray:

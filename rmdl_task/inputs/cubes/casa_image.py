@@ -105,6 +105,8 @@ def _read(path: Path, scratch: Path) -> Image:
             array.append(plane[start : start + step])
     header = fits.Header(wcs.to_header())
     header["BUNIT"] = keywords.get("units", "")
+    header["TELESCOP"] = str(coordinates.get("telescope", "")).replace("UNKNOWN", "")
+    header["MJD-OBS"] = float(coordinates.get("obsdate", {}).get("m0", {}).get("value", 0))
     if labels:
         header["CTYPE4"] = "STOKES"
     # Concatenated images list their frequencies, and the linear axis is then wrong.

@@ -14,7 +14,7 @@ from ...imaging.noise.model import NoiseModel
 from ...imaging.noise.pixel_correlation import PixelCorrelation
 from ...imaging.noise.stokes_i import total_intensity_excess
 from ...parset.options import Settings
-from ..calibration import NO_CALIBRATION, Calibration, open_calibration
+from ..calibration import NO_CALIBRATION, Calibration, Losses, open_calibration
 from .disk_array import Index
 from .field_noise import band_of, blank_channels, find_noise, listed_noise, sample_grid
 from .image import Planes
@@ -120,6 +120,18 @@ def region_box(settings: Settings, shape: tuple[int, int]) -> Block:
     return Block(slice(y_min, y_max + 1), slice(x_min, x_max + 1))
 
 
+def _total_excess(field: Field) -> np.ndarray:
+    """(channel): the noise of Stokes I over that of Q and U."""
+    observation = field.observation
+    sampled = sample_grid(observation)
+    rows, columns = (line[line >= 0][::2] for line in (sampled.rows, sampled.columns))
+    total, sigma = (
+        values.reshape(len(values), -1)
+        for values in (observation.stacks["I"].read(rows, columns), field.sigma(rows, columns))
+    )
+    return total_intensity_excess(total, sigma, field.band).astype(np.float32)
+
+
 def open_field(settings: Settings, scratch: Path) -> Field:
     observation = open_observation(settings, scratch)
     grid, box = observation.grid, region_box(settings, observation.grid.shape)
@@ -141,10 +153,16 @@ def open_field(settings: Settings, scratch: Path) -> Field:
     )
 
     observation = choose_beam(observation.drop(blank_channels(observation), "blank or zero"))
-    sample = _pixels(*(slice(part.start, part.stop, 1 + (part.stop - part.start) // _CHECKED_SIDE) for part in box))
+    steps = [1 + (part.stop - part.start) // _CHECKED_SIDE for part in box]
+    sample = _pixels(*(slice(part.start, part.stop, step) for part, step in zip(box, steps, strict=True)))
     calibration.check(band_of(observation), sample, len(sample[0]), "I" in observation.stacks)
     lost = np.isnan(calibration.noise_gain(band_of(observation)))
     observation = observation.drop(lost, "depolarised by the ionosphere")
+    # A brightness temperature is a flux density over the square of the frequency, and spectral indices are those of
+    # flux densities. So kelvin are scaled to those at one frequency: first any, and then the band's reference.
+    in_kelvin, pivot_hz = observation.unit == "K", observation.freq_hz.mean()
+    if in_kelvin:
+        observation = observation.scaled((observation.freq_hz / pivot_hz) ** 2)
     observation = smooth_channels(observation, settings, scratch)
 
     noise = find_noise(observation, listed, noise_map, settings)
@@ -155,13 +173,16 @@ def open_field(settings: Settings, scratch: Path) -> Field:
     )
     noise = noise.select(~bad)
     band = band_of(observation, noise.channel * calibration.noise_gain(band_of(observation)), noise.covariance)
+    if in_kelvin:
+        factor = np.full(len(band), (pivot_hz / band.reference_hz) ** 2, np.float32)
+        observation, noise = observation.scaled(factor), replace(noise, channel=noise.channel * factor)
     field = Field(observation, band, noise, box, noise_map, None, mask, calibration)
     if "I" not in observation.stacks:
         return field
-    sampled = sample_grid(observation)
-    rows, columns = (line[line >= 0][::2] for line in (sampled.rows, sampled.columns))
-    total, sigma = (
-        values.reshape(len(values), -1)
-        for values in (observation.stacks["I"].read(rows, columns), field.sigma(rows, columns))
-    )
-    return replace(field, total_excess=total_intensity_excess(total, sigma, field.band).astype(np.float32))
+    field = replace(field, total_excess=_total_excess(field))
+    if calibration.leakage:
+        losses, (rows, columns) = Losses(), field.grid.shape
+        for y in range(0, rows, steps[0]):
+            losses.add(field.read(slice(y, y + 1), slice(0, columns, steps[1])), band)
+        losses.report()
+    return field

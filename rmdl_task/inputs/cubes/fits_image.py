@@ -18,6 +18,7 @@ from .disk_array import DiskArray
 from .image import Image, scratch_file
 
 _NUMERIC = re.compile(r"(BMAJ|BMIN|BPA)\d*|CLEANB(MJ|MN|PA)|(CRVAL|CRPIX|CDELT)\d|(PC|CD)\d_\d|(FRE[QLH]|FEFF)\d{4}")
+_SPINIFEX = "SPINIFEX_IONORM"  # the extension in which it keeps its correction
 _DTYPES = {8: "u1", 16: ">i2", 32: ">i4", 64: ">i8", -32: ">f4", -64: ">f8"}
 
 
@@ -99,7 +100,8 @@ def _open_fits(path: Path, scratch: Path) -> Image:
                 "Copy or export it again with that table."
             )
         image = Image(path, header, array, beams)
-        return replace(image, tabulated_hz=_tabulated_hz(image, file))
+        removed = file[_SPINIFEX].header.get("RM", np.nan) if _SPINIFEX in file else np.nan
+        return replace(image, tabulated_hz=_tabulated_hz(image, file), ionosphere_rm_radm2=float(removed))
 
 
 def open_fits_image(path: Path, scratch: Path) -> Image:

@@ -71,6 +71,7 @@ class Image:
     # What a linear axis in the header cannot hold: the frequency and the Stokes label of each plane.
     tabulated_hz: np.ndarray | None = None
     tabulated_stokes: tuple[str, ...] = ()
+    ionosphere_rm_radm2: float = np.nan  # what spinifex has removed from it
 
     def length(self, axis: int | None) -> int:
         return self.array.shape[-axis] if axis and axis <= len(self.array.shape) else 1

@@ -25,8 +25,8 @@ def on_grid(image: Image, stokes_plane: int, key: str, grid: SkyGrid, scratch: P
         return planes
     if not (own.on_sky and grid.on_sky):
         raise InputError(
-            f"{key} = {image.path} has shape {own.shape} and the cubes {grid.shape}, with no sky WCS to match them by. "
-            "Regrid it."
+            f"{key} = {image.path} has other pixels than the cubes, and no sky WCS in both to match them by. Its shape "
+            f"is {own.shape}, and theirs {grid.shape}. Regrid it, or copy their WCS into its header."
         )
     from reproject import reproject_interp
 

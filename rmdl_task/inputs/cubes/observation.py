@@ -1,7 +1,7 @@
 """Stokes Q, U and I on one grid, in one band, unit and beam; or a refusal that says why they are not."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,13 +11,14 @@ from ...faraday.band import MIN_CHANNELS
 from ...imaging.beams import covariance_pixels2, differs
 from ...parset.options import Settings
 from ..frequencies import check_frequencies
-from ..ionosphere import correction_in_history
+from ..ionosphere import correction_in_history, method_in_history
 from ..text import read_list
-from .beams import common_beam, outsized
+from .beams import check_size, common_beam, outsized
 from .channels import same_frequencies
 from .disk_array import Index
 from .fractions import stated_fraction, undo_fractions
 from .image import Planes
+from .observing import observing_details
 from .sky import SkyGrid
 from .stack import Stack, flux_unit, gather_stack, written_unit
 from .stokes import Sources, find_stokes
@@ -38,6 +39,8 @@ class Observation:
     dropped: tuple[tuple[int, float, str], ...] = ()  # number, frequency in Hz, reason
     beam: np.ndarray | None = None
     ionosphere_history: str = ""  # the card of Q or U, if any, that says that the ionosphere was removed
+    ionosphere_rm_radm2: float = np.nan  # the RM that was then removed, if the files say
+    details: dict[str, float | bytes] = field(default_factory=dict)  # any of `polspectra.DETAILS`
     edge_noise: Planes | None = None  # the factor by which `smooth_beam` leaves more noise beside blanks and edges
 
     @property
@@ -75,6 +78,12 @@ class Observation:
     def select(self, channels: np.ndarray) -> "Observation":
         stacks = {stokes: stack.select(channels) for stokes, stack in self.stacks.items()}
         return replace(self, stacks=stacks, number=self.number[channels], noise_factor=self.noise_factor[channels])
+
+    def scaled(self, factor: np.ndarray) -> "Observation":
+        """With each channel's values multiplied by its factor."""
+        factor = factor.astype(np.float32)
+        stacks = {stokes: replace(stack, factor=stack.factor * factor) for stokes, stack in self.stacks.items()}
+        return replace(self, stacks=stacks, noise_factor=self.noise_factor * factor)
 
     def drop(self, bad: np.ndarray, reason: str) -> "Observation":
         lost = tuple(
@@ -161,11 +170,24 @@ def open_observation(settings: Settings, scratch: Path) -> Observation:
             "If the header is wrong, list them in freq_file."
         )
     target = str(sources["Q"][0][0].header.get("OBJECT") or "")
-    said = correction_in_history(
-        line for stokes in "QU" for image, _ in sources[stokes] for line in image.header.get("HISTORY", ())
-    )
+    images = [image for stokes in "QU" for image, _ in sources[stokes]]
+    removed = next((image.ionosphere_rm_radm2 for image in images if np.isfinite(image.ionosphere_rm_radm2)), np.nan)
+    said = correction_in_history(line for image in images for line in image.header.get("HISTORY", ()))
+    if np.isfinite(removed) and "spinifex" not in said:
+        said = "spinifex has left its correction in them"
+    details = observing_details(images[0].header) | {"ionosphere": method_in_history(said).encode()}
     stacks, fluxes = undo_fractions(stacks, grid.shape, stated_fraction(sources["Q"][0][0]), settings, scratch)
-    return Observation(stacks, grid, unit * fluxes, target, number, np.abs(stacks["Q"].factor), ionosphere_history=said)
+    return Observation(
+        stacks,
+        grid,
+        unit * fluxes,
+        target,
+        number,
+        np.abs(stacks["Q"].factor),
+        ionosphere_history=said,
+        ionosphere_rm_radm2=removed,
+        details=details,
+    )
 
 
 def choose_beam(observation: Observation) -> Observation:
@@ -190,6 +212,7 @@ def choose_beam(observation: Observation) -> Observation:
         log.info("The images state no beam; all channels are taken to share one.")
         return observation
     beams = np.concatenate([stack.beams for stack in stacks.values()])
+    check_size(beams[np.isfinite(beams).all(1)], observation.grid)
     beam = common_beam(beams[np.isfinite(beams).all(1)])
     if len(with_beams) < len(stacks) and differs(beams, beam).any():
         missing = ", ".join(set(stacks) - set(with_beams))

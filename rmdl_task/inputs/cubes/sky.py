@@ -65,8 +65,12 @@ class SkyGrid:
         return bool(same_north and np.nanmax(np.hypot(found_x - x, found_y - y)) < _SAME_GRID_PIXELS)
 
     def has_pixels_of(self, other: "SkyGrid") -> bool:
-        """Whether the two match, or have one shape and no sky WCS to say otherwise."""
-        return self.matches(other) or (self.shape == other.shape and not (self.on_sky and other.on_sky))
+        """Whether the two match, or have one shape and one of them is a bare array, with no axes to say otherwise."""
+        bare = (
+            not any(grid.wcs.wcs.ctype) and np.allclose(grid.wcs.pixel_scale_matrix, np.eye(2))
+            for grid in (self, other)
+        )
+        return self.matches(other) or (self.shape == other.shape and any(bare))
 
     def holds(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Whether each position, in pixels from 0, lies on the image. NaN does not."""

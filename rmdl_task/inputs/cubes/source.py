@@ -10,7 +10,7 @@ from ...analysis.batch import Batch
 from ...faraday.band import Band
 from ...imaging.coarse_grid import CoarseGrid
 from ..foreground import Foreground
-from ..source import TileSize
+from ..source import KnownLeakage, TileSize
 from .field import Field
 from .image import scratch_file
 
@@ -60,6 +60,10 @@ class CubeSource:
     @property
     def bands(self) -> list[Band]:
         return [self.field.band]
+
+    @property
+    def leakage(self) -> list[KnownLeakage]:
+        return [self.field.calibration.known_leakage(self.field.band)]
 
     @property
     def has_stokes_i(self) -> bool:

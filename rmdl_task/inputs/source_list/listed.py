@@ -16,7 +16,7 @@ from ...parset.options import Settings
 from ..cubes.field import region_box
 from ..cubes.mask import open_mask
 from ..cubes.observation import Observation
-from ..positions import read_positions
+from ..positions import distinct_names, read_positions
 from .extraction import Group
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ def open_listed(settings: Settings, observation: Observation, scratch: Path) -> 
     if not grid.on_sky or observation.beam is None:
         missing = "beam. Add BMAJ, BMIN and BPA to their headers" if grid.on_sky else "sky WCS. Give them one"
         raise InputError(f"{label} cannot be extracted, because the cubes have no {missing}.")
-    names, positions = read_positions(str(settings.sources), "sources", grid)
+    names, positions = read_positions(str(settings.sources), "sources", grid, settings.columns)
     pixel = np.stack(grid.wcs.world_to_pixel(positions), -1)
     ys, xs = region_box(settings, grid.shape)
     wanted = grid.cut(ys, xs).holds(pixel[:, 0] - xs.start, pixel[:, 1] - ys.start)
@@ -85,11 +85,12 @@ def open_listed(settings: Settings, observation: Observation, scratch: Path) -> 
         centre = grid.centre.to_string("decimal", precision=3)
         raise InputError(
             f"{label} has no position on the cubes, within any region and mask. Their centre is at {centre}, and the "
-            f"first source at {positions[0].to_string('decimal', precision=3)} (ICRS, degrees). Give this field's list."
+            f"first source at {positions[0].to_string('decimal', precision=3)} (ICRS, degrees). Give this field's "
+            "list, and say in columns if its positions are Galactic, as in columns = [glon=RA, glat=DEC]."
         )
     if not wanted.all():
         log.info("%d of %d sources are off the image, or outside region or mask.", (~wanted).sum(), len(wanted))
-    return ListedSources(observation, names, positions, pixel, wanted, settings.background == "annulus")
+    return ListedSources(observation, distinct_names(names), positions, pixel, wanted, settings.background == "annulus")
 
 
 def nearest_pixels(pixel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -9,23 +9,25 @@ import numpy as np
 
 from ...analysis.batch import Batch
 from ...errors import InputError
-from ...faraday.band import MIN_CHANNELS, Band
+from ...faraday.band import MIN_CHANNELS
 from ...imaging.extraction.spectra import Extracted
 from ...parset.options import Settings
-from ..calibration import Calibration, open_calibration
+from ..calibration import Losses, open_calibration
 from ..cubes.beams import jansky_per_beam
 from ..cubes.field_noise import band_of, listed_noise
 from ..cubes.noise_map import open_noise_map
 from ..cubes.observation import Observation, choose_beam, open_observation
 from ..cubes.smoothing import smooth_channels
-from ..ionosphere import method_in_history
-from ..shared_bands import share_bands
+from ..polspectra import DETAILS
+from ..shared_bands import sample_of, share_bands
 from ..spectrum import Spectrum
+from ..spectrum_file import SpectrumFile
 from ..tables import TableSource
 from .extraction import Group, extract
 from .listed import ListedSources, nearest_pixels, open_listed
 
 log = logging.getLogger(__name__)
+_POSITIONS_AT_ONCE = 2**15
 # Calls a function on each group, perhaps in workers, and yields each group with its result.
 Mapper = Callable[[Callable[[Group], list[Extracted]], Sequence[Group]], Iterable[tuple[Group, list[Extracted]]]]
 
@@ -41,8 +43,10 @@ def _to_jansky(observation: Observation, stokes: str) -> np.ndarray:
     return factor.astype(np.float32)[:, None]
 
 
-def _stated_noise(settings: Settings, whole: Observation, listed: ListedSources, scratch: Path) -> np.ndarray | None:
-    """(channel, wanted source): the rms that `noise_file` or a noise cube gives, NaN where they flag a voxel."""
+def _stated_noise(
+    settings: Settings, whole: Observation, listed: ListedSources, scratch: Path
+) -> Callable[[np.ndarray], np.ndarray] | None:
+    """A function from rows to the rms (channel, row) that `noise_file` or a noise cube gives, with NaN for flags."""
     observation, noise_map = listed.observation, None
     if settings.noise_map:
         noise_map = open_noise_map(settings.noise_map, whole, bool(settings.freq_file), scratch)
@@ -54,35 +58,33 @@ def _stated_noise(settings: Settings, whole: Observation, listed: ListedSources,
         if noise_map:
             log.info("noise_map gives only a shape, which the sources' own rings make needless; it is not used.")
         return None
-    sigma = (level[observation.number] * observation.noise_factor)[:, None]
-    if noise_map:
-        sigma = sigma * noise_map.relative_at(observation.number, *nearest_pixels(listed.pixel[listed.wanted]))
-    return np.where(sigma > 0, sigma, np.nan).astype(np.float32)
+
+    def at(rows: np.ndarray) -> np.ndarray:
+        sigma = (level[observation.number] * observation.noise_factor)[:, None]
+        if noise_map:
+            sigma = sigma * noise_map.relative_at(observation.number, *nearest_pixels(listed.pixel[rows]))
+        return np.where(sigma > 0, sigma, np.nan).astype(np.float32)
+
+    return at
 
 
 def _with_noise_floor(batch: Batch, stated: np.ndarray) -> Batch:
-    ratio = batch.sigma / stated
-    if np.isfinite(ratio).any() and not 0.8 < (typical := np.nanmedian(ratio)) < 1.4:
-        log.warning(
-            "Warning: the rings' noise is %.3g times that of noise_file or noise_map; the larger is used.", typical
-        )
     sigma = np.fmax(batch.sigma, stated) + 0 * stated
     return replace(batch, sigma=sigma, sigma_i=None if batch.sigma_i is None else np.fmax(batch.sigma_i, stated))
 
 
-def _extracted(listed: ListedSources, mapper: Mapper) -> tuple[Batch, dict[str, np.ndarray]]:
-    """The wanted rows in the cubes' unit; and for all rows, their flags and confusion."""
-    rows, flags = np.flatnonzero(listed.wanted), listed.flags()
-    values = np.empty((5, len(listed.observation.number), len(rows)), np.float32)
-    confusion = np.full(len(flags), np.nan)
-    log.info("Extracting %d sources.", len(rows))
-    for group, found in mapper(extract, listed.groups()):
-        for row, one in zip(group.rows, found, strict=True):
-            parts = one.polarisation.real, one.polarisation.imag, one.sigma, one.total, one.sigma_i
-            values[..., np.searchsorted(rows, row)] = parts
-            flags[row], confusion[row] = flags[row] | one.flags, one.confusion
-    batch = Batch(rows, *(values if "I" in listed.observation.stacks else values[:3]))
-    return batch, {"extraction_flags": flags, "confusion": confusion}
+def _warn_of_other_noise(ratios: list[float]) -> None:
+    if ratios and not 0.8 < (typical := np.median(ratios)) < 1.4:
+        log.warning(
+            "Warning: the rings' noise is %.3g times that of noise_file or noise_map; the larger is used.", typical
+        )
+
+
+def _as_batch(group: Group, found: list[Extracted]) -> Batch:
+    """In the cubes' unit."""
+    parts = [(one.polarisation.real, one.polarisation.imag, one.sigma, one.total, one.sigma_i) for one in found]
+    values = np.array(parts, np.float32).transpose(1, 2, 0)
+    return Batch(group.rows, *(values if "I" in group.observation.stacks else values[:3]))
 
 
 def _in_jansky(batch: Batch, observation: Observation) -> Batch:
@@ -95,34 +97,21 @@ def _from_icrs_north(batch: Batch, north_deg: np.ndarray) -> Batch:
     return replace(batch, q=turned.real, u=turned.imag)
 
 
-def _details(listed: ListedSources, calibration: Calibration, band: Band, north_deg: np.ndarray) -> dict:
-    """What the tables say of how each row was made; one value, or one a row."""
-    observation, wanted = listed.observation, listed.wanted
+def _details(listed: ListedSources, north_deg: np.ndarray, corrections: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """What the tables say of how each row was made. `corrections` are `Calibration.details` for any one place."""
+    observation, count = listed.observation, len(listed.names)
     major, minor, angle = np.asarray(observation.beam)
-    removed = np.full(len(wanted), np.nan)
-    removed[wanted] = calibration.typical_leakage(band, tuple(listed.pixel[wanted].T), int(wanted.sum()))
-    return {
-        **{"beam_maj": major, "beam_min": minor, "beam_pa": (angle + north_deg) % 180},
-        "flux_type": "Gaussian fit - Peak",
-        "aperture": listed.aperture.diameter_deg,
+    shared = observation.details | {name: values[0] for name, values in corrections.items()}
+    shared |= {"beam_maj": major, "beam_min": minor, "aperture": listed.aperture.diameter_deg}
+    shared["flux_type"] = b"Gaussian fit - Peak"
+    found = {name: np.broadcast_to(value, count) for name, value in shared.items()} | {
+        "beam_pa": (angle + north_deg) % 180,
         "beamdist": observation.grid.centre.separation(listed.positions).deg,
-        "ionosphere": method_in_history(observation.ionosphere_history),
-        **calibration.details(removed),
+        "extraction_flags": listed.flags(),
+        # These two are filled in as the rows are extracted.
+        **{name: np.full(count, np.nan) for name in ("confusion", *{"leakage_removed"} & set(corrections))},
     }
-
-
-def _spectra(listed: ListedSources, batch: Batch, band: Band, details: dict) -> list[Spectrum]:
-    count, places = len(listed.names), dict(zip(batch.row.tolist(), range(len(batch)), strict=True))
-    columns = {name: np.broadcast_to(values, count).tolist() for name, values in details.items()}
-    blank = Spectrum("", np.zeros(0), np.zeros(0), np.zeros((5, 0), np.float32))
-    return [
-        replace(
-            Spectrum.in_batch(name, batch, places[row], band) if row in places else blank,
-            name=name,
-            details={key: values[row] for key, values in columns.items()},
-        )
-        for row, name in enumerate(listed.names)
-    ]
+    return {name: found[name] for name in DETAILS if name in found}
 
 
 def open_source_list(settings: Settings, scratch: Path, mapper: Mapper) -> ListSource:
@@ -133,21 +122,42 @@ def open_source_list(settings: Settings, scratch: Path, mapper: Mapper) -> ListS
     if settings.smooth_beam:  # or else each channel is measured with its own beam
         observation = smooth_channels(observation, settings, scratch)
     listed = open_listed(settings, observation, scratch)
-    band, (x, y) = band_of(observation), listed.pixel[listed.wanted].T
+    band, stated_noise = band_of(observation), _stated_noise(settings, whole, listed, scratch)
+    x, y = listed.pixel[sample_of(np.flatnonzero(listed.wanted), band)].T
     calibration.check(band, (x, y), len(x), "I" in observation.stacks)
-    stated = _stated_noise(settings, whole, listed, scratch)
+    north_deg = np.concatenate(
+        [
+            observation.grid.north_deg(listed.positions[at : at + _POSITIONS_AT_ONCE])
+            for at in range(0, len(listed.names), _POSITIONS_AT_ONCE)
+        ]
+    )
+    details = _details(listed, north_deg, calibration.details(band, (x[:1], y[:1]), 1))
 
-    batch, details = _extracted(listed, mapper)
-    batch = _in_jansky(batch if stated is None else _with_noise_floor(batch, stated), observation)
-    # The leakage is that of the cubes' own Q and U, so the angles are turned last.
-    north_deg = observation.grid.north_deg(listed.positions)
-    batch = _from_icrs_north(calibration.apply(batch, band, (x, y)), north_deg[listed.wanted])
-    spectra = _spectra(listed, batch, band, details | _details(listed, calibration, band, north_deg))
-    if max(map(len, spectra)) < MIN_CHANNELS:
+    spectra, losses, noise_ratios = SpectrumFile(scratch, listed.names), Losses(), []
+    log.info("Extracting %d sources.", listed.wanted.sum())
+    for group, found in mapper(extract, listed.groups()):
+        batch, rows, places = _as_batch(group, found), group.rows, tuple(group.pixel.T)
+        if stated_noise:
+            if np.isfinite(ratio := batch.sigma / (stated := stated_noise(rows))).any():
+                noise_ratios.append(float(np.nanmedian(ratio)))
+            batch = _with_noise_floor(batch, stated)
+        # The leakage is that of the cubes' own Q and U, so the angles are turned last.
+        batch = _from_icrs_north(
+            calibration.apply(_in_jansky(batch, observation), band, places, losses), north_deg[rows]
+        )
+        spectra.put(rows, (Spectrum.in_batch("", batch, place, band) for place in range(len(rows))))
+        details["extraction_flags"][rows] |= [one.flags for one in found]
+        details["confusion"][rows] = [one.confusion for one in found]
+        if calibration.leakage:
+            details["leakage_removed"][rows] = calibration.details(band, places, len(rows))["leakage_removed"]
+    _warn_of_other_noise(noise_ratios)
+    losses.report()
+    if not spectra.usable.any():
         raise InputError(
             f"No position of sources = {settings.sources} has {MIN_CHANNELS} valid channels: the cubes are blank at "
             "each, or in its ring of 2 to 5 beams. If they are too small to hold a ring, set background = none and "
             "give noise_file."
         )
     unit = "Jy" if observation.unit else ""
-    return ListSource(*share_bands(spectra), listed.positions, spectra=spectra, unit=unit, listed=listed)
+    position_deg = np.stack([listed.positions.ra.deg, listed.positions.dec.deg])
+    return ListSource(*share_bands(spectra, details), spectra, position_deg, details, unit, listed=listed)
