@@ -66,6 +66,8 @@ FORMS = {
     "among_words": ["% columns freq I eI Q eQ U eU (all Jy)", *lines(PAIRED)],
     "plain_error_after_each": ["freq I err Q err U err", *lines(PAIRED)],
     "titles_of_two_words": ["Frequency (Hz),Stokes I,I error,Stokes Q,Q error,Stokes U,U error", *lines(PAIRED, ",")],
+    "remark_after_the_titles": [f"# {PAIRED} in mJy", *lines(PAIRED, jy=1e-3)],
+    "spreadsheet_with_a_title": ["My source,,,,,,", *lines(separator=",")],
     "small_letters": ["freq i q u di dq du", *lines()],
     "small_letters_with_units": ["freq I(Jy) q(Jy) u(Jy) dI dq du", *lines()],
     "older_titles_above": ["# From: freq I Q U V", "# Columns: freq I dI Q dQ U dU", "# Q U", *lines(PAIRED)],
@@ -187,6 +189,7 @@ AMBIGUOUS = {
     "fractions_beside_small_i": (["freq i_mJy q u di dq du", *lines()], "fraction"),
     "fractions_of_stokes_i": (["freq Stokes_I stokes_q stokes_u dI dq du", *lines()], "fraction"),
     "errors_as_fractions": (["freq I Q U dI d(Q/I) d(U/I)", *lines()], "fraction"),
+    "share_that_is_flagged": ([f"{USUAL} flagged_frac", *(f"{row} 0.1" for row in lines())], "skip=flagged_frac"),
     "mask_of_either_sense": ([f"{USUAL} mask", *(f"{row} {at % 2}" for at, row in enumerate(lines()))], "flag=mask"),
     "word_after_the_first_row": ([USUAL, lines(separator=",")[0] + " bad", *lines(separator=",")[1:]], "line 2"),
     "fractions_by_name": (["freq I frac_U frac_Q dI dU dQ", *lines()], "fraction"),
@@ -285,6 +288,11 @@ def test_a_huge_file_is_refused_at_once(row, size):
 def test_lists(text):
     Path("f.txt").write_text(text)
     assert read_list(Path("f.txt"), "freq_file", "Hz").tolist() == [9e8, 1e9]
+
+
+def test_a_list_may_start_with_a_blank():
+    Path("f.txt").write_text("nan\n1\n2")
+    np.testing.assert_array_equal(read_list(Path("f.txt"), "noise_file"), [np.nan, 1, 2])
 
 
 def test_a_list_of_files():
@@ -401,6 +409,14 @@ def test_a_journals_table_keeps_the_sign_of_a_declination_under_one_degree(file)
 def test_columns_of_positions(text, columns):
     Path("p.csv").write_text(text)
     assert_positions("p.csv", ["Big Name", "b"], columns=columns)
+
+
+def test_columns_overrules_a_votables_own_words():
+    where = SkyCoord([150], [-30.5], unit="deg").galactic
+    listed = Table({"RA": where.l.deg, "DEC": where.b.deg})
+    listed["RA"].meta["ucd"], listed["DEC"].meta["ucd"] = "pos.eq.ra;meta.main", "pos.eq.dec;meta.main"
+    listed.write("p.xml", format="votable")
+    assert_positions("p.xml", ["1"], columns=["glon=RA", "glat=DEC"])
 
 
 def test_names_may_hold_a_hash():

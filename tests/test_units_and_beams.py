@@ -1,11 +1,13 @@
-"""Cubes in kelvin, and beams that no image has."""
+"""Cubes in kelvin, and beams and noise maps that no image has."""
 
 from pathlib import Path
 
 import numpy as np
 import pytest
 from astropy import units
+from astropy.io import fits
 from fields import BAND, SIGMA, X, Y, point_source, refusal, run, set_cards, write
+from signals import noise
 
 
 def test_cubes_in_kelvin_give_what_the_same_sky_gives_in_jansky():
@@ -35,3 +37,13 @@ def test_an_absurd_beam_is_refused(cards):
     keys = write()
     set_cards("QUI", **cards)
     assert "BMAJ and BMIN in degrees" in refusal(**keys, stages="pool")
+
+
+@pytest.mark.parametrize("power", [-2, -1, 2], ids=["weight", "primary beam", "variance"])
+def test_a_noise_map_that_holds_something_else_is_refused(power):
+    rms = np.exp(np.linspace(0, 1.2, 96)) * np.ones((48, 1))
+    keys = write(SIGMA * rms * noise(np.random.default_rng(0), len(BAND), *rms.shape)) | {"region": [0, 0, 3, 3]}
+    fits.writeto("other.fits", rms**power)
+    fits.writeto("rms.fits", rms)
+    assert "not a weight" in refusal(**keys, noise_map="other.fits")
+    assert run(**keys, noise_map="rms.fits")["noise"][0, 0] == pytest.approx(SIGMA / len(BAND) ** 0.5, rel=0.05)

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
@@ -43,6 +44,7 @@ _IDENTIFIERS = (
     *(("uuid",), ("island", "source"), ("islandid",), ("id",), ("source",), ("sourcenumber",), ("objectid",)),
     ("object",),
 )
+_SIGN = re.compile(r"(?i)dec?([-_]|_?sign)")
 _ROWS_AT_ONCE = 5000
 _HOW_TO_CHOOSE = "Say which they are, as in columns = [name=1, ra=my_ra, dec=my_dec], or with glon and glat."
 Pair = tuple[int, int, str]  # the columns of longitude and latitude, and their frame
@@ -68,15 +70,13 @@ def _best_pairs(rows: Rows, grid: SkyGrid | None) -> list[Pair]:
         doubted = rank == _LOOSE_RANK and any(re.match(r"(?i)ra(?![a-z])", title) for title in rows.titles)
         if (own := frames.get(frame, frame)) and not doubted:
             found += [(rank, (lon, lat, own)) for lon, lat in zip(*places, strict=False)]
-    ucds = [
-        note.partition(" ")[0].lower() if title else "" for title, note in zip(rows.titles, rows.notes, strict=False)
-    ]
+    ucds = [note.partition(" ")[0].lower() for note in rows.notes]
     for lon, lat, frame in _UCDS:
         for end, rank in _UCD_RANKS.items():
             places = ([at for at, ucd in enumerate(ucds) if ucd == name + end] for name in (lon, lat))
             found += [(rank, (*pair, frame)) for pair in zip(*places, strict=False)]  # type: ignore[misc]
     if not found:
-        raise InputError(f"{rows.path} has {rows.listing()}, but no pair such as ra and dec. {_HOW_TO_CHOOSE}")
+        raise InputError(f"{rows.path} has {rows.listing()}, so no pair such as ra and dec is found. {_HOW_TO_CHOOSE}")
     return [pair for rank, pair in found if rank == min(found)[0]]
 
 
@@ -84,15 +84,11 @@ def _joined_parts(rows: Rows, at: int) -> list[str]:
     """The cells of RAh or DEd with their minutes, seconds and sign, as in -0:18:00.0."""
     stem, titles = plain(rows.titles[at])[:-1], list(map(plain, rows.titles))
     parts = [rows.columns[titles.index(stem + end)] for end in "ms" if stem + end in titles]
-    signs = [
-        own
-        for title, own in zip(rows.titles, rows.columns, strict=True)
-        if re.match(r"(?i)dec?([-_]|_?sign)(?![a-z])", title)
-    ]
+    signs = [rows.columns[own] for own, title in enumerate(rows.titles) if _SIGN.fullmatch(split_unit(title)[0])]
     texts = [":".join(filter(None, map(cell_text, cells))) for cells in zip(rows.columns[at], *parts, strict=True)]
     if stem == "ra":
         return texts
-    if not signs and any(cell == 0 for cell in rows.columns[at]):
+    if parts and not signs and any(cell == 0 for cell in rows.columns[at]):
         raise ValueError("a declination of 0 degrees has no sign, and there is no column DE-")
     return [cell_text(sign) + text for sign, text in zip(signs[0], texts, strict=True)] if signs else texts
 
@@ -156,8 +152,9 @@ def read_positions(
     try:
         if region_file.region_format(path):
             return region_points.read_region_points(path, grid)
+        stated = "longitude" in {_kind_of(entry.partition("=")[0]) for entry in columns or ()}
         for rows in read_table(path, _kind_of, _ROWS_AT_ONCE, columns or ()):
-            found.append(_positions_deg(rows, _best_pairs(rows, grid)))
+            found.append(_positions_deg(rows, _best_pairs(replace(rows, notes=[]) if stated else rows, grid)))
             identifiers.append(_identifiers(rows))
         if not (count := (position_deg := np.concatenate(found, 1)).shape[1]):
             raise ValueError("it has no rows")

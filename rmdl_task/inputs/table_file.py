@@ -57,11 +57,9 @@ def astropy_parts(path: Path, kind: str) -> Iterator[Table]:
         yield from _fits_parts(path)
         return
     source: Path | list[str] = path
-    if kind.startswith("ascii"):
+    if kind == "ascii.ecsv":
         # ECSV's own comments have a space after the #, and astropy would skip a row whose name starts with one.
-        source = [
-            re.sub(r"^#[^\s,#][^\s,]*", r'"\g<0>"', line) if "ecsv" in kind else line for line in read_lines(path)
-        ]
+        source = [re.sub(r"^#[^\s,#][^\s,]*", r'"\g<0>"', line) for line in read_lines(path)]
     # Selavy's columns have an ID as well as a name.
     options = {"votable": {"use_names_over_ids": True, "table_id": 0}, "hdf5": {}}.get(kind, {"guess": False})
     with warnings.catch_warnings(action="ignore"):
@@ -71,14 +69,10 @@ def astropy_parts(path: Path, kind: str) -> Iterator[Table]:
 
 def _as_rows(path: Path, table: Table, start: int) -> Rows:
     for name in [name for name in table.colnames if isinstance(table[name], SkyCoord)]:
-        table.add_columns(
-            [table[name].icrs.ra, table[name].icrs.dec], names=["ra_icrs", "dec_icrs"], rename_duplicate=True
-        )
-        del table[name]
+        where = table.columns.pop(name).icrs
+        table.add_columns([where.ra, where.dec], names=["ra_icrs", "dec_icrs"], rename_duplicate=True)
     described = [column.info for column in table.itercols()]
-    titles = [
-        f"{info.name} ({unit})" if (unit := str(getattr(info, "unit", "") or "")) else info.name for info in described
-    ]
+    titles = [f"{info.name} ({info.unit})" if str(getattr(info, "unit", "") or "") else info.name for info in described]
     notes = [f"{(info.meta or {}).get('ucd', '')} {info.description or ''}" for info in described]
     remarks = [*table.meta.get("comments", ()), str(table.meta.get("EXTNAME", ""))]
     return Rows(path, titles, list(table.itercols()), range(start, start + len(table)), remarks, notes)

@@ -110,7 +110,8 @@ def _flagged(rows: Rows) -> np.ndarray:
     for title, cells in zip(rows.titles, rows.columns, strict=True):
         if (kind := quantity_of(title)) in _FLAGS:
             values = np.array([_TRUTH.get(cell.lower(), number_in(cell)) for cell in map(str, cells)], object)
-            if None in values or (kind == "unclear flag" and len(set(map(str, cells))) > 1):
+            is_other = None in values or (kind == "flag" and (values.astype(float) % 1 > 0).any())
+            if is_other or (kind == "unclear flag" and len(set(map(str, cells))) > 1):
                 raise InputError(
                     f"{rows.path} has a column {title} that may flag channels, but does not say which. Give it as 0 "
                     f"and 1, and set columns = [flag={title}] if 1 is bad, [good={title}] if 0 is, or [skip={title}]."

@@ -69,11 +69,9 @@ class Rows:
 
 def as_floats(cells: Sequence) -> np.ndarray:
     """With NaN where they are masked. Raises `ValueError` unless each is a plain number."""
-    return (
-        np.ma.filled(cells.astype(float), np.nan).view(np.ndarray)
-        if isinstance(cells, np.ndarray)
-        else np.array(cells, float)
-    )
+    if isinstance(cells, np.ndarray):
+        return np.asarray(np.ma.filled(cells.astype(float), np.nan))
+    return np.array(cells, float)
 
 
 def each_line(path: Path) -> Iterator[str]:
@@ -91,15 +89,13 @@ def each_line(path: Path) -> Iterator[str]:
 def read_lines(path: Path) -> list[str]:
     """All of them at once. A file that is too large is refused unread."""
     if path.is_file() and path.stat().st_size > _MAX_TEXT_BYTES:
-        raise InputError(
-            f"{path} is over {_MAX_TEXT_BYTES / 1e6:.0f} MB, too large for its kind. Is it the right file?"
-        )
+        raise InputError(f"{path} is over {_MAX_TEXT_BYTES / 1e6:.0f} MB, which is too large. Is it the right file?")
     return list(each_line(path))
 
 
 def number_in(cell: str) -> float | None:
     """NaN for a blank, and None for what is not a number. Fortran writes its exponent with a D."""
-    cell = _COMMENT.sub("", cell).strip("' \t")
+    cell = _COMMENT.sub("", unicodedata.normalize("NFKC", cell)).strip("' \t")
     try:
         return np.nan if cell.lower() in _MISSING else float(re.sub("[dD]", "e", cell).replace("\u2212", "-"))
     except ValueError:
@@ -138,12 +134,14 @@ def _unmarked(line: str) -> str:
     return _LABEL.sub("", _NUMBERING.sub("", _MARK.sub("", line[:50_000])))
 
 
-def _titles_in(line: str) -> list[str]:
-    """The line as titles; none if it is a sentence. A unit in brackets stays with its title."""
+def _titles_in(line: str, kind_of: KindOf, width: int = 0) -> list[str]:
+    """The line as titles; none if it is a sentence. A remark may follow `width` known ones."""
     if (separator := _separator_of(line := _unmarked(line))) == " ":
         line = re.sub(r"\(.*?\)|\[.*?\]", lambda match: match[0].replace(" ", "\u00a0"), line)
         line = re.sub(r"(?i)(?<=\w) +(?=[(\[{])|(?<=stokes) +", "\u00a0", line)
     titles = [cell.replace("\u00a0", " ").strip("'") for cell in _split([line or " "], separator)[0]]
+    if width > 1 and all(map(kind_of, titles[:width])) and not any(map(kind_of, titles[width:])):
+        return titles[:width]
     return [] if _PROSE & {title.lower() for title in titles} else titles
 
 
@@ -166,14 +164,10 @@ def _first_row(head: list[str], kind_of: KindOf) -> int:
         if 2 * numbers > words or (titled and _count(line, _LIKE_A_NUMBER)[0] > 1):
             at = place
             break
-        titled = titled or len(set(map(kind_of, _titles_in(line))) - {""}) > 1
+        titled = titled or len(set(map(kind_of, _titles_in(line, kind_of))) - {""}) > 1
     # Without titles, rows with names or sexagesimal values are told by their likeness to a later row.
-    alike = (
-        earlier
-        for earlier, line in enumerate(head[:at])
-        if _count(line, _LIKE_A_NUMBER)[0] > 1
-        and len(_split([line], _separator_of(head[at]))[0]) == len(_cells_of(head[at]))
-    )
+    widths = [len(cells) for cells in _split(head[: at + 1], _separator_of(head[at]))]
+    alike = (own for own in range(at) if _count(head[own], _LIKE_A_NUMBER)[0] > 1 and widths[own] == widths[at])
     return at if titled else next(alike, at)
 
 
@@ -181,8 +175,8 @@ def _title_line(path: Path, above: list[str], row: str, kind_of: KindOf) -> int 
     """The place of the titles among the lines `above` the first `row`, if there are any."""
     ranked = []
     for at, line in enumerate(above):
-        kinds, bare = [kind_of(title) for title in _titles_in(line)], not _MARK.match(line)
-        known = len(set(kinds) - {""})
+        kinds = list(map(kind_of, titles := _titles_in(line, kind_of, len(_cells_of(row)))))
+        known, bare = len(set(kinds) - {""}), not _MARK.match(line) and 2 * titles.count("") < len(titles)
         fits = len(kinds) in (len(_cells_of(row)), len(_split([row], _separator_of(_MARK.sub("", line)))[0]))
         # Titles that do not fit the rows, or are not known, count too: the order of the columns is then in doubt.
         if (fits and len(kinds) > 1 and (bare or known > 1)) or known > min(2, max(1, len(kinds) / 2)):
@@ -202,8 +196,9 @@ def _titles_one_a_line(remarks: list[str]) -> list[str]:
 
 def _with_units(titles: list[str], line: str) -> list[str] | None:
     """The titles with the units that this line gives them; None if it is no row of units."""
-    cells = _titles_in(line) if _separator_of(line) != " " else re.findall(r"\[.*?\]|\(.*?\)|\S+", _unmarked(line))
-    cells = [cell.strip("()[]{}-") for cell in cells] + [""] * (len(titles) - len(cells)) * (_separator_of(line) != " ")
+    spaced = (separator := _separator_of(line := _unmarked(line))) == " "
+    cells = re.findall(r"\[.*?\]|\(.*?\)|\S+", line) if spaced else _split([line], separator)[0]
+    cells = [cell.strip("()[]{}-") for cell in cells] + [""] * (len(titles) - len(cells)) * (not spaced)
     is_prose = any(cell.lower() in _PROSE or _LIKE_A_NUMBER.match(cell) for cell in cells)
     if len(cells) != len(titles) or is_prose or not any(map(_UNIT.fullmatch, cells)):
         return None
@@ -236,23 +231,20 @@ def _rows(path: Path, lines: dict[int, str], separator: str, titles: list[str], 
 
 def read_text_table(path: Path, kind_of: KindOf, rows_at_once: int) -> Iterator[Rows]:
     """The table in parts. Raises `InputError`, or `csv.Error` for what is no text."""
-    # NFKC mends such as no-break spaces and full-width digits.
-    lines = ((number, unicodedata.normalize("NFKC", line)) for number, line in enumerate(each_line(path), 1))
-    lines = (entry for entry in lines if entry[1].strip(_RULES + "#"))
+    spaced = (re.sub(r"[^\S\t ]", " ", line) for line in each_line(path))  # such as no-break spaces
+    lines = (entry for entry in enumerate(spaced, 1) if entry[1].strip(_RULES + "#"))
     head = list(islice(lines, _MAX_HEADINGS))
     texts = [line for _, line in head]
-    if not texts or not _count(texts[first := _first_row(texts, kind_of)], _LIKE_A_NUMBER)[0]:
+    first = _first_row(texts, kind_of) if texts else 0
+    if not any(_count(line, _LIKE_A_NUMBER)[0] or _count(line, _NUMBER)[0] for line in texts[first:]):
         raise InputError(f"{path} holds no rows of numbers. Give a plain UTF-8 text table.")
-    remarks, separator, width = (
-        texts[:first],
-        _separator_of(_COMMENT.sub("", texts[first])),
-        len(_cells_of(texts[first])),
-    )
+    remarks, width = texts[:first], len(_cells_of(texts[first]))
+    separator = _separator_of(_COMMENT.sub("", texts[first]))
     if (place := _title_line(path, remarks, texts[first], kind_of)) is None:
         listed, title_line = _titles_one_a_line(remarks), None
         titles, head = listed if len(listed) == width and any(map(kind_of, listed)) else [""] * width, head[first:]
     else:
-        titles = _titles_in(title_line := texts[place])
+        titles = _titles_in(title_line := texts[place], kind_of, width)
         own = _separator_of(_unmarked(title_line))
         separator = own if len(_split([texts[first]], own)[0]) == len(titles) else separator
         units = next((at for at in range(place + 1, first) if _with_units(titles, texts[at])), None)

@@ -12,7 +12,7 @@ from ...faraday.noise.covariance import INDEPENDENT, ChannelCovariance
 from ...imaging.noise.field import artefact_samples, measure_noise, stated_noise, true_over_stated, with_artefact
 from ...imaging.noise.levels import UnmeasurableNoise
 from ...imaging.noise.model import NoiseModel
-from ...imaging.noise.samples import SampleGrid, Samples
+from ...imaging.noise.samples import SampleGrid, Samples, blanks_allowed
 from ...parset.options import Settings
 from ..text import read_list
 from .disk_array import Index
@@ -23,6 +23,8 @@ from .stack import ALL
 log = logging.getLogger(__name__)
 # A variance, a weight or another unit is further off than this; ways to measure an rms differ by far less.
 _MAX_NOISE_MISMATCH = 4.0
+# An image of the noise is judged only where it and the measured pattern both vary by more than the first factor.
+_LEAST_RISE, _MAX_SHAPE_MISMATCH, _SHAPE_SAMPLES = 1.1, 1.5, 1000
 _REPORTED_MISMATCH = 0.15  # a noise_file that is 20% off is reported, whatever the scatter of the measurement
 
 
@@ -130,6 +132,27 @@ def _noise_from_cube(observation: Observation, noise_map: NoiseMap, samples: Sam
     return stated_noise(samples, band_of(observation), sigma)
 
 
+def _check_shape_of_map(observation: Observation, noise_map: NoiseMap, settings: Settings) -> None:
+    """Refuses an image that varies otherwise than the noise does, as one of weights, variances or a primary beam."""
+    try:
+        measured = _measured_noise(observation, samples := _read_samples(observation, None), settings)
+    except InputError:
+        return
+    y, x = samples.pixels(np.flatnonzero(np.isfinite(samples.spectra).any(0))[:: 1 + samples.y.size // _SHAPE_SAMPLES])
+    with blanks_allowed():
+        found = np.nanmedian(measured.sigma_at(y, x) / measured.channel[:, None], 0)
+        stated = noise_map.relative_at(observation.number, y, x)[0]
+        quiet, _, _, noisy = np.array_split(np.argsort(found)[: np.isfinite(found).sum()], 4)
+        rise, stated_rise = (np.nanmedian(values[noisy]) / np.nanmedian(values[quiet]) for values in (found, stated))
+        both_vary = np.abs(np.log([rise, stated_rise])).min() > np.log(_LEAST_RISE)
+    if both_vary and abs(np.log(rise / stated_rise)) > np.log(_MAX_SHAPE_MISMATCH):
+        raise InputError(
+            f"The noise of Q and U rises {rise:.3g} times from the quietest quarter of the field to the noisiest, but "
+            f"noise_map = {settings.noise_map} by {stated_rise:.3g}. It must hold the rms, not a weight, a variance "
+            "or a primary beam. Leave it out to have the noise measured."
+        )
+
+
 def find_noise(
     observation: Observation, listed: np.ndarray | None, noise_map: NoiseMap | None, settings: Settings
 ) -> NoiseModel:
@@ -137,6 +160,8 @@ def find_noise(
     samples = _read_samples(observation, noise_map)
     if listed is None and noise_map and noise_map.is_cube:
         return _noise_from_cube(observation, noise_map, samples, settings)
+    if noise_map and not noise_map.is_cube:
+        _check_shape_of_map(observation, noise_map, settings)
     if listed is not None:
         return _noise_from_file(observation, listed, samples, settings)
     noise = _measured_noise(observation, samples, settings)
