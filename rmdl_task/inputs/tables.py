@@ -1,6 +1,7 @@
 """Text spectra and PolSpectra tables as a source, with a row for each spectrum."""
 
 import logging
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -101,7 +102,8 @@ class TableSource:
         Raises `InputError`.
         """
         # FITS tables spell other letters than ASCII's as escapes.
-        for name in (typed, " ".join(typed.split()), typed.encode("ascii", "backslashreplace").decode()):
+        escaped = typed.encode("ascii", "backslashreplace").decode()
+        for name in (typed, unicodedata.normalize("NFKC", " ".join(typed.split())), escaped):
             with suppress(ValueError):
                 return self.names.index(name)
         with suppress(ValueError, Warning, units.UnitsError):
@@ -146,6 +148,7 @@ def _read_into(spectra: SpectrumFile, settings: Settings) -> tuple[np.ndarray, d
 def _positions_by_name(settings: Settings, names: list[str]) -> np.ndarray:
     """(2, name), in degrees."""
     listed, where = read_positions(str(settings.positions), columns=settings.columns)
+    listed, names = ([unicodedata.normalize("NFKC", name) for name in own] for own in (listed, names))
     rows, counts = {name: row for row, name in enumerate(listed)}, Counter(listed)
     if twice := [name for name in names if counts[name] > 1]:
         raise InputError(f"positions = {settings.positions} lists {twice[0]!r} twice. Keep one.")

@@ -95,7 +95,7 @@ def read_lines(path: Path) -> list[str]:
 
 def number_in(cell: str) -> float | None:
     """NaN for a blank, and None for what is not a number. Fortran writes its exponent with a D."""
-    cell = _COMMENT.sub("", unicodedata.normalize("NFKC", cell)).strip("' \t")
+    cell = _COMMENT.sub("", cell).strip("' \t")
     try:
         return np.nan if cell.lower() in _MISSING else float(re.sub("[dD]", "e", cell).replace("\u2212", "-"))
     except ValueError:
@@ -179,7 +179,8 @@ def _title_line(path: Path, above: list[str], row: str, kind_of: KindOf) -> int 
         known, bare = len(set(kinds) - {""}), not _MARK.match(line) and 2 * titles.count("") < len(titles)
         fits = len(kinds) in (len(_cells_of(row)), len(_split([row], _separator_of(_MARK.sub("", line)))[0]))
         # Titles that do not fit the rows, or are not known, count too: the order of the columns is then in doubt.
-        if (fits and len(kinds) > 1 and (bare or known > 1)) or known > min(2, max(1, len(kinds) / 2)):
+        last = all(map(_MARK.match, above[at + 1 :]))
+        if (fits and len(kinds) > 1 and ((bare and last) or known > 1)) or known > min(2, max(1, len(kinds) / 2)):
             ranked.append(((known > 1, fits, bare), at, kinds))
     rank, place, kinds = max(ranked, default=((), None, []))
     if rivals := [above[at] for own, at, its in ranked if own == rank and all(rank[:2]) and its != kinds]:
@@ -231,8 +232,8 @@ def _rows(path: Path, lines: dict[int, str], separator: str, titles: list[str], 
 
 def read_text_table(path: Path, kind_of: KindOf, rows_at_once: int) -> Iterator[Rows]:
     """The table in parts. Raises `InputError`, or `csv.Error` for what is no text."""
-    spaced = (re.sub(r"[^\S\t ]", " ", line) for line in each_line(path))  # such as no-break spaces
-    lines = (entry for entry in enumerate(spaced, 1) if entry[1].strip(_RULES + "#"))
+    mended = (unicodedata.normalize("NFKC", line) for line in each_line(path))  # no-break spaces, full-width digits
+    lines = (entry for entry in enumerate(mended, 1) if entry[1].strip(_RULES + "#"))
     head = list(islice(lines, _MAX_HEADINGS))
     texts = [line for _, line in head]
     first = _first_row(texts, kind_of) if texts else 0
