@@ -272,6 +272,7 @@ def test_region_and_mask_blank_rows_but_keep_them():
     [
         ({}, {"CRVAL1": 200.0}, "no position on the cubes"),
         ({}, {"BMAJ": 0.0}, "no beam"),
+        ({}, {"BMIN": 0.2 * PIXEL_DEG}, "under 0.5 pixels"),
         ({"positions": "list.csv"}, {}, "leave positions out"),
         ({"plot_positions": "nobody"}, {}, "No spectrum is named"),
     ],

@@ -113,7 +113,7 @@ class Lattice:
     @cached_property
     def _cell_covariance(self) -> np.ndarray:
         """By lag in cells, of sums over whole cells of pixels with unit variance."""
-        by_pixel = signal.convolve2d(
+        by_pixel = signal.convolve(
             self.correlation.by_lag, np.outer(*(size - np.abs(np.arange(1 - size, size)) for size in self.cell))
         )
         y, x = (length // 2 % size for length, size in zip(by_pixel.shape, self.cell, strict=True))
