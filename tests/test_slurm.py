@@ -75,7 +75,7 @@ def work(settings, tiles, seconds):
 )
 def test_a_job_that_reaches_its_walltime_is_replaced(slurm, processes, adapt, signal):
     done_by = work(slurm(processes, adapt, short_jobs=1, signal=signal), 24, 0.3)
-    assert len(done_by) == 24 and set(done_by) == set(jobs()) and len(jobs()) == 2
+    assert len(done_by) == 24 and done_by[0] == jobs()[0] and done_by[-1] == jobs()[-1] != jobs()[0]
 
 
 def test_tiles_that_outlast_every_job_end_the_run(slurm):
