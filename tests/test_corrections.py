@@ -117,6 +117,11 @@ def test_spectra_and_arrays_are_corrected_alike():
         run(spectra="a.txt", **maps)
 
 
+def test_a_corrected_field_may_have_an_empty_catalogue():
+    keys = write() | write_leakage("same_grid") | noise_file() | BOX
+    assert not len(run(**keys, ionosphere=2, threshold=1e5, catalogue=True)["catalogue"])
+
+
 def test_where_the_leakage_is_unknown_nothing_is_given(caplog):
     keys = write(*spoilt(np.ones(len(BAND)))) | write_leakage("same_grid")
     edit(["lq"], lambda file: file[0].data[..., X + 1 :].fill(np.nan))

@@ -100,6 +100,6 @@ def read_table(path: Path, kind_of: KindOf, rows_at_once: int, columns: Sequence
     try:
         for rows in _parts(path, with_renamed(kind_of, columns), rows_at_once):
             yield replace(rows, titles=retitled(rows.titles, columns, kind_of, f"{path} has {rows.listing()}"))
-    except (OSError, ValueError, TypeError, KeyError, IndexError, IORegistryError, csv.Error) as error:
+    except (OSError, ValueError, TypeError, LookupError, ImportError, IORegistryError, csv.Error) as error:
         cause = " ".join(str(error).split())[:300].rstrip(".")
         raise InputError(f"{path} cannot be read as a table: {cause}. Is it the right file?") from error

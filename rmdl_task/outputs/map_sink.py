@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -185,9 +186,7 @@ class MapSink(FileSink):
         # All pixels' values are given at the band's reference frequency, whatever their own flags.
         columns.update(reffreq_pol=band.reference_hz, reffreq_I=band.reference_hz)
         columns.update(x=x, y=y, flux_type="Peak", aperture=0.0, beamdist=observation.grid.centre.separation(where).deg)
-        columns |= observation.details | field.calibration.details(
-            band, (x + field.box[1].start, y + field.box[0].start), len(x)
-        )
+        columns |= observation.details | replace(field.calibration, leakage=None).details(band, None, len(x))
         if observation.beam is not None:
             columns.update(zip(("beam_maj", "beam_min", "beam_pa"), observation.beam, strict=True), reffreq_beam=0.0)
         value = partial(self.maps.at, y=y, x=x)
