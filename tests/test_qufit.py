@@ -295,12 +295,13 @@ def test_a_gpu_agrees_with_the_cpu():
     np.testing.assert_allclose(gpu["qufit"]["ln_evidence"], cpu["qufit"]["ln_evidence"], atol=0.4)
 
 
-def test_maps_table_samples_and_figures_of_a_cube(monkeypatch):
-    monkeypatch.setattr(posterior_view, "_EFFORT", sampler.Effort())
+def test_maps_table_samples_and_figures_of_a_cube(monkeypatch, caplog):
+    monkeypatch.setattr(posterior_view, "_EFFORT", sampler.Effort(every_model=True))
     keys = {"stages": ["qufit"], "qufit_models": ["thin", "screen"], "qufit_samples": [f"{fields.X} {fields.Y}"]}
     files = rmdl_task.run(**fields.write(), **fields.QUIET, **keys, phi_max=200)
     table, here = Table.read(files["qufit"]), (fields.Y, fields.X)
     assert len(table) == 2 * np.isfinite(fits.getdata(files["qufit_model"])).sum()
+    assert "likeliest: thin" in caplog.text
     thin, screen = table[(table["x"] == fields.X) & (table["y"] == fields.Y)]
     assert thin["probability"] + screen["probability"] == pytest.approx(1) and table["rm_1_lo"].unit == "rad/m2"
     assert fits.getdata(files["qufit_model"])[here] == 1 and near(thin, "angle_1", fields.ANGLE_DEG)
@@ -326,3 +327,11 @@ def test_table_of_spectra_has_their_names_and_blank_rows_for_a_non_detection():
     assert list(rows["name"]) == ["bright", "bright", "empty", "empty"] and list(rows["model"]) == ["m1", "m2"] * 2
     assert np.isfinite(rows["ln_evidence"]).tolist() == [True, True, False, False]
     assert np.isfinite(fits.getdata(files["spectra"])["qufit_p0"]).tolist() == [True, False]
+
+
+def test_the_summary_names_the_models_that_won_and_the_warnings(caplog):
+    data, total = source("thin+thin", rm=[-50, 50])
+    np.savetxt("pair.txt", np.c_[MGCLS.freq_hz, total, data.real, data.imag, np.ones((12, 3))])
+    rmdl_task.run(spectra="pair.txt", **fields.QUIET, stages=["qufit"], qufit_models=["thin"])
+    assert "likeliest: thin 1; flags: POOR_FIT 1" in caplog.text
+    assert "1 of 1 QU-fits are flagged POOR_FIT. No model fits" in caplog.text

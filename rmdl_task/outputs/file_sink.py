@@ -119,12 +119,15 @@ class FileSink(Sink):
             write_table(path, COMPONENT_DTYPE, component_units(flux_unit), parts, primary)
 
     def write_qufit(
-        self, records: Records, flux_unit: str, chosen: Callable[[str], Chosen], names: list[str] | None = None
+        self, records: Records, flux_unit: str, chosen: Callable[[str], Chosen], names: np.ndarray | None = None
     ) -> None:
         """The table, with the rows' `names` if they have any; and the samples of the spectra `chosen` by position."""
         delivery = self.delivery
         if choices := delivery.setups[0].qufit:
-            parts = (record["qufit"] for record in records())
+
+            def parts() -> Iterator[np.ndarray]:
+                return (record["qufit"] for record in records())
+
             write_qufit_table(delivery.path("qufit.fits"), choices, parts, names, flux_unit, delivery.history)
         for number, position in enumerate(delivery.settings.qufit_samples or (), 1):
             if view := posterior_view(chosen(position)):

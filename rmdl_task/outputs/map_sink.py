@@ -174,7 +174,11 @@ class MapSink(FileSink):
             facts, detected = facts | lines, max(detected, measured)
         if self.delivery.settings.catalogue and self.delivery.has_rms and not self.positions:
             facts["Islands"] = f"{len(self._island_peaks[0])} that reach S/N {self._catalogue_threshold:g}"
-        return Summary(facts, flags, seconds, detected)
+        summary = Summary(facts, flags, seconds, detected)
+        if setup.qufit:
+            parts = ((maps.read("qufit_model", ys), maps.read("qufit_flags", ys)) for ys in maps.strips())
+            summary.add_qufit(list(setup.qufit.models), parts)
+        return summary
 
     def _entries(self, labels: np.ndarray, where: SkyCoord, x: np.ndarray, y: np.ndarray) -> "Entries":
         from .catalogue import Entries, band_columns

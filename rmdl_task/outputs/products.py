@@ -95,11 +95,11 @@ PRODUCTS = {
         *_with_error("qufit_p0", "", "Its polarised fraction before depolarisation", "qufit", "stokes_i"),
         *_with_error("qufit_pol_int0", FLUX, "The same as an intensity at the reference frequency", "qufit"),
         *_with_error("qufit_sigma_rm", DEPTH, "Its standard deviation in depth: sigma_RM, for a screen", "qufit"),
-        *_with_error("qufit_rm_mean", DEPTH, "Its mean RM", "qufit"),
+        *_with_error("qufit_rm_mean", DEPTH, "The mean RM of what survives of it in the band", "qufit"),
         Product(
             "qufit_flags",
             "",
-            "1 not converged, 2 edge of a prior, 4 poor fit, 8 no Stokes I",
+            "1 not converged, 2 edge of a prior, 4 poor fit, 8 no Stokes I, 16 index freed",
             ("qufit",),
             is_flags=True,
         ),

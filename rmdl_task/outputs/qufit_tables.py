@@ -1,7 +1,7 @@
 """The files of QU-fitting: the table of every spectrum and model, and one spectrum's posterior samples."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,8 @@ from .headers import ascii_text
 from .posterior_view import PosteriorView
 from .products import DEPTH
 
+_SPECTRA_AT_ONCE = 5000  # whose rows take about 30 MB for the default models
+
 
 def parameter_unit(column: str, flux_unit: str) -> str:
     """That of a column such as `rm_2_lo`; or none."""
@@ -22,27 +24,40 @@ def parameter_unit(column: str, flux_unit: str) -> str:
     return units.get(re.sub(r"_(\d|screen)(_lo|_hi)?$", "", column), "")
 
 
+def _for_every_spectrum(
+    choices: QUChoices, parts: Callable[[], Iterable[np.ndarray]], names: np.ndarray, dtype: np.dtype
+) -> Iterator[np.ndarray]:
+    """Blocks of rows in the order of the spectra, with blank ones for those that were not detected."""
+    for first in range(0, len(names), _SPECTRA_AT_ONCE):
+        own = names[first : first + _SPECTRA_AT_ONCE]
+        rows = blank_rows(choices, len(own))
+        for part in parts():
+            part = part[(first <= part["x"]) & (part["x"] < first + len(own))].reshape(-1, len(choices.models))
+            rows[part["x"][:, 0] - first] = part
+        rows["x"], named = first + np.arange(len(own))[:, None], np.empty(rows.shape, dtype)
+        named["name"], named[list(rows.dtype.names or ())] = own[:, None], rows
+        yield named.ravel()
+
+
 def write_qufit_table(
     path: Path,
     choices: QUChoices,
-    parts: Iterable[np.ndarray],
-    names: list[str] | None,
+    parts: Callable[[], Iterable[np.ndarray]],
+    names: np.ndarray | None,
     flux_unit: str,
     history: fits.Header,
 ) -> None:
-    """From the tiles' rows, which are those of detections. With `names`, every spectrum gets its rows, in order."""
+    """Each call of `parts` gives the tiles' rows, which are those of detections.
+
+    With `names`, which are bytes, every spectrum gets its rows, in order.
+    """
     dtype = table_dtype(choices)
-    columns = list(dtype.names or ())
-    if names is not None:
-        rows, labels = blank_rows(choices, len(names)), np.array(names, bytes)
-        for part in parts:
-            part = part.reshape(-1, len(choices.models))
-            rows[part["x"][:, 0]] = part
-        rows["x"], dtype = np.arange(len(names))[:, None], np.dtype([("name", labels.dtype), *dtype.descr])
-        named = np.empty(rows.shape, dtype)
-        named["name"], named[columns] = labels[:, None], rows
-        parts = [named.ravel()]
-    write_table(path, dtype, {name: parameter_unit(name, flux_unit) for name in columns}, parts, history)
+    units = {name: parameter_unit(name, flux_unit) for name in dtype.names or ()}
+    if names is None:
+        write_table(path, dtype, units, parts(), history)
+    else:
+        dtype = np.dtype([("name", names.dtype), *dtype.descr])
+        write_table(path, dtype, units, _for_every_spectrum(choices, parts, names, dtype), history)
 
 
 def write_samples(path: Path, view: PosteriorView, history: fits.Header) -> None:

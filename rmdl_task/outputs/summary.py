@@ -1,12 +1,14 @@
 """What a run found, for the end of the log and the top of the report."""
 
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from astropy.table import Table
 
+from ..analysis.qu_fitting.table import QUFlag
 from ..analysis.results import Timings
 from ..faraday.band import Band
 from ..faraday.flags import FLAG_DTYPE, Flag
@@ -21,6 +23,14 @@ _ADVICE = {
     Flag.UNPHYSICAL: "Check the units and beams of the images, and whether Q and U are fractions.",
     Flag.CNN_UNTRAINED: "Their probability of being complex is not calibrated.",
     Flag.CLEAN_LIMIT: "Raise clean_cutoff or clean_max_iter.",
+    Flag.RIPPLE: "Their gains have errors across the band. Their errors allow for that, and faint components are lost.",
+}
+_QU_ADVICE = {
+    QUFlag.NOT_CONVERGED: "Their evidences are unreliable: try another seed, or fewer terms.",
+    QUFlag.PRIOR_EDGE: "A prior cuts off a value: check phi_max and qufit_max_width, and quote it as a limit.",
+    QUFlag.POOR_FIT: "No model fits, so the probabilities mean little: add models, or check the noise.",
+    QUFlag.NO_STOKES_I: "They have no p0, and their widths are less certain.",
+    QUFlag.FREE_INDEX: "Their polarised emission does not follow Stokes I, so p0 holds at the reference frequency only.",
 }
 
 
@@ -32,6 +42,21 @@ class Summary:
     detected: int
     regions: Table | None = None  # the rows of apertures.fits
     problems: list[str] = field(default_factory=list)  # other warnings, as sentences
+
+    def add_qufit(self, models: Sequence[str], parts: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:
+        """Adds which of the `models` won, and QU-fitting's warnings, from parts of `qufit_model` and `qufit_flags`."""
+        won, flags = np.zeros(1 + len(models), int), Counter[QUFlag]()
+        for numbers, bits in parts:
+            won += np.bincount(np.nan_to_num(numbers).astype(int).ravel(), minlength=len(won))
+            flags.update({flag: np.count_nonzero(bits.astype(FLAG_DTYPE) & flag.value) for flag in QUFlag})
+        winners = ", ".join(f"{name} {count}" for name, count in zip(models, won[1:], strict=True) if count)
+        flagged = ", ".join(f"{flag.name} {count}" for flag, count in flags.items() if count)
+        self.facts["QU-fits"] = f"likeliest: {winners or 'none'}; flags: {flagged or 'none'}"
+        self.problems += [
+            f"{count} of {won[1:].sum()} QU-fits are flagged {flag.name}. {_QU_ADVICE[flag]}"
+            for flag, count in flags.items()
+            if count > _NOTABLE_SHARE * won[1:].sum()
+        ]
 
     def warnings(self) -> list[str]:
         """All that the user should know before quoting a value."""

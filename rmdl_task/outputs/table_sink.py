@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from .figures.saving import Gallery
 Columns = dict[str, np.ndarray]
 _SHOWN_DETAILS = ("beamdist", "leakage_removed", "ionosphere_rm", "confusion")
-_SUMMARISED = ["snr", "threshold", "resolution", "noise", "flags"]
+_SUMMARISED = ["snr", "threshold", "resolution", "noise", "flags", "qufit_model", "qufit_flags"]
 _ROWS_AT_ONCE = 5000  # whose catalogue takes about 30 MB to write
 _MOST_DRAWN = 20_000
 
@@ -157,7 +157,7 @@ class TableSink(FileSink):
                 add_rows(fits.table_to_hdu(table))
                 if add_entries:
                     add_entries(self._entries(table, rows), [components])
-                summarised.append(table[_SUMMARISED].as_array())
+                summarised.append(table[[name for name in _SUMMARISED if name in table.colnames]].as_array())
                 sampled.append(table.as_array()[drawn[(rows.start <= drawn) & (drawn < rows.stop)] - rows.start])
         sample = np.concatenate(sampled)
         return np.concatenate(summarised), {name: sample[name] for name in sample.dtype.names or ()} | {"row": drawn}
@@ -174,7 +174,10 @@ class TableSink(FileSink):
             **covariance_facts(bands),
             "Detected": f"{detected} of {len(table)} spectra",
         }
-        return Summary(facts, count_flags(np.asarray(table["flags"])), seconds, detected)
+        summary = Summary(facts, count_flags(np.asarray(table["flags"])), seconds, detected)
+        if choices := self.delivery.setups[0].qufit:
+            summary.add_qufit(list(choices.models), [(table["qufit_model"], table["qufit_flags"])])
+        return summary
 
     def draw_row(self, gallery: "Gallery", number: int, row: int) -> None:
         """The figures of one spectrum, the `number`th that is drawn."""
@@ -215,7 +218,7 @@ class TableSink(FileSink):
                 records,
                 source.unit,
                 lambda typed: chosen_row(delivery.setups, source, self.row_of(typed)),
-                self.labels.astype(str).tolist(),
+                self.labels,
             )
         if delivery.settings.write_cubes:
             self._write_faraday_spectra(records)
