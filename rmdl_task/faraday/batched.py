@@ -87,7 +87,7 @@ def inner(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def without_common(spectrum: Tensor, common: Tensor | None) -> Tensor:
-    """(1 - V V^H) spectrum, where V is `common` (column, 2, channel, pixel): see `Spectra.common`."""
+    """(1 - V V^H) spectrum, where V is `common` (column, 2, channel, pixel or 1): see `Spectra.common`."""
     if common is None:
         return spectrum
     if len(common) == 1 or common.is_cuda:
@@ -96,8 +96,12 @@ def without_common(spectrum: Tensor, common: Tensor | None) -> Tensor:
         along = times(columns, real.unsqueeze(-2), imag.unsqueeze(-2))
         return spectrum - (along.sum(0) if len(common) > 1 else along[0])
     # Many columns are faster on a CPU as real matrices, whose rows are the columns and i times the columns.
-    basis, rows = pixels_first(common), pixels_first(spectrum.reshape(-1, *spectrum.shape[-3:])).flatten(2)
+    basis = pixels_first(common)
     basis = torch.cat([basis, torch.stack([-basis[:, :, 1], basis[:, :, 0]], 2)], 1).flatten(2)
+    if len(basis) == 1:
+        flat = spectrum.flatten(-3, -2)
+        return (flat - basis[0].T @ (basis[0] @ flat)).view(spectrum.shape)
+    rows = pixels_first(spectrum.reshape(-1, *spectrum.shape[-3:])).flatten(2)
     return (rows - rows @ basis.mT @ basis).flatten(1).T.reshape(spectrum.shape).contiguous()
 
 

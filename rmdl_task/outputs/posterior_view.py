@@ -10,7 +10,9 @@ from ..analysis.qu_fitting.fitter import Fitter, Group, ModelFit
 from ..analysis.qu_fitting.table import PARAMETERS, Tabulation
 from ..analysis.recipe import Recipe
 from ..analysis.results import on_host
+from ..faraday.batched import without_common
 from ..faraday.sampling.sampler import Effort
+from ..faraday.spectra import Spectra
 from .views import Chosen
 
 _EFFORT = Effort(effective=4000, draws=4000, blocks=7, every_model=True)
@@ -33,7 +35,7 @@ class PosteriorView:
     flux_unit: str
     fractional: bool  # whether the data are over the model of Stokes I, or else in the flux unit
     lambda_sq_m2: np.ndarray
-    data: np.ndarray  # Q + iU. Data and models both lose what an instrument term could make
+    data: np.ndarray  # Q + iU. The instrument terms are subtracted, as they fit beside the likeliest model
     sigma: np.ndarray
     models: list[ModelView]  # the likeliest first
 
@@ -56,6 +58,13 @@ def _whitened_curves(group: Group, fit: ModelFit) -> np.ndarray:
     return on_host(group.likelihood.signals(fit.model, *some))
 
 
+def _less_instrument_terms(spectra: Spectra, sky: np.ndarray) -> np.ndarray:
+    """One spectrum's whitened data (channel), less the instrument terms that fit best beside this `sky` (channel)."""
+    model = spectra.data.new_tensor(np.stack([sky.real, sky.imag]))[..., None]
+    residual = without_common(spectra.data - without_common(model, spectra.common), spectra.common)
+    return sky + on_host(torch.complex(*residual[..., 0]))
+
+
 @torch.inference_mode()
 def posterior_view(chosen: Chosen) -> PosteriorView | None:
     """None if the spectrum is blank. Its run must have had the `qufit` stage."""
@@ -67,21 +76,20 @@ def posterior_view(chosen: Chosen) -> PosteriorView | None:
     fitter = Fitter(setup, detector.instrument, _EFFORT)
     group = fitter.group(detections[0], next(fitter.batchings(detections[0].found))[0])
     table, fits = Tabulation(group, fitter.choices), dict(group.fits)
-    fits = {name: fits[name] for name in fitter.choices.models}
+    fits = {name: fits[name] for name in fitter.choices.models}  # in the order of the table's rows
     for name, fit in fits.items():
         table.add(name, fit)
     table.finish()
 
     spectra = group.likelihood.spectra
     used = on_host(spectra.weight[:, 0] != 0)
-    factor, template = (
-        float(spectra.noise_factor),
-        spectra.weight * (spectra.index_prior[0] * spectra.response.log_freq).exp(),
-    )
+    factor = float(spectra.noise_factor)
+    template = spectra.weight * (spectra.index_prior[0] * spectra.response.log_freq).exp()
     scale = 1 / on_host(template[:, 0])[used] if group.has_stokes_i else batch.sigma[used, 0] * factor
-    data = on_host(torch.complex(*spectra.data[..., 0]))[used]
     ranked = sorted(zip(fits.items(), table.rows[0], strict=True), key=lambda pair: -pair[1]["probability"])
-    curves = {name: _whitened_curves(group, fit)[:, used] for name, fit in fits.items()}
+    curves = {name: _whitened_curves(group, fit) for name, fit in fits.items()}
+    data = _less_instrument_terms(spectra, curves[ranked[0][0][0]].mean(0))[used]
+    curves = {name: values[:, used] for name, values in curves.items()}
     models = [
         ModelView(name, row, _samples(fit, group.has_stokes_i), curves[name] * scale) for (name, fit), row in ranked
     ]

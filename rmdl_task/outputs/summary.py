@@ -30,7 +30,7 @@ _QU_ADVICE = {
     QUFlag.PRIOR_EDGE: "A prior cuts off a value: check phi_max and qufit_max_width, and quote it as a limit.",
     QUFlag.POOR_FIT: "No model fits, so the probabilities mean little: add models, or check the noise.",
     QUFlag.NO_STOKES_I: "They have no p0, and their widths are less certain.",
-    QUFlag.FREE_INDEX: "Their polarised emission does not follow Stokes I, so p0 holds at the reference frequency only.",
+    QUFlag.FREE_INDEX: "They do not follow Stokes I, so p0 holds at the reference frequency only.",
 }
 
 

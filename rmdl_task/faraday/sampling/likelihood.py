@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..batched import PerPixel, power, scaled, solve, where, without_common
+from ..batched import PerPixel, power, scaled, solve, where
 from ..fitting.least_squares import Fit, evaluate, linearise, minimise, solve_amplitudes
 from ..spectra import Spectra
 from .amplitudes import Amplitudes
@@ -14,6 +14,7 @@ from .model import QUModel
 
 _AT_ONCE = {"cpu": 2**17, "cuda": 2**25}  # values in each array: on a CPU, what stays in its cache
 _DESCENT_VALUES = 4  # times as many in a descent, whose later steps have few points left
+_MOST_COPIED_COLUMNS = 2  # beyond which the copies cost more than a call for each spectrum
 _TOLERANCE_CHI2 = 0.1
 
 
@@ -63,10 +64,21 @@ class Likelihood(PerPixel):
         for some, own in zip(points.split(size, 1), pixel.split(size), strict=True):
             yield self.compressed.take(own), some
 
+    def _pieces_by_spectrum(self, model: QUModel, points: Tensor, pixel: Tensor) -> Iterator[tuple[Spectra, Tensor]]:
+        """The same for `points` (pixel, row, point), but the columns of instrument terms are not copied if many."""
+        common, count = self.compressed.common, points.shape[2]
+        if common is None or len(common) <= _MOST_COPIED_COLUMNS or common.is_cuda:
+            yield from self._pieces(model, _as_pixels(points), pixel.repeat_interleave(count))
+            return
+        bare = replace(self, compressed=replace(self.compressed, common=None))
+        for own, row in zip(points, pixel.split(1), strict=True):
+            for spectra, some in bare._pieces(model, own.float(), row.expand(count)):
+                yield replace(spectra, common=common[..., row]), some
+
     def amplitudes(self, model: QUModel, points: Tensor, pixel: Tensor) -> Amplitudes:
         """Their Gaussian at `points` (pixel, row, point) of these `pixel`, on the bins."""
         found = []
-        for spectra, some in self._pieces(model, _as_pixels(points), pixel.repeat_interleave(points.shape[2])):
+        for spectra, some in self._pieces_by_spectrum(model, points, pixel):
             linear = solve_amplitudes(model, spectra, some, model.ridge(spectra))
             found.append((linear.fit.cost, linear.fit.amplitude, linear.curvature, linear.ridge))
         return Amplitudes(*(torch.cat(part, -1).unflatten(-1, (len(pixel), -1)) for part in zip(*found, strict=True)))
@@ -102,19 +114,19 @@ class Likelihood(PerPixel):
         return fit, (fit.chi2 - evaluate(model, self.compressed, parameters).chi2 if binned else 0 * fit.chi2).double()
 
     def signals(self, model: QUModel, points: Tensor, amplitude: Tensor) -> Tensor:
-        """For one spectrum: the complex whitened model (point, channel) at points and amplitudes (1, row, point)."""
+        """For one spectrum: the complex whitened sky (point, channel) at points and amplitudes (1, row, point)."""
         found = []
         size = max(1, _AT_ONCE[points.device.type] // len(self.spectra.weight))
         for some, own in zip(_as_pixels(points).split(size, 1), amplitude[0].split(size, 1), strict=True):
-            spectra = self.spectra.take(torch.zeros_like(some[0], dtype=torch.long))
+            spectra = replace(self.spectra, common=None).take(torch.zeros_like(some[0], dtype=torch.long))
             parts = scaled(model.shapes(some, spectra)[0], torch.stack([own.real, own.imag], 1).float())
-            found.append(torch.complex(*without_common(parts.sum(0), spectra.common)).T)
+            found.append(torch.complex(*parts.sum(0)).T)
         return torch.cat(found)
 
 
 def _positive_definite(curvature: Tensor) -> Tensor:
     """(point, row, row). Float32 can leave a long, narrow valley with less curvature than its prior alone gives."""
-    curvature = curvature.nan_to_num(0.0, 0.0, 0.0)
+    curvature = ((curvature + curvature.mT) / 2).nan_to_num(0.0, 0.0, 0.0)
     if len(
         rows := where(
             torch.linalg.cholesky_ex(curvature - 0.5 * torch.eye(curvature.shape[1], device=curvature.device)).info
