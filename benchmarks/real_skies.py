@@ -17,7 +17,7 @@ from rmdl_task.faraday.flags import Flag
 from rmdl_task.faraday.simulate.sources import Sources, observe
 from rmdl_task.faraday.telescopes import even_band
 
-WARNINGS = Flag.POOR_FIT | Flag.LEAKAGE | Flag.UNPHYSICAL | Flag.POOR_STOKES_I | Flag.AMBIGUOUS_RM | Flag.BEYOND_RANGE
+WARNINGS = Flag.POOR_FIT | Flag.UNPHYSICAL | Flag.POOR_STOKES_I | Flag.AMBIGUOUS_RM | Flag.BEYOND_RANGE
 
 
 @dataclass
@@ -116,13 +116,25 @@ def leakage_rising(sky):
     sky.signal += sky.total * sky.uniform(0.005, 0.01) * (sky.freq_hz / sky.freq_hz.max()) ** 3 * sky.phase()
 
 
-EFFECTS = [clean, smoothed, spike, leakage, burst, blends]
-EFFECTS += [cross_hand_phase, gain_step, standing_wave, sidelobe, interference, leakage_rising]
+def leakage_close(sky):
+    """The same, with the source only 0.5 to 1 resolution from RM 0"""
+    leakage_rising(sky)
+
+
+def several(sky):
+    """Smoothed channels, a bad voxel, the cross-hand phase and the rising leakage together"""
+    for effect in (cross_hand_phase, leakage_rising, smoothed, spike):
+        effect(sky)
+
+
+EFFECTS = [clean, blends, smoothed, spike, burst, leakage, leakage_rising, leakage_close, cross_hand_phase, several]
+EFFECTS += [gain_step, standing_wave, sidelobe, interference]
 
 
 def row(effect, band, count, snr, seed):
     rng, shape = np.random.default_rng(seed), (len(band), 2 * count)
-    rm = rng.choice([-1, 1], count) * rng.uniform(1, 4, count) * band.resolution_radm2
+    resolutions = (0.5, 1) if effect is leakage_close else (1, 4)
+    rm = rng.choice([-1, 1], count) * rng.uniform(*resolutions, count) * band.resolution_radm2
     parts = (np.ones(count), rm, rng.uniform(0, np.pi, count), np.zeros(count))
     signal = observe(band, Sources(*(torch.tensor(part[None]) for part in parts), torch.full((count,), -0.7))).numpy()
     total = np.repeat((band.freq_hz[:, None] / band.reference_hz) ** -0.7, count, 1) / 0.05
