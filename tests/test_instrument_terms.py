@@ -17,6 +17,8 @@ from rmdl_task.faraday.telescopes import even_band
 from rmdl_task.faraday.terms import INSTRUMENT_TERMS, InstrumentTerm
 
 FEW, MANY = even_band(950e6, 1700e6, 18), even_band(700e6, 1300e6, 80)
+THREE_BANDS = Band.of(np.r_[800e6:1100e6:10e6, 1300e6:1700e6:20e6, 2e9:3e9:5e7])
+EDGES_HZ = [1.2e9, 1.8e9]
 FAULTS = ("smoothed", "spike", "leakage", "mirror", "burst", "core")
 PAIRS = [pair for pair in combinations(FAULTS, 2) if pair != ("burst", "core")]
 
@@ -123,6 +125,9 @@ def test_integrating_columns_out_gives_the_marginal_likelihood():
     spectra = whiten(FEW, data).with_columns(as_tensor)
     expected = data.conj().T @ np.linalg.solve(np.eye(len(FEW)) + columns @ columns.conj().T, data)
     assert power(spectra.data).item() == pytest.approx(expected.real.item(), rel=1e-4)
+    bare, orthogonal = spectra.before_columns()
+    torch.testing.assert_close(bare.data, whiten(FEW, data).data, atol=1e-2, rtol=0)
+    torch.testing.assert_close(bare.with_columns(orthogonal).data, spectra.data, atol=1e-3, rtol=0)
     instrument = Instrument(FEW, 200, CPU)
     shape = without_common(instrument.response.template(instrument.search.depths[7:8], spectra.weight), spectra.common)
     gain = torch.complex(*shape).flatten().vdot(torch.complex(*spectra.data).flatten()).abs() ** 2 / power(shape)
@@ -144,6 +149,7 @@ def test_clean_spectra_get_no_terms_and_keep_their_errors():
     [
         pytest.param(lambda rm: -rm, 0.4, 100, id="too bright for a mirror image"),
         pytest.param(lambda rm: -rm - 0.4 * MANY.resolution_radm2, 0.12, 300, id="beside the mirror's place"),
+        pytest.param(lambda rm: -rm + 0.1 * MANY.resolution_radm2, 0.08, 400, id="turning, as no mirror image does"),
         pytest.param(lambda rm: 0 * rm, 0.4, 150, id="too polarised for leakage"),
         pytest.param(lambda rm: rm + 2.5 * np.sign(rm) * MANY.resolution_radm2, 0.005, 4000, id="faint, no ripple"),
     ],
@@ -194,14 +200,43 @@ def test_the_bright_core_of_a_complex_source_at_rm_zero_keeps_its_rm():
     assert flagged(found, Flag.LEAKAGE).all()
 
 
-def test_faults_are_found_under_a_blend():
+def blend(band, rng, count, snr):
+    """Pairs of thin sources, one half as bright as the other: Q + iU, Stokes I and their mean RMs."""
+    signal, total, rm = sky(band, rng, count, snr, (1.5, 3))
+    other = rm + np.sign(rm) * rng.uniform(0.8, 2, count) * band.resolution_radm2
+    return signal + 0.025 * total * component(band, other, rng.uniform(0, np.pi, count)), total, (2 * rm + other) / 3
+
+
+@pytest.mark.parametrize("snr", [150, 3000])
+def test_faults_are_found_under_a_blend(snr):
     rng = np.random.default_rng(9)
-    signal, total, rm = sky(MANY, rng, 40, resolutions=(1.5, 3))
-    other = rm + np.sign(rm) * rng.uniform(0.8, 2, 40) * MANY.resolution_radm2
-    signal = signal + 0.025 * total * component(MANY, other, rng.uniform(0, np.pi, 40))
+    signal, total, rm = blend(MANY, rng, 40, snr)
     found = analyse(MANY, *observe(MANY, rng, signal, total, ("leakage", "mirror", "spike")))
-    assert np.mean(found["unet_n_components"] == 2) > 0.9 and (found["cnn_p_complex"] > 0.5).all()
-    assert np.mean(sigmas_off(found, "unet_rm_mean", (2 * rm + other) / 3) < 4) > 0.9
+    assert np.mean(found["unet_n_components"] == 2) > 0.85 and (found["cnn_p_complex"] > 0.5).all()
+    assert np.mean(sigmas_off(found, "unet_rm_mean", rm) < 4) > 0.9 and flagged(found, Flag.POOR_FIT).mean() < 0.1
+
+
+def test_curved_leakage_is_no_component():
+    rng, place = np.random.default_rng(14), np.linspace(-1, 1, len(MANY))[:, None]
+    signal, total, _ = sky(MANY, rng, 40, 300, (2, 4))
+    signal = signal + total * (0.004 + 0.003j * (1.5 * place**2 - 0.5)) * np.exp(7j * rng.random(40))
+    assert np.mean(analyse(MANY, *observe(MANY, rng, signal, total), stages="unet")["unet_n_components"] == 1) > 0.9
+
+
+def test_a_close_pair_at_rm_zero_is_not_half_leakage():
+    rng = np.random.default_rng(15)
+    signal, total, rm = sky(MANY, rng, 40, 300, (0.3, 0.4), 0.012)
+    signal = signal + 0.006 * total * component(MANY, 0 * rm, rng.uniform(0, 3, 40))
+    found = analyse(MANY, *observe(MANY, rng, signal, total), stages="unet")
+    assert np.mean(found["unet_n_components"] == 2) > 0.85 and flagged(found, Flag.LEAKAGE).mean() > 0.85
+
+
+@pytest.mark.parametrize(("channels", "flag"), [(6, Flag.POOR_FIT), (7, Flag.OUTLIER)])
+def test_six_channels_are_always_left(channels, flag):
+    rng, band = np.random.default_rng(16), even_band(1e9, 2e9, channels)
+    data = observe(band, rng, *sky(band, rng, 40, 300, (0.2, 1))[:2], ("spike",))
+    found = analyse(band, *data, stages="unet", phi_max=100)
+    assert flagged(found, flag).mean() > 0.7 and flagged(found, Flag.OUTLIER).any() == (channels > 6)
 
 
 def test_several_spikes_on_few_channels_leave_enough_to_fit():
@@ -227,7 +262,8 @@ def test_ripple_is_allowed_for_where_it_shows(shown_by):
     assert flagged(found, Flag.RIPPLE).mean() > 0.95
     assert np.mean(found["unet_n_components"] == 1) > 0.85 and np.mean(found["cnn_p_complex"] < 0.5) > 0.85
     assert np.mean(found["qufit_model"] == 1) > 0.85
-    assert 0.2 < np.median(sigmas_off(found, "unet_rm", rm)) < 1.2
+    # The prior for this scatter is three times these waves.
+    assert 0.12 < np.median(sigmas_off(found, "unet_rm", rm)) < 1.2
 
 
 def test_understated_noise_widens_the_errors_of_every_stage_and_is_no_ripple():
@@ -243,15 +279,34 @@ def test_understated_noise_widens_the_errors_of_every_stage_and_is_no_ripple():
         assert 0.58 < np.mean(sigmas_off(found, name, rm) < 1) < 0.8, name
 
 
+def with_steps(rng, signal, total):
+    """The data and Stokes I on `THREE_BANDS`, whose upper two have errors in their gains."""
+    error = 0.08 * noise(rng, 3, signal.shape[1]) * [[0], [1], [1]]
+    return observe(THREE_BANDS, rng, signal * (1 + error)[np.searchsorted(EDGES_HZ, THREE_BANDS.freq_hz)], total)
+
+
 def test_each_band_has_its_own_angle_and_flux_scale():
-    rng = np.random.default_rng(13)
-    band = Band.of(np.r_[np.arange(800e6, 1100e6, 10e6), np.arange(1300e6, 1700e6, 20e6), np.arange(2e9, 3e9, 5e7)])
+    rng, band = np.random.default_rng(13), THREE_BANDS
     signal, total, rm = sky(band, rng, 50, 300)
-    number = np.searchsorted([1.2e9, 1.8e9], band.freq_hz)
-    data, total = observe(band, rng, signal * (1 + 0.08 * noise(rng, 3, 50) * [[0], [1], [1]])[number], total)
+    data, total = with_steps(rng, signal, total)
     keys = {"stages": "unet, cnn, qufit", "qufit_models": "m1, m2"}
-    found = analyse(band, data, total, band_edges=[1.2e9, 1.8e9], **keys)
+    found = analyse(band, data, total, band_edges=EDGES_HZ, **keys)
     assert np.mean(found["unet_n_components"] == 1) > 0.95 and np.mean(found["qufit_model"] == 1) > 0.9
     for name in ("unet_rm", "qufit_rm_mean"):
         assert 0.4 < np.median(sigmas_off(found, name, rm)) < 1, name
     assert np.median(sigmas_off(analyse(band, data, total, stages="unet"), "unet_rm", rm)) > 1.5
+
+
+def test_the_steps_between_bands_are_small_enough_to_leave_the_rm_its_lever():
+    rng, band = np.random.default_rng(17), THREE_BANDS
+    data, total = with_steps(rng, *sky(band, rng, 30, 20)[:2])
+    allowed, ignored = (analyse(band, data, total, stages="unet", band_edges=edges) for edges in (EDGES_HZ, None))
+    assert 1.02 < np.nanmedian(allowed["unet_rm_err"] / ignored["unet_rm_err"]) < 1.6
+
+
+def test_the_steps_follow_the_sky_as_a_bright_blend_is_found():
+    rng = np.random.default_rng(13)
+    signal, total, rm = blend(THREE_BANDS, rng, 40, 3000)
+    found = analyse(THREE_BANDS, *with_steps(rng, signal, total), band_edges=EDGES_HZ, stages="unet")
+    assert np.mean(found["unet_n_components"] == 2) > 0.75
+    assert np.mean(sigmas_off(found, "unet_rm_mean", rm) < 4) > 0.9

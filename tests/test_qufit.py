@@ -3,6 +3,7 @@
 import pickle
 import runpy
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
@@ -18,10 +19,11 @@ from signals import angle_offset, noise
 
 import rmdl_task
 from rmdl_task import InputError, cli
+from rmdl_task.analysis.qu_fitting import fitter
 from rmdl_task.analysis.qu_fitting.table import QUFlag
 from rmdl_task.analysis.stages.qufit import QUFitStage
 from rmdl_task.faraday.band import Band
-from rmdl_task.faraday.sampling import compression, sampler
+from rmdl_task.faraday.sampling import compression, likelihood, sampler
 from rmdl_task.faraday.sampling.model import RM_TOOLS_MODELS, QUModel
 from rmdl_task.faraday.telescopes import MGCLS, POSSUM, even_band
 from rmdl_task.faraday.terms import QU_TERMS, SCREEN
@@ -163,6 +165,39 @@ def test_warnings(monkeypatch):
     monkeypatch.setattr(sampler, "_BLOCKS_A_KERNEL", ())
     monkeypatch.setattr(sampler, "_MODE_SCALES", (30.0,) * 5)
     assert flags(*source("thin"), "thin") == QUFlag.NOT_CONVERGED
+
+
+def test_a_rival_that_has_not_converged_is_a_warning_for_the_winner_too(monkeypatch):
+    def stalls(finder, model, effort):
+        found = sampler.sample(finder, model, effort)
+        return replace(found, effective=found.effective / 100) if model.terms == (SCREEN,) else found
+
+    monkeypatch.setattr(fitter, "sample", stalls)
+    found = fitted(MGCLS, *source("thin"), ["thin", "screen"], **PRIORS)
+    assert found["qufit_model"] == 1 and found["qufit_flags"] == QUFlag.NOT_CONVERGED
+
+
+def test_the_errors_of_a_poor_fit_are_widened_in_the_maps_and_not_in_the_table():
+    found = fitted(MGCLS, *source("thin+thin", rm=[-50, 50], p0=[0.1, 0.04]), ["thin"], **PRIORS)
+    (row,) = found["qufit"][0]
+    widened = (row["rm_1_hi"] - row["rm_1_lo"]) / 2 * np.sqrt(row["chi2"] / row["dof"])
+    assert row["chi2"] > 9 * row["dof"] and found["qufit_rm_mean_err"] == pytest.approx(widened, rel=0.1)
+
+
+def test_the_fraction_has_the_error_of_stokes_i():
+    data, total = source("thin", snr=3000)
+    keys = {"stages": "unet, qufit", "qufit_models": "m1", **PRIORS}
+    found = rmdl_task.analyse(MGCLS.freq_hz, data.real, data.imag, 1.0, total, 100.0, MGCLS.width_hz, **keys)
+    relative = found["stokes_i_model_err"] / found["stokes_i_model"]
+    assert relative > 0.03 and found["qufit_p0_err"] / found["qufit_p0"] == pytest.approx(relative, rel=0.15)
+
+
+def test_a_valley_that_float32_cannot_curve_still_gets_a_kernel():
+    axes = torch.linalg.qr(torch.randn(50, 6, 6, generator=torch.Generator().manual_seed(0))).Q
+    curvature = ((axes * torch.tensor([1e10, 1e9, 1e5, 1, 1, 1])) @ axes.mT).double()
+    mended = likelihood._positive_definite(curvature)
+    assert torch.linalg.eigvalsh(curvature).min() < 0 and torch.linalg.eigvalsh(mended).min() > 0.49
+    torch.testing.assert_close(mended, curvature, atol=1e4, rtol=0)
 
 
 def test_without_stokes_i_an_intensity_and_an_index_are_fitted():

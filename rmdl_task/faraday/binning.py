@@ -81,6 +81,8 @@ class Binning:
 
     def __call__(self, spectra: Spectra, depth: Tensor) -> Spectra:
         """Each bin is the projection onto a thin template at `depth` (pixel), so its noise is again 1."""
+        # Instrument terms are integrated out afresh: what they share with the sky within a bin is lost with it.
+        spectra, columns = (spectra, None) if spectra.common is None else spectra.before_columns()
         real, imag = self._response.template(depth, spectra.weight)
         response, power = self._binned_response((real * real).addcmul_(imag, imag), depth)
         scale = power.rsqrt().nan_to_num_(0.0, 0.0)
@@ -89,14 +91,9 @@ class Binning:
             along, across = (real * values[0]).addcmul_(imag, values[1]), real * values[1]
             return torch.stack([self.member @ along, self.member @ across.addcmul_(imag, values[0], value=-1)]) * scale
 
-        return replace(
-            spectra,
-            response=response,
-            data=project(spectra.data),
-            weight=power * scale * (-TYPICAL_INDEX * response.log_freq).exp(),
-            common=None if spectra.common is None else torch.stack([project(column) for column in spectra.common]),
-            inflation=None,
-        )
+        weight = power * scale * (-TYPICAL_INDEX * response.log_freq).exp()
+        binned = replace(spectra, response=response, data=project(spectra.data), weight=weight, inflation=None)
+        return binned if columns is None else binned.with_columns(torch.stack([project(one) for one in columns]))
 
     def peak(self, binned: Spectra, data: Tensor) -> Peak:
         """The highest peak of binned `data` within reach. A typical pixel's bins serve for all."""

@@ -15,6 +15,7 @@ TYPICAL_INDEX_SPREAD = 1.5  # holds everything from inverted cores to relics wit
 # coverage in benchmarks/deconvolution.py.
 USUAL_INDEX_SCATTER = 0.55
 STATED_INDEX_SPREAD = 0.005  # of an index that the user states: its error at S/N 1000 on a 2:1 band
+_LEAST_LEFT = 1e-6  # float32 cannot tell a wider prior from an infinite one
 _NEGLIGIBLE_SNR = 0.1  # of a column at its prior: it would change an error by 0.5%
 
 
@@ -114,6 +115,13 @@ class Spectra(PerPixel):
         size = power(columns).clamp_min(1e-12)
         common = columns * ((1 - (1 + size).rsqrt()) / size).sqrt()[:, None, None]
         return replace(self, data=without_common(self.data, common), common=common)
+
+    def before_columns(self) -> tuple["Spectra", Tensor]:
+        """`with_columns` undone: the spectra as they were, and orthogonal columns with the same prior as the first."""
+        assert self.common is not None
+        left = (1 - power(self.common)).clamp_min(_LEAST_LEFT)  # of the data along each column
+        data = 2 * self.data - without_common(self.data, self.common * left.rsqrt()[:, None, None])
+        return replace(self, data=data, common=None), self.common * ((1 + left).sqrt() / left)[:, None, None]
 
     @property
     def artefact_columns(self) -> Tensor | None:
