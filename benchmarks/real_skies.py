@@ -121,14 +121,22 @@ def leakage_close(sky):
     leakage_rising(sky)
 
 
+def cross_hand_turned(sky):
+    """The same, in feeds at any parallactic angle"""
+    feeds = sky.phase()
+    sky.signal /= feeds
+    cross_hand_phase(sky)
+    sky.signal *= feeds
+
+
 def several(sky):
     """Smoothed channels, a bad voxel, the cross-hand phase and the rising leakage together"""
     for effect in (cross_hand_phase, leakage_rising, smoothed, spike):
         effect(sky)
 
 
-EFFECTS = [clean, blends, smoothed, spike, burst, leakage, leakage_rising, leakage_close, cross_hand_phase, several]
-EFFECTS += [gain_step, standing_wave, sidelobe, interference]
+EFFECTS = [clean, blends, smoothed, spike, burst, leakage, leakage_rising, leakage_close, cross_hand_phase]
+EFFECTS += [cross_hand_turned, several, gain_step, standing_wave, sidelobe, interference]
 
 
 def row(effect, band, count, snr, seed):

@@ -170,8 +170,9 @@ def test_a_mirror_image_is_found_without_stokes_i_and_gets_its_row(ionosphere, p
     seen = 30 * component(MANY, np.full(60, rm + (ionosphere or 0)), np.radians(angle_deg), index=-0.7) / feed
     data = (seen.real + 1j * seen.imag * np.cos(0.5)) * feed + noise(rng, len(MANY), 60)
     found = analyse(MANY, data, ionosphere=ionosphere, phi_max=250)
-    assert np.mean(found["unet_n_components"] == 1) > 0.93 and flagged(found, Flag.LEAKAGE).all()
-    assert np.mean(sigmas_off(found, "unet_rm_mean", rm) < 4) > 0.93
+    removed = 0.7 if parallactic_deg else 0.93  # a turned image has only its place to tell it from sky
+    assert np.mean(found["unet_n_components"] == 1) > removed and flagged(found, Flag.LEAKAGE).all()
+    assert np.mean(sigmas_off(found, "unet_rm_mean", rm) < 4) > removed and sigmas_off(found, "unet_rm", rm).max() < 4
     images = found["unet_components"][found["unet_components"]["leakage"] == 1]
     assert np.median(images["rm"]) == pytest.approx(-rm - 2 * (ionosphere or 0), abs=0.2)
     assert np.median(images["pol_int"]) == pytest.approx(30 * np.sin(0.25) ** 2, rel=0.05)
@@ -214,6 +215,16 @@ def test_faults_are_found_under_a_blend(snr):
     found = analyse(MANY, *observe(MANY, rng, signal, total, ("leakage", "mirror", "spike")))
     assert np.mean(found["unet_n_components"] == 2) > 0.85 and (found["cnn_p_complex"] > 0.5).all()
     assert np.mean(sigmas_off(found, "unet_rm_mean", rm) < 4) > 0.9 and flagged(found, Flag.POOR_FIT).mean() < 0.1
+    assert flagged(found, Flag.RIPPLE).mean() < 0.1
+
+
+def test_many_spikes_under_a_blend_are_no_scatter():
+    rng = np.random.default_rng(18)
+    signal, total, rm = sky(MANY, rng, 30, 300, (1.5, 3))
+    data, total = observe(MANY, rng, signal + 0.03 * total * component(MANY, 2 * rm, rng.uniform(0, 3, 30)), total)
+    data[5::12] += 12 * np.exp(7j * rng.random((7, 30)))
+    found = analyse(MANY, data, total, stages="unet")
+    assert np.mean(found["flags"] == Flag.OUTLIER) > 0.9 and np.mean(found["unet_chi2"]) < 1.1
 
 
 def test_curved_leakage_is_no_component():

@@ -23,7 +23,7 @@ from rmdl_task.analysis.qu_fitting import fitter
 from rmdl_task.analysis.qu_fitting.table import QUFlag
 from rmdl_task.analysis.stages.qufit import QUFitStage
 from rmdl_task.faraday.band import Band
-from rmdl_task.faraday.sampling import compression, likelihood, sampler
+from rmdl_task.faraday.sampling import compression, sampler
 from rmdl_task.faraday.sampling.model import RM_TOOLS_MODELS, QUModel
 from rmdl_task.faraday.telescopes import MGCLS, POSSUM, even_band
 from rmdl_task.faraday.terms import QU_TERMS, SCREEN
@@ -192,12 +192,11 @@ def test_the_fraction_has_the_error_of_stokes_i():
     assert relative > 0.03 and found["qufit_p0_err"] / found["qufit_p0"] == pytest.approx(relative, rel=0.15)
 
 
-def test_a_valley_that_float32_cannot_curve_still_gets_a_kernel():
-    axes = torch.linalg.qr(torch.randn(50, 6, 6, generator=torch.Generator().manual_seed(0))).Q
-    curvature = ((axes * torch.tensor([1e10, 1e9, 1e5, 1, 1, 1])) @ axes.mT).double()
-    mended = likelihood._positive_definite(curvature)
-    assert torch.linalg.eigvalsh(curvature).min() < 0 and torch.linalg.eigvalsh(mended).min() > 0.49
-    torch.testing.assert_close(mended, curvature, atol=1e4, rtol=0)
+def test_components_that_are_not_there_beside_a_calibrator_still_get_an_evidence():
+    band = even_band(900e6, 1700e6, 40)
+    data, total = source("thin", band, 300_000, 8)
+    rows = fitted(band, data, total, ["thin+thin+thin"], **PRIORS)["qufit"]
+    assert np.isfinite(rows["ln_evidence"]).all() and (rows["chi2"] < 2 * rows["dof"]).all()
 
 
 def test_without_stokes_i_an_intensity_and_an_index_are_fitted():

@@ -21,7 +21,7 @@ from .file_sink import DEFAULT_SPECTRA, Delivery, FileSink, Records
 from .fits_writer import write_table
 from .growing_table import growing_table
 from .headers import ascii_text
-from .products import DEPTH, unit_of
+from .products import DEPTH, check_declared, unit_of
 from .sink import Record, RowSink
 from .summary import Summary, band_text, count_flags, covariance_facts
 from .views import chosen_row
@@ -125,6 +125,7 @@ class TableSink(FileSink):
         from .catalogue import Entries, band_columns
 
         def value(name: str) -> np.ndarray:
+            check_declared([name])
             return np.asarray(table[name], float) if name in table.colnames else np.full(len(table), np.nan)
 
         source, x = self.source, rows.start + np.arange(len(table))

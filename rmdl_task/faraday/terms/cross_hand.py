@@ -18,8 +18,9 @@ _BRIGHTEST_MIRROR = 0.2  # of the source: a phase of 48 degrees
 # The prior on the mean and the slope, as shares of that. The slope is that of a phase from 10 to 50 degrees.
 _RMS_BY_DEGREE = (1.0, 0.3)
 # The share is real for feeds that keep their angle on the sky, and for tracks that are symmetric about transit. Other
-# observations turn it by four times their parallactic angle. A prior gives any one such turn odds of 1 to 10.
-_ROTATED_CHI2 = 2 * math.log(10)
+# observations turn it by four times their parallactic angle. Such an image has nothing but its place to tell it from
+# sky, so a prior gives any one turn odds of 1 to 100: it then wins within about 1.4 sigma of that place.
+_ROTATED_CHI2 = 2 * math.log(100)
 _OPPOSITE_SIGMA = 4.0  # a mirror image is taken for sky from about 3 sigma off its place
 
 
