@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 
 from rmdl_task.faraday import telescopes
 from rmdl_task.faraday.fitting.instrument import Instrument
-from rmdl_task.faraday.fitting.thin_fit import fit_thin
 from rmdl_task.faraday.simulate.population import random_instrument, simulate
 from rmdl_task.faraday.simulate.sources import Draw, Sources
+from rmdl_task.faraday.terms.leakage import LEAKAGE_LIMIT
 from rmdl_task.networks.cnn import fast
 from rmdl_task.networks.cnn.network import Inception
 from rmdl_task.networks.model_file import SHIPPED, load_model
@@ -23,18 +23,10 @@ def reliability(network, seed, folder):
     for _ in range(200):
         instrument = random_instrument(rng, cases.CPU)
         truth = simulate(instrument, fast.POPULATION, 500, draw)
-        first = truth.fitted(instrument)
         true_class = torch.where(truth.thick, 3, 1 + truth.present[1])
-        parts.append(
-            torch.stack(
-                [
-                    *fast.classify(network, instrument, first),
-                    true_class,
-                    first.snr,
-                    fast.complex_prior(first.snr),
-                ]
-            )
-        )
+        for rows, thin in truth.as_in_a_run(instrument):
+            found = fast.classify(network, instrument, thin)
+            parts.append(torch.stack([*found, true_class[rows], thin.snr, fast.complex_prior(thin.snr)]))
     p_complex, called, true_class, snr, prior = torch.cat(parts, 1).numpy()
     is_complex = true_class > 1
     weight = np.where(is_complex, prior / is_complex.mean(), (1 - prior) / (1 - is_complex.mean()))
@@ -88,10 +80,9 @@ def against_snr(network, seed):
     for name, make in rows.items():
         shares = []
         for case in map(make, SNRS):
-            instrument = Instrument(case.band, case.phi_max, cases.CPU)
-            first = fit_thin(instrument, case.spectra())
-            detected = first.snr > case.band.false_alarm_snr(case.phi_max)
-            shares.append(100 * (fast.classify(network, instrument, first)[0][detected] > 0.5).float().mean())
+            instrument = Instrument(case.band, case.phi_max, cases.CPU, leakage_limit=LEAKAGE_LIMIT)
+            p_complex, snr = cases.p_complex(network, instrument, case.spectra())
+            shares.append(100 * (p_complex[snr > case.band.false_alarm_snr(case.phi_max)] > 0.5).float().mean())
         print(f"| {name} | {' | '.join(f'{share:.1f}' for share in shares)} |")
 
 

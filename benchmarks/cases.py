@@ -1,14 +1,17 @@
-"""Simulated test sets with known answers. Needs only numpy and torch."""
+"""Simulated test sets with known answers. Needs only numpy, scipy, torch and safetensors."""
 
 from dataclasses import dataclass, replace
 
 import torch
 
 from rmdl_task.faraday.band import FWHM_PER_SIGMA, Band
+from rmdl_task.faraday.fitting.explainer import Explainer
+from rmdl_task.faraday.fitting.thin_fit import fit_thin
 from rmdl_task.faraday.response import Response
 from rmdl_task.faraday.simulate.sources import PROFILES, Draw, Sources, observe
 from rmdl_task.faraday.spectra import Spectra
 from rmdl_task.faraday.telescopes import MGCLS
+from rmdl_task.networks.cnn import fast
 
 CPU = torch.device("cpu")
 
@@ -123,3 +126,12 @@ def mgcls_cases(seed, count):
             if profile != "thin"
         },
     }
+
+
+def p_complex(network, instrument, spectra, index=None):
+    """As the `cnn` stage gives it by itself, with `index` as `cnn_spectral_index`; and each spectrum's S/N."""
+    found = spectra.noise.new_empty(2, len(spectra))
+    for part in Explainer(instrument, needs_components=False)(spectra):
+        thin = part.thin if index is None else fit_thin(instrument, part.thin.spectra.with_index(index))
+        found[:, part.pixel] = torch.stack([fast.classify(network, instrument, thin)[0], thin.snr])
+    return found

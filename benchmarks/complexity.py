@@ -12,6 +12,7 @@ import argparse
 import logging
 from pathlib import Path
 
+import cases
 import numpy as np
 import torch
 
@@ -23,6 +24,7 @@ from rmdl_task.faraday.simulate.sources import Draw
 from rmdl_task.faraday.spectra import Spectra
 from rmdl_task.faraday.telescopes import POSSUM_EARLY
 from rmdl_task.faraday.terms import THIN
+from rmdl_task.faraday.terms.leakage import LEAKAGE_LIMIT
 from rmdl_task.networks.cnn import fast, paper
 from rmdl_task.networks.cnn.network import Inception
 from rmdl_task.networks.device import choose_device
@@ -64,19 +66,13 @@ def likelihood_ratio(instrument, first):
 
 
 def make_method(name, device):
-    instrument = Instrument(POSSUM_EARLY, 100, device)
-
-    def flat(spectra):
-        return fit_thin(instrument, spectra.with_index(0))
-
+    instrument = Instrument(POSSUM_EARLY, 100, device, leakage_limit=LEAKAGE_LIMIT)
     if name == "rm_tools":
         return rm_tools_scores
     if name == "likelihood":
-        return lambda spectra, _: {name: likelihood_ratio(instrument, flat(spectra))}
+        return lambda spectra, _: {name: likelihood_ratio(instrument, fit_thin(instrument, spectra.with_index(0)))}
     network = load_model(SHIPPED / "cnn.safetensors", fast.KIND, Inception, device).network
-    return lambda spectra, _: {
-        name: fast.classify(network, instrument, flat(spectra) if name == "fast" else fit_thin(instrument, spectra))[0]
-    }
+    return lambda spectra, _: {name: cases.p_complex(network, instrument, spectra, 0 if name == "fast" else None)[0]}
 
 
 def table_one_chunks(count, seed):

@@ -19,7 +19,6 @@ import numpy as np
 import torch
 from scipy.stats import spearmanr
 
-from rmdl_task.analysis.setup import LEAKAGE_LIMIT
 from rmdl_task.faraday import telescopes
 from rmdl_task.faraday.band import FWHM_PER_SIGMA, depth_axis_radm2
 from rmdl_task.faraday.fitting.explainer import Explainer
@@ -27,6 +26,7 @@ from rmdl_task.faraday.fitting.explanation import all_components
 from rmdl_task.faraday.fitting.instrument import Instrument
 from rmdl_task.faraday.fitting.thin_fit import fit_thin
 from rmdl_task.faraday.simulate.sources import Draw, Sources, observe
+from rmdl_task.faraday.terms.leakage import LEAKAGE_LIMIT
 from rmdl_task.networks.device import choose_device
 from rmdl_task.networks.model_file import SHIPPED, load_model
 from rmdl_task.networks.unet import proposals, training

@@ -13,12 +13,14 @@ import time
 import torch
 from lit_spectra import lit_spectra
 
+from rmdl_task.faraday.fitting.explainer import Explainer
+from rmdl_task.faraday.fitting.explanation import all_components
 from rmdl_task.faraday.fitting.instrument import Instrument
-from rmdl_task.faraday.fitting.sky_search import search_sky
-from rmdl_task.faraday.fitting.thin_fit import beyond_range, fit_thin
+from rmdl_task.faraday.fitting.thin_fit import beyond_range
 from rmdl_task.faraday.simulate.sources import Draw
 from rmdl_task.faraday.spectra import Spectra
 from rmdl_task.faraday.telescopes import MGCLS, POSSUM
+from rmdl_task.faraday.terms.leakage import LEAKAGE_LIMIT
 from rmdl_task.networks.cnn import fast as cnn
 from rmdl_task.networks.cnn.network import Inception
 from rmdl_task.networks.device import choose_device, use_full_precision
@@ -48,7 +50,7 @@ def matrix_rate_gflops(device):
 def measure(band, count, device, repeats):
     unet = load_model(SHIPPED / "unet.safetensors", proposals.KIND, UNet, device).network
     classifier = load_model(SHIPPED / "cnn.safetensors", cnn.KIND, Inception, device).network
-    instrument, draw, rounds = Instrument(band, 256, device), Draw(0, device), []
+    instrument, draw, rounds = Instrument(band, 256, device, leakage_limit=LEAKAGE_LIMIT), Draw(0, device), []
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     for _ in range(repeats + 1):
@@ -60,13 +62,13 @@ def measure(band, count, device, repeats):
         )
         instrument.search.peak(spectra.data, spectra.weight).snr.cpu()
         times.append(clock(device))
-        first = fit_thin(instrument, spectra)
-        beyond_range(instrument, first).cpu()
+        parts = Explainer(instrument, proposer(unet, instrument))(spectra)
+        for part in parts:
+            beyond_range(instrument, part.thin).cpu()
+        found = {name: values.to("cpu", non_blocking=True) for name, values in vars(all_components(parts)).items()}
         times.append(clock(device))
-        found = search_sky(instrument, first, proposer(unet, instrument))[1]
-        found = {name: values.to("cpu", non_blocking=True) for name, values in vars(found).items()}
-        times.append(clock(device))
-        cnn.classify(classifier, instrument, first)[0].cpu()
+        for part in parts:
+            cnn.classify(classifier, instrument, part.thin)[0].cpu()
         times.append(clock(device))
         rounds.append(torch.tensor(times, dtype=torch.float64).diff().tolist())
     stages = [1e6 * statistics.median(stage) / count for stage in zip(*rounds[1:], strict=True)]
@@ -96,10 +98,10 @@ def main():
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "one CPU core"
     print(f"{name}, torch {torch.__version__}: float32 matrix products at {matrix_rate_gflops(device):,.0f} GFLOP/s\n")
     print(
-        "| Channels | Batch | Spectra/s | Detection, us | First fit, us | U-Net and fits, us | CNN, us | % of RMs "
+        "| Channels | Batch | Spectra/s | Detection, us | Fits and U-Net, us | CNN, us | % of RMs "
         "right | GPU memory, GB |"
     )
-    print("|---" * 9 + "|")
+    print("|---" * 8 + "|")
     for band, share in ((MGCLS, 1), (POSSUM, 4)):
         for batch in batches:
             measure(band, batch // share, device, options.repeats)

@@ -7,13 +7,13 @@ import numpy as np
 
 from ..errors import InputError
 from ..faraday.band import Band, depth_axis_radm2
+from ..faraday.terms.leakage import LEAKAGE_LIMIT
 from ..parset.options import Settings
 from ..parset.values import SPECTRUM_STAGES
 from .qu_fitting.choices import QUChoices, choose
 
 MAX_DEPTHS = 200_001
 MAX_SEARCH_RESOLUTIONS = 10_000
-LEAKAGE_LIMIT = 0.01  # what is left off axis after the usual calibration, in ASKAP's and MeerKAT's surveys
 CORRECTED_LEAKAGE_LIMIT = 0.003  # a map that is good to 30% leaves this of it
 
 

@@ -17,11 +17,11 @@ from ..noise.outliers import misfit_sigma, outlier_chi2
 from ..spectra import STATED_INDEX_SPREAD, USUAL_INDEX_SCATTER, Spectra
 from ..stokes_i import INDEX_MISMATCH
 from ..terms import INSTRUMENT_TERMS
+from ..terms.leakage import LEAKAGE_LIMIT
 from .sources import PROFILES, Draw, Sources, observe
 from .systematics import channel_noise, ripple, with_burst, with_leakage, with_spikes
 
 MAX_SPREAD = 0.05  # of an index prior that counts as stated: such sources are given no curvature
-_LEAKAGE_LIMIT = 0.01  # any value above 0 lets mirror images be found; leakage gets its own ceiling
 _FAULTY_SIGMA = 2.0  # of the chi^2 that the true sky leaves; under it hardly any term would be accepted
 FREQUENCY_RATIOS = (1.1, 4.0)  # from one narrow receiver to 1-4 GHz
 TRAINED_CHANNELS = (6, 300)  # narrower channels than that look no different to the networks
@@ -98,7 +98,7 @@ def random_instrument(rng: np.random.Generator, device: torch.device) -> Instrum
     noise = np.exp(unevenness * (rng.standard_normal(len(freq_hz)) + 2 * rng.standard_normal() * np.log(freq_hz / 1e9)))
     band = replace(Band.of(freq_hz, np.diff(edges_hz)[kept], noise), covariance=_random_covariance(rng, len(freq_hz)))
     widest = max(6.0, min(200.0, 2 * band.half_sensitivity_radm2 / band.resolution_radm2))
-    return Instrument(band, log_uniform(3, widest) * band.resolution_radm2, device, leakage_limit=_LEAKAGE_LIMIT)
+    return Instrument(band, log_uniform(3, widest) * band.resolution_radm2, device, leakage_limit=LEAKAGE_LIMIT)
 
 
 def _depths(instrument: Instrument, population: Population, centre: Tensor, present: Tensor, draw: Draw) -> Tensor:

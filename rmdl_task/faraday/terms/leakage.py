@@ -10,6 +10,7 @@ from ..search import Peak
 from ..spectra import Spectra
 from .instrumental import APART, Clues, InstrumentTerm, beyond_limit_chi2, peak_near, polynomials
 
+LEAKAGE_LIMIT = 0.01  # what is left off axis after the usual calibration, in ASKAP's and MeerKAT's surveys
 # The prior on the mean, the slope and the curvature, as shares of the limit. Leakage off axis grows about as the
 # square of frequency, which over an octave has a slope of 0.4 of its mean; feeds add some curvature.
 _RMS_BY_DEGREE = (1.0, 0.5, 0.25)
