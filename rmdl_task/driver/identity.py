@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 
 from ..inputs.files import find_files
+from ..inputs.imager_files import imager_files
 from ..parset.options import OPTIONS, PRACTICAL_KEYS, Settings
 from ..version import VERSION
 
@@ -21,13 +22,15 @@ _INPUT_KEYS = (
     "sources",
     "apertures",
 )
-_FILE_OR_VALUE_KEYS = ("galactic_rm", "leakage_q", "leakage_u", "ionosphere")
+_FILE_OR_VALUE_KEYS = ("galactic_rm", "psf", "leakage_q", "leakage_u", "ionosphere")
 _HASHED_BYTES = 500_000_000
 
 
 def input_files(settings: Settings) -> list[Path]:
     keys = [*_INPUT_KEYS, *(key for key in _FILE_OR_VALUE_KEYS if Path(str(getattr(settings, key))).is_absolute())]
-    return [path for key in keys if getattr(settings, key) for path in find_files(getattr(settings, key), key)]
+    named = [path for key in keys if getattr(settings, key) for path in find_files(getattr(settings, key), key)]
+    beside = [path for image in named if settings.psf != "none" for path in imager_files(image) if path]
+    return named + sorted(set(beside) - set(named))
 
 
 def _files(path: Path) -> list[Path]:

@@ -24,6 +24,8 @@ class Flag(IntFlag):
     EDGE = 8192
     BLENDED = 16384
     RIPPLE = 32768
+    RESIDUALS = 65536
+    UNCLEANED = 131072
 
 
 MEANINGS = {
@@ -43,4 +45,6 @@ MEANINGS = {
     Flag.EDGE: "off the image, or 2 beams from a blank",
     Flag.BLENDED: "a neighbour within 2 beams, or extended",
     Flag.RIPPLE: "gain errors show; the errors allow for them",
+    Flag.RESIDUALS: "no brighter than the calibration residuals round it",
+    Flag.UNCLEANED: "extended, faint, and without the imager's PSF",
 }

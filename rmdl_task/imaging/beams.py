@@ -61,14 +61,19 @@ def convolve(plane: np.ndarray, kernel: np.ndarray) -> np.ndarray:
     return fft.irfft2(spectrum, size, overwrite_x=True)[: plane.shape[0], : plane.shape[1]]
 
 
+def smoothing_cover(valid: np.ndarray, kernel: np.ndarray) -> np.ndarray:
+    """(y, x): the share of a Gaussian of covariance `kernel` that lies on `valid` pixels; NaN at the others."""
+    return np.where(valid, convolve(valid.astype(np.float32), kernel), np.float32(np.nan))
+
+
 def smooth(plane: np.ndarray, beam: np.ndarray, common: np.ndarray, to_sky: np.ndarray, per_beam: bool) -> np.ndarray:
     """Smooths a (y, x) plane from `beam` to `common`. Values that are `per_beam` become per new beam.
 
     Blanks stay blank, and their neighbours are means over what is left.
     """
     kernel, valid = covariance_pixels2(common, to_sky) - covariance_pixels2(beam, to_sky), np.isfinite(plane)
-    cover = np.where(valid, convolve(valid.astype(np.float32), kernel), np.nan)
-    return (area_ratio(common, beam) if per_beam else 1.0) * convolve(np.where(valid, plane, 0), kernel) / cover
+    smoothed = convolve(np.where(valid, plane, 0), kernel) / smoothing_cover(valid, kernel)
+    return (area_ratio(common, beam) if per_beam else 1.0) * smoothed
 
 
 def edge_noise(valid: np.ndarray, kernel: np.ndarray) -> np.ndarray:

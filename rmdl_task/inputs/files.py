@@ -12,7 +12,7 @@ _LIST_ENDINGS = (".lis", ".list", ".lst")
 # The endings that mark a file as a list of other files. A spectrum is itself a text file.
 _LISTS = {
     **dict.fromkeys(
-        ("stokes_q", "stokes_u", "stokes_i", "cube", "noise_map", "leakage_q", "leakage_u"),
+        ("stokes_q", "stokes_u", "stokes_i", "cube", "psf", "noise_map", "leakage_q", "leakage_u"),
         (*_LIST_ENDINGS, ".txt", ".dat"),
     ),
     "spectra": _LIST_ENDINGS,

@@ -24,6 +24,8 @@ _ADVICE = {
     Flag.CNN_UNTRAINED: "Their probability of being complex is not calibrated.",
     Flag.CLEAN_LIMIT: "Raise clean_cutoff or clean_max_iter.",
     Flag.RIPPLE: "Their gains have errors across the band. Their errors allow for that, and faint components are lost.",
+    Flag.RESIDUALS: "They have no counterpart in Stokes I, and are probably sidelobes or errors of the calibration.",
+    Flag.UNCLEANED: "Their fluxes may be off by a factor of 2. Keep the imager's PSFs and residuals beside the images.",
 }
 _QU_ADVICE = {
     QUFlag.NOT_CONVERGED: "Their evidences are unreliable: try another seed, or fewer terms.",

@@ -56,6 +56,12 @@ class Settings:
         unit="Hz",
         unset="from the header",
     )
+    psf: str = _input(
+        "auto",
+        "text",
+        values.psf,
+        "The imager's PSFs, to correct uncleaned emission: auto takes those beside the images; a file or glob; or none",
+    )
     noise_file: str | None = _input(
         None, "path", path, "The Q/U rms of each channel, one a line, in the unit of the Q cube", unset="measured"
     )

@@ -119,6 +119,10 @@ def path(text: str) -> str:
     return str(Path(text).expanduser().absolute())
 
 
+def psf(text: str) -> str:
+    return text.lower() if text.lower() in ("auto", "none") else path(text)
+
+
 def prefix(text: str) -> str:
     if not re.fullmatch(r"[\w+-][\w.+-]{0,99}", text):
         raise ValueError("up to 100 letters, digits and . _ + -, not starting with a dot; folders go in out_dir")

@@ -16,6 +16,8 @@ from .sky import SkyGrid
 
 _STERADIANS_A_BEAM = np.pi / (4 * np.log(2)) * np.radians(1) ** 2  # for axes of 1 degree
 _BEAM_PIXELS = (0.1, 200.0)  # imagers choose 2 to 10; this leaves room for images that were smoothed or regridded
+# With radio-beam's own, looser values its search fails on many sets of similar beams.
+_ELLIPSE_SEARCH = {"epsilon": 1e-3, "tolerance": 1e-5, "max_epsilon": 1e-2}
 _OUTSIZED = 1.5  # times the usual beam; smoothing to more would cost over half of the independent beams
 
 
@@ -98,9 +100,9 @@ def common_beam(beams: np.ndarray) -> np.ndarray:
             warnings.simplefilter("ignore")
             beam = Beams(
                 major=np.maximum(major, minor).to("arcsec"), minor=np.minimum(major, minor).to("arcsec"), pa=angle
-            ).common_beam()
+            ).common_beam(**_ELLIPSE_SEARCH)
     except BeamError:
-        # Its iteration can fail on nearly equal beams. A circle round the longest axis always holds them all.
+        # Its iteration can still fail. A circle round the longest axis always holds them all.
         return np.array([beams[:, :2].max(), beams[:, :2].max(), 0.0])
     return np.array([beam.major.to_value("deg"), beam.minor.to_value("deg"), beam.pa.to_value("deg")])
 

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count, takewhile
 
 import numpy as np
@@ -15,6 +15,7 @@ from .image import SPECTRAL_TYPES, Image
 log = logging.getLogger(__name__)
 _HZ = {"": 1.0, "hz": 1.0, "khz": 1e3, "mhz": 1e6, "ghz": 1e9, "thz": 1e12, "s-1": 1.0}
 SAME_CHANNEL = 0.1  # of the step between channels
+_SAME_LIST = 1e-3  # likewise: the rounding of a list that was copied from the header
 
 
 @dataclass(frozen=True)
@@ -116,8 +117,16 @@ def apply_frequency_list(channels: Channels, listed_hz: np.ndarray, origin: str,
             "List every channel, flagged ones too."
         )
     if np.isfinite(header_hz).all():
-        share, nominal_hz = SAME_CHANNEL if channels.per_plane else 1e-3, channels.edges_hz.mean(1)
-        if same_frequencies(header_hz, listed_hz, share) or same_frequencies(nominal_hz, listed_hz):
+        if same_frequencies(header_hz, listed_hz, _SAME_LIST) or same_frequencies(channels.edges_hz.mean(1), listed_hz):
+            return channels
+        # Imagers write the nominal centre of a channel that is partly flagged. What is left of it is taken to reach as
+        # far on both sides of the true centre as on the nearer one.
+        left_hz = channels.width_hz - 2 * np.abs(header_hz - listed_hz)
+        if channels.per_plane and (left_hz > 0).all():
+            log.info("freq_file moves the centres of %s within their channels.", cube)
+            edges_hz = listed_hz[:, None] + np.c_[-left_hz, left_hz] / 2
+            return replace(channels, freq_hz=listed_hz, width_hz=left_hz, edges_hz=edges_hz)
+        if channels.per_plane and same_frequencies(header_hz, listed_hz):
             return channels
         if channels.per_plane:
             worst = np.abs(header_hz - listed_hz).argmax()

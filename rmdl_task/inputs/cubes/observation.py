@@ -18,7 +18,7 @@ from .channels import same_frequencies
 from .disk_array import Index
 from .fractions import stated_fraction, undo_fractions
 from .image import Planes
-from .observing import observing_details
+from .observing import made_by_imager, observing_details
 from .sky import SkyGrid
 from .stack import Stack, flux_unit, gather_stack, written_unit
 from .stokes import Sources, find_stokes
@@ -41,7 +41,9 @@ class Observation:
     ionosphere_history: str = ""  # the card of Q or U, if any, that says that the ionosphere was removed
     ionosphere_rm_radm2: float = np.nan  # the RM that was then removed, if the files say
     details: dict[str, float | bytes] = field(default_factory=dict)  # any of `polspectra.DETAILS`
-    edge_noise: Planes | None = None  # the factor by which `smooth_beam` leaves more noise beside blanks and edges
+    edge_noise: Planes | None = None  # the factor by which smoothing leaves more noise beside blanks and edges
+    from_imager: bool = False  # whether the files show that an interferometer's imager made them
+    may_be_uncleaned: bool = False  # whether their faint emission may still be seen through the dirty beam
 
     @property
     def freq_hz(self) -> np.ndarray:
@@ -187,6 +189,7 @@ def open_observation(settings: Settings, scratch: Path) -> Observation:
         ionosphere_history=said,
         ionosphere_rm_radm2=removed,
         details=details,
+        from_imager=made_by_imager(images[0]),
     )
 
 

@@ -1,5 +1,6 @@
 """What a header says of the observation, for the catalogue."""
 
+import re
 import warnings
 from contextlib import suppress
 
@@ -7,7 +8,11 @@ import numpy as np
 from astropy.io import fits
 from astropy.time import Time
 
+from ..imager_files import imager_files
+from .image import Image
+
 _DAY_S = 86_400
+_IMAGERS = re.compile(r"(?i)wsclean|tclean|ddfacet|askapsoft|yandasoft|\b(casa|obit|mfimage|aips|miriad)\b")
 
 
 def _mjd(header: fits.Header, *moments: str) -> float:
@@ -36,3 +41,10 @@ def observing_details(header: fits.Header) -> dict[str, float | bytes]:
     if telescope := str(header.get("TELESCOP") or "").strip():
         found["telescope"] = telescope.encode("ascii", "backslashreplace")
     return found
+
+
+def made_by_imager(image: Image) -> bool:
+    """Whether an image is a CASA image, has an imager's other products beside it, or names an imager in its header."""
+    header = image.header
+    said = [header.get(key, "") for key in ("ORIGIN", "CREATOR", "SOFTNAME")] + list(header.get("HISTORY", ()))
+    return bool(image.path.is_dir() or any(imager_files(image.path)) or _IMAGERS.search(" ".join(map(str, said))))

@@ -16,6 +16,7 @@ from .disk_array import DiskArray
 from .image import Axes, Planes, scratch_file
 from .observation import Observation
 from .patches import beam_and_correlation
+from .restoring import restore_channels
 from .stack import ALL
 
 log = logging.getLogger(__name__)
@@ -85,15 +86,19 @@ def _edge_noise(observation: Observation, kernel: np.ndarray, scratch: Path) -> 
 
 
 def smooth_channels(observation: Observation, settings: Settings, scratch: Path) -> Observation:
-    """All channels at one beam: that of `smooth_beam`, or else the common one. Raises `InputError`."""
+    """All channels at one Gaussian beam: that of `smooth_beam`, or else the common one. Raises `InputError`."""
     target = _chosen_beam(observation, settings.smooth_beam) if settings.smooth_beam else observation.beam
+    if target is not None and observation.grid.on_sky and differs(own := observation.beams_of("Q"), target).any():
+        to_sky = observation.grid.east_north_deg()
+        mean_kernel = covariance_pixels2(target, to_sky) - covariance_pixels2(own, to_sky).mean(0)
+        observation = replace(observation, edge_noise=_edge_noise(observation, mean_kernel, scratch))
+    observation = restore_channels(observation, settings, scratch, for_points=False)
     if target is None or (common := observation.beam) is None:
         return observation
     if not differs(common, target):
         return _smoothed(observation, common, scratch)
     to_sky = observation.grid.east_north_deg()
     kernel = covariance_pixels2(target, to_sky) - covariance_pixels2(common, to_sky)
-    observation = replace(observation, edge_noise=_edge_noise(observation, kernel, scratch))
     if not (settings.noise_file or settings.noise_map):
         return _smoothed(observation, target, scratch)
     # A stated noise must follow. Emission that was faint now rules the pixels' size, but not the noise's correlation.

@@ -42,19 +42,20 @@ class Stack:
     width_hz: np.ndarray
     beams: np.ndarray
     zeros_are_blank: bool = True  # but never in integer files, where noise can round to zero
+    paths: tuple[Path, ...] = ()  # the user's own names for `files`; none once the values are rewritten
 
     def select(self, channels: np.ndarray) -> "Stack":
         names = ("file", "plane", "factor", "freq_hz", "width_hz", "beams")
         return replace(self, **{name: getattr(self, name)[channels] for name in names})
 
     def rewritten(self, planes: Iterable[np.ndarray], shape: tuple[int, int], scratch: Path) -> "Stack":
-        """The same channels with these values, in the unit of the products, kept in a file in `scratch`."""
+        """The same channels with these planes, or their strips, in the unit of the products, kept in `scratch`."""
         count = len(self.file)
         array = DiskArray.create(scratch_file(scratch), (count, *shape))
         for plane in planes:
             array.append(plane)
         files, factor = (Planes(array, Axes(1, 2, 3, None)),), np.ones(count, np.float32)
-        return replace(self, files=files, file=np.zeros(count, int), plane=np.arange(count), factor=factor)
+        return replace(self, files=files, file=np.zeros(count, int), plane=np.arange(count), factor=factor, paths=())
 
     @property
     def is_integer(self) -> bool:
@@ -176,4 +177,5 @@ def gather_stack(
         log.info("%s has POLCCONV = COSMO; the sign of U is changed to the IAU convention.", label)
     factor = np.array([sign * flux_unit(image)[1] for sign, (image, _) in zip(signs, sources, strict=True)], np.float32)
     files = tuple(Planes(image.array, image.axes, stokes_plane) for image, stokes_plane in sources)
-    return Stack(files, file[order], plane[order], factor[file[order]], found.freq_hz, width_hz, beams[order])
+    stack = Stack(files, file[order], plane[order], factor[file[order]], found.freq_hz, width_hz, beams[order])
+    return replace(stack, paths=tuple(image.path for image, _ in sources))

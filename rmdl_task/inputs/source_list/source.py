@@ -17,6 +17,7 @@ from ..cubes.beams import jansky_per_beam
 from ..cubes.field_noise import band_of, listed_noise
 from ..cubes.noise_map import open_noise_map
 from ..cubes.observation import Observation, choose_beam, open_observation
+from ..cubes.restoring import restore_channels
 from ..cubes.smoothing import smooth_channels
 from ..polspectra import DETAILS
 from ..shared_bands import sample_of, share_bands
@@ -119,8 +120,10 @@ def open_source_list(settings: Settings, scratch: Path, mapper: Mapper) -> ListS
     whole = open_observation(settings, scratch)
     calibration = open_calibration(settings, scratch, whole)
     observation = choose_beam(whole)
-    if settings.smooth_beam:  # or else each channel is measured with its own beam
+    if settings.smooth_beam:
         observation = smooth_channels(observation, settings, scratch)
+    else:  # each channel is measured with its own beam
+        observation = restore_channels(observation, settings, scratch, for_points=True)
     listed = open_listed(settings, observation, scratch)
     band, stated_noise = band_of(observation), _stated_noise(settings, whole, listed, scratch)
     x, y = listed.pixel[sample_of(np.flatnonzero(listed.wanted), band)].T

@@ -1,0 +1,52 @@
+"""The flags that a pixel gets from its surroundings, once the stages on spectra have made their maps."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..faraday.flags import FLAG_DTYPE, Flag
+from ..imaging import doubts
+from ..imaging.blocks import Block, blocks_of
+from .images import Images, ProductMaps
+from .setup import Setup
+
+_SIDE_SAMPLES, _SIDE_PIXELS = 400, 1200  # of a block, which then takes under half of the least memory limit
+
+
+def map_flags(setup: Setup, images: Images, maps: ProductMaps) -> Iterator[tuple[Block, np.ndarray]]:
+    """Yields blocks of the `flags` map (y, x) that gain `RESIDUALS` or `UNCLEANED`. A second pass changes nothing."""
+    has_stokes_i, shape = "stokes_i_mean" in maps, images.box.shape
+    if not (has_stokes_i or images.may_be_uncleaned):
+        return
+    step = max(1, int(images.beam_pixels / 2))
+    beam, samples = images.beam_pixels / step, (-(-shape[0] // step), -(-shape[1] // step))
+    raised_snr = setup.band.false_alarm_snr(setup.phi_max_radm2, doubts.RAISED_RATE)
+    for block in blocks_of(samples, min(_SIDE_SAMPLES, _SIDE_PIXELS // step)):
+        pixels = block.scaled((step, step), shape)
+        snr = maps.read("snr", *pixels)
+        if not (detected := snr >= setup.threshold).any():
+            continue
+        outer, inner = block.padded([int(doubts.REACH_BEAMS * beam) + 1] * 2, samples)
+
+        def read(name: str, around: Block = outer.scaled((step, step), shape)) -> np.ndarray:  # noqa: B008
+            return maps.read(name, *around)[::step, ::step].copy()
+
+        sampled, found = read("snr"), np.zeros(outer.shape, FLAG_DTYPE)
+        if has_stokes_i:
+            phase = np.zeros_like(sampled)
+            if "unet_rm" in maps:
+                phase = 2 * (np.radians(read("unet_pol_angle")) + read("unet_rm") * setup.band.lambda0_sq_m2)
+            phasor = np.nan_to_num(np.exp(1j * phase)) * (sampled >= setup.threshold)
+            maps_there = sampled, read("noise"), read("stokes_i_mean"), phasor
+            found[doubts.among_residuals(*maps_there, raised_snr, beam)] |= Flag.RESIDUALS
+        if images.may_be_uncleaned:
+            found[doubts.extended_and_faint(sampled, raised_snr, len(setup.band), beam)] |= Flag.UNCLEANED
+        y, x = np.nonzero(detected)
+        nearest = (
+            np.minimum((at + step // 2) // step + part.start, length - 1)
+            for at, part, length in zip((y, x), inner, outer.shape, strict=True)
+        )
+        if (gained := found[*nearest]).any():
+            flags = maps.read("flags", *pixels).astype(FLAG_DTYPE)
+            flags[y, x] |= gained
+            yield pixels, flags

@@ -1,0 +1,68 @@
+"""The noise on a region's own scale, from the same measurement at Faraday depths where there is no emission."""
+
+import numpy as np
+
+from ...faraday.noise.median import median_variance
+from ..blocks import Block
+from ..noise.pixel_correlation import PixelCorrelation
+from .pixels import unbiased_intensity
+
+_MOST_CONTROLS = 16
+_NEAREST = 2.5  # resolutions from a pixel's own depth, which is clear of the main lobe and the first sidelobe
+_SIGNIFICANT = 3.5  # sigma; under it, the noise's correlation over a few beams is taken to say all
+_MEDIAN_ERR = 1.25, 1.44  # of the median of n values, times the root of n: Gaussian ones, and exponential ones
+
+
+def control_offsets(channels: int) -> np.ndarray:
+    """(control): their depths from a pixel's own, in resolutions. A band holds about one depth for each channel."""
+    side = _NEAREST + np.arange(np.clip(channels // 2 - 2, 1, _MOST_CONTROLS // 2))
+    return np.r_[-side, side].astype(np.float32)
+
+
+class Controls:
+    """Sums over a region's faint pixels at each control depth, block by block."""
+
+    def __init__(self, count: int) -> None:
+        self._sum, self._variance = np.zeros(count, complex), 0.0  # of P, and what the correlation implies for it
+        self._intensity, self._intensity_variance = np.zeros(count), 0.0  # likewise, for the pixels without an RM
+
+    def add(
+        self,
+        amplitudes: np.ndarray,
+        noise: np.ndarray,
+        faint: np.ndarray,
+        undetected: np.ndarray,
+        inner: Block,
+        correlation: PixelCorrelation,
+    ) -> None:
+        """Adds the `inner` part of a block.
+
+        Args:
+            amplitudes: (control, y, x): complex P at each depth, whose rms is `noise` (y, x).
+            faint: (y, x): the region's pixels that are not bright; and `undetected`, those that have no RM either.
+        """
+        self._sum += (amplitudes * faint)[:, *inner].sum((1, 2))
+        self._variance += correlation.variance_of_sum(noise * faint, inner)
+        if undetected[inner].any():
+            for number, amplitude in enumerate(amplitudes):
+                intensity = unbiased_intensity(amplitude, noise, np.zeros_like(faint), correlation)
+                self._intensity[number] += (intensity * undetected)[inner].sum()
+            self._intensity_variance += correlation.variance_of_sum(noise * undetected, inner)
+
+    def excess(self, searched: bool) -> tuple[float, float]:
+        """What noise on scales beyond the measured correlation does to a sum of intensities.
+
+        `searched` says that the undetected pixels were measured at the depth where they hold the most power.
+
+        Returns:
+            The factor on the sum's variance; and the false intensity that such noise leaves in the undetected pixels,
+            where it turns a pixel and its ring alike. They are 1 and 0 unless that noise is significant.
+        """
+        if not self._variance > 0:
+            return 1.0, 0.0
+        factor, root = float(median_variance(np.abs(self._sum) ** 2)) / self._variance, len(self._sum) ** 0.5
+        false = float(np.median(self._intensity))
+        biased = false > _SIGNIFICANT * _MEDIAN_ERR[0] * max(self._intensity_variance, 0) ** 0.5 / root
+        if not biased and factor < 1 + _SIGNIFICANT * _MEDIAN_ERR[1] / root:
+            return 1.0, 0.0
+        return max(1.0, factor), max(0.0, float(self._intensity.max()) if searched else false)

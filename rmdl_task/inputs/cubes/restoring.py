@@ -1,0 +1,104 @@
+"""Restoring the images anew, so that the cleaned and the uncleaned emission have one Gaussian beam."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+
+from ...errors import InputError
+from ...imaging.beams import covariance_pixels2, differs, smooth, smoothing_cover
+from ...imaging.blocks import blocks_of
+from ...imaging.dirty_beam import convolved_part, filter_reach, gaussian_kernel, residual_kernel
+from ...parset.options import Settings
+from ...parset.values import size_bytes
+from ..disk_space import check_disk_space
+from .imager_planes import ImagerPlanes, UnusablePSF, find_imager_planes
+from .observation import Observation
+
+log = logging.getLogger(__name__)
+_PIXEL_BYTES = 64  # of a block with its margin, at the peak
+_LARGEST_SIDE = 4096  # pixels; the margins of a larger block save no time worth its memory
+_SAMPLE_PIXELS = 100_000  # of each strip, from which the change in the noise is measured to 1%
+
+
+def _restored_strips(
+    planes: ImagerPlanes, target: np.ndarray, observation: Observation, memory_bytes: float, for_points: bool
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yields the strips (y, x) of one plane with the beam `target`, from the first row on, and those of the image."""
+    shape, beam = observation.grid.shape, covariance_pixels2(target, planes.to_sky)
+    reach = filter_reach(observation.beam_pixels, shape)
+    kernel, gaussian = residual_kernel(planes.read_psf(reach), beam, reach, for_points), gaussian_kernel(beam)
+    side = int(np.clip((memory_bytes / _PIXEL_BYTES) ** 0.5 - 2 * reach, reach, _LARGEST_SIDE))
+    for _, row in groupby(blocks_of(shape, side), lambda block: block.ys):
+        parts = []
+        for block in row:
+            outer, inner = block.padded((reach, reach), shape)
+            image, residual, model, gain = planes.parts(outer)
+            near, middle = inner.padded((len(gaussian) // 2,) * 2, outer.shape)
+            found = convolved_part(residual, kernel, inner)
+            if differs(planes.beam, target):
+                smoothing = beam - covariance_pixels2(planes.beam, planes.to_sky)
+                found /= smoothing_cover(np.isfinite(residual[near]), smoothing)[middle]
+            if model is None:
+                found += smooth((image - residual)[near], planes.beam, target, planes.to_sky, True)[middle]
+            elif model[near].any():
+                found += convolved_part(model[near], gaussian, middle)
+            with np.errstate(invalid="ignore"):
+                given = (image * gain)[inner].copy()
+                parts.append((found * np.broadcast_to(gain, outer.shape)[inner] + 0 * residual[inner], given))
+        yield np.hstack([new for new, _ in parts]), np.hstack([given for _, given in parts])
+
+
+def _size(strip: np.ndarray) -> np.ndarray:
+    return np.abs(strip.ravel()[:: 1 + strip.size // _SAMPLE_PIXELS])
+
+
+def _usable_planes(observation: Observation, settings: Settings, scratch: Path) -> dict[str, list[ImagerPlanes]]:
+    """By Stokes parameter. Q and U have them together or not at all."""
+    found: dict[str, list[ImagerPlanes]] = {}
+    for group in ("QU", "I") if settings.psf != "none" else ():
+        try:
+            wanted = [stokes for stokes in group if stokes in observation.stacks]
+            found |= {stokes: find_imager_planes(observation, stokes, settings.psf, scratch) for stokes in wanted}
+        except UnusablePSF as cause:
+            if settings.psf != "auto" and group == "QU":
+                raise InputError(
+                    f"psf = {settings.psf} cannot be used: {cause}. Give the imager's own files, with the residuals "
+                    "and models beside the images or the PSFs; or set psf = none."
+                ) from None
+            if observation.from_imager:
+                log.warning("Warning: the dirty beam of %s is not corrected: %s.", " and ".join(group), cause)
+    return found
+
+
+def restore_channels(observation: Observation, settings: Settings, scratch: Path, for_points: bool) -> Observation:
+    """With the residuals brought from the dirty beam to the common one, for the Stokes parameters that have PSFs.
+
+    `for_points` keeps each channel's own beam instead. The noise of a channel is taken to change as the median size of
+    its pixels does. Raises `InputError`.
+    """
+    usable = _usable_planes(observation, settings, scratch)
+    stacks, noise_factor, shape = dict(observation.stacks), observation.noise_factor.copy(), observation.grid.shape
+    if usable:
+        check_disk_space(scratch, 4 * len(usable) * len(noise_factor) * int(np.prod(shape)), "Restoring the images")
+        log.info("Correcting %s for the dirty beam, with the imager's PSFs.", ", ".join(usable))
+
+    def strips(stokes: str, targets: np.ndarray) -> Iterator[np.ndarray]:
+        for channel, (planes, target) in enumerate(zip(usable[stokes], targets, strict=True)):
+            ratios = []
+            memory_bytes = size_bytes(settings.memory_limit)
+            for strip, given in _restored_strips(planes, target, observation, memory_bytes, for_points):
+                if stokes == "Q" and np.isfinite(_size(strip)).any():
+                    ratios.append(np.nanmedian(_size(strip)) / np.nanmedian(_size(given)))
+                yield strip
+            noise_factor[channel] *= np.median(ratios or 1)
+
+    for stokes in usable:
+        own = observation.beams_of(stokes)
+        targets = own if for_points else np.broadcast_to(np.asarray(observation.beam), own.shape)
+        stacks[stokes] = replace(stacks[stokes].rewritten(strips(stokes, targets), shape, scratch), beams=targets)
+    uncleaned = (observation.from_imager or bool(usable)) and len(usable) < len(stacks)
+    return replace(observation, stacks=stacks, noise_factor=noise_factor, may_be_uncleaned=uncleaned)
