@@ -84,6 +84,7 @@ PRODUCTS = {
         *_with_error("unet_frac_pol", "", "Its polarised intensity over the model of Stokes I", "unet", "stokes_i"),
         *_with_error("stokes_i_model", FLUX, "The model of Stokes I at the reference frequency", "unet", "stokes_i"),
         *_with_error("stokes_i_index", "", "Spectral index of that model", "unet", "stokes_i"),
+        *_with_error("unet_pol_int_total", FLUX, "Sum of the intensities of all components", "unet"),
         *_with_error("unet_rm_mean", DEPTH, "Intensity-weighted mean RM of all components", "unet"),
         *_with_error("unet_rm_dispersion", DEPTH, "Standard deviation in depth of all components", "unet"),
         Product("unet_n_components", "", "Number of components", ("unet",)),

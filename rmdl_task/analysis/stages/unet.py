@@ -125,6 +125,10 @@ class UNetStage(Stage):
         maps = {f"unet_{name}": getattr(found, name)[0].where(~leakage[0], torch.nan) for name in COMPONENT_VALUES}
         maps |= {f"unet_{name}": getattr(found, name) for name in _OF_ALL_COMPONENTS}
         maps |= {"unet_n_components": found.count, "unet_b_angle": (maps["unet_pol_angle"] + 90) % 180}
+        counted = found.pol_int.isfinite() & ~leakage
+        summed, variance = (part.where(counted, 0).sum(0) for part in (found.pol_int, found.pol_int_err.square()))
+        maps["unet_pol_int_total"] = summed + 0 * found.rm_mean
+        maps["unet_pol_int_total_err"] = variance.sqrt() + 0 * found.rm_mean
         flags = {
             Flag.POOR_FIT: found.misfit > POOR_FIT_SIGMA,
             Flag.LEAKAGE: leakage.any(0),
