@@ -40,6 +40,11 @@
         <description>Channel frequencies, one a line; overrules a linear axis (Hz). Default: from the header.</description>
         <value type="string" />
       </param>
+      <param type="string" name="psf">
+        <shortdescription>The imager`s PSFs, to correct uncleaned emission: auto takes those beside the images; a file or glob; or none</shortdescription>
+        <description>The imager`s PSFs, to correct uncleaned emission: auto takes those beside the images; a file or glob; or none. Default: auto.</description>
+        <value type="string">auto</value>
+      </param>
       <param type="string" name="noise_file">
         <shortdescription>The Q/U rms of each channel, one a line, in the unit of the Q cube</shortdescription>
         <description>The Q/U rms of each channel, one a line, in the unit of the Q cube. Default: measured.</description>

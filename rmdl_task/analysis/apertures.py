@@ -20,7 +20,11 @@ from .stages.pool import PoolStage
 from .stages.stage import MapStage
 
 _SIDE_PIXELS = 400  # of the blocks in which a region is measured
+_PASSED_ON: tuple[Flag, ...]
 _PASSED_ON = (Flag.FEW_CHANNELS, Flag.POOR_FIT, Flag.BEYOND_RANGE, Flag.AMBIGUOUS_RM, Flag.LEAKAGE, Flag.UNPHYSICAL)
+_PASSED_ON += (Flag.RESIDUALS,)
+_MOMENTS = {"rm": "unet_rm_mean", "rm_err": "unet_rm_mean_err", "rm_noise": "unet_rm_mean_err"}
+_MOMENTS |= {"pol_int": "unet_pol_int_total", "pol_int_err": "unet_pol_int_total_err"}
 _NOTABLE_SHARE = 0.1  # of the pixels that have an RM or a flag, from which a flag of theirs is the row's
 _GUIDING_COVERAGE = 0.05  # with RMs in less of a region, its pixels together say better where the rest lie
 
@@ -83,10 +87,13 @@ class Photometer:
                     yield outer, inner, inside
 
     def _pooled(self, block: Block, *names: str) -> dict[str, np.ndarray]:
-        return {
-            name: self.maps.read(f"pool_{name}", *block)
-            for name in ("rm", "rm_err", "rm_noise", "scale", "flags", *names)
-        }
+        """The pool stage's maps, in which a pixel that stands alone has the moments of all its components."""
+        names = ("rm", "rm_err", "rm_noise", "scale", "flags", *names)
+        found = {name: self.maps.read(f"pool_{name}", *block) for name in names}
+        for name in found.keys() & _MOMENTS.keys():
+            moment = self.maps.read(_MOMENTS[name], *block)
+            found[name] = np.where((found["scale"] == 1) & np.isfinite(moment), moment, found[name])
+        return found
 
     def _spectra(self, block: Block, wanted: np.ndarray) -> Iterator[PixelSpectra]:
         for rows, strip in read_strips(self.images, block, wanted):
@@ -120,8 +127,10 @@ class Photometer:
             typical_rm, searched_radm2 = depth * band.resolution_radm2, self.setup.phi_max_radm2
         flux = RegionFlux(band, self.instrument.response, self.lattice, typical_rm)
         for block, inner, inside in self._blocks(region, flux.margin(self.lattice)):
-            flux.add(partial(self._spectra, block), self._pooled(block, "pol_int", "pol_int_err"), inside, inner)
-        return flux.means(searched_radm2)
+            maps = self._pooled(block, "pol_int", "pol_int_err")
+            maps["brightest_rm"] = self.maps.read("pool_rm", *block)
+            flux.add(partial(self._spectra, block), maps, inside, inner)
+        return flux.means(searched_radm2, self.images.may_be_uncleaned)
 
     @torch.inference_mode()
     def measure(self, region: Region) -> dict[str, float]:
@@ -144,6 +153,7 @@ class Photometer:
 
         drawn = sum(int(region.covers(part).sum()) for part in bounds.split(_SIDE_PIXELS))
         flags = counts.notable_flags() | Flag.EDGE * (leaves or counts.pixels < drawn)
+        flags |= Flag.UNCLEANED * bool(row.pop("uncleaned"))
         flags |= Flag.AMBIGUOUS_RM * ("rm_mean" in row and rms.marginal(threshold))
         if "frac_pol" in row:
             flags |= Flag.UNPHYSICAL * bool(row["frac_pol"] > 1 + 2 * row["frac_pol_err"])

@@ -22,6 +22,14 @@ class Images(Protocol):
     def box(self) -> Block:
         """The part of the cubes that the maps cover."""
 
+    @property
+    def beam_pixels(self) -> float:
+        """The beam's major FWHM, or a guess if the images state none."""
+
+    @property
+    def may_be_uncleaned(self) -> bool:
+        """Whether an imager made them, and their faint emission is still seen through its dirty beam."""
+
     def read(self, ys: slice, xs: slice) -> Batch:
         """The spectra of these pixels, row by row."""
 

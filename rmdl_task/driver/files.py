@@ -72,6 +72,9 @@ def _run_tiles(plan: Plan, sink: FileSink, folder: OutputFolder, seconds: Timing
             log.info("Resuming: %d of %d tiles are already done.", len(plan.tiles) - len(remaining), len(plan.tiles))
         for tile, record in process(plan, remaining, sink, seconds):
             journal.add(tile, record)
+        if isinstance(sink, MapSink):
+            with seconds.of("detection"):
+                sink.flag_by_surroundings()
         for name in map_stages(plan.settings.stages):
             journal.sync()
             run_map_stage(name, plan.settings, cast(MapSink, sink), folder, seconds)

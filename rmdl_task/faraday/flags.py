@@ -45,6 +45,6 @@ MEANINGS = {
     Flag.EDGE: "off the image, or 2 beams from a blank",
     Flag.BLENDED: "a neighbour within 2 beams, or extended",
     Flag.RIPPLE: "gain errors show; the errors allow for them",
-    Flag.RESIDUALS: "no brighter than the calibration residuals round it",
+    Flag.RESIDUALS: "may be a calibration residual or a sidelobe",
     Flag.UNCLEANED: "extended, faint, and without the imager's PSF",
 }

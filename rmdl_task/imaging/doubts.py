@@ -41,7 +41,10 @@ def among_residuals(
     valid = np.isfinite(snr + stokes_i)
     pol_int, total = (np.where(valid, values, 0) for values in (snr * noise, stokes_i))
     side = _side(_SOURCE_BEAMS, beam)
-    counterpart = total > np.maximum(COUNTERPART_SNR * noise, pol_int - COUNTERPART_SNR * noise)
+    # Stokes I has residuals too, which are as often negative.
+    power, count = (ndimage.uniform_filter((total < 0) * part, _side(_CROWD_BEAMS, beam)) for part in (total**2, 1.0))
+    noise_i = np.maximum(noise, np.sqrt(power.clip(0) / count.clip(0.1)))
+    counterpart = total > np.maximum(COUNTERPART_SNR * noise_i, pol_int - COUNTERPART_SNR * noise)
     polarised = ndimage.maximum_filter(pol_int, side) > LEAST_FRACTION * ndimage.maximum_filter(total, side)
     # Any box that holds the pixel will do, so that the rim of smooth emission counts with it.
     smooth = ndimage.maximum_filter(np.abs(ndimage.uniform_filter(phasor, side)) > 2 * _FILLED, side)

@@ -71,7 +71,10 @@ def product_header(
         )
     if product.has_standard_bits:
         for flag, meaning in MEANINGS.items():  # a keyword has at most 8 characters
-            header[f"{'FLAG' if flag.value < 10_000 else 'FLG'}{flag.value}"] = flag.name, meaning
+            header[next(key for start in ("FLAG", "FLG", "F") if len(key := f"{start}{flag.value}") <= 8)] = (
+                flag.name,
+                meaning,
+            )
     if product.name == "cnn_class":
         header.update(CLASS1="thin", CLASS2="several thin", CLASS3="thick")
     header.extend(shared)

@@ -11,6 +11,7 @@ from astropy.coordinates import SkyCoord
 from astropy.io import fits
 
 from ..analysis.apertures import Photometer
+from ..analysis.map_flags import map_flags
 from ..analysis.results import Results, Timings
 from ..analysis.stages import stage_class
 from ..analysis.stages.stage import MapStage
@@ -108,6 +109,13 @@ class MapSink(FileSink):
             if not map_stages(product.needs):
                 self.files[product.name].write(tile.ys, tile.xs, product.values(results, self._depths).T)
         return results.tables
+
+    def flag_by_surroundings(self) -> None:
+        """Adds the flags that need a pixel's neighbours. All tiles must be done."""
+        self.sync()
+        for pixels, flags in map_flags(self.delivery.setups[0], self.field, self.maps):
+            self.add_maps(pixels, {"flags": flags})
+        self.sync()
 
     def map_stage(self, name: str) -> MapStage:
         """That stage on this sink's field. It is made once, since it may measure the images."""

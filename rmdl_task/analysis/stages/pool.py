@@ -66,7 +66,9 @@ class PoolStage(MapStage):
             parts = (batch.q, batch.u, sigma, batch.i, batch.sigma_i)
             q, u, sigma, *total = (part.reshape(-1, *faint[rows].shape) for part in parts if part is not None)
             sums.add(slice(rows.start // high, -(-rows.stop // high)), response, q, u, sigma, tuple(total))
-        return self.pooler.measure(sums, lattice.binned(snr > _WING_FACTOR * self.bright_snr) > 0, inner)
+        mean_i = np.nan_to_num(maps.read("stokes_i_mean", *pixels)) if "stokes_i_mean" in maps else np.zeros_like(snr)
+        bright = lattice.binned(snr > _WING_FACTOR * self.bright_snr) > 0
+        return self.pooler.measure(sums, bright, lattice.binned(mean_i) / lattice.cell_pixels, inner)
 
     def products(
         self, measured: Callable[[Block], np.ndarray], maps: ProductMaps
@@ -78,6 +80,8 @@ class PoolStage(MapStage):
             own = {name: maps.read(f"unet_{name}", *pixels) for name in _FROM_UNET if f"unet_{name}" in maps}
             own |= {name: maps.read(name, *pixels) for name in ("snr", "flags")}
             found = pixel_maps.with_bright_pixels(pooled, own, self.pooler.threshold, self.bright_snr)
+            if self.images.may_be_uncleaned:
+                found = pixel_maps.with_dirty_beam_errors(found)
             if "galactic_rm" in maps:
                 found["rm_residual"] = found["rm"] - maps.read("galactic_rm", *pixels)
                 found["rm_residual_err"] = np.hypot(found["rm_err"], maps.read("galactic_rm_err", *pixels))

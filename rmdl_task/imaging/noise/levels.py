@@ -19,7 +19,7 @@ from ...faraday.response import Response
 from ...faraday.spectra import Spectra
 from ..coarse_grid import CoarseGrid
 from .model import NoiseModel
-from .pattern import fit_pattern
+from .pattern import fit_pattern, has_jumps
 from .samples import MIN_SAMPLES, Samples, blanks_allowed
 
 _EMISSION_EXCESS = 1.06**2  # in variance; a more elaborate estimate is used only if it is lower by this much
@@ -37,7 +37,9 @@ def _block_variance(power: np.ndarray, min_count: float | np.ndarray = MIN_SAMPL
     return median_variance(np.moveaxis(power, 0, -2).reshape(*power.shape[1:-1], -1), min_count=min_count)
 
 
-class _SourceRemover:
+class SourceRemover:
+    """Gives the noise power of samples (channel, ..., sample), for the rms `sigma` (channel)."""
+
     def __init__(self, band: Band, phi_max_radm2: float) -> None:
         self.response = Response.of(band, torch.device("cpu"))
         limit = min(max(phi_max_radm2, band.default_phi_max_radm2) / band.resolution_radm2, _MAX_SEARCH_RESOLUTIONS)
@@ -85,7 +87,7 @@ def _channel_sigma(power: np.ndarray, block_variance: np.ndarray) -> np.ndarray:
     return np.sqrt(median_variance((power / block_variance[..., None]).reshape(len(power), -1), min_count=MIN_SAMPLES))
 
 
-def _noise_power(samples: Samples, remover: _SourceRemover, sigma: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _noise_power(samples: Samples, remover: SourceRemover, sigma: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For each block the plainest estimate that emission has not inflated, and its variance over sigma^2."""
     # Where most samples hold a source, the rest hold faint ones.
     enough = np.maximum(MIN_SAMPLES, 0.6 * np.isfinite(samples.values).sum((0, 3)))
@@ -117,7 +119,7 @@ def rough_sigma(samples: Samples) -> np.ndarray:
     return np.broadcast_to(sigma, power.shape).reshape(len(power), -1)
 
 
-def _channel_noise(samples: Samples, remover: _SourceRemover) -> tuple[np.ndarray, np.ndarray]:
+def _channel_noise(samples: Samples, remover: SourceRemover) -> tuple[np.ndarray, np.ndarray]:
     """Each channel's sigma, and the noise power of each sample over its square."""
     power = samples.values.real**2 + samples.values.imag**2
     sigma = _channel_sigma(power, np.ones(power.shape[1:3], np.float32))
@@ -147,7 +149,7 @@ def measure_levels(samples: Samples, band: Band, shape: tuple[int, int], phi_max
     `shape` is the image's (y, x), and sources are sought out to `phi_max_radm2`. Raises `UnmeasurableNoise`.
     """
     with blanks_allowed():
-        sigma, power = _channel_noise(samples, _SourceRemover(band, phi_max_radm2))
+        sigma, power = _channel_noise(samples, SourceRemover(band, phi_max_radm2))
         patchy = _patchy_channels(power)
         plain = np.isfinite(sigma) & ~patchy
         freq_term = (band.freq_hz / band.freq_hz.mean()) ** 2
@@ -164,9 +166,10 @@ def measure_levels(samples: Samples, band: Band, shape: tuple[int, int], phi_max
         correction = _channel_sigma(power, _block_variance(power[plain]))
         power /= correction[:, None, None, None] ** 2
         variance = _block_variance(power[plain])
-        level = fit_pattern(0.5 * np.log(variance), samples, shape)[0]
+        level, scatter = fit_pattern(0.5 * np.log(variance), samples, shape)
+        jumps = has_jumps(0.5 * np.log(variance), scatter)
         # Interference may reach into a neighbouring block without raising its median.
         patches = np.nan_to_num(np.sqrt(median_variance(power, min_count=_MIN_PATCH_SAMPLES) / variance), nan=1)
         patches = np.where(patchy[:, None, None], ndimage.maximum_filter(patches, (1, 3, 3)), np.float32(1))
     grid = CoarseGrid(np.stack([level, tilt]).astype(np.float32), step)
-    return NoiseModel(sigma * correction, freq_term, grid, patches if patchy.any() else None, band.covariance)
+    return NoiseModel(sigma * correction, freq_term, grid, patches if patchy.any() else None, band.covariance, jumps)

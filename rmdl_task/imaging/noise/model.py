@@ -19,6 +19,8 @@ class NoiseModel:
     shape: CoarseGrid | None = None  # level and tilt, with two nodes a block
     patches: np.ndarray | None = None  # (channel, block row, block column): a further factor for local interference
     covariance: ChannelCovariance = INDEPENDENT
+    has_jumps: bool = False  # whether the blocks differ so much that `seams` should be measured
+    seams: CoarseGrid | None = None  # with a node a beam: what is added to the level where it is not smooth
 
     def select(self, channels: np.ndarray) -> "NoiseModel":
         patches = None if self.patches is None else self.patches[channels]
@@ -29,6 +31,8 @@ class NoiseModel:
         if self.shape is None:
             return np.ones((1, len(ys), len(xs)), np.float32)
         level, tilt = self.shape.at(ys, xs)
+        if self.seams is not None:
+            level = level + self.seams.at(ys, xs)
         relative = np.exp(level + tilt * self.freq_term[:, None, None] if self.shape.values[1].any() else level[None])
         if self.patches is None:
             return relative

@@ -1,14 +1,18 @@
 """A smooth map of the noise over the field, from noisy estimates in blocks."""
 
-from itertools import product
-
 import numpy as np
 from scipy import ndimage
 
 from ..coarse_grid import CoarseGrid
 from .samples import Samples
 
-_SEAM = 0.2  # a jump in the log of the noise between nearby blocks that no smooth pattern explains
+_JUMP = 0.1  # in the log of the noise between two blocks: a tile that fills a quarter of one can give as much
+
+
+def has_jumps(blocks: np.ndarray, scatter: float) -> bool:
+    """Whether the log of the noise, which has this error in one block, changes too fast for blocks to follow."""
+    steps = np.r_[np.diff(blocks, axis=0).ravel(), np.diff(blocks, axis=1).ravel()]
+    return bool((np.abs(steps) > min(_JUMP + 4 * scatter, 2 * _JUMP)).any())
 
 
 def fit_pattern(blocks: np.ndarray, samples: Samples, shape: tuple[int, int]) -> tuple[np.ndarray, float]:
@@ -53,18 +57,7 @@ def fit_pattern(blocks: np.ndarray, samples: Samples, shape: tuple[int, int]) ->
     shared = valid & (np.abs(rest - smooth) > 3 * scatter) & (np.abs(blocks - steady) < 2 * scatter)
     smooth = np.where(shared, rest, smooth)
 
-    # Smoothing must not understate the noise. A block far noisier than its surroundings keeps its own value,
-    # and one that may straddle a mosaic's seam takes that of the noisier side.
-    floor = np.where(valid & (rest > smooth + 5 * scatter + _SEAM / 4), blocks, -np.inf)
-    seam = ndimage.maximum_filter(smooth, 3) - ndimage.minimum_filter(smooth, 3) > _SEAM + 3 * scatter
-    floor = np.where(seam, np.maximum(floor, ndimage.maximum_filter(steady, 3)), floor)
-
     y, x = (CoarseGrid.nodes(pixels, samples.block_pixels // 2) for pixels in shape)
     in_blocks = np.meshgrid(y / samples.block_pixels - 0.5, x / samples.block_pixels - 0.5, indexing="ij")
     found = terms(y[:, None], x) @ trend + ndimage.map_coordinates(smooth, in_blocks, order=1, mode="nearest")
-    # Nodes lie at the centres and on the edges of blocks, and one on an edge belongs to both sides.
-    sides = [
-        [((np.arange(count) - back) // 2).clip(0, last - 1) for back in (0, 1)]
-        for count, last in zip(found.shape, floor.shape, strict=True)
-    ]
-    return np.max([found, *(floor[np.ix_(rows, columns)] for rows, columns in product(*sides))], 0), scatter
+    return found, scatter

@@ -15,11 +15,13 @@ from ...faraday.search import DepthSearch
 from ...faraday.spectra import Spectra
 from ...faraday.stokes_i import MIN_SNR, fit_total_intensity
 from ..blocks import Block
+from ..doubts import CLEANED_CHANNEL_SNR, UNCLEANED_FLUX_ERR, UNCLEANED_INDEX_ERR
 from ..noise.pixel_correlation import PixelCorrelation
 from ..pooling.lattice import Lattice
 from ..pooling.peak_values import THIN_CURVATURE
 from ..pooling.scales import equivalent_snr
 from ..weights import inverse_variance, stokes_i_sums, weighted
+from .controls import Controls, control_offsets
 from .pixels import ring_reach, thin_amplitudes, unbiased_intensity
 
 _SEARCHED_PIXELS = 1024  # at once
@@ -27,6 +29,7 @@ _FALSE_POWER_RATE = 2e-3  # of empty regions whose mean power passes for emissio
 # The root of a mean power is the mean of even emission, and above that of patchy emission. Rings give under either.
 _MISSED_SHARE, _MISSED_SHARE_ERR = 0.8, 0.35
 _LIMIT_SIGMA = 1.645  # 95%
+_SIGNIFICANT = 3.0  # sigma
 _GUIDE_BEAMS = 3.0  # a pixel without an RM borrows the nearest one within this
 
 
@@ -101,7 +104,10 @@ class RegionFlux:
         self._pixels, self._bright, self._faint, self._variance = 0, 0.0, 0.0, 0.0
         self._pixels_i, self._stokes_i, self._variance_i = 0, 0.0, 0.0
         self._spectrum_i = np.zeros((2, len(band)))  # the weighted sum of Stokes I, and that of the weights
-        self._undetected = _Undetected()
+        self._undetected, self._offsets = _Undetected(), control_offsets(len(band))
+        self._controls = Controls(len(self._offsets))
+        self._uncleaned = self._uncleaned_i = 0.0  # the sums of P and of I, up to where CLEAN would have reached
+        self._cleaned_snr = CLEANED_CHANNEL_SNR * len(band) ** 0.5
 
     @staticmethod
     def margin(lattice: Lattice) -> int:
@@ -119,22 +125,25 @@ class RegionFlux:
 
         Args:
             read: Gives the spectra of the pixels in a (y, x) mask of the block.
-            pooled: The block's maps, as from `with_bright_pixels`.
+            pooled: The block's maps, as from `with_bright_pixels`; and `brightest_rm`, at which pixels are measured.
             inside: (y, x): its pixels that are in the region and have data.
         """
         counted = np.zeros_like(inside)
         counted[inner] = inside[inner]
-        depth = (_filled_rm(pooled["rm"], self.typical_rm, self.lattice) / self.band.resolution_radm2).ravel()
+        depth = (_filled_rm(pooled["brightest_rm"], self.typical_rm, self.lattice) / self.band.resolution_radm2).ravel()
         amplitude, (noise, level) = np.zeros(inside.size, np.complex64), np.zeros((2, inside.size), np.float32)
         total = np.zeros((3, inside.size), np.float32)
+        controls = np.zeros((len(self._offsets), inside.size), np.complex64)
         near = ndimage.maximum_filter(counted, 2 * ring_reach(self.lattice.correlation) + 1)
         for places, spectra, sigma, i, sigma_i in read(near):
-            amplitude[places], noise[places], level[places] = thin_amplitudes(spectra, torch.from_numpy(depth[places]))
+            found = thin_amplitudes(spectra, torch.from_numpy(depth[places]), self._offsets)
+            amplitude[places], noise[places], level[places], controls[:, places] = found
             if i is not None and sigma_i is not None:
                 total[:, places] = stokes_i_sums(self.response, i, sigma_i, inverse_variance(i, sigma))
                 weight = inverse_variance(i, sigma_i) * counted.ravel()[places]
                 self._spectrum_i += weighted(i, weight).sum(1), weight.sum(1)
-        fitted = (part.reshape(inside.shape) for part in (amplitude, np.nan_to_num(noise, posinf=0), level))
+        parts = amplitude, np.nan_to_num(noise, posinf=0), level, np.nan_to_num(controls, copy=False)
+        fitted = (part.reshape(*part.shape[:-1], *inside.shape) for part in parts)
         self._add_polarisation(tuple(fitted), pooled, inside, counted, inner)
         self._add_stokes_i(total.reshape(3, *inside.shape), inside, inner)
 
@@ -147,7 +156,7 @@ class RegionFlux:
         inner: Block,
     ) -> None:
         """`fitted` are maps of `thin_amplitudes`, and `counted` is the part of `inside` that lies in `inner`."""
-        (amplitude, noise, level), correlation = fitted, self.lattice.correlation
+        (amplitude, noise, level, controls), correlation = fitted, self.lattice.correlation
         has_rm, bright, flags = np.isfinite(pooled["rm"]), pooled["scale"] == 1, pooled["flags"].astype(int)
         faint = unbiased_intensity(amplitude, noise, has_rm, correlation)
         # A pixel's own RM is not quite the pooled one, at which it was measured.
@@ -158,6 +167,9 @@ class RegionFlux:
         self._bright += float(pooled["pol_int"][counted & bright].sum(dtype=float))
         self._faint += float(faint[counted & ~bright].sum(dtype=float))
         self._variance += correlation.variance_of_sum(np.where(bright, pooled["pol_int_err"], noise) * inside, inner)
+        self._controls.add(controls, noise, inside & ~bright, inside & not_leakage & ~has_rm, inner, correlation)
+        own = np.where(bright, pooled["pol_int"], faint)
+        self._uncleaned += float(np.minimum(own, self._cleaned_snr * noise)[counted].sum(dtype=float))
 
         sums, undetected = self._undetected, counted & not_leakage & ~has_rm & (noise > 0)
         sums.pixels += int(undetected.sum())
@@ -176,6 +188,7 @@ class RegionFlux:
             stokes_i, errors = (np.where(valid, part / sums[1], 0) for part in (sums[0], sums[2] ** 0.5))
         self._pixels_i += int(valid[inner].sum())
         self._stokes_i += float(stokes_i[inner].sum(dtype=float))
+        self._uncleaned_i += float(np.minimum(stokes_i, self._cleaned_snr * errors)[inner].sum(dtype=float))
         self._variance_i += self.lattice.correlation.variance_of_sum(errors, inner)
 
     def _index(self) -> tuple[float, float]:
@@ -187,13 +200,16 @@ class RegionFlux:
         total = fit_total_intensity(Spectra.whiten(self.response, values, values, sigma), values, sigma)
         return float(total.index), float(total.index_err)
 
-    def means(self, searched_radm2: float) -> dict[str, float]:
+    def means(self, searched_radm2: float, may_be_uncleaned: bool) -> dict[str, float]:
         """The mean intensities at the reference frequency in the flux unit, and their ratio, named as the columns are.
 
         `searched_radm2` is how far to either side `typical_rm` was sought in these same data, or else 0. What cannot be
-        measured is left out.
+        measured is left out. If the images `may_be_uncleaned`, the errors allow for the dirty beam, and `uncleaned` says
+        whether that outweighs the noise.
         """
         found, gain = {}, 1.0
+        variance_factor, false = self._controls.excess(searched_radm2 > 0)
+        dirty, dirty_i = (may_be_uncleaned * max(0.0, part) for part in (self._uncleaned, self._uncleaned_i))
         if self._pixels_i:
             index, index_err = self._index()
             # What a template with the typical index makes of a source with this one.
@@ -202,14 +218,37 @@ class RegionFlux:
             gain = float(np.average(np.exp(np.nan_to_num(index - TYPICAL_INDEX) * log_freq), weights=weight))
             found = {"stokes_i_index": index, "stokes_i_index_err": index_err}
             found["stokes_i_mean"] = self._stokes_i / gain / self._pixels_i
-            found["stokes_i_mean_err"] = max(self._variance_i, 0) ** 0.5 / gain / self._pixels_i
+            found["stokes_i_mean_err"] = (variance_factor * max(self._variance_i, 0)) ** 0.5 / gain / self._pixels_i
         least_snr = self.band.false_alarm_snr(searched_radm2, _FALSE_POWER_RATE)
         missed, most = self._undetected.missed_intensity(len(self.band), self.lattice.correlation, least_snr)
-        measured, error = self._bright + self._faint / gain, max(self._variance, 0) ** 0.5
+        # The excess power of noise on large scales passes for emission as its intensity does.
+        missed *= self._undetected.intensity > _SIGNIFICANT * false or not false
+        measured = self._bright + self._faint / gain
+        error = (variance_factor * max(self._variance, 0) + false**2) ** 0.5
         found["pol_int_mean"] = (measured + _MISSED_SHARE * missed / gain) / self._pixels
         found["pol_int_mean_err"] = np.hypot(error, _MISSED_SHARE_ERR * missed) / self._pixels
         found["pol_int_limit"] = (measured + max(most / gain, _LIMIT_SIGMA * error)) / self._pixels
         if self._pixels_i and (total := found["stokes_i_mean"]) > MIN_SNR * found["stokes_i_mean_err"]:
             found["frac_pol"] = fraction = found["pol_int_mean"] / total
             found["frac_pol_err"] = np.hypot(found["pol_int_mean_err"], fraction * found["stokes_i_mean_err"]) / total
-        return found
+        found["uncleaned"] = dirty > _SIGNIFICANT * error or dirty_i > _SIGNIFICANT * max(self._variance_i, 0) ** 0.5
+        return self._with_dirty_beam_errors(found, dirty, dirty_i) if found["uncleaned"] else found
+
+    def _with_dirty_beam_errors(self, found: dict[str, float], dirty: float, dirty_i: float) -> dict[str, float]:
+        """`dirty` and `dirty_i` are the sums of P and of Stokes I that may be uncleaned."""
+        added = {"pol_int_mean": UNCLEANED_FLUX_ERR * dirty / self._pixels}
+        if self._stokes_i > 0:
+            share, share_i = (
+                min(1.0, part / max(whole, 1e-30))
+                for part, whole in ((dirty, found["pol_int_mean"] * self._pixels), (dirty_i, self._stokes_i))
+            )
+            added["stokes_i_mean"] = UNCLEANED_FLUX_ERR * share_i * found["stokes_i_mean"]
+            added["stokes_i_index"] = UNCLEANED_INDEX_ERR * share_i
+            # Stokes I is cleaned deeper than Q and U, so their errors need not cancel.
+            added["frac_pol"] = UNCLEANED_FLUX_ERR * share * found.get("frac_pol", np.nan)
+        limit = {"pol_int_limit": found["pol_int_limit"] + _LIMIT_SIGMA * added["pol_int_mean"]}
+        return (
+            found
+            | limit
+            | {f"{name}_err": np.hypot(found[f"{name}_err"], added[name]) for name in added if name in found}
+        )

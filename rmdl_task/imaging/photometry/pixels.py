@@ -17,12 +17,12 @@ _RICE_BIAS, _SOFTENING = 0.68, 0.1
 _MOST_PULL = 3.0  # S/N: a brighter neighbour counts no more than this in the ring's angle
 
 
-def thin_amplitudes(spectra: Spectra, depth: torch.Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def thin_amplitudes(spectra: Spectra, depth: torch.Tensor, offsets: np.ndarray) -> tuple[np.ndarray, ...]:
     """Fits a thin source to each spectrum at its `depth` (pixel), in resolutions, leaving out any spikes.
 
     Returns:
         (pixel): its complex P at lambda0^2 and the rms of that, in the flux unit; and the variance that the rest of the
-        spectrum shows, over the stated one.
+        spectrum shows, over the stated one. Then (offset, pixel): the P of that rest, so many resolutions further on.
     """
     voxel_power = spectra.data.square().sum(0)
     chi2_threshold = outlier_chi2(len(voxel_power)) * typical_variance(voxel_power, spectra.weight != 0)
@@ -31,7 +31,14 @@ def thin_amplitudes(spectra: Spectra, depth: torch.Tensor) -> tuple[np.ndarray, 
     size, product = power(shape), torch.complex(*inner(shape, spectra.data))
     inflation = spectra.response.depth_variance(depth)
     level = (power(spectra.data) - product.abs().square() / size) / (2 * (spectra.channels - inflation))
-    return (product * spectra.noise / size).numpy(), (spectra.noise * (inflation / size).sqrt()).numpy(), level.numpy()
+    template, scale = torch.complex(*shape), spectra.noise / size
+    rest = (torch.complex(*spectra.data) - product / size * template) * template.conj()
+    turns = (-2j * torch.from_numpy(offsets)[:, None] * spectra.response.offset.T).exp()
+    # Correlated channels have another variance at each depth.
+    variances = spectra.response.depth_variance((depth + torch.from_numpy(offsets)[:, None]).ravel())
+    controls = turns @ rest * scale * (inflation / variances.view(len(offsets), -1)).sqrt()
+    found = product * scale, spectra.noise * (inflation / size).sqrt(), level, controls
+    return tuple(part.numpy() for part in found)
 
 
 def ring_reach(correlation: PixelCorrelation) -> int:

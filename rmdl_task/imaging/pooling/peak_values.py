@@ -1,15 +1,21 @@
 """What a peak of pooled power measures: its depth, angle, intensity, fraction and significance."""
 
 import numpy as np
+from scipy import ndimage
 
 from ...faraday.band import SPREADS_PER_RESOLUTION
 from ...faraday.stokes_i import MIN_SNR
+from ..doubts import COUNTERPART_SNR
 from .cells import CellSums
+from .lattice import Lattice
 from .peaks import Peaks, Sweep
 from .scales import MIDDLE, NARROW, SCALES, WIDE, BlockNoise, Scale, equivalent_snr
 
 THIN_CURVATURE = (2 * SPREADS_PER_RESOLUTION) ** 2  # the main lobe's power is exp(-this depth^2)
 RANDOM_ANGLE_RAD = np.pi / 12**0.5
+_LEAST_GAIN = 1.5  # of smooth emission in the narrow kernel; it is 3 for noise as wide as the beam
+_COUNTERPART_FRACTION = 0.01  # a choice: faint, patchy emission that is less polarised is more often the instrument's
+_POINT_BEAMS = 2.0  # from further off, a point source adds under half as much to the widest kernel
 
 
 def _power_err(excess: np.ndarray, samples: np.ndarray) -> np.ndarray:
@@ -33,8 +39,35 @@ def _noise_level(sweep: Sweep, highest: dict[Scale, np.ndarray], coherent_beams:
     return (np.minimum(common, own) / noise.mean(2 * channels, WIDE).clip(1e-6)).clip(1)
 
 
-def _stokes_i(sums: CellSums, noise: BlockNoise, peaks: Peaks) -> tuple[np.ndarray, np.ndarray]:
-    """Stokes I and its error at each peak. It is an rms over the kernel, as the polarised intensity is."""
+def _speckle_level(peaks: Peaks, lattice: Lattice) -> np.ndarray:
+    """(peak): the variance, over the stated one, of whatever changes from beam to beam at that place and depth.
+
+    Calibration residuals and sidelobes do. In units of the noise, smoothing raises the power of smooth emission by a
+    known gain, and that of streaks, which are smooth along one axis at most, by its root. That tells them apart.
+    """
+    gain = max(_LEAST_GAIN, float(lattice.covariance(0).max() / lattice.covariance(NARROW).max()))
+    speckle_gain = gain**0.5
+    pairs = (peaks.middle_power, peaks.smoothed_middle_power), (peaks.wide_power, peaks.smoothed_wide_power)
+    excess = np.max([gain * (plain - 2) - (smoothed - 2) for plain, smoothed in pairs], 0) / (gain - speckle_gain)
+    return (1 + speckle_gain * excess / 2).clip(1)
+
+
+def _compact(peaks: Peaks, highest: dict[Scale, np.ndarray], noise: BlockNoise) -> np.ndarray:
+    """(peak): whether one faint point source nearby gives a peak of the widest kernels most of its power."""
+    found, side = np.zeros(len(peaks.cell), bool), 2 * np.round(_POINT_BEAMS * noise.lattice.beam_cells).astype(int) + 1
+    for number, scale in enumerate(SCALES):
+        if scale.power_beams == WIDE:
+            top = ndimage.maximum_filter(highest[Scale(scale.coherent_beams, 0)] * noise.clear, side)
+            # The share of a point source's peak power that is left in the mean over the kernel.
+            share = 1 / (1 + 2 * WIDE**2 / (1 + scale.coherent_beams**2))
+            found |= (peaks.scale == number) & (share * (top.ravel()[peaks.cell] - 2) > (peaks.power - 2) / 2)
+    return found
+
+
+def _stokes_i(sums: CellSums, noise: BlockNoise, peaks: Peaks) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Stokes I and its error at each peak, as an rms over the kernel like the polarised intensity; and its mean over
+    the narrowest kernel, which is 0 unless it is significant, and NaN without Stokes I.
+    """
     product, weight, variance = sums.stokes_i
     with np.errstate(all="ignore"):
         variance = variance / weight / weight * noise.lattice.variance(sums.count, 0) / sums.count
@@ -46,7 +79,9 @@ def _stokes_i(sums: CellSums, noise: BlockNoise, peaks: Peaks) -> tuple[np.ndarr
             mean, square, variance = means[1:] / means[0]
             error = np.sqrt(variance / noise.samples(0, beams)[0].ravel()[peaks.cell[which]])
             found[:, which] = np.where(mean > MIN_SNR * error, np.sqrt(np.maximum(square, mean**2)), np.nan), error
-    return found[0], found[1]
+        cover, mean, _, variance = noise.mean(parts, NARROW).reshape(4, -1)[:, peaks.cell]
+        error = np.sqrt(variance / cover / noise.samples(0, NARROW)[0].ravel()[peaks.cell])
+        return found[0], found[1], mean / cover * (mean / cover > COUNTERPART_SNR * error)
 
 
 def measure_peaks(
@@ -87,7 +122,9 @@ def measure_peaks(
     root = np.sqrt(np.maximum(plain + error**2 / (4 * np.maximum(plain, error)), error / 4))
     flux_unit = unit * np.sqrt(plain_level / (gain * peaks.sensitivity).clip(1e-12))
     pol_int, pol_int_err = flux_unit * root, flux_unit * error / (2 * np.sqrt(np.maximum(plain, error)))
-    total, total_err = _stokes_i(sums, noise, peaks)
+    total, total_err, here = _stokes_i(sums, noise, peaks)
+    counterpart = (here > pol_int - pol_int_err) & (pol_int > _COUNTERPART_FRACTION * total)
+    speckle = np.maximum(level, _speckle_level(peaks, noise.lattice))
 
     lever = cells.response.reference
     phase_err = 1 / np.sqrt((peaks.phase_power / levels[NARROW].ravel()[cell] - 2).clip(0.3))
@@ -101,6 +138,9 @@ def measure_peaks(
         "frac_pol": pol_int / total,
         "frac_pol_err": np.hypot(pol_int_err, pol_int * total_err / total) / total,
         "snr": equivalent_snr(peaks.power / level, samples[1]),
+        "snr_over_speckle": equivalent_snr(peaks.power / speckle, samples[1]),
+        "counterpart": counterpart | np.isnan(here),
+        "compact": _compact(peaks, highest, noise),
         "scale_number": peaks.scale,
         "offset": peaks.offset,
         "amplitude": np.sqrt(excess),

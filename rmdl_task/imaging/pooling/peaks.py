@@ -33,6 +33,11 @@ class Peaks:
     inner_power: np.ndarray  # at that depth, in the next smaller kernel
     local_power: np.ndarray  # at that depth, in the smallest kernels: how well the cell itself supports it
     plain_power: np.ndarray  # the mean over `Scale.intensity_beams`, without coherent smoothing
+    # At that depth, the means over the two kernels of power: without coherent smoothing, and after the narrow one.
+    middle_power: np.ndarray
+    smoothed_middle_power: np.ndarray
+    wide_power: np.ndarray
+    smoothed_wide_power: np.ndarray
     sensitivity: np.ndarray  # at that depth, as `Cells.faraday_spectra` gives it
     phase: np.ndarray  # of P at lambda0^2
     phase_power: np.ndarray  # of the smoothed spectrum that gave the phase
@@ -120,6 +125,7 @@ class _Slab:
             power_at_top(scale.coherent_beams, inner),
             (narrow + power_at_top(NARROW, MIDDLE)) / 2 + power_at_top(0, NARROW),
             power_at_top(0, scale.intensity_beams),
+            *(power_at_top(coherent, beams) for beams in (MIDDLE, WIDE) for coherent in (0, NARROW)),
             self.sensitivity.ravel()[at],
             np.arctan2(imag, real),
             np.where(wider, middle, narrow),

@@ -1,9 +1,11 @@
 """From pooled cells to maps of pixels, in which those that are bright enough keep their own values."""
 
 import numpy as np
+from scipy import ndimage
 
 from ...faraday.flags import FLAG_DTYPE, Flag
 from ..blocks import Block
+from ..doubts import UNCLEANED_FLUX_ERR
 from . import hysteresis, roughness
 from .lattice import Lattice
 from .peak_values import RANDOM_ANGLE_RAD, THIN_CURVATURE
@@ -13,8 +15,9 @@ from .scales import SCALES
 _POOLING_GAIN = 1.2  # in S/N: smoothing gives a point source under 1, and extended emission over 1.4
 # What a kernel of 1.7 beams misses of an RM rms of a third of a resolution, with an outer scale of 40 beams.
 _TYPICAL_DEPTH, _TYPICAL_ANGLE_RAD = 0.03, 0.06
+_RESIDUAL_COVER = 0.14  # of a box of 7 beams: twice what the rim of patchy emission, half a beam wide, can cover
 _RESOLUTIONS_BEAMS = np.sqrt([1 + scale.kernel_sq for scale in SCALES])
-_NO_RM = Flag.AMBIGUOUS_RM | Flag.BEYOND_RANGE | Flag.LEAKAGE  # why a cell with a signal may have none
+_NO_RM = Flag.AMBIGUOUS_RM | Flag.BEYOND_RANGE | Flag.LEAKAGE | Flag.RESIDUALS  # why a signal may have none
 
 
 def _with_roughness(cells: dict[str, np.ndarray], lattice: Lattice) -> dict[str, np.ndarray]:
@@ -68,6 +71,18 @@ def _at_pixels(cells: dict[str, np.ndarray], lattice: Lattice, pixels: Block) ->
     return found
 
 
+def _among_residuals(cells: dict[str, np.ndarray], lattice: Lattice) -> np.ndarray:
+    """(y, x): the cells that owe their RM to a counterpart in Stokes I, where the sky round them is as speckled.
+
+    All that have an RM and are not among these lose the flag `RESIDUALS`.
+    """
+    speckled = np.nan_to_num(cells["flags"]).astype(FLAG_DTYPE) & FLAG_DTYPE(Flag.RESIDUALS) != 0
+    has_rm, side = np.isfinite(cells["depth"]), 2 * hysteresis.margin(lattice) + 1
+    crowded = ndimage.uniform_filter((speckled & ~has_rm).astype(float), side, mode="constant") > _RESIDUAL_COVER
+    cells["flags"][speckled & has_rm & ~crowded] -= Flag.RESIDUALS
+    return speckled & has_rm & crowded
+
+
 def margin(lattice: Lattice) -> np.ndarray:
     """The cells along y and x, to either side of its pixels, on which `pooled_pixels` depends."""
     return hysteresis.margin(lattice) + roughness.margin(lattice) + 1
@@ -85,7 +100,8 @@ def pooled_pixels(pooler: Pooler, cell_values: np.ndarray, pixels: Block) -> dic
         Maps (y, x) named as the pool stage's products are, without the prefix: RMs in rad/m2, and angles in degrees.
     """
     lattice, cells = pooler.lattice, dict(zip(CELL_VALUES, cell_values, strict=True))
-    cell_values[:-1, hysteresis.unsupported(lattice, cells["depth"], cells["snr"], pooler.threshold)] = np.nan
+    unsupported = hysteresis.unsupported(lattice, cells["depth"], cells["snr"], pooler.threshold)
+    cell_values[:-1, unsupported | _among_residuals(cells, lattice)] = np.nan
     pooled = _at_pixels(_with_roughness(cells, lattice), lattice, pixels)
     names = ("pol_int", "pol_int_err", "frac_pol", "frac_pol_err", "snr", "scale", "flags")
     found = {name: pooled[name] for name in names}
@@ -116,7 +132,9 @@ def with_bright_pixels(
     alone = (snr >= threshold) & ~(pooled["snr"] > _POOLING_GAIN * snr)
     alone &= has_rm | (flags & FLAG_DTYPE(Flag.LEAKAGE | Flag.BEYOND_RANGE) == 0)
     alone |= snr >= bright_snr
-    from_pool, from_own = ~alone & np.isfinite(snr), alone & np.isfinite(own["rm"])
+    # The pool knows better than a single pixel whether its angle is smooth.
+    residual = (own_flags & FLAG_DTYPE(Flag.RESIDUALS) != 0) & ~has_rm
+    from_pool, from_own = ~alone & np.isfinite(snr), alone & np.isfinite(own["rm"]) & ~residual
     found = {
         name: np.where(from_own, own.get(name, np.nan), np.where(from_pool, values, np.nan))
         for name, values in pooled.items()
@@ -127,3 +145,11 @@ def with_bright_pixels(
     flags = np.where(has_rm, flags, flags & FLAG_DTYPE(_NO_RM))
     found["flags"] = np.where(from_pool, flags | own_flags & FLAG_DTYPE(Flag.FEW_CHANNELS), own_flags)
     return found | {"b_angle": (found["pol_angle"] + 90) % 180}
+
+
+def with_dirty_beam_errors(found: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """The maps of `with_bright_pixels` for images that may be uncleaned, as all that needed pooling is."""
+    flags = found["flags"] | (found["scale"] > 1) * FLAG_DTYPE(Flag.UNCLEANED)
+    share = UNCLEANED_FLUX_ERR * (flags & FLAG_DTYPE(Flag.UNCLEANED) != 0)
+    errors = {f"{name}_err": np.hypot(found[f"{name}_err"], share * found[name]) for name in ("pol_int", "frac_pol")}
+    return found | errors | {"flags": flags}

@@ -14,6 +14,7 @@ from ...faraday.response import Response
 from ...faraday.synthesis import RMSynthesis
 from ...faraday.terms.leakage import at_zero
 from ..blocks import Block
+from ..doubts import LEAST_FRACTION
 from .cells import Cells, CellSums
 from .lattice import Lattice
 from .peak_values import measure_peaks
@@ -30,6 +31,7 @@ _WING_BEAMS = 0.75  # beyond the last bright pixel of a point source, which fall
 # Inside a straight edge the centroid is under 0.8 sigma off, and 1.5 sigma at one sigma outside it, at any brightness.
 _MOST_OFFSET, _MOST_WEAK_OFFSET = 0.9, 0.6  # noise moves the centroid of a weak peak by the difference
 _LEAST_INNER_SHARE = 0.35  # of a scale's signal that its next smaller kernel must hold, so that gaps are not bridged
+_RESIDUAL_BEAMS = 3.0  # within this, the Stokes I of a far brighter source is no counterpart, but its wings or errors
 _OVER_SIDELOBE_SIGMA = 3.0
 _WEAK_RATE = 1e-3  # at which noise gives a weak peak within a resolution of a known depth
 
@@ -116,10 +118,18 @@ class Pooler:
             found["inner_share"] > _LEAST_INNER_SHARE
         )
         here |= np.array([not scale.power_beams for scale in SCALES])[peaks.scale]
-        usable = (snr >= self._thresholds[peaks.scale]) & real & here
+        usable = (snr >= self._thresholds[peaks.scale]) & real & here & ~found["compact"]
         leakage = usable & self._leakage(cell, found)
         flags[cell[leakage & (snr >= self.threshold)]] |= Flag.LEAKAGE
         usable &= ~leakage
+        # Without a counterpart in Stokes I, a peak must stand above the speckle as well.
+        significant, snr = (
+            usable & (snr >= self.threshold),
+            np.where(found["counterpart"], snr, found["snr_over_speckle"]),
+        )
+        usable &= snr >= self._thresholds[peaks.scale]
+        smooth = usable & (found["snr_over_speckle"] >= self.threshold)
+        flags[np.setdiff1d(cell[significant], cell[smooth])] |= Flag.RESIDUALS
 
         strong = usable & (snr >= self.threshold)
         competing = strong | (usable & ~strong[_best_of(cell, strong * 1.0)])
@@ -139,12 +149,13 @@ class Pooler:
         found["snr"] = snr[surest]
         return np.flatnonzero((usable | guided) & (_best_of(cell, merit) == np.arange(len(cell))))
 
-    def measure(self, sums: CellSums, bright: np.ndarray, inner: Block) -> np.ndarray:
+    def measure(self, sums: CellSums, bright: np.ndarray, stokes_i: np.ndarray, inner: Block) -> np.ndarray:
         """Pools a block, and returns the `CELL_VALUES` (value, y, x) of its `inner` cells, NaN where there is no RM.
 
         Args:
             sums: Of the block, which must reach `margin` beyond those cells or to the edge. Its arrays are used up.
             bright: (y, x): the cells that hold a pixel so bright that its wings must not be pooled.
+            stokes_i: (y, x): the mean of each cell over all its pixels, bright ones too; 0 without Stokes I.
         """
         cells = Cells.of(sums, self.response, (0, NARROW))
         y, x = np.ogrid[-1 : 1 : (2 * self._wing_cells[0] + 1) * 1j, -1 : 1 : (2 * self._wing_cells[1] + 1) * 1j]
@@ -157,6 +168,9 @@ class Pooler:
         flags = np.zeros(bright.size, int)
         if len(peaks.cell):
             found = measure_peaks(peaks, highest, sweep, sums)
+            side = 2 * np.round(_RESIDUAL_BEAMS * self.lattice.beam_cells).astype(int) + 1
+            brightest = ndimage.maximum_filter(stokes_i, side).ravel()[peaks.cell]
+            found["counterpart"] &= found["pol_int"] > LEAST_FRACTION * brightest
             chosen = self._choose(peaks, found, flags)
             maps[:-1, peaks.cell[chosen]] = [found[name][chosen] for name in CELL_VALUES[:-1]]
         maps[-1] = flags | cells.had_spike.ravel() * Flag.OUTLIER.value

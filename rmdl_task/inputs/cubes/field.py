@@ -47,6 +47,14 @@ class Field:
     def grid(self) -> SkyGrid:
         return self.observation.grid.cut(*self.box)
 
+    @property
+    def beam_pixels(self) -> float:
+        return self.observation.beam_pixels
+
+    @property
+    def may_be_uncleaned(self) -> bool:
+        return self.observation.may_be_uncleaned
+
     def sigma(self, ys: Index, xs: Index) -> np.ndarray:
         rows, columns = (
             np.arange(length)[part] for length, part in zip(self.observation.grid.shape, (ys, xs), strict=True)
@@ -163,7 +171,7 @@ def open_field(settings: Settings, scratch: Path) -> Field:
     in_kelvin, pivot_hz = observation.unit == "K", observation.freq_hz.mean()
     if in_kelvin:
         observation = observation.scaled((observation.freq_hz / pivot_hz) ** 2)
-    observation = smooth_channels(observation, settings, scratch)
+    observation = smooth_channels(observation, settings, scratch, mask)
 
     noise = find_noise(observation, listed, noise_map, settings)
     bad = ~(noise.channel > 0)

@@ -1,6 +1,7 @@
 """Where the noise of the input images comes from: the user's files, or the sample pixels that are read here."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,10 +10,12 @@ import numpy as np
 from ...errors import InputError
 from ...faraday.band import Band
 from ...faraday.noise.covariance import INDEPENDENT, ChannelCovariance
+from ...imaging.coarse_grid import CoarseGrid
 from ...imaging.noise.field import artefact_samples, measure_noise, stated_noise, true_over_stated, with_artefact
 from ...imaging.noise.levels import UnmeasurableNoise
 from ...imaging.noise.model import NoiseModel
 from ...imaging.noise.samples import SampleGrid, Samples, blanks_allowed
+from ...imaging.noise.seams import MOST_CHANNELS, seam_correction, spectrum_levels
 from ...parset.options import Settings
 from ..text import read_list
 from .disk_array import Index
@@ -25,6 +28,7 @@ log = logging.getLogger(__name__)
 _MAX_NOISE_MISMATCH = 4.0
 # An image of the noise is judged only where it and the measured pattern both vary by more than the first factor.
 _LEAST_RISE, _MAX_SHAPE_MISMATCH, _SHAPE_SAMPLES = 1.1, 1.5, 1000
+_STRIP_VOXELS = 2**18  # whose fit takes about 30 MB
 _REPORTED_MISMATCH = 0.15  # a noise_file that is 20% off is reported, whatever the scatter of the measurement
 
 
@@ -117,6 +121,24 @@ def _measured_noise(observation: Observation, samples: Samples, settings: Settin
         ) from None
 
 
+def _with_seams(observation: Observation, noise: NoiseModel, settings: Settings) -> NoiseModel:
+    """Reads one pixel a beam, in some of the channels, to follow the noise where it jumps."""
+    assert noise.shape is not None
+    good = np.flatnonzero(noise.channel > 0)
+    channels = good[np.unique(np.linspace(0, len(good) - 1, MOST_CHANNELS).round().astype(int))]
+    part, model, step = observation.select(channels), noise.select(channels), round(max(2, observation.beam_pixels))
+    ys, xs = (CoarseGrid.nodes(length, step).clip(0, length - 1) for length in observation.grid.shape)
+
+    def strips() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for rows in np.array_split(ys, min(len(ys), 1 + len(ys) * len(xs) * len(channels) // _STRIP_VOXELS)):
+            q, u = part.read(rows, xs)
+            edges = part.edge_noise.read(slice(1), rows, xs) if part.edge_noise else np.float32(1)
+            yield q + np.complex64(1j) * u, model.channel[:, None, None] * model.relative(rows, xs) * edges
+
+    levels = spectrum_levels(strips(), band_of(part), settings.phi_max or 0)
+    return replace(noise, seams=seam_correction(levels, noise.shape.at(ys, xs)[0], step))
+
+
 def _noise_from_cube(observation: Observation, noise_map: NoiseMap, samples: Samples, settings: Settings) -> NoiseModel:
     """The cube's own values, unless the noise can be measured and is far from them."""
     sigma = _as_read(observation, noise_map.median)
@@ -165,5 +187,7 @@ def find_noise(
     if listed is not None:
         return _noise_from_file(observation, listed, samples, settings)
     noise = _measured_noise(observation, samples, settings)
+    if noise.has_jumps and not noise_map:
+        noise = _with_seams(observation, noise, settings)
     stokes_i = _read_stokes_i(observation, *samples.pixels(artefact_samples(samples)))
     return with_artefact(noise, samples, band_of(observation), stokes_i)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from scipy import ndimage
 
 from ...errors import InputError
 from ...imaging.beams import area_ratio, covariance_pixels2, differs, edge_noise, holds, smooth
@@ -27,12 +28,25 @@ def _per_beam(observation: Observation) -> bool:
     return observation.unit in ("Jy/beam", "")
 
 
-def _plane(observation: Observation, stokes: str, channel: int) -> np.ndarray:
-    return observation.stacks[stokes].select(np.array([channel])).read(ALL, ALL)[0]
+def _plane(observation: Observation, stokes: str, channel: int, hidden: np.ndarray | None) -> np.ndarray:
+    plane = observation.stacks[stokes].select(np.array([channel])).read(ALL, ALL)[0]
+    return plane if hidden is None else np.where(hidden, np.float32(np.nan), plane)
 
 
-def _smoothed(observation: Observation, target: np.ndarray, scratch: Path) -> Observation:
-    """The noise of each channel is taken to change as the median size of its pixels does."""
+def _masked_sources(mask: Planes) -> np.ndarray:
+    """(y, x): the patches that the mask leaves out, but for any that is larger than all it keeps.
+
+    Such a patch is the rest of the sky, over which a kept source must be free to spread.
+    """
+    kept = np.abs(mask.read(slice(1), ALL, ALL)[0]) > 0
+    patch = ndimage.label(~kept)[0]
+    return (np.bincount(patch.ravel()) < kept.sum())[patch] & ~kept
+
+
+def _smoothed(
+    observation: Observation, target: np.ndarray, scratch: Path, hidden: np.ndarray | None = None
+) -> Observation:
+    """The `hidden` pixels become blanks. A channel's noise is taken to change as the median size of its pixels does."""
     stacks, noise_factor, grid = dict(observation.stacks), observation.noise_factor.copy(), observation.grid
     if not (unequal := [stokes for stokes in stacks if differs(observation.beams_of(stokes), target).any()]):
         return observation
@@ -45,7 +59,7 @@ def _smoothed(observation: Observation, target: np.ndarray, scratch: Path) -> Ob
 
     def smoothed_planes(stokes: str) -> Iterator[np.ndarray]:
         for channel, beam in enumerate(observation.beams_of(stokes)):
-            plane = smoothed = _plane(observation, stokes, channel)
+            plane = smoothed = _plane(observation, stokes, channel, hidden)
             if differs(beam, target) and np.isfinite(plane).any():
                 smoothed = smooth(plane, beam, target, grid.east_north_deg(), _per_beam(observation))
                 if stokes == "Q":
@@ -76,22 +90,28 @@ def _chosen_beam(observation: Observation, stated: tuple[float, float, float]) -
     return target
 
 
-def _edge_noise(observation: Observation, kernel: np.ndarray, scratch: Path) -> Planes:
+def _edge_noise(observation: Observation, kernel: np.ndarray, scratch: Path, hidden: np.ndarray | None) -> Planes:
     """The map of how much noisier smoothing leaves the pixels beside blanks and edges."""
     channels = np.unique(np.linspace(0, len(observation.number) - 1, _BLANKS_SOUGHT_IN).astype(int))
-    votes = sum(np.isfinite(_plane(observation, "Q", channel)).astype(np.uint8) for channel in channels)
+    votes = sum(np.isfinite(_plane(observation, "Q", channel, hidden)).astype(np.uint8) for channel in channels)
     array = DiskArray.create(scratch_file(scratch), (1, *observation.grid.shape))
     array.append(edge_noise(np.asarray(votes) > len(channels) / 2, kernel))
     return Planes(array, Axes(1, 2, 3, None))
 
 
-def smooth_channels(observation: Observation, settings: Settings, scratch: Path) -> Observation:
-    """All channels at one Gaussian beam: that of `smooth_beam`, or else the common one. Raises `InputError`."""
+def smooth_channels(
+    observation: Observation, settings: Settings, scratch: Path, mask: Planes | None = None
+) -> Observation:
+    """All channels at one Gaussian beam: that of `smooth_beam`, or else the common one. Raises `InputError`.
+
+    Sources that the `mask` leaves out are blanked before `smooth_beam` can spread them.
+    """
+    hidden = _masked_sources(mask) if mask and settings.smooth_beam else None
     target = _chosen_beam(observation, settings.smooth_beam) if settings.smooth_beam else observation.beam
     if target is not None and observation.grid.on_sky and differs(own := observation.beams_of("Q"), target).any():
         to_sky = observation.grid.east_north_deg()
         mean_kernel = covariance_pixels2(target, to_sky) - covariance_pixels2(own, to_sky).mean(0)
-        observation = replace(observation, edge_noise=_edge_noise(observation, mean_kernel, scratch))
+        observation = replace(observation, edge_noise=_edge_noise(observation, mean_kernel, scratch, hidden))
     observation = restore_channels(observation, settings, scratch, for_points=False)
     if target is None or (common := observation.beam) is None:
         return observation
@@ -100,9 +120,10 @@ def smooth_channels(observation: Observation, settings: Settings, scratch: Path)
     to_sky = observation.grid.east_north_deg()
     kernel = covariance_pixels2(target, to_sky) - covariance_pixels2(common, to_sky)
     if not (settings.noise_file or settings.noise_map):
-        return _smoothed(observation, target, scratch)
+        return _smoothed(observation, target, scratch, hidden)
     # A stated noise must follow. Emission that was faint now rules the pixels' size, but not the noise's correlation.
     observation = _smoothed(observation, common, scratch)
     correlation = beam_and_correlation(observation, settings.phi_max or 0)[1]
     gain = correlation.variance_after(kernel) ** 0.5 * (area_ratio(target, common) if _per_beam(observation) else 1)
-    return replace(_smoothed(observation, target, scratch), noise_factor=observation.noise_factor * np.float32(gain))
+    noise_factor = observation.noise_factor * np.float32(gain)
+    return replace(_smoothed(observation, target, scratch, hidden), noise_factor=noise_factor)
