@@ -4,7 +4,7 @@ A beam is an array of the major and minor FWHM and the position angle, in degree
 """
 
 import numpy as np
-from scipy import fft
+from scipy import fft, optimize
 
 from ..faraday.band import FWHM_PER_SIGMA
 
@@ -40,6 +40,30 @@ def holds(larger: np.ndarray, beam: np.ndarray) -> bool:
     """Whether `beam` can be smoothed to `larger`, to the precision with which people copy a beam."""
     own = covariance_deg2(beam)
     return bool(np.linalg.eigvalsh(covariance_deg2(larger) - own)[0] >= -_SAME_BEAM * np.linalg.eigvalsh(own)[1])
+
+
+def common_beam(beams: np.ndarray) -> np.ndarray:
+    """The beam of least area to which all of these (beam, 3) can be smoothed."""
+    largest = beams[(beams[:, 0] * beams[:, 1]).argmax()]
+    if not differs(beams, largest).any():
+        return largest
+    # In these axes the largest beam is a circle. Any shape of unit determinant is then scaled until it holds them all.
+    root = np.linalg.cholesky(covariance_deg2(largest))
+    own = np.linalg.inv(root) @ covariance_deg2(beams) @ np.linalg.inv(root).T
+
+    def shape(stretch: np.ndarray) -> np.ndarray:
+        return np.sqrt(1 + stretch @ stretch) * np.eye(2) + [[stretch[0], stretch[1]], [stretch[1], -stretch[0]]]
+
+    def area(stretch: np.ndarray) -> float:
+        half_trace = (shape(-stretch) * own).sum((1, 2)) / 2
+        return float((half_trace + np.sqrt((half_trace**2 - np.linalg.det(own)).clip(0))).max())
+
+    search = {"initial_simplex": 0.1 * np.eye(3, 2, -1), "xatol": 1e-5, "fatol": 1e-6}
+    best = optimize.minimize(area, np.zeros(2), method="Nelder-Mead", options=search)
+    if area(np.zeros(2)) < 1 + 1e-6:
+        return largest
+    variances, axes = np.linalg.eigh(root @ (best.fun * shape(best.x)) @ root.T)
+    return np.array([*FWHM_PER_SIGMA * variances[::-1] ** 0.5, (np.degrees(np.arctan2(*axes[:, 1])) + 90) % 180 - 90])
 
 
 def area_ratio(larger: np.ndarray, beam: np.ndarray) -> float:

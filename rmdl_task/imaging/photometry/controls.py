@@ -9,7 +9,8 @@ from .pixels import unbiased_intensity
 
 _MOST_CONTROLS = 16
 _NEAREST = 2.5  # resolutions from a pixel's own depth, which is clear of the main lobe and the first sidelobe
-_SIGNIFICANT = 3.5  # sigma; under it, the noise's correlation over a few beams is taken to say all
+# Sigma, of the false intensity and of the variance, whose estimate has a long tail: plain noise passes either in 1%.
+_SIGNIFICANT = 2.3, 3.0
 _MEDIAN_ERR = 1.25, 1.44  # of the median of n values, times the root of n: Gaussian ones, and exponential ones
 
 
@@ -62,7 +63,7 @@ class Controls:
             return 1.0, 0.0
         factor, root = float(median_variance(np.abs(self._sum) ** 2)) / self._variance, len(self._sum) ** 0.5
         false = float(np.median(self._intensity))
-        biased = false > _SIGNIFICANT * _MEDIAN_ERR[0] * max(self._intensity_variance, 0) ** 0.5 / root
-        if not biased and factor < 1 + _SIGNIFICANT * _MEDIAN_ERR[1] / root:
+        biased = false > _SIGNIFICANT[0] * _MEDIAN_ERR[0] * max(self._intensity_variance, 0) ** 0.5 / root
+        if not biased and factor < 1 + _SIGNIFICANT[1] * _MEDIAN_ERR[1] / root:
             return 1.0, 0.0
         return max(1.0, factor), max(0.0, float(self._intensity.max()) if searched else false)

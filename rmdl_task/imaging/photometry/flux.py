@@ -204,8 +204,8 @@ class RegionFlux:
         """The mean intensities at the reference frequency in the flux unit, and their ratio, named as the columns are.
 
         `searched_radm2` is how far to either side `typical_rm` was sought in these same data, or else 0. What cannot be
-        measured is left out. If the images `may_be_uncleaned`, the errors allow for the dirty beam, and `uncleaned` says
-        whether that outweighs the noise.
+        measured is left out. If the images `may_be_uncleaned`, the errors allow for the dirty beam, and `uncleaned`
+        says whether that outweighs the noise.
         """
         found, gain = {}, 1.0
         variance_factor, false = self._controls.excess(searched_radm2 > 0)

@@ -1,23 +1,19 @@
-"""Restoring beams: reading them, finding a common one, and the units that depend on them.
+"""Restoring beams: reading them, and the units that depend on them.
 
 Beams are arrays of major axis, minor axis and position angle in degrees, NaN where there is none.
 """
 
 import re
-import warnings
 
 import numpy as np
 from astropy import units
 
 from ...errors import InputError
-from ...imaging.beams import differs
 from .image import Image
 from .sky import SkyGrid
 
 _STERADIANS_A_BEAM = np.pi / (4 * np.log(2)) * np.radians(1) ** 2  # for axes of 1 degree
 _BEAM_PIXELS = (0.1, 200.0)  # imagers choose 2 to 10; this leaves room for images that were smoothed or regridded
-# With radio-beam's own, looser values its search fails on many sets of similar beams.
-_ELLIPSE_SEARCH = {"epsilon": 1e-3, "tolerance": 1e-5, "max_epsilon": 1e-2}
 _OUTSIZED = 1.5  # times the usual beam; smoothing to more would cost over half of the independent beams
 
 
@@ -84,27 +80,6 @@ def check_size(beams: np.ndarray, grid: SkyGrid) -> None:
             f"arcsec. It must be from {_BEAM_PIXELS[0]:g} to {_BEAM_PIXELS[1]:g} pixels wide. Give BMAJ and BMIN in "
             "degrees; or, if they are right, regrid the images to larger pixels."
         )
-
-
-def common_beam(beams: np.ndarray) -> np.ndarray:
-    """The smallest beam to which all of these can be smoothed."""
-    largest = beams[(beams[:, 0] * beams[:, 1]).argmax()]
-    if not differs(beams, largest).any():
-        return largest
-    from radio_beam import Beams
-    from radio_beam.utils import BeamError
-
-    major, minor, angle = np.unique(beams, axis=0).T * units.deg
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            beam = Beams(
-                major=np.maximum(major, minor).to("arcsec"), minor=np.minimum(major, minor).to("arcsec"), pa=angle
-            ).common_beam(**_ELLIPSE_SEARCH)
-    except BeamError:
-        # Its iteration can still fail. A circle round the longest axis always holds them all.
-        return np.array([beams[:, :2].max(), beams[:, :2].max(), 0.0])
-    return np.array([beam.major.to_value("deg"), beam.minor.to_value("deg"), beam.pa.to_value("deg")])
 
 
 def beam_text(beam: np.ndarray) -> str:

@@ -26,7 +26,7 @@ from .stack import ALL
 log = logging.getLogger(__name__)
 # A variance, a weight or another unit is further off than this; ways to measure an rms differ by far less.
 _MAX_NOISE_MISMATCH = 4.0
-# An image of the noise is judged only where it and the measured pattern both vary by more than the first factor.
+# A pattern that varies by less than the first factor is flat. Two ways to measure one differ by less than the second.
 _LEAST_RISE, _MAX_SHAPE_MISMATCH, _SHAPE_SAMPLES = 1.1, 1.5, 1000
 _STRIP_VOXELS = 2**18  # whose fit takes about 30 MB
 _REPORTED_MISMATCH = 0.15  # a noise_file that is 20% off is reported, whatever the scatter of the measurement
@@ -154,6 +154,12 @@ def _noise_from_cube(observation: Observation, noise_map: NoiseMap, samples: Sam
     return stated_noise(samples, band_of(observation), sigma)
 
 
+def _rises(found: np.ndarray, stated: np.ndarray, order: np.ndarray) -> tuple[float, float]:
+    """Of both (sample), from the quarter of the samples where `order` is lowest to that where it is highest."""
+    low, _, _, high = np.array_split(np.argsort(order), 4)
+    return np.median(found[high]) / np.median(found[low]), np.median(stated[high]) / np.median(stated[low])
+
+
 def _check_shape_of_map(observation: Observation, noise_map: NoiseMap, settings: Settings) -> None:
     """Refuses an image that varies otherwise than the noise does, as one of weights, variances or a primary beam."""
     try:
@@ -164,12 +170,14 @@ def _check_shape_of_map(observation: Observation, noise_map: NoiseMap, settings:
     with blanks_allowed():
         found = np.nanmedian(measured.sigma_at(y, x) / measured.channel[:, None], 0)
         stated = noise_map.relative_at(observation.number, y, x)[0]
-        quiet, _, _, noisy = np.array_split(np.argsort(found)[: np.isfinite(found).sum()], 4)
-        rise, stated_rise = (np.nanmedian(values[noisy]) / np.nanmedian(values[quiet]) for values in (found, stated))
-        both_vary = np.abs(np.log([rise, stated_rise])).min() > np.log(_LEAST_RISE)
-    if both_vary and abs(np.log(rise / stated_rise)) > np.log(_MAX_SHAPE_MISMATCH):
+        valid = np.isfinite(found + stated)
+        rises = [_rises(found[valid], stated[valid], order) for order in (found[valid], stated[valid])]
+    rise, stated_rise = max(rises, key=lambda pair: abs(np.log(pair[0] / pair[1])))
+    # With a noise_file the user overrules the data, unless those show another pattern of their own.
+    overruled = settings.noise_file and np.abs(np.log([rise, stated_rise])).min() < np.log(_LEAST_RISE)
+    if not overruled and abs(np.log(rise / stated_rise)) > np.log(_MAX_SHAPE_MISMATCH):
         raise InputError(
-            f"The noise of Q and U rises {rise:.3g} times from the quietest quarter of the field to the noisiest, but "
+            f"The noise of Q and U changes by a factor of {rise:.3g} from one quarter of the field to another, but "
             f"noise_map = {settings.noise_map} by {stated_rise:.3g}. It must hold the rms, not a weight, a variance "
             "or a primary beam. Leave it out to have the noise measured."
         )

@@ -8,12 +8,12 @@ import numpy as np
 
 from ...errors import InputError
 from ...faraday.band import MIN_CHANNELS
-from ...imaging.beams import covariance_pixels2, differs
+from ...imaging.beams import common_beam, covariance_pixels2, differs
 from ...parset.options import Settings
 from ..frequencies import check_frequencies
 from ..ionosphere import correction_in_history, method_in_history
 from ..text import read_list
-from .beams import check_size, common_beam, outsized
+from .beams import check_size, outsized
 from .channels import same_frequencies
 from .disk_array import Index
 from .fractions import stated_fraction, undo_fractions
