@@ -84,6 +84,15 @@ def imager_files(names="img-{channel:04}-{stokes}-{part}.fits", gain=1.0, rms=0.
                 fits.writeto(name, cube[None, None, channel].astype("f4"), header, overwrite=True)
 
 
+def never_cleaned(keys, psf):
+    """The same cubes under CASA's names, with an empty model."""
+    for name in keys.values():
+        values, header = fits.getdata(name, header=True)
+        for part, cube in {"image": values, "residual": values, "model": 0 * values, "psf": psf + 0 * values}.items():
+            fits.writeto(name.replace(".fits", f".{part}.fits"), cube, header)
+    return {key: name.replace(".fits", ".image.fits") for key, name in keys.items()}
+
+
 def keys_of(pattern):
     return {f"stokes_{stokes.lower()}": pattern.format(stokes) for stokes in "QUI"}
 
@@ -145,14 +154,17 @@ def test_an_image_that_was_changed_after_imaging_is_not_restored(caplog):
 def test_a_listed_source_that_is_uncleaned_keeps_its_flux_under_a_beam_that_is_too_wide():
     rng, psf = np.random.default_rng(1), gaussian(0.7 * BEAM)
     keys = observed(rng, 0.01 * screen(40) * psf, rms=0.05)
-    for stokes in "QU":
-        values, header = fits.getdata(f"{stokes}.fits", header=True)
-        for part, cube in {"image": values, "residual": values, "model": 0 * values, "psf": psf + 0 * values}.items():
-            fits.writeto(f"{stokes}.{part}.fits", cube, header)
     Path("list.csv").write_text("ra,dec\n90.4,-40")
-    keys = {key: name.replace(".fits", ".image.fits") for key, name in keys.items()}
+    keys = never_cleaned(keys, psf)
     (row,) = Table.read(run(**keys, sources="list.csv")["files"]["spectra"])
     assert row["unet_pol_int"] == pytest.approx(0.01, rel=0.02)
+
+
+def test_a_channel_without_short_baselines_is_dropped_from_maps():
+    psf = np.array([gaussian(BEAM)] * len(BAND))
+    psf[5] = (gaussian(BEAM) - gaussian(2 * BEAM) / 4) / 0.75
+    keys = never_cleaned(observed(np.random.default_rng(0)), psf)
+    assert [number for number, *_ in open_field(read_settings(None, keys), Path()).observation.dropped] == [5]
 
 
 def test_a_part_of_a_convolution_is_that_of_the_whole():
@@ -227,6 +239,14 @@ def test_noise_on_large_scales_is_no_flux():
     keys = observed(rng, 0.5 * SIGMA * beam_noise(rng, len(BAND), 144, 144, fwhm=5 * BEAM), side=144)
     rows = apertures(keys, *(f"circle({x},{y},22)" for x in (24, 72, 120) for y in (24, 72, 120)))
     assert np.sqrt(np.mean((rows["pol_flux"] / rows["pol_flux_err"]) ** 2)) < 1.6
+
+
+def test_a_negative_bowl_widens_the_errors_of_a_region():
+    halo, bowl = 40 * NOISE * (np.hypot(X - 48, Y - 48) < 20), 10 * NOISE * np.linspace(0, 1, len(BAND))[:, None, None]
+    keys = observed(np.random.default_rng(8), 0.2 * halo * screen(40), halo * COLOUR - bowl)
+    (row,) = apertures(never_cleaned(keys, gaussian(BEAM)), "circle(49,49,25)")
+    assert row["stokes_i_index"] < -1.2 and not row["flags"] & Flag.UNCLEANED
+    assert row["stokes_i_index"] + row["stokes_i_index_err"] == pytest.approx(-0.7, abs=0.2)
 
 
 def test_a_masked_source_does_not_come_back_through_smoothing():

@@ -130,7 +130,7 @@ class Photometer:
             maps = self._pooled(block, "pol_int", "pol_int_err")
             maps["brightest_rm"] = self.maps.read("pool_rm", *block)
             flux.add(partial(self._spectra, block), maps, inside, inner)
-        return flux.means(searched_radm2, self.images.may_be_uncleaned)
+        return flux.means(searched_radm2, self.images.from_imager, self.images.may_be_uncleaned)
 
     @torch.inference_mode()
     def measure(self, region: Region) -> dict[str, float]:

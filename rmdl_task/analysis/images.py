@@ -27,6 +27,10 @@ class Images(Protocol):
         """The beam's major FWHM, or a guess if the images state none."""
 
     @property
+    def from_imager(self) -> bool:
+        """Whether their files show that an interferometer's imager made them."""
+
+    @property
     def may_be_uncleaned(self) -> bool:
         """Whether an imager made them, and their faint emission is still seen through its dirty beam."""
 

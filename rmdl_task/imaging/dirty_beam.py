@@ -35,6 +35,32 @@ def _transform(kernel: np.ndarray, peak: tuple[int, ...], size: int) -> np.ndarr
     return fft.rfft2(padded).real
 
 
+def _filter(psf: np.ndarray, covariance_pixels2: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The filter, W and G, on half of the Fourier plane of a square grid."""
+    beam, peak = gaussian_kernel(covariance_pixels2), divmod(int(psf.argmax()), psf.shape[1])
+    weight, wanted = _transform(psf, peak, size), _transform(beam, (len(beam) // 2,) * 2, size)
+    core = wanted > wanted.max() / 2
+    # e falls as G does, so that a PSF that is the Gaussian itself changes nothing.
+    least = _LEAST_WEIGHT * np.percentile(weight[core] / wanted[core], 75) * wanted.clip(1e-6 * wanted.max())
+    return (1 + _LEAST_WEIGHT**2) * wanted * weight / (weight**2 + least**2), weight, wanted
+
+
+def _share_kept(response: np.ndarray, wanted: np.ndarray, source: np.ndarray) -> float:
+    """Of the peak of a source with this transform, seen with `response` and not with `wanted`."""
+    mirrored = np.where(np.arange(wanted.shape[1]) > 0, 2, 1) * source  # half of the plane stands for both
+    return float((mirrored * response).sum() / (mirrored * wanted).sum())
+
+
+def extended_share(psf: np.ndarray, covariance_pixels2: np.ndarray, source_beams: float) -> float:
+    """The share of its peak that a Gaussian source of this FWHM keeps. The rest is on spacings that were not observed.
+
+    The other arguments are as for `residual_kernel`.
+    """
+    size = fft.next_fast_len(2 * max(*psf.shape, len(gaussian_kernel(covariance_pixels2))), real=True)
+    response, weight, wanted = _filter(psf, covariance_pixels2, size)
+    return _share_kept(response * weight, wanted, (wanted / wanted.max()).clip(0) ** source_beams**2)
+
+
 def residual_kernel(psf: np.ndarray, covariance_pixels2: np.ndarray, reach: int, for_points: bool) -> np.ndarray:
     """The (y, x) kernel that turns a residual in Jy per dirty beam into Jy per Gaussian beam.
 
@@ -45,17 +71,10 @@ def residual_kernel(psf: np.ndarray, covariance_pixels2: np.ndarray, reach: int,
         for_points: Makes the flux of a point source exact, as a fit of the Gaussian measures it, and not that of
             extended emission. The two differ by the share of the beam's spacings that were not observed.
     """
-    size, beam = fft.next_fast_len(3 * reach, real=True), gaussian_kernel(covariance_pixels2)
-    weight = _transform(psf, np.unravel_index(psf.argmax(), psf.shape), size)
-    wanted = _transform(beam, (len(beam) // 2,) * 2, size)
-    core = wanted > wanted.max() / 2
-    # e falls as G does, so that a PSF that is the Gaussian itself changes nothing.
-    least = _LEAST_WEIGHT * np.percentile(weight[core] / wanted[core], 75) * wanted.clip(1e-6 * wanted.max())
-    response = (1 + _LEAST_WEIGHT**2) * wanted * weight / (weight**2 + least**2)
+    size, lags = fft.next_fast_len(3 * reach, real=True), np.arange(-reach, reach + 1)
+    response, weight, wanted = _filter(psf, covariance_pixels2, size)
     if for_points:
-        mirrored = np.where(np.arange(wanted.shape[1]) > 0, 2, 1) * wanted  # half of the plane stands for both
-        response *= (mirrored * wanted).sum() / (mirrored * response * weight).sum()
-    lags = np.arange(-reach, reach + 1)
+        response /= _share_kept(response * weight, wanted, wanted)
     return fft.irfft2(response.astype(np.float32), (size, size))[np.ix_(lags, lags)]
 
 

@@ -104,6 +104,7 @@ class RegionFlux:
         self._pixels, self._bright, self._faint, self._variance = 0, 0.0, 0.0, 0.0
         self._pixels_i, self._stokes_i, self._variance_i = 0, 0.0, 0.0
         self._spectrum_i = np.zeros((2, len(band)))  # the weighted sum of Stokes I, and that of the weights
+        self._ring_i = np.zeros((2, len(band)))  # the same, of the empty pixels round the region
         self._undetected, self._offsets = _Undetected(), control_offsets(len(band))
         self._controls = Controls(len(self._offsets))
         self._uncleaned = self._uncleaned_i = 0.0  # the sums of P and of I, up to where CLEAN would have reached
@@ -142,6 +143,9 @@ class RegionFlux:
                 total[:, places] = stokes_i_sums(self.response, i, sigma_i, inverse_variance(i, sigma))
                 weight = inverse_variance(i, sigma_i) * counted.ravel()[places]
                 self._spectrum_i += weighted(i, weight).sum(1), weight.sum(1)
+                empty = ~inside.ravel()[places] & (np.abs(i) < _SIGNIFICANT * sigma_i)
+                weight = inverse_variance(i, sigma_i) * empty
+                self._ring_i += weighted(i, weight).sum(1), weight.sum(1)
         parts = amplitude, np.nan_to_num(noise, posinf=0), level, np.nan_to_num(controls, copy=False)
         fitted = (part.reshape(*part.shape[:-1], *inside.shape) for part in parts)
         self._add_polarisation(tuple(fitted), pooled, inside, counted, inner)
@@ -191,21 +195,35 @@ class RegionFlux:
         self._uncleaned_i += float(np.minimum(stokes_i, self._cleaned_snr * errors)[inner].sum(dtype=float))
         self._variance_i += self.lattice.correlation.variance_of_sum(errors, inner)
 
-    def _index(self) -> tuple[float, float]:
-        """The spectral index of the region's Stokes I, and its error; NaN where it is too faint."""
+    def _bowl(self) -> np.ndarray:
+        """(channel): how far Stokes I lies below 0 round the region, as a line in ln frequency, in the flux unit.
+
+        Emission on larger scales than the shortest baselines see sits in such a bowl, which deepens with frequency.
+        """
+        (product, weight), log_freq = self._ring_i, self.response.log_freq[:, 0].numpy()
+        if (seen := weight > 0).sum() < 2:
+            return np.zeros(len(weight))
+        line = np.polyfit(log_freq[seen], product[seen] / weight[seen], 1, w=weight[seen] ** 0.5)
+        return -np.polyval(line, log_freq).clip(max=0)
+
+    def _index(self, added: np.ndarray | float = 0.0) -> tuple[float, float]:
+        """The spectral index of the region's mean Stokes I plus `added`, and its error; NaN where it is too faint."""
         product, weight = self._spectrum_i
         with np.errstate(all="ignore"):
-            mean, error = product / weight, weight**-0.5 * (np.sqrt(self._variance_i * weight.sum()) / self._pixels_i)
+            mean, error = (
+                product / weight + added,
+                weight**-0.5 * (np.sqrt(self._variance_i * weight.sum()) / self._pixels_i),
+            )
         values, sigma = (torch.tensor(part[:, None], dtype=torch.float32) for part in (mean, error))
         total = fit_total_intensity(Spectra.whiten(self.response, values, values, sigma), values, sigma)
         return float(total.index), float(total.index_err)
 
-    def means(self, searched_radm2: float, may_be_uncleaned: bool) -> dict[str, float]:
+    def means(self, searched_radm2: float, from_imager: bool, may_be_uncleaned: bool) -> dict[str, float]:
         """The mean intensities at the reference frequency in the flux unit, and their ratio, named as the columns are.
 
         `searched_radm2` is how far to either side `typical_rm` was sought in these same data, or else 0. What cannot be
         measured is left out. If the images `may_be_uncleaned`, the errors allow for the dirty beam, and `uncleaned`
-        says whether that outweighs the noise.
+        says whether that outweighs the noise. Those of any images `from_imager` allow for missing spacings.
         """
         found, gain = {}, 1.0
         variance_factor, false = self._controls.excess(searched_radm2 > 0)
@@ -231,8 +249,18 @@ class RegionFlux:
         if self._pixels_i and (total := found["stokes_i_mean"]) > MIN_SNR * found["stokes_i_mean_err"]:
             found["frac_pol"] = fraction = found["pol_int_mean"] / total
             found["frac_pol_err"] = np.hypot(found["pol_int_mean_err"], fraction * found["stokes_i_mean_err"]) / total
+        if from_imager and "frac_pol" in found:
+            found |= self._errors_with_bowl(found)
         found["uncleaned"] = dirty > _SIGNIFICANT * error or dirty_i > _SIGNIFICANT * max(self._variance_i, 0) ** 0.5
         return self._with_dirty_beam_errors(found, dirty, dirty_i) if found["uncleaned"] else found
+
+    def _errors_with_bowl(self, found: dict[str, float]) -> dict[str, float]:
+        """Each grows by the change that filling the bowl would make. P may have lost the same share as I, or none."""
+        bowl = self._bowl()
+        share = np.average(bowl, weights=self._spectrum_i[1]) / found["stokes_i_mean"]
+        added = {name: share * found[name] for name in ("pol_int_mean", "stokes_i_mean", "frac_pol")}
+        added["stokes_i_index"] = self._index(bowl)[0] - found["stokes_i_index"]
+        return {f"{name}_err": np.hypot(found[f"{name}_err"], more) for name, more in added.items()}
 
     def _with_dirty_beam_errors(self, found: dict[str, float], dirty: float, dirty_i: float) -> dict[str, float]:
         """`dirty` and `dirty_i` are the sums of P and of Stokes I that may be uncleaned."""

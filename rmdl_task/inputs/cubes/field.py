@@ -52,6 +52,10 @@ class Field:
         return self.observation.beam_pixels
 
     @property
+    def from_imager(self) -> bool:
+        return self.observation.from_imager
+
+    @property
     def may_be_uncleaned(self) -> bool:
         return self.observation.may_be_uncleaned
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import groupby
+from itertools import compress, groupby
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from ...errors import InputError
 from ...imaging.beams import covariance_pixels2, differs, smooth, smoothing_cover
 from ...imaging.blocks import blocks_of
-from ...imaging.dirty_beam import convolved_part, filter_reach, gaussian_kernel, residual_kernel
+from ...imaging.dirty_beam import convolved_part, extended_share, filter_reach, gaussian_kernel, residual_kernel
 from ...parset.options import Settings
 from ...parset.values import size_bytes
 from ..disk_space import check_disk_space
@@ -21,6 +21,8 @@ from .observation import Observation
 log = logging.getLogger(__name__)
 _PIXEL_BYTES = 64  # of a block with its margin, at the peak
 _LARGEST_SIDE = 4096  # pixels; the margins of a larger block save no time worth its memory
+# A choice: a channel is dropped if it keeps under this share of what the others do of a source so many beams wide.
+_EXTENDED_BEAMS, _LEAST_SHARE = 4, 0.8
 _SAMPLE_PIXELS = 100_000  # of each strip, from which the change in the noise is measured to 1%
 
 
@@ -74,13 +76,25 @@ def _usable_planes(observation: Observation, settings: Settings, scratch: Path) 
     return found
 
 
+def _lacks_short_baselines(observation: Observation, channels: list[ImagerPlanes]) -> np.ndarray:
+    """(channel): those that see far less of extended emission than the rest, as after interference is flagged."""
+    beam, reach = np.asarray(observation.beam_covariance_pixels2), int(3 * _EXTENDED_BEAMS * observation.beam_pixels)
+    psfs = (planes.read_psf(reach) for planes in channels)
+    shares = np.array([extended_share(psf, beam, _EXTENDED_BEAMS) if psf.any() else np.nan for psf in psfs])
+    return shares < _LEAST_SHARE * np.nanmedian(shares)
+
+
 def restore_channels(observation: Observation, settings: Settings, scratch: Path, for_points: bool) -> Observation:
     """With the residuals brought from the dirty beam to the common one, for the Stokes parameters that have PSFs.
 
-    `for_points` keeps each channel's own beam instead. The noise of a channel is taken to change as the median size of
+    `for_points` keeps each channel's own beam instead, and all channels. The noise of a channel is taken to change as the median size of
     its pixels does. Raises `InputError`.
     """
     usable = _usable_planes(observation, settings, scratch)
+    if "Q" in usable and not for_points:
+        lacking = _lacks_short_baselines(observation, usable["Q"])
+        observation = observation.drop(lacking, "its PSF lacks the short baselines that the others have")
+        usable = {stokes: list(compress(channels, ~lacking)) for stokes, channels in usable.items()}
     stacks, noise_factor, shape = dict(observation.stacks), observation.noise_factor.copy(), observation.grid.shape
     if usable:
         check_disk_space(scratch, 4 * len(usable) * len(noise_factor) * int(np.prod(shape)), "Restoring the images")
