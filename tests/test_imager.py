@@ -184,6 +184,27 @@ def test_true_centres_within_the_channels_are_accepted():
     assert "contradicts" in refusal(**keys)
 
 
+@pytest.mark.parametrize("index", [None, -1.5, "index.fits"])
+def test_stokes_i_may_be_one_image_of_the_whole_band(index):
+    rng, shape, ratio = np.random.default_rng(9), 0.02 * gaussian(BEAM), BAND.freq_hz[:, None, None] / 1.4e9
+    keys = observed(rng, 0.25 * shape * ratio**-1.5 * screen(40) / COLOUR) | {"stokes_i": "mfs.fits"}
+    header = mock_header(BAND, "I", shape.shape, BEAM)
+    header["CRVAL3"] = 1.4e9
+    fits.writeto("mfs.fits", (shape + 2 * NOISE * beam_noise(rng, SIDE, SIDE).real)[None, None], header)
+    fits.writeto("index.fits", np.where(shape > NOISE, -1.5, np.nan))
+    found = run(**keys, stokes_i_index=index)
+    fraction, error, index_found = (
+        found[name][48, 48] for name in ("unet_frac_pol", "unet_frac_pol_err", "stokes_i_index")
+    )
+    assert fraction == pytest.approx(0.25, abs=2.5 * float(error)) and np.isnan(index_found)
+    assert error / fraction == pytest.approx(0.05 if index else 0.1, rel=0.2)  # 3.8% in P, 2.5% and 2% in I
+    if index == -1.5:
+        Path("list.csv").write_text("ra,dec\n90.4,-40")
+        (row,) = Table.read(run(**keys, stokes_i_index=index, sources="list.csv")["files"]["spectra"])
+        assert row["unet_frac_pol"] == pytest.approx(0.25, abs=2.5 * row["unet_frac_pol_err"])
+        assert row["unet_frac_pol_err"] == pytest.approx(error, rel=0.4)
+
+
 def test_the_common_beam_of_similar_beams_is_no_circle():
     rng = np.random.default_rng(0)
     for _ in range(5):

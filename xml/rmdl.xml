@@ -25,6 +25,12 @@
         <description>Stokes I, for fractional polarisation and the spectral index; optional.</description>
         <value type="string" />
       </param>
+      <param type="any" name="stokes_i_index">
+        <shortdescription>If stokes_i is one image of the whole band (MFS): its spectral index, as a number or an image</shortdescription>
+        <description>If stokes_i is one image of the whole band (MFS): its spectral index, as a number or an image. Default: -0.7, with wider errors.</description>
+        <any type="variant" />
+        <value type="string" />
+      </param>
       <param type="string" name="cube">
         <shortdescription>Instead of the three above: a file or glob with a Stokes axis</shortdescription>
         <description>Instead of the three above: a file or glob with a Stokes axis.</description>

@@ -15,6 +15,7 @@ from ..imaging.blocks import Block
 from ..imaging.photometry.flux import PixelSpectra, RegionFlux, stacked_depth
 from ..imaging.photometry.rms import RegionRMs
 from ..parset.values import APERTURE_STAGE
+from .corrections import for_whole_band
 from .images import ProductMaps, read_strips
 from .stages.pool import PoolStage
 from .stages.stage import MapStage
@@ -159,4 +160,4 @@ class Photometer:
             flags |= Flag.UNPHYSICAL * bool(row["frac_pol"] > 1 + 2 * row["frac_pol_err"])
         elif "stokes_i_mean" in self.maps:
             flags |= Flag.FAINT_STOKES_I
-        return row | {"flags": flags}
+        return row | for_whole_band(row, self.setup.whole_band_err) | {"flags": flags}

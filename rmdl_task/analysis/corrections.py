@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ IN_REST_FRAME = (
     "unet_fwhm",
     "qufit_sigma_rm",
 )
+_OVER_STOKES_I = ("stokes_i_model", "stokes_i_mean", "frac_pol", "unet_frac_pol", "qufit_p0")
 
 
 def in_rest_frame(
@@ -30,6 +32,18 @@ def in_rest_frame(
         return {}
     wanted = ((name, end) for name in names if name in found for end in ("", "_err"))
     return {f"{name}_rest{end}": found[name + end] * (1 + redshift) ** 2 for name, end in wanted}
+
+
+def for_whole_band(found: Mapping[str, Any], error: float | None) -> dict[str, Any]:
+    """Those of the values found that change if Stokes I is one image of the whole band, with this relative `error`.
+
+    Its index was then assumed and not measured, so that is blank.
+    """
+    if error is None:
+        return {}
+    changed = {name: found[name] * np.nan for name in ("stokes_i_index", "stokes_i_index_err") if name in found}
+    wanted = (name for name in _OVER_STOKES_I if f"{name}_err" in found)
+    return changed | {f"{name}_err": np.hypot(found[f"{name}_err"], error * found[name]) for name in wanted}
 
 
 class Correction:

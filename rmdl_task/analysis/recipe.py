@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from .batch import Batch
-from .corrections import CORRECTIONS, in_rest_frame
+from .corrections import CORRECTIONS, for_whole_band, in_rest_frame
 from .detection import Detector
 from .limits import LIMITS, add_limits
 from .results import Results, Timings
@@ -27,7 +27,7 @@ class Recipe:
         self.detector = Detector(setup)
         self.stages = {name: stage_class(name)(setup, self.detector.instrument) for name in setup.stages}
         self.gives_limits = LIMITS[0] in setup.extras
-        self.redshift = setup.redshift
+        self.redshift, self.whole_band_err = setup.redshift, setup.whole_band_err
 
     @staticmethod
     def corrected(batch: Batch) -> Batch:
@@ -51,6 +51,8 @@ class Recipe:
             add_limits(batch, self.detector.instrument.response, results)
         for correction in CORRECTIONS:
             correction.after(batch, results)
+        for found in (results.everywhere, results.at_detections):
+            found |= for_whole_band(found, self.whole_band_err)
         results.at_detections |= in_rest_frame(results.at_detections, self.redshift)
         return results
 

@@ -43,6 +43,8 @@ class Setup:
     batch_bytes: int = 500_000_000
     spectra_in_memory: int = 2**15  # how many a worker may hold at once
     redshift: float | None = None
+    # If Stokes I is one image of the whole band: its relative error at the reference frequency, beside the noise.
+    whole_band_err: float | None = None
 
     @property
     def depths_radm2(self) -> np.ndarray:

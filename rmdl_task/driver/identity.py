@@ -22,7 +22,7 @@ _INPUT_KEYS = (
     "sources",
     "apertures",
 )
-_FILE_OR_VALUE_KEYS = ("galactic_rm", "psf", "leakage_q", "leakage_u", "ionosphere")
+_FILE_OR_VALUE_KEYS = ("galactic_rm", "psf", "stokes_i_index", "leakage_q", "leakage_u", "ionosphere")
 _HASHED_BYTES = 500_000_000
 
 

@@ -49,7 +49,7 @@ def check_inputs_named(settings: Settings) -> None:
         raise InputError(
             "Both sources and positions are set. With sources, the catalogue has its rows: leave positions out."
         )
-    for key in _IMAGE_ONLY if settings.spectra else ():
+    for key in (*_IMAGE_ONLY, "stokes_i_index") if settings.spectra else ():
         if getattr(settings, key):
             raise InputError(f"{key} applies to images, but the input is spectra. Leave it out.")
     on_maps = map_stages(settings.stages)

@@ -14,6 +14,7 @@ from ..faraday.band import Band
 from ..inputs.cubes.source import CubeSource
 from ..inputs.foreground import open_foreground
 from ..inputs.source import KnownLeakage, Source, Tile
+from ..inputs.source_list.source import ListSource
 from ..networks.cnn.paper import ClassifierTraining
 from ..networks.device import choose_device
 from ..networks.store import ModelStore
@@ -124,6 +125,8 @@ def make_plan(settings: Settings, source: Source, scratch: Path, extras: tuple[s
     half_bytes = int(size_bytes(settings.memory_limit) / (1 if settings.scheduler else jobs_at_once(settings)) / 2)
     setups = [replace(resolve(settings, band), extras=extras, batch_bytes=half_bytes) for band in source.bands]
     setups = [_with_leakage(setup, known, settings) for setup, known in zip(setups, source.leakage, strict=True)]
+    if isinstance(source, CubeSource | ListSource):
+        setups = [replace(setup, whole_band_err=source.whole_band_err) for setup in setups]
     stores = [_model_store(settings, setup) for setup in setups]
     if "paper" in stores[0].presets.values() and len({band.freq_hz.tobytes() for band in source.bands}) > 1:
         raise InputError(

@@ -8,7 +8,7 @@ from .render import as_text, describe
 
 TASK = "rmdl"
 PURPOSE = "RM synthesis, U-Net Faraday deconvolution and complexity classification"
-_NUMBER_OR_TEXT = ("galactic_rm", "cnn_spectral_index", "leakage_q", "leakage_u", "ionosphere")
+_NUMBER_OR_TEXT = ("galactic_rm", "stokes_i_index", "cnn_spectral_index", "leakage_q", "leakage_u", "ionosphere")
 
 
 def casa_type(option: Option) -> str:

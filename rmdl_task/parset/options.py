@@ -44,6 +44,13 @@ class Settings:
     stokes_i: str | None = _input(
         None, "path", path, "Stokes I, for fractional polarisation and the spectral index; optional"
     )
+    stokes_i_index: str | float | None = _input(
+        None,
+        "text",
+        values.stokes_i_index,
+        "If stokes_i is one image of the whole band (MFS): its spectral index, as a number or an image",
+        unset="-0.7, with wider errors",
+    )
     cube: str | None = _input(None, "path", path, "Instead of the three above: a file or glob with a Stokes axis")
     spectra: str | None = _input(
         None, "path", path, "Instead of images: a file or glob of text spectra, or of PolSpectra tables"

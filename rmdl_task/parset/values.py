@@ -30,6 +30,7 @@ _ARCSEC = {
 }
 QUFIT_MODELS = ("thin", "screen", "slab", "internal", "thin+thin", "screen+screen", "thin+thin+thin")
 MIN_MEMORY_BYTES = 100e6
+MAX_INDEX = 5.0  # no radio spectrum is steeper
 MAX_LEAKAGE = 0.45  # aperture arrays reach 0.4; more is likelier to be a percentage
 _MAX_IONOSPHERE_RADM2 = 100.0  # a solar maximum gives about 10
 
@@ -223,6 +224,10 @@ def _number_or_path(text: str, limit: float, expected: str) -> str | float:
 
 def leakage(text: str) -> str | float:
     return _number_or_path(text, MAX_LEAKAGE, "a share of Stokes I")
+
+
+def stokes_i_index(text: str) -> str | float:
+    return _number_or_path(text, MAX_INDEX, "a spectral index")
 
 
 def ionosphere(text: str) -> str | float:

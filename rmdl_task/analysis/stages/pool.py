@@ -10,7 +10,7 @@ from ...imaging.pooling.cells import CellSums
 from ...imaging.pooling.lattice import Lattice
 from ...imaging.pooling.peaks import DEPTHS_AT_ONCE
 from ...imaging.pooling.pooler import CELL_VALUES, Pooler
-from ..corrections import in_rest_frame
+from ..corrections import for_whole_band, in_rest_frame
 from ..images import Images, ProductMaps, read_strips
 from ..setup import Setup
 from .stage import MapStage
@@ -79,6 +79,7 @@ class PoolStage(MapStage):
             pooled = pixel_maps.pooled_pixels(self.pooler, measured(outer), pixels.within(outer.scaled(cell, shape)))
             own = {name: maps.read(f"unet_{name}", *pixels) for name in _FROM_UNET if f"unet_{name}" in maps}
             own |= {name: maps.read(name, *pixels) for name in ("snr", "flags")}
+            pooled |= for_whole_band(pooled, self.setup.whole_band_err)
             found = pixel_maps.with_bright_pixels(pooled, own, self.pooler.threshold, self.bright_snr)
             if self.images.may_be_uncleaned:
                 found = pixel_maps.with_dirty_beam_errors(found)

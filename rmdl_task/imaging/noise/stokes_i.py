@@ -12,6 +12,13 @@ def rms_below_zero(snr: np.ndarray) -> float:
     return max(1.0, float(median_variance(snr[snr < 0] ** 2, dof=1)) ** 0.5) if (snr < 0).any() else 1.0
 
 
+def whole_band_excess(values: np.ndarray, sigma: np.ndarray) -> np.ndarray:
+    """As `total_intensity_excess`, for one image that stands in every channel: the mean of those then has its noise."""
+    with blanks_allowed():
+        weight = sigma**-2.0 + 0 * values
+        return np.full(len(values), rms_below_zero(np.nansum(weight * values, 0) / np.nansum(weight, 0) ** 0.5))
+
+
 def _stands_out(values: np.ndarray, band: Band) -> np.ndarray:
     """(sample): whether the mean of real (channel, sample) values is 3 sigma from 0, going by their own scatter."""
     with blanks_allowed():

@@ -12,7 +12,7 @@ from ...faraday.band import Band
 from ...imaging.blocks import Block
 from ...imaging.noise.model import NoiseModel
 from ...imaging.noise.pixel_correlation import PixelCorrelation
-from ...imaging.noise.stokes_i import total_intensity_excess
+from ...imaging.noise.stokes_i import total_intensity_excess, whole_band_excess
 from ...parset.options import Settings
 from ..calibration import NO_CALIBRATION, Calibration, Losses, open_calibration
 from .disk_array import Index
@@ -24,6 +24,7 @@ from .observation import Observation, choose_beam, open_observation
 from .patches import beam_and_correlation
 from .sky import SkyGrid
 from .smoothing import smooth_channels
+from .whole_band import whole_band_error, with_spectral_index
 
 _STRIP_VOXELS = 2**18  # which stay in a CPU's cache
 _PIXELS_AT_ONCE = 32  # all crossings of their rows and columns are read
@@ -42,6 +43,7 @@ class Field:
     total_excess: np.ndarray | None = None  # the noise of Stokes I over that of Q and U
     mask: Planes | None = None
     calibration: Calibration = NO_CALIBRATION
+    whole_band_err: float | None = None  # see `Setup`
 
     @cached_property
     def grid(self) -> SkyGrid:
@@ -141,6 +143,8 @@ def _total_excess(field: Field) -> np.ndarray:
         values.reshape(len(values), -1)
         for values in (observation.stacks["I"].read(rows, columns), field.sigma(rows, columns))
     )
+    if observation.whole_band_hz is not None:
+        return whole_band_excess(total, sigma).astype(np.float32)
     return total_intensity_excess(total, sigma, field.band).astype(np.float32)
 
 
@@ -176,6 +180,7 @@ def open_field(settings: Settings, scratch: Path) -> Field:
     if in_kelvin:
         observation = observation.scaled((observation.freq_hz / pivot_hz) ** 2)
     observation = smooth_channels(observation, settings, scratch, mask)
+    observation = with_spectral_index(observation, settings, scratch)
 
     noise = find_noise(observation, listed, noise_map, settings)
     bad = ~(noise.channel > 0)
@@ -191,7 +196,8 @@ def open_field(settings: Settings, scratch: Path) -> Field:
     field = Field(observation, band, noise, box, noise_map, None, mask, calibration)
     if "I" not in observation.stacks:
         return field
-    field = replace(field, total_excess=_total_excess(field))
+    stokes_i_err = whole_band_error(observation, settings, band.reference_hz)
+    field = replace(field, total_excess=_total_excess(field), whole_band_err=stokes_i_err)
     if calibration.leakage:
         losses, (rows, columns) = Losses(), field.grid.shape
         for y in range(0, rows, steps[0]):

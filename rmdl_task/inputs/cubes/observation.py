@@ -14,7 +14,7 @@ from ..frequencies import check_frequencies
 from ..ionosphere import correction_in_history, method_in_history
 from ..text import read_list
 from .beams import check_size, outsized
-from .channels import same_frequencies
+from .channels import read_channels, same_frequencies
 from .disk_array import Index
 from .fractions import stated_fraction, undo_fractions
 from .image import Planes
@@ -42,6 +42,7 @@ class Observation:
     ionosphere_rm_radm2: float = np.nan  # the RM that was then removed, if the files say
     details: dict[str, float | bytes] = field(default_factory=dict)  # any of `polspectra.DETAILS`
     edge_noise: Planes | None = None  # the factor by which smoothing leaves more noise beside blanks and edges
+    whole_band_hz: float | None = None  # the frequency of Stokes I, if that is one image and not a cube
     from_imager: bool = False  # whether the files show that an interferometer's imager made them
     may_be_uncleaned: bool = False  # whether their faint emission may still be seen through the dirty beam
 
@@ -136,6 +137,14 @@ def _one_grid_and_unit(sources: Sources) -> tuple[SkyGrid, str]:
     return grid, max(flux_unit(image)[0] for image in stated.values())
 
 
+def _whole_band_hz(sources: Sources) -> float | None:
+    """The frequency of Stokes I, if it is one plane that states one."""
+    if len(sources.get("I", ())) != 1 or (image := sources["I"][0][0]).length(image.axes.spectral) > 1:
+        return None
+    freq_hz = float(read_channels(image, None).freq_hz[0])
+    return freq_hz if np.isfinite(freq_hz) else None
+
+
 def open_observation(settings: Settings, scratch: Path) -> Observation:
     """The images that the settings name, checked against each other. Packed ones are unpacked into `scratch`."""
     sources = find_stokes(settings, scratch)
@@ -145,9 +154,20 @@ def open_observation(settings: Settings, scratch: Path) -> Observation:
         listed_hz = read_list(Path(settings.freq_file), "freq_file", "Hz")
         check_frequencies(listed_hz, list_label)
     labels = {stokes: str(settings.cube or getattr(settings, f"stokes_{stokes.lower()}")) for stokes in sources}
+    whole_band_hz = _whole_band_hz(sources)
     stacks = {
-        stokes: gather_stack(stokes, each, labels[stokes], listed_hz, list_label) for stokes, each in sources.items()
+        stokes: gather_stack(stokes, each, labels[stokes], listed_hz, list_label)
+        for stokes, each in sources.items()
+        if stokes != "I" or whole_band_hz is None
     }
+    if whole_band_hz is not None:
+        q, total = stacks["Q"], gather_stack("I", sources["I"], labels["I"], None, list_label)
+        if not q.freq_hz.min() <= whole_band_hz <= q.freq_hz.max():
+            raise InputError(
+                f"stokes_i = {labels['I']} is one image at {whole_band_hz / 1e6:.7g} MHz, which is outside the band of "
+                "Q and U. Give an image of the same band, or a cube."
+            )
+        stacks["I"] = replace(total.select(np.zeros(len(q.file), int)), freq_hz=q.freq_hz, width_hz=q.width_hz)
     number = np.argsort(stacks["Q"].freq_hz)
     stacks = {stokes: stack.select(np.argsort(stack.freq_hz)) for stokes, stack in stacks.items()}
 
@@ -189,6 +209,7 @@ def open_observation(settings: Settings, scratch: Path) -> Observation:
         ionosphere_history=said,
         ionosphere_rm_radm2=removed,
         details=details,
+        whole_band_hz=whole_band_hz,
         from_imager=made_by_imager(images[0]),
     )
 

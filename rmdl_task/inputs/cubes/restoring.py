@@ -87,8 +87,8 @@ def _lacks_short_baselines(observation: Observation, channels: list[ImagerPlanes
 def restore_channels(observation: Observation, settings: Settings, scratch: Path, for_points: bool) -> Observation:
     """With the residuals brought from the dirty beam to the common one, for the Stokes parameters that have PSFs.
 
-    `for_points` keeps each channel's own beam instead, and all channels. The noise of a channel is taken to change as the median size of
-    its pixels does. Raises `InputError`.
+    `for_points` keeps each channel's own beam instead, and drops no channel. The noise of a channel is taken to change
+    as the median size of its pixels does. Raises `InputError`.
     """
     usable = _usable_planes(observation, settings, scratch)
     if "Q" in usable and not for_points:

@@ -70,6 +70,10 @@ class CubeSource:
         return self.field.total_excess is not None
 
     @property
+    def whole_band_err(self) -> float | None:
+        return self.field.whole_band_err
+
+    @property
     def on_sky(self) -> bool:
         return self.field.grid.on_sky
 

@@ -19,6 +19,7 @@ from ..cubes.noise_map import open_noise_map
 from ..cubes.observation import Observation, choose_beam, open_observation
 from ..cubes.restoring import restore_channels
 from ..cubes.smoothing import smooth_channels
+from ..cubes.whole_band import whole_band_error, with_spectral_index
 from ..polspectra import DETAILS
 from ..shared_bands import sample_of, share_bands
 from ..spectrum import Spectrum
@@ -36,6 +37,7 @@ Mapper = Callable[[Callable[[Group], list[Extracted]], Sequence[Group]], Iterabl
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ListSource(TableSource):
     listed: ListedSources
+    whole_band_err: float | None = None  # see `Setup`
 
 
 def _to_jansky(observation: Observation, stokes: str) -> np.ndarray:
@@ -85,6 +87,8 @@ def _as_batch(group: Group, found: list[Extracted]) -> Batch:
     """In the cubes' unit."""
     parts = [(one.polarisation.real, one.polarisation.imag, one.sigma, one.total, one.sigma_i) for one in found]
     values = np.array(parts, np.float32).transpose(1, 2, 0)
+    if group.observation.whole_band_hz is not None:  # all channels have the same noise, which their mean must keep
+        values[4] *= len(values[4]) ** 0.5
     return Batch(group.rows, *(values if "I" in group.observation.stacks else values[:3]))
 
 
@@ -124,6 +128,7 @@ def open_source_list(settings: Settings, scratch: Path, mapper: Mapper) -> ListS
         observation = smooth_channels(observation, settings, scratch)
     else:  # each channel is measured with its own beam
         observation = restore_channels(observation, settings, scratch, for_points=True)
+    observation = with_spectral_index(observation, settings, scratch)
     listed = open_listed(settings, observation, scratch)
     band, stated_noise = band_of(observation), _stated_noise(settings, whole, listed, scratch)
     x, y = listed.pixel[sample_of(np.flatnonzero(listed.wanted), band)].T
@@ -163,4 +168,5 @@ def open_source_list(settings: Settings, scratch: Path, mapper: Mapper) -> ListS
         )
     unit = "Jy" if observation.unit else ""
     position_deg = np.stack([listed.positions.ra.deg, listed.positions.dec.deg])
-    return ListSource(*share_bands(spectra, details), spectra, position_deg, details, unit, listed=listed)
+    error, bands = whole_band_error(observation, settings, band.reference_hz), share_bands(spectra, details)
+    return ListSource(*bands, spectra, position_deg, details, unit, listed=listed, whole_band_err=error)
