@@ -201,8 +201,8 @@ def test_stokes_i_may_be_one_image_of_the_whole_band(index):
     if index == -1.5:
         Path("list.csv").write_text("ra,dec\n90.4,-40")
         (row,) = Table.read(run(**keys, stokes_i_index=index, sources="list.csv")["files"]["spectra"])
-        assert row["unet_frac_pol"] == pytest.approx(0.25, abs=2.5 * row["unet_frac_pol_err"])
-        assert row["unet_frac_pol_err"] == pytest.approx(error, rel=0.4)
+        assert row["unet_frac_pol"] == pytest.approx(0.25, abs=2.5 * float(row["unet_frac_pol_err"]))
+        assert row["unet_frac_pol_err"] == pytest.approx(float(error), rel=0.4)
 
 
 def test_the_common_beam_of_similar_beams_is_no_circle():

@@ -118,11 +118,11 @@ def region_means(snr, has_rm, index=-0.7):
     values = (signal + sigma * noise(rng, 12, count)).astype(np.complex64)
     total = 4 * snr * (MGCLS.freq_hz[:, None] / MGCLS.reference_hz) ** index + sigma * rng.standard_normal(sigma.shape)
     spectra = Spectra.whiten(response, *(torch.tensor(part) for part in (values.real, values.imag, sigma)))
-    pooled = {"rm": RM, "rm_err": 1, "rm_noise": 1, "scale": 2, "pol_int": snr, "pol_int_err": 1}
+    pooled = {"rm": RM, "brightest_rm": RM, "rm_err": 1, "rm_noise": 1, "scale": 2, "pol_int": snr, "pol_int_err": 1}
     pooled = {name: np.full((SIDE, SIDE), value if has_rm else np.nan, np.float32) for name, value in pooled.items()}
     flux, pixels = RegionFlux(MGCLS, response, WHITE, RM), (np.arange(count), spectra, sigma, total.astype("f4"), sigma)
     flux.add(lambda _: [PixelSpectra(*pixels)], pooled | {"flags": 0 * EVERYWHERE}, EVERYWHERE, WHOLE)
-    return flux.means(0.0)
+    return flux.means(0.0, from_imager=False, may_be_uncleaned=False)
 
 
 def test_emission_under_the_threshold_is_found_by_its_power():

@@ -91,9 +91,10 @@ class Photometer:
         """The pool stage's maps, in which a pixel that stands alone has the moments of all its components."""
         names = ("rm", "rm_err", "rm_noise", "scale", "flags", *names)
         found = {name: self.maps.read(f"pool_{name}", *block) for name in names}
+        several = (found["scale"] == 1) & (self.maps.read("unet_n_components", *block) > 1)
         for name in found.keys() & _MOMENTS.keys():
             moment = self.maps.read(_MOMENTS[name], *block)
-            found[name] = np.where((found["scale"] == 1) & np.isfinite(moment), moment, found[name])
+            found[name] = np.where(several & np.isfinite(moment), moment, found[name])
         return found
 
     def _spectra(self, block: Block, wanted: np.ndarray) -> Iterator[PixelSpectra]:
