@@ -45,7 +45,11 @@ def _edge_preserving_mean(levels: np.ndarray) -> tuple[np.ndarray, float]:
         same = np.abs(other - median) < _SAME_SIDE_SIGMA * scatter
         total += np.where(same, np.exp(2 * other), 0)
         count += same
-    return 0.5 * np.log(total / count), scatter
+    found = 0.5 * np.log(total / count)
+    # The median cuts off the corners of a noisy tile. A value there is far nearer to that tile's level than to its own.
+    tile = ndimage.maximum_filter(found, _MEAN_SIDE)
+    corner = (levels - found > _SAME_SIDE_SIGMA * scatter) & (levels > tile - _SAME_SIDE_SIGMA * scatter)
+    return np.where(corner, tile, found), scatter
 
 
 def seam_correction(levels: np.ndarray, smooth: np.ndarray, step: int) -> CoarseGrid | None:
