@@ -4,7 +4,7 @@ A beam is an array of the major and minor FWHM and the position angle, in degree
 """
 
 import numpy as np
-from scipy import fft
+from scipy import fft, optimize
 
 from ..faraday.band import FWHM_PER_SIGMA
 
@@ -42,6 +42,30 @@ def holds(larger: np.ndarray, beam: np.ndarray) -> bool:
     return bool(np.linalg.eigvalsh(covariance_deg2(larger) - own)[0] >= -_SAME_BEAM * np.linalg.eigvalsh(own)[1])
 
 
+def common_beam(beams: np.ndarray) -> np.ndarray:
+    """The beam of least area to which all of these (beam, 3) can be smoothed."""
+    largest = beams[(beams[:, 0] * beams[:, 1]).argmax()]
+    if not differs(beams, largest).any():
+        return largest
+    # In these axes the largest beam is a circle. Any shape of unit determinant is then scaled until it holds them all.
+    root = np.linalg.cholesky(covariance_deg2(largest))
+    own = np.linalg.inv(root) @ covariance_deg2(beams) @ np.linalg.inv(root).T
+
+    def shape(stretch: np.ndarray) -> np.ndarray:
+        return np.sqrt(1 + stretch @ stretch) * np.eye(2) + [[stretch[0], stretch[1]], [stretch[1], -stretch[0]]]
+
+    def area(stretch: np.ndarray) -> float:
+        half_trace = (shape(-stretch) * own).sum((1, 2)) / 2
+        return float((half_trace + np.sqrt((half_trace**2 - np.linalg.det(own)).clip(0))).max())
+
+    search = {"initial_simplex": 0.1 * np.eye(3, 2, -1), "xatol": 1e-5, "fatol": 1e-6}
+    best = optimize.minimize(area, np.zeros(2), method="Nelder-Mead", options=search)
+    if area(np.zeros(2)) < 1 + 1e-6:
+        return largest
+    variances, axes = np.linalg.eigh(root @ (best.fun * shape(best.x)) @ root.T)
+    return np.array([*FWHM_PER_SIGMA * variances[::-1] ** 0.5, (np.degrees(np.arctan2(*axes[:, 1])) + 90) % 180 - 90])
+
+
 def area_ratio(larger: np.ndarray, beam: np.ndarray) -> float:
     return float(larger[0] * larger[1] / (beam[0] * beam[1]))
 
@@ -61,14 +85,19 @@ def convolve(plane: np.ndarray, kernel: np.ndarray) -> np.ndarray:
     return fft.irfft2(spectrum, size, overwrite_x=True)[: plane.shape[0], : plane.shape[1]]
 
 
+def smoothing_cover(valid: np.ndarray, kernel: np.ndarray) -> np.ndarray:
+    """(y, x): the share of a Gaussian of covariance `kernel` that lies on `valid` pixels; NaN at the others."""
+    return np.where(valid, convolve(valid.astype(np.float32), kernel), np.float32(np.nan))
+
+
 def smooth(plane: np.ndarray, beam: np.ndarray, common: np.ndarray, to_sky: np.ndarray, per_beam: bool) -> np.ndarray:
     """Smooths a (y, x) plane from `beam` to `common`. Values that are `per_beam` become per new beam.
 
     Blanks stay blank, and their neighbours are means over what is left.
     """
     kernel, valid = covariance_pixels2(common, to_sky) - covariance_pixels2(beam, to_sky), np.isfinite(plane)
-    cover = np.where(valid, convolve(valid.astype(np.float32), kernel), np.nan)
-    return (area_ratio(common, beam) if per_beam else 1.0) * convolve(np.where(valid, plane, 0), kernel) / cover
+    smoothed = convolve(np.where(valid, plane, 0), kernel) / smoothing_cover(valid, kernel)
+    return (area_ratio(common, beam) if per_beam else 1.0) * smoothed
 
 
 def edge_noise(valid: np.ndarray, kernel: np.ndarray) -> np.ndarray:

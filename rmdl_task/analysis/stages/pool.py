@@ -10,7 +10,7 @@ from ...imaging.pooling.cells import CellSums
 from ...imaging.pooling.lattice import Lattice
 from ...imaging.pooling.peaks import DEPTHS_AT_ONCE
 from ...imaging.pooling.pooler import CELL_VALUES, Pooler
-from ..corrections import in_rest_frame
+from ..corrections import for_whole_band, in_rest_frame
 from ..images import Images, ProductMaps, read_strips
 from ..setup import Setup
 from .stage import MapStage
@@ -66,7 +66,9 @@ class PoolStage(MapStage):
             parts = (batch.q, batch.u, sigma, batch.i, batch.sigma_i)
             q, u, sigma, *total = (part.reshape(-1, *faint[rows].shape) for part in parts if part is not None)
             sums.add(slice(rows.start // high, -(-rows.stop // high)), response, q, u, sigma, tuple(total))
-        return self.pooler.measure(sums, lattice.binned(snr > _WING_FACTOR * self.bright_snr) > 0, inner)
+        mean_i = np.nan_to_num(maps.read("stokes_i_mean", *pixels)) if "stokes_i_mean" in maps else np.zeros_like(snr)
+        bright = lattice.binned(snr > _WING_FACTOR * self.bright_snr) > 0
+        return self.pooler.measure(sums, bright, lattice.binned(mean_i) / lattice.cell_pixels, inner)
 
     def products(
         self, measured: Callable[[Block], np.ndarray], maps: ProductMaps
@@ -77,7 +79,10 @@ class PoolStage(MapStage):
             pooled = pixel_maps.pooled_pixels(self.pooler, measured(outer), pixels.within(outer.scaled(cell, shape)))
             own = {name: maps.read(f"unet_{name}", *pixels) for name in _FROM_UNET if f"unet_{name}" in maps}
             own |= {name: maps.read(name, *pixels) for name in ("snr", "flags")}
+            pooled |= for_whole_band(pooled, self.setup.whole_band_err)
             found = pixel_maps.with_bright_pixels(pooled, own, self.pooler.threshold, self.bright_snr)
+            if self.images.may_be_uncleaned:
+                found = pixel_maps.with_dirty_beam_errors(found)
             if "galactic_rm" in maps:
                 found["rm_residual"] = found["rm"] - maps.read("galactic_rm", *pixels)
                 found["rm_residual_err"] = np.hypot(found["rm_err"], maps.read("galactic_rm_err", *pixels))

@@ -1,6 +1,7 @@
 """Where the noise of the input images comes from: the user's files, or the sample pixels that are read here."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,10 +10,12 @@ import numpy as np
 from ...errors import InputError
 from ...faraday.band import Band
 from ...faraday.noise.covariance import INDEPENDENT, ChannelCovariance
+from ...imaging.coarse_grid import CoarseGrid
 from ...imaging.noise.field import artefact_samples, measure_noise, stated_noise, true_over_stated, with_artefact
 from ...imaging.noise.levels import UnmeasurableNoise
 from ...imaging.noise.model import NoiseModel
 from ...imaging.noise.samples import SampleGrid, Samples, blanks_allowed
+from ...imaging.noise.seams import MOST_CHANNELS, seam_correction, spectrum_levels
 from ...parset.options import Settings
 from ..text import read_list
 from .disk_array import Index
@@ -23,8 +26,9 @@ from .stack import ALL
 log = logging.getLogger(__name__)
 # A variance, a weight or another unit is further off than this; ways to measure an rms differ by far less.
 _MAX_NOISE_MISMATCH = 4.0
-# An image of the noise is judged only where it and the measured pattern both vary by more than the first factor.
+# A pattern that varies by less than the first factor is flat. Two ways to measure one differ by less than the second.
 _LEAST_RISE, _MAX_SHAPE_MISMATCH, _SHAPE_SAMPLES = 1.1, 1.5, 1000
+_STRIP_VOXELS = 2**18  # whose fit takes about 30 MB
 _REPORTED_MISMATCH = 0.15  # a noise_file that is 20% off is reported, whatever the scatter of the measurement
 
 
@@ -117,6 +121,24 @@ def _measured_noise(observation: Observation, samples: Samples, settings: Settin
         ) from None
 
 
+def _with_seams(observation: Observation, noise: NoiseModel, settings: Settings) -> NoiseModel:
+    """Reads one pixel a beam, in some of the channels, to follow the noise where it jumps."""
+    assert noise.shape is not None
+    good = np.flatnonzero(noise.channel > 0)
+    channels = good[np.unique(np.linspace(0, len(good) - 1, MOST_CHANNELS).round().astype(int))]
+    part, model, step = observation.select(channels), noise.select(channels), round(max(2, observation.beam_pixels))
+    ys, xs = (CoarseGrid.nodes(length, step).clip(0, length - 1) for length in observation.grid.shape)
+
+    def strips() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for rows in np.array_split(ys, min(len(ys), 1 + len(ys) * len(xs) * len(channels) // _STRIP_VOXELS)):
+            q, u = part.read(rows, xs)
+            edges = part.edge_noise.read(slice(1), rows, xs) if part.edge_noise else np.float32(1)
+            yield q + np.complex64(1j) * u, model.channel[:, None, None] * model.relative(rows, xs) * edges
+
+    levels = spectrum_levels(strips(), band_of(part), settings.phi_max or 0)
+    return replace(noise, seams=seam_correction(levels, noise.shape.at(ys, xs)[0], step))
+
+
 def _noise_from_cube(observation: Observation, noise_map: NoiseMap, samples: Samples, settings: Settings) -> NoiseModel:
     """The cube's own values, unless the noise can be measured and is far from them."""
     sigma = _as_read(observation, noise_map.median)
@@ -132,6 +154,12 @@ def _noise_from_cube(observation: Observation, noise_map: NoiseMap, samples: Sam
     return stated_noise(samples, band_of(observation), sigma)
 
 
+def _rises(found: np.ndarray, stated: np.ndarray, order: np.ndarray) -> tuple[float, float]:
+    """Of both (sample), from the quarter of the samples where `order` is lowest to that where it is highest."""
+    low, _, _, high = np.array_split(np.argsort(order), 4)
+    return np.median(found[high]) / np.median(found[low]), np.median(stated[high]) / np.median(stated[low])
+
+
 def _check_shape_of_map(observation: Observation, noise_map: NoiseMap, settings: Settings) -> None:
     """Refuses an image that varies otherwise than the noise does, as one of weights, variances or a primary beam."""
     try:
@@ -142,12 +170,14 @@ def _check_shape_of_map(observation: Observation, noise_map: NoiseMap, settings:
     with blanks_allowed():
         found = np.nanmedian(measured.sigma_at(y, x) / measured.channel[:, None], 0)
         stated = noise_map.relative_at(observation.number, y, x)[0]
-        quiet, _, _, noisy = np.array_split(np.argsort(found)[: np.isfinite(found).sum()], 4)
-        rise, stated_rise = (np.nanmedian(values[noisy]) / np.nanmedian(values[quiet]) for values in (found, stated))
-        both_vary = np.abs(np.log([rise, stated_rise])).min() > np.log(_LEAST_RISE)
-    if both_vary and abs(np.log(rise / stated_rise)) > np.log(_MAX_SHAPE_MISMATCH):
+        valid = np.isfinite(found + stated)
+        rises = [_rises(found[valid], stated[valid], order) for order in (found[valid], stated[valid])]
+    rise, stated_rise = max(rises, key=lambda pair: abs(np.log(pair[0] / pair[1])))
+    # With a noise_file the user overrules the data, unless those show another pattern of their own.
+    overruled = settings.noise_file and np.abs(np.log([rise, stated_rise])).min() < np.log(_LEAST_RISE)
+    if not overruled and abs(np.log(rise / stated_rise)) > np.log(_MAX_SHAPE_MISMATCH):
         raise InputError(
-            f"The noise of Q and U rises {rise:.3g} times from the quietest quarter of the field to the noisiest, but "
+            f"The noise of Q and U changes by a factor of {rise:.3g} from one quarter of the field to another, but "
             f"noise_map = {settings.noise_map} by {stated_rise:.3g}. It must hold the rms, not a weight, a variance "
             "or a primary beam. Leave it out to have the noise measured."
         )
@@ -165,5 +195,7 @@ def find_noise(
     if listed is not None:
         return _noise_from_file(observation, listed, samples, settings)
     noise = _measured_noise(observation, samples, settings)
+    if noise.has_jumps and not noise_map:
+        noise = _with_seams(observation, noise, settings)
     stokes_i = _read_stokes_i(observation, *samples.pixels(artefact_samples(samples)))
     return with_artefact(noise, samples, band_of(observation), stokes_i)

@@ -1,0 +1,92 @@
+"""Bringing what CLEAN left in the residual from the dirty beam to a Gaussian one.
+
+Faint polarised emission is under CLEAN's threshold in every channel. It is then seen through the PSF, while its flux is
+counted in Gaussian beams. With W the transform of the PSF and G that of the Gaussian, the residual is filtered by
+G W / (W^2 + e^2): G / W where there are data, and 0 where there are none.
+"""
+
+import numpy as np
+from scipy import fft
+
+# e is this share of the usual W. Spacings with less weight are given up, so the noise of none grows over five times.
+_LEAST_WEIGHT = 0.1
+# Of the filter, to either side. With WSClean's PSFs a relic 25 beams long needs the first for its flux to 1%.
+_REACH_BEAMS, _MOST_REACH_PIXELS = 40, 384  # the second keeps the least block within the least memory limit
+_GAUSSIAN_SIGMAS = 6  # beyond which a beam is under float32's precision
+
+
+def filter_reach(beam_pixels: float, shape: tuple[int, int]) -> int:
+    """The pixels to either side from which `residual_kernel` draws, for a beam of this FWHM in an image (y, x)."""
+    least = _GAUSSIAN_SIGMAS * beam_pixels
+    return int(max(least, min(_REACH_BEAMS * beam_pixels, _MOST_REACH_PIXELS, max(shape))))
+
+
+def gaussian_kernel(covariance_pixels2: np.ndarray) -> np.ndarray:
+    """(y, x): a beam with this covariance in (x, y) and a peak of 1, which turns Jy/pixel into Jy/beam."""
+    reach = int(_GAUSSIAN_SIGMAS * covariance_pixels2.diagonal().max() ** 0.5) + 1
+    lags = np.stack(np.meshgrid(*[np.arange(-reach, reach + 1)] * 2), -1)
+    return np.exp(-0.5 * ((lags @ np.linalg.inv(covariance_pixels2)) * lags).sum(-1)).astype(np.float32)
+
+
+def _transform(kernel: np.ndarray, peak: tuple[int, ...], size: int) -> np.ndarray:
+    """Of a symmetric kernel whose middle is the pixel `peak`, on a square grid of this side."""
+    padded = np.zeros((size, size), np.float32)
+    padded[np.ix_(*(np.arange(length) - at for length, at in zip(kernel.shape, peak, strict=True)))] = kernel
+    return fft.rfft2(padded).real
+
+
+def _filter(psf: np.ndarray, covariance_pixels2: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The filter, W and G, on half of the Fourier plane of a square grid."""
+    beam, peak = gaussian_kernel(covariance_pixels2), divmod(int(psf.argmax()), psf.shape[1])
+    weight, wanted = _transform(psf, peak, size), _transform(beam, (len(beam) // 2,) * 2, size)
+    core = wanted > wanted.max() / 2
+    # e falls as G does, so that a PSF that is the Gaussian itself changes nothing.
+    least = _LEAST_WEIGHT * np.percentile(weight[core] / wanted[core], 75) * wanted.clip(1e-6 * wanted.max())
+    return (1 + _LEAST_WEIGHT**2) * wanted * weight / (weight**2 + least**2), weight, wanted
+
+
+def _share_kept(response: np.ndarray, wanted: np.ndarray, source: np.ndarray) -> float:
+    """Of the peak of a source with this transform, seen with `response` and not with `wanted`."""
+    mirrored = np.where(np.arange(wanted.shape[1]) > 0, 2, 1) * source  # half of the plane stands for both
+    return float((mirrored * response).sum() / (mirrored * wanted).sum())
+
+
+def extended_share(psf: np.ndarray, covariance_pixels2: np.ndarray, source_beams: float) -> float:
+    """The share of its peak that a Gaussian source of this FWHM keeps. The rest is on spacings that were not observed.
+
+    The other arguments are as for `residual_kernel`.
+    """
+    size = fft.next_fast_len(2 * max(*psf.shape, len(gaussian_kernel(covariance_pixels2))), real=True)
+    response, weight, wanted = _filter(psf, covariance_pixels2, size)
+    return _share_kept(response * weight, wanted, (wanted / wanted.max()).clip(0) ** source_beams**2)
+
+
+def residual_kernel(psf: np.ndarray, covariance_pixels2: np.ndarray, reach: int, for_points: bool) -> np.ndarray:
+    """The (y, x) kernel that turns a residual in Jy per dirty beam into Jy per Gaussian beam.
+
+    Args:
+        psf: (y, x), with a peak of 1 and no blanks, reaching no further than `reach` from that peak.
+        covariance_pixels2: That of the Gaussian beam, in (x, y).
+        reach: The kernel's pixels to either side.
+        for_points: Makes the flux of a point source exact, as a fit of the Gaussian measures it, and not that of
+            extended emission. The two differ by the share of the beam's spacings that were not observed.
+    """
+    size, lags = fft.next_fast_len(3 * reach, real=True), np.arange(-reach, reach + 1)
+    response, weight, wanted = _filter(psf, covariance_pixels2, size)
+    if for_points:
+        response /= _share_kept(response * weight, wanted, wanted)
+    return fft.irfft2(response.astype(np.float32), (size, size))[np.ix_(lags, lags)]
+
+
+def convolved_part(values: np.ndarray, kernel: np.ndarray, inner: tuple[slice, slice]) -> np.ndarray:
+    """The `inner` part of (y, x) values convolved with a square kernel of odd side. Blanks count as 0."""
+    reach = len(kernel) // 2
+    # What wraps round may fall anywhere but on the inner part.
+    size = [
+        fft.next_fast_len(max(length - part.start, part.stop, reach + 1) + reach, real=True)
+        for length, part in zip(values.shape, inner, strict=True)
+    ]
+    spectrum = fft.rfft2(np.nan_to_num(values), size)
+    spectrum *= fft.rfft2(kernel, size)
+    found = fft.irfft2(spectrum, size, overwrite_x=True)
+    return found[reach:, reach:][inner].copy()
