@@ -6,10 +6,8 @@ import torch
 from matplotlib.figure import Figure
 
 from rmdl_task.faraday import telescopes
-from rmdl_task.faraday.fitting.instrument import Instrument
 from rmdl_task.faraday.simulate.population import random_instrument, simulate
 from rmdl_task.faraday.simulate.sources import Draw, Sources
-from rmdl_task.faraday.terms.leakage import LEAKAGE_LIMIT
 from rmdl_task.networks.cnn import fast
 from rmdl_task.networks.cnn.network import Inception
 from rmdl_task.networks.model_file import SHIPPED, load_model
@@ -80,7 +78,7 @@ def against_snr(network, seed):
     for name, make in rows.items():
         shares = []
         for case in map(make, SNRS):
-            instrument = Instrument(case.band, case.phi_max, cases.CPU, leakage_limit=LEAKAGE_LIMIT)
+            instrument = case.instrument()
             p_complex, snr = cases.p_complex(network, instrument, case.spectra())
             shares.append(100 * (p_complex[snr > case.band.false_alarm_snr(case.phi_max)] > 0.5).float().mean())
         print(f"| {name} | {' | '.join(f'{share:.1f}' for share in shares)} |")

@@ -6,11 +6,12 @@ import torch
 
 from rmdl_task.faraday.band import FWHM_PER_SIGMA, Band
 from rmdl_task.faraday.fitting.explainer import Explainer
+from rmdl_task.faraday.fitting.instrument import Instrument
 from rmdl_task.faraday.fitting.thin_fit import fit_thin
-from rmdl_task.faraday.response import Response
 from rmdl_task.faraday.simulate.sources import PROFILES, Draw, Sources, observe
 from rmdl_task.faraday.spectra import Spectra
 from rmdl_task.faraday.telescopes import MGCLS
+from rmdl_task.faraday.terms.leakage import LEAKAGE_LIMIT
 from rmdl_task.networks.cnn import fast
 
 CPU = torch.device("cpu")
@@ -38,10 +39,14 @@ class Case:
     def snr(self):
         return self.signal.abs().square().mean(0).sqrt()
 
+    def instrument(self, device=CPU):
+        """As in a run with the default settings."""
+        return Instrument(self.band, self.phi_max, device, leakage_limit=LEAKAGE_LIMIT)
+
     def spectra(self, device=CPU):
         data = self.data.to(device)
         return Spectra.whiten(
-            Response.of(self.band, device),
+            self.instrument(device).response,
             data.real,
             data.imag,
             torch.full((len(self.band), 1), len(self.band) ** 0.5, device=device),

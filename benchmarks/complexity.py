@@ -19,7 +19,6 @@ import torch
 from rmdl_task.faraday.fitting.instrument import Instrument
 from rmdl_task.faraday.fitting.least_squares import minimise
 from rmdl_task.faraday.fitting.thin_fit import fit_thin
-from rmdl_task.faraday.response import Response
 from rmdl_task.faraday.simulate.sources import Draw
 from rmdl_task.faraday.spectra import Spectra
 from rmdl_task.faraday.telescopes import POSSUM_EARLY
@@ -65,8 +64,12 @@ def likelihood_ratio(instrument, first):
     return first.fit.cost - torch.stack([minimise(model, first.spectra, start).cost for start in starts]).amin(0)
 
 
+def default_instrument(device):
+    return Instrument(POSSUM_EARLY, 100, device, leakage_limit=LEAKAGE_LIMIT)
+
+
 def make_method(name, device):
-    instrument = Instrument(POSSUM_EARLY, 100, device, leakage_limit=LEAKAGE_LIMIT)
+    instrument = default_instrument(device)
     if name == "rm_tools":
         return rm_tools_scores
     if name == "likelihood":
@@ -82,7 +85,7 @@ def table_one_chunks(count, seed):
 
 def apply(method, tables, device):
     """For each score that the method gives, its values beside the truth."""
-    response, parts = Response.of(POSSUM_EARLY, device), []
+    response, parts = default_instrument(device).response, []
     for table in tables:
         data = table.polarisation.to(device).T.contiguous()
         scores = method(Spectra.whiten(response, data.real, data.imag, table.channel_noise[None].to(device)), table)

@@ -23,10 +23,8 @@ from rmdl_task.faraday import telescopes
 from rmdl_task.faraday.band import FWHM_PER_SIGMA, depth_axis_radm2
 from rmdl_task.faraday.fitting.explainer import Explainer
 from rmdl_task.faraday.fitting.explanation import all_components
-from rmdl_task.faraday.fitting.instrument import Instrument
 from rmdl_task.faraday.fitting.thin_fit import fit_thin
 from rmdl_task.faraday.simulate.sources import Draw, Sources, observe
-from rmdl_task.faraday.terms.leakage import LEAKAGE_LIMIT
 from rmdl_task.networks.device import choose_device
 from rmdl_task.networks.model_file import SHIPPED, load_model
 from rmdl_task.networks.unet import proposals, training
@@ -71,7 +69,7 @@ def model_channels(found, band):
 
 def fitting_method(network_for, device):
     def method(case):
-        instrument = Instrument(case.band, case.phi_max, device, leakage_limit=LEAKAGE_LIMIT)
+        instrument = case.instrument(device)
         first = fit_thin(instrument, case.spectra(device))
         network = network_for(instrument, first)
         found = all_components(Explainer(instrument, network and proposer(network, instrument))(case.spectra(device)))

@@ -1,9 +1,12 @@
 """Writes a small measurement set of a known polarised sky. It needs python3-casacore, and so runs in Debian's Python.
 
-/usr/bin/python3 observe.py NAME.ms
+/usr/bin/python3 observe.py NAME.ms [rms of the antennas' gains] [Jy of a source outside the field]
 """
 
+import os
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -12,6 +15,7 @@ FREQ_HZ, WIDTH_HZ = 1e9 + 32e6 * np.arange(16), 1e6
 CENTRE_DEG, LATITUDE_DEG, ANTENNAS, HOURS = (150.0, -55.0), -30.0, 28, np.linspace(-4, 4, 24)
 # x and y in pixels from 0, the FWHM in pixels, Stokes I in Jy, and the RM in rad/m2.
 POINT, HALO = (30, 95, 0.0, 0.1, -60.0), (76, 52, 20.0, 0.02, 35.0)
+OUTSIDE = (-40, 150)
 VISIBILITY_RMS_JY = 0.012
 
 
@@ -28,26 +32,30 @@ def baselines(rng):
     return place, first, second, hour, np.stack([turned.imag, tilted.imag, tilted.real], 1)
 
 
-def correlations(uvw, rng):
-    """(row, channel, 4): XX, XY, YX and YY, with noise."""
+def correlations(uvw, outside_jy):
+    """(row, channel, 4): XX, XY, YX and YY."""
     u, v, w = uvw.T[..., None] * FREQ_HZ / 299792458
     cell, found = np.radians(CELL_ARCSEC / 3600), 0
-    for x, y, fwhm, flux, rm in (POINT, HALO):
+    for x, y, fwhm, flux, rm in (POINT, HALO, (*OUTSIDE, 0.0, outside_jy, 10.0)):
         east, north = (SIDE // 2 - x) * cell, (y - SIDE // 2) * cell
         fringe = np.exp(2j * np.pi * (u * east + v * north - w * (east**2 + north**2) / 2))
         resolved = np.exp(-((np.pi * fwhm * cell) ** 2) * (u**2 + v**2) / np.log(16))
         p = FRACTION * np.exp(2j * rm * (299792458 / FREQ_HZ) ** 2)
         feeds = np.stack([1 + p.real, p.imag, p.imag, 1 - p.real], 1)
         found = found + (flux * (FREQ_HZ / REFERENCE_HZ) ** INDEX * fringe * resolved)[..., None] * feeds
-    return found + VISIBILITY_RMS_JY * (rng.normal(size=found.shape) + 1j * rng.normal(size=found.shape))
+    return found
 
 
-def write(name):
+def write(name, gain_rms=0.0, outside_jy=0.0):
     from casacore import tables
 
     rng = np.random.default_rng(11)
     place, first, second, hour, uvw = baselines(rng)
-    data, seconds = correlations(uvw, rng).astype("c8"), 5.2e9 + 3600 * hour
+    sky, scan = correlations(uvw, outside_jy), np.searchsorted(HOURS, hour)
+    noise = VISIBILITY_RMS_JY * (rng.normal(size=sky.shape) + 1j * rng.normal(size=sky.shape))
+    gain = 1 + gain_rms * rng.normal(size=(len(HOURS), ANTENNAS, 2, 2)) @ [1, 1j]  # the last axis is the feed
+    gains = (gain[scan, first, :, None] * gain[scan, second, None].conj()).reshape(-1, 1, 4)
+    data, seconds = (gains * sky + noise).astype("c8"), 5.2e9 + 3600 * hour
     column = tables.makearrcoldesc("DATA", 0j, shape=data.shape[1:], valuetype="complex")
     tables.default_ms(name, tables.maketabdesc(column)).close()
     direction, width = np.radians([[CENTRE_DEG]]), np.full((1, len(FREQ_HZ)), WIDTH_HZ)
@@ -70,5 +78,25 @@ def write(name):
                 table.putcol(title, values)
 
 
+def image(options="", gain_rms=0.0, outside_jy=0.0):
+    """Observes and runs WSClean, in the current folder. Returns the keys of a run, with an aperture on each source."""
+    environment = {"PATH": os.environ["PATH"], "HOME": str(Path.cwd()), "OPENBLAS_NUM_THREADS": "1"}
+    observing = ["/usr/bin/python3", __file__, "sky.ms", str(gain_rms), str(outside_jy)]
+    subprocess.run(observing, check=True, env=environment, timeout=60)
+    grid = f"-size {SIDE} {SIDE} -scale {CELL_ARCSEC}asec -weight briggs 0 -no-mf-weighting -use-wgridder"
+    clean = "-niter 2000 -mgain 0.8 -auto-threshold 8 -beam-size 20 -no-update-model-required"
+    command = f"wsclean -j 1 -abs-mem 1 -name img -pol IQU -channels-out 16 {grid} {clean} {options} sky.ms"
+    subprocess.run(command.split(), check=True, env=environment, stdout=subprocess.DEVNULL, timeout=200)
+    circles = (f"circle({x + 1},{y + 1},{10 + fwhm})" for x, y, fwhm, *_ in (POINT, HALO))
+    Path("both.reg").write_text(";".join(["image", *circles]))
+    return {"apertures": "both.reg"} | {f"stokes_{stokes.lower()}": f"img-*-{stokes}-image.fits" for stokes in "IQU"}
+
+
+def empty_sky():
+    """(y, x): the pixels that are far from both sources."""
+    y, x = np.indices((SIDE, SIDE))
+    return np.all([np.hypot(x - at_x, y - at_y) > 15 + fwhm for at_x, at_y, fwhm, *_ in (POINT, HALO)], 0)
+
+
 if __name__ == "__main__":
-    write(sys.argv[1])
+    write(sys.argv[1], *map(float, sys.argv[2:]))
