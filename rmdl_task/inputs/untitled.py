@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ..faraday.noise.median import median_variance
 from .quick_median import quick_median
 
 # RM-Tools' two; the same with channel widths, as its rmtools_bwdepol takes them; and with Stokes V.
@@ -23,8 +24,8 @@ def _mismatch(first: np.ndarray, second: np.ndarray) -> float:
 
 
 def _scatter(*columns: np.ndarray) -> float:
-    """The rms from one row to the next. The median second difference of unit noise is 0.6745 sqrt(6)."""
-    return quick_median(np.abs(np.diff(columns, 2)).ravel()) / (0.6745 * 6**0.5)
+    """The rms from one row to the next. A second difference has 6 times the variance of the noise."""
+    return float(median_variance(np.diff(columns, 2).ravel() ** 2, dof=1) / 6) ** 0.5
 
 
 def _doubt_on_widths(column: dict[str, np.ndarray]) -> str | None:

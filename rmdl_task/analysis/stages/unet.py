@@ -25,7 +25,10 @@ from ..results import COMPONENT_DTYPE, COMPONENT_VALUES, Results, all_on_host, c
 from ..setup import Setup
 from .stage import Stage, on_each
 
-_OF_ALL_COMPONENTS = ("rm_mean", "rm_mean_err", "rm_dispersion", "rm_dispersion_err", "chi2")
+_OF_ALL_COMPONENTS = (
+    *(f"{name}{end}" for name in ("pol_int_total", "rm_mean", "rm_dispersion") for end in ("", "_err")),
+    "chi2",
+)
 # Self-absorption rises with an index of 2.5 at most, and the steepest pulsars and relics fall with about -4.5.
 _POSSIBLE_INDICES, _IMPOSSIBLE_SIGMA = (-5.0, 3.0), 3.0
 
@@ -125,10 +128,6 @@ class UNetStage(Stage):
         maps = {f"unet_{name}": getattr(found, name)[0].where(~leakage[0], torch.nan) for name in COMPONENT_VALUES}
         maps |= {f"unet_{name}": getattr(found, name) for name in _OF_ALL_COMPONENTS}
         maps |= {"unet_n_components": found.count, "unet_b_angle": (maps["unet_pol_angle"] + 90) % 180}
-        counted = found.pol_int.isfinite() & ~leakage
-        summed, variance = (part.where(counted, 0).sum(0) for part in (found.pol_int, found.pol_int_err.square()))
-        maps["unet_pol_int_total"] = summed + 0 * found.rm_mean
-        maps["unet_pol_int_total_err"] = variance.sqrt() + 0 * found.rm_mean
         flags = {
             Flag.POOR_FIT: found.misfit > POOR_FIT_SIGMA,
             Flag.LEAKAGE: leakage.any(0),

@@ -43,6 +43,8 @@ class Components(PerPixel):
     leakage: Tensor  # 1 for those in `leakage_window`, which rank last and weigh nothing in the moments; else 0
     # The rest are (pixel).
     count: Tensor
+    pol_int_total: Tensor
+    pol_int_total_err: Tensor
     rm_mean: Tensor
     rm_mean_err: Tensor
     rm_dispersion: Tensor
@@ -125,6 +127,8 @@ def measure(model: SourceModel, spectra: Spectra, fit: Fit, leakage_radm2: float
     by_moment[:, 2 * count : 3 * count] += torch.stack([share, 2 * share * (depth - mean)])
     by_moment[1] += (derived.gradient[2] * share[:, None]).sum(0)
     mean_err, total_variance_err = _propagated(by_moment, covariances)
+    (total_err,) = _propagated((derived.gradient[:1] * ~leakage[:, None]).sum(1), covariances)
+    to_flux = spectra.noise + 0 * mean  # NaN where all is leakage, as the moments are
 
     curvature = torch.zeros_like(mean) if spectra.curvature is None else spectra.curvature
     widths = [run.term.widths(own) for run, own in model.each_run(fit.parameters)]
@@ -152,6 +156,8 @@ def measure(model: SourceModel, spectra: Spectra, fit: Fit, leakage_radm2: float
     return Components(
         *functional.pad(each, (0, 0, 0, MAX_COMPONENTS - count), value=torch.nan),
         count=torch.full_like(mean, count),  # type: ignore[misc]
+        pol_int_total=(pol_int * ~leakage).sum(0) * to_flux,
+        pol_int_total_err=total_err * to_flux,
         rm_mean=mean * radm2,
         rm_mean_err=mean_err * radm2,
         rm_dispersion=variance.sqrt() * radm2,
