@@ -114,7 +114,7 @@ def make_plan(settings: Settings, source: Source, scratch: Path, extras: tuple[s
 
     `scratch` is a folder that lasts as long as the plan, and `extras` are the sink's. Raises `InputError`.
     """
-    if foreground := open_foreground(settings, source.on_sky):
+    if foreground := open_foreground(settings, source.on_sky, scratch):
         source = source.with_foreground(foreground, scratch)
     elif settings.redshift is not None:
         log.warning(

@@ -1,8 +1,11 @@
 """A smooth map, held on a coarse grid and interpolated to any pixels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+
+_NODES_AT_ONCE = 2**18
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,6 +19,16 @@ class CoarseGrid:
     def nodes(pixels: int, step: int) -> np.ndarray:
         """Enough nodes along one axis for the last pixel to lie on or before one."""
         return step * np.arange(-(-(pixels - 1) // step) + 1)
+
+    @classmethod
+    def of(
+        cls, function: Callable[[np.ndarray, np.ndarray], np.ndarray], shape: tuple[int, int], step: int
+    ) -> "CoarseGrid":
+        """Samples a `function` from the pixels x and y (node) to values (map, node), over an image of this shape."""
+        ys, xs = (cls.nodes(length, step) for length in shape)
+        strips = np.array_split(ys, min(len(ys), 1 + len(ys) * len(xs) // _NODES_AT_ONCE))
+        parts = [function(np.tile(xs, len(rows)), rows.repeat(len(xs))).astype(np.float32) for rows in strips]
+        return cls(np.concatenate(parts, 1).reshape(-1, len(ys), len(xs)), step)
 
     def at(self, ys: np.ndarray, xs: np.ndarray) -> np.ndarray:
         """Bilinear values at all crossings of these rows and columns."""

@@ -4,7 +4,8 @@ import hashlib
 import logging
 import os
 import re
-import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from http.client import HTTPException
 from pathlib import Path
@@ -43,43 +44,46 @@ class FaradaySky:
         from astropy_healpix import HEALPix
 
         sphere = HEALPix(self.nside, "nested" if self.nested else "ring", Galactic())
-        return np.stack([sphere.interpolate_bilinear_skycoord(positions, values) for values in self.values])
+        galactic, found = positions.galactic, np.full((2, len(positions)), np.nan)
+        valid = np.isfinite(galactic.b.deg)  # the corners of a whole-sky image are not
+        pixels, weights = sphere.bilinear_interpolation_weights(galactic.l[valid], galactic.b[valid])
+        found[:, valid] = (self.values[:, pixels] * weights).sum(1)
+        return found
 
     def on_grid(self, grid: SkyGrid) -> CoarseGrid:
         """Its pixels are far larger than an image's, so it is interpolated at a few of those only."""
-        from reproject import reproject_from_healpix
-
         map_pixel_deg = (4 * 180**2 / np.pi / self.values.shape[1]) ** 0.5
         step = int(np.clip(map_pixel_deg / _NODES_PER_MAP_PIXEL / grid.pixel_deg, 1, 64))
-        rows, columns = (len(CoarseGrid.nodes(length, step)) for length in grid.shape)
-        nodes, chunk = SkyGrid(grid.thinned(step), (rows, columns)), max(1, 2**19 // columns)
-        found = np.empty((2, rows, columns), np.float32)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            for start in range(0, rows, chunk):
-                ys = slice(start, min(start + chunk, rows))
-                strip = nodes.cut(ys, slice(0, columns))
-                for part, values in zip(found, self.values, strict=True):
-                    part[ys] = reproject_from_healpix(
-                        (values, "galactic"), strip.wcs, shape_out=strip.shape, nested=self.nested
-                    )[0]
-        return CoarseGrid(found, step)
+        return CoarseGrid.of(lambda x, y: self.at(grid.wcs.pixel_to_world(x, y)), grid.shape, step)
+
+
+def origin_of(paths: list[Path], source: str) -> str:
+    """What the products say of files that came from `source`. Only the published map is credited to its authors."""
+    digests = []
+    for path in filter(Path.is_file, paths):
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    credit = "Hutschenreuter et al. 2022, " if digests == [PUBLISHED_SHA256] else ""
+    return ", SHA-256 ".join([f"{credit}{source}", *digests])
+
+
+@contextmanager
+def refusing(source: str) -> Iterator[None]:
+    """Turns what goes wrong in reading a foreground into an `InputError`."""
+    try:
+        yield
+    except (OSError, KeyError, IndexError, ValueError, TypeError) as error:
+        raise InputError(
+            f"galactic_rm = {source} cannot be used: {str(error).rstrip('.')}. Give hutschenreuter, none, a number in "
+            "rad/m2 such as 12.5 +- 3, an image of RMs, a catalogue with ra, dec, rm and rm_err, "
+            f"or a FITS or HDF5 HEALPix map in Galactic coordinates with {NAMES[0]} and {NAMES[1]}."
+        ) from error
 
 
 def read_map(path: Path, source: str) -> FaradaySky:
-    """The map in a file that came from `source`. It is credited to its authors only if it is the published file."""
-    try:
-        values, nested = read_healpix(path)
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-    except (OSError, KeyError, IndexError, ValueError, TypeError) as error:
-        raise InputError(
-            f"galactic_rm = {source} cannot be used: {str(error).rstrip('.')}. "
-            "Give hutschenreuter, none, a number in rad/m2 such as 12.5 +- 3, "
-            f"or a FITS or HDF5 HEALPix map in Galactic coordinates with {NAMES[0]} and {NAMES[1]}."
-        ) from error
-    credit = "Hutschenreuter et al. 2022, " if digest == PUBLISHED_SHA256 else ""
-    return FaradaySky(values, nested, f"{credit}{source}, SHA-256 {digest}")
+    """The map in a file that came from `source`. Raises `InputError`."""
+    with refusing(source):
+        return FaradaySky(*read_healpix(path), origin_of([path], source))
 
 
 def _source() -> tuple[str, str]:

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 from astropy.io import fits
 
-from .units import convert_unit
+from .units import FLUX_UNITS, convert_unit
 
 log = logging.getLogger(__name__)
-_ERROR = re.compile(r"err|std|sig|unc|rms|(?<![a-z])(e_|[de](rm|phi))")
+ERROR_NAME = re.compile(r"err|std|sig|unc|rms|(?<![a-z])(e_|[de](rm|phi))")
 _DEPTH = re.compile(r"(?<![a-z])([deg]?rm|phi)|faraday|depth|rotation")
 _MEAN = re.compile(r"mean|median")
 _NEITHER = re.compile(r"(?<![a-z])var|weight|mask|hits|count")
@@ -73,8 +73,8 @@ def _only_one(maps: list[HealpixMap], purpose: str) -> HealpixMap:
 
 def _mean_and_error(maps: list[HealpixMap]) -> list[HealpixMap]:
     """By their names; or, of two whose names say nothing, the first and the second."""
-    errors = [each for each in maps if _ERROR.search(each.name)]
-    means = [each for each in maps if not (_ERROR.search(each.name) or _NEITHER.search(each.name))]
+    errors = [each for each in maps if ERROR_NAME.search(each.name)]
+    means = [each for each in maps if not (ERROR_NAME.search(each.name) or _NEITHER.search(each.name))]
     if not errors and len(maps) == len(means) == 2 and not _DEPTH.search(maps[1].name.split()[-1]):
         means, errors = means[:1], means[1:]
     if not means:
@@ -84,17 +84,24 @@ def _mean_and_error(maps: list[HealpixMap]) -> list[HealpixMap]:
     return [_only_one(means, "RM"), *([_only_one(errors, "error")] if errors else [])]
 
 
+def to_radm2(unit: str, name: str) -> float:
+    """The factor from this unit, or 1 if it is not understood. Raises `ValueError` if it is not that of an RM."""
+    others = (*FLUX_UNITS, "pc/cm3")
+    converted = convert_unit(unit.lower().replace("rad/m/m", "rad/m2"), ("rad/m2", *others))
+    if (converted and converted[0] != "rad/m2") or re.match(r"[mu]?K", unit):
+        raise ValueError(f"{name} is in {unit}")
+    return converted[1] if converted else 1.0
+
+
 def _in_radm2(found: HealpixMap) -> np.ndarray:
-    converted = convert_unit(found.unit.lower().replace("rad/m/m", "rad/m2"), ("rad/m2", "K", "Jy", "MJy/sr", "pc/cm3"))
-    if (converted and converted[0] != "rad/m2") or re.match(r"[mu]?K", found.unit):
-        raise ValueError(f"{found.name} is in {found.unit}")
+    factor = to_radm2(found.unit, found.name)
     if not str(found.cards.get("COORDSYS", "G")).upper().startswith("G"):
         raise ValueError("it is not in Galactic coordinates")
     if str(found.cards.get("INDXSCHM", "")).upper() == "EXPLICIT":
         raise ValueError("it lists its pixels by number, where the whole sky is needed in order")
     values = np.ravel(found.values).astype(float)
     # Beyond 1e29 is HEALPix's mark for a blank.
-    return np.where(np.abs(values) > 1e29, np.nan, values) * (converted[1] if converted else 1)
+    return np.where(np.abs(values) > 1e29, np.nan, values) * factor
 
 
 def read_healpix(path: Path) -> tuple[np.ndarray, bool]:

@@ -8,6 +8,7 @@ import numpy as np
 from astropy.coordinates import SkyCoord
 
 from ..errors import InputError
+from ..imaging.interpolation import bracket, corners, mean_of_valid
 from ..parset.values import MAX_LEAKAGE
 from .cubes.image import Image
 from .cubes.observation import Observation
@@ -30,21 +31,6 @@ class UniformLeakage:
         return np.full((1, len(places[0] if isinstance(places, tuple) else places)), self.share, np.float32)
 
 
-def _bracket(position: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """The two samples (2, ...) around each position on an axis, and their weights in a linear interpolation."""
-    position = position.clip(0, length - 1)
-    low = position.astype(int)
-    rest = (position - low).astype(np.float32)
-    return np.stack([low, np.minimum(low + 1, length - 1)]), np.stack([1 - rest, rest])
-
-
-def _mean_of_valid(values: np.ndarray, weights: np.ndarray, axis: int) -> np.ndarray:
-    """NaN where under half of the weight is on valid values."""
-    valid = np.isfinite(values)
-    total = (weights * valid).sum(axis)
-    return (weights * np.where(valid, values, 0)).sum(axis) / np.where(total >= 0.5, total, np.float32(np.nan))
-
-
 @dataclass(frozen=True, eq=False)
 class LeakageMap:
     """It is interpolated linearly, on the sky and in frequency, and read only where it is needed."""
@@ -64,7 +50,7 @@ class LeakageMap:
     def _planes(self, freq_hz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         own_hz = self.stack.freq_hz
         if len(own_hz) == 1:
-            return _bracket(np.zeros(1), 1)
+            return bracket(np.zeros(1), 1)
         # Each end plane reaches half a step beyond its centre, and a little more for rounding.
         low, high = own_hz[0] - 0.55 * (own_hz[1] - own_hz[0]), own_hz[-1] + 0.55 * (own_hz[-1] - own_hz[-2])
         if freq_hz.min() < low or freq_hz.max() > high:
@@ -72,24 +58,19 @@ class LeakageMap:
                 f"{self.label} has planes from {own_hz[0] / 1e6:.7g} to {own_hz[-1] / 1e6:.7g} MHz, but the channels "
                 f"run from {freq_hz.min() / 1e6:.7g} to {freq_hz.max() / 1e6:.7g} MHz. Give a cube that covers them."
             )
-        return _bracket(np.interp(freq_hz, own_hz, np.arange(len(own_hz))), len(own_hz))
+        return bracket(np.interp(freq_hz, own_hz, np.arange(len(own_hz))), len(own_hz))
 
     def at(self, freq_hz: np.ndarray, places: Places) -> np.ndarray:
         """(channel, place), or (1, place) for an image. NaN where the map is blank or does not reach."""
         x, y = self._pixels(places)
         inside = self.grid.holds(x, y)
-        (xs, x_weights), (ys, y_weights) = (
-            _bracket(np.where(inside, pixel, 0), length)
-            for pixel, length in zip((x, y), self.grid.shape[::-1], strict=True)
-        )
-        weights = (y_weights[:, None] * x_weights).reshape(4, -1) * inside
-        corners = np.flatnonzero(weights.any(1) | (np.arange(4) == 0))  # only the first, on the map's own pixels
+        rows, columns, weights = corners(np.where(inside, x, 0), np.where(inside, y, 0), self.grid.shape)
         planes, plane_weights = self._planes(freq_hz)
         needed, which = np.unique(planes, return_inverse=True)
-        values = self.stack.select(needed).read_points(ys[corners // 2], xs[corners % 2])
+        values = self.stack.select(needed).read_points(rows, columns)
         values[np.abs(values) >= 1] = np.nan  # as at the nulls of a measured beam
-        values = _mean_of_valid(values, weights[corners], 1)
-        return _mean_of_valid(values[which.reshape(planes.shape)], plane_weights[..., None], 0)
+        values = mean_of_valid(values, weights * inside, 1)
+        return mean_of_valid(values[which.reshape(planes.shape)], plane_weights[..., None], 0)
 
 
 Leakage = UniformLeakage | LeakageMap

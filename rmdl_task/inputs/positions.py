@@ -207,3 +207,8 @@ def pixel_of(position: str, grid: SkyGrid) -> tuple[int, int]:
             f"The position {position!r} is refused: {error}. Give a pixel, 120 45, or an ICRS position, 90.43d -39.99d."
         ) from error
     return x, y
+
+
+def is_position_title(title: str) -> bool:
+    """Whether a column with this title may hold a longitude or a latitude."""
+    return _kind_of(title) in ("longitude", "latitude")

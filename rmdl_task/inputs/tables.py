@@ -21,7 +21,7 @@ from .angles import sky_position
 from .calibration import Calibration, Losses, open_calibration
 from .cubes.sky import SkyGrid
 from .files import find_files
-from .foreground import Foreground
+from .foreground import Foreground, check_cover
 from .ionosphere import names_a_method
 from .polspectra import DETAILS, Part, read_polspectra
 from .positions import distinct_names, is_pixel, pixel_of, read_positions
@@ -86,6 +86,7 @@ class TableSource:
     def with_foreground(self, foreground: Foreground, scratch: Path) -> Self:
         parts = (slice(start, start + _POSITIONS_AT_ONCE) for start in range(0, self.count, _POSITIONS_AT_ONCE))
         values = np.concatenate([foreground.at(self.sky(rows)).astype(np.float32) for rows in parts], 1)
+        check_cover(values)
         return replace(self, batches=[replace(batch, foreground=values[:, batch.row]) for batch in self.batches])
 
     def tiles(self, size: TileSize) -> list[StoredTile]:

@@ -207,7 +207,7 @@ class Settings:
         "hutschenreuter",
         "text",
         values.galactic_rm,
-        "The foreground: hutschenreuter, the path of a HEALPix map, a number such as 12.5 or 12.5 +- 3, or none",
+        "The foreground: hutschenreuter, a HEALPix map, an image, an RM catalogue, a number as in 12.5 +- 3, or none",
         unit="rad/m2",
     )
     redshift: float | None = _search(

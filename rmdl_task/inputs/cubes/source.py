@@ -9,7 +9,7 @@ import numpy as np
 from ...analysis.batch import Batch
 from ...faraday.band import Band
 from ...imaging.coarse_grid import CoarseGrid
-from ..foreground import Foreground
+from ..foreground import Foreground, check_cover
 from ..source import KnownLeakage, TileSize
 from .field import Field
 from .image import scratch_file
@@ -79,6 +79,7 @@ class CubeSource:
 
     def with_foreground(self, foreground: Foreground, scratch: Path) -> Self:
         coarse, path = foreground.on_grid(self.field.grid), scratch_file(scratch)
+        check_cover(coarse.values)
         with path.open("wb") as file:
             np.save(file, coarse.values)
         return replace(self, foreground=(path, coarse.step))

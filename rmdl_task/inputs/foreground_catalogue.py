@@ -1,0 +1,78 @@
+"""A catalogue of RMs as the Galactic foreground."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from astropy.coordinates import SkyCoord
+
+from ..errors import InputError
+from ..imaging.coarse_grid import CoarseGrid
+from ..imaging.kriging import MIN_SOURCES, SAME_SOURCE_RAD, KrigedSky, unit_vectors
+from .angles import cell_text
+from .cubes.sky import SkyGrid
+from .positions import is_position_title, read_positions
+from .table_file import read_table
+from .text_table import Rows
+from .titles import plain
+
+log = logging.getLogger(__name__)
+_RM_TITLES, _ERROR_TITLES = ("rm",), ("rmerr", "rmerror", "erm", "drm", "errrm", "sigmarm")
+_ROWS_AT_ONCE = 50_000
+_MOST_NODES_A_SIDE = 256  # of an image, at which the foreground is computed
+
+
+@dataclass(frozen=True)
+class CatalogueForeground:
+    sky: KrigedSky
+    origin: str
+
+    def at(self, positions: SkyCoord, left_out_rad: float = SAME_SOURCE_RAD) -> np.ndarray:
+        return self.sky.at(unit_vectors(positions.icrs.ra.deg, positions.icrs.dec.deg), left_out_rad)
+
+    def on_grid(self, grid: SkyGrid) -> CoarseGrid:
+        pixel_rad = np.radians(grid.pixel_deg)
+        step = max(1, int(SAME_SOURCE_RAD / 2 / pixel_rad), max(grid.shape) // _MOST_NODES_A_SIDE)
+        # A source must be left out of all four nodes around it.
+        left_out_rad = max(SAME_SOURCE_RAD, 1.5 * step * pixel_rad)
+        return CoarseGrid.of(lambda x, y: self.at(grid.position(x, y), left_out_rad), grid.shape, step)
+
+
+def _kind_of(title: str) -> str:
+    return "rm" if plain(title) in _RM_TITLES + _ERROR_TITLES else "position" * is_position_title(title)
+
+
+def _rms(rows: Rows) -> np.ndarray:
+    """(2, row): the RM and its error. The RM is NaN for rows that say nothing of the whole path through the Galaxy."""
+    columns = {plain(title): at for at, title in enumerate(rows.titles)}
+    places = [
+        next((columns[title] for title in titles if title in columns), -1) for titles in (_RM_TITLES, _ERROR_TITLES)
+    ]
+    if -1 in places:
+        raise InputError(f"galactic_rm = {rows.path} has {rows.listing()}, but a catalogue needs rm and rm_err.")
+    found = np.stack([rows.numbers(at) for at in places])
+    for title, words in (("type", ("pulsar",)), ("onlyleakage", ("true", "1"))):
+        if title in columns:
+            found[0, [cell_text(cell).lower() in words for cell in rows.columns[columns[title]]]] = np.nan
+    return found
+
+
+def read_catalogues(paths: list[Path], origin: str) -> CatalogueForeground:
+    """The foreground that the RMs in these tables show. Raises `InputError`."""
+    parts = [rows for path in paths for rows in map(_rms, read_table(path, _kind_of, _ROWS_AT_ONCE))]
+    rm, error = np.concatenate(parts, 1)
+    positions = [read_positions(str(path), "galactic_rm")[1] for path in paths]
+    vectors = np.concatenate([unit_vectors(where.ra.deg, where.dec.deg) for where in positions])
+    if (used := np.isfinite(rm) & (error >= 0) & np.isfinite(error)).sum() < MIN_SOURCES:
+        raise InputError(
+            f"galactic_rm = {paths[0]} has {used.sum()} RMs with errors, and at least {MIN_SOURCES} are needed. "
+            "Give a larger catalogue, or a number."
+        )
+    sky = KrigedSky.fit(vectors[used], rm[used], error[used])
+    log.info(
+        "The Galactic RM is interpolated between %d RMs. They scatter about it by %.2g rad/m2 beyond their errors.",
+        used.sum(),
+        sky.extragalactic_radm2,
+    )
+    return CatalogueForeground(sky, origin)
