@@ -21,7 +21,7 @@ from .text_table import as_floats
 
 _REQUIRED = {"freq": "freq", "q": "stokesq", "u": "stokesu", "dq": "stokesq_error", "du": "stokesu_error"}
 _OPTIONAL = {"i": "stokesi", "di": "stokesi_error", "width": "channel_width", "quality": "quality"}
-# What a row may say of how it was made, each with its blank and its unit. The last five are beyond the standard.
+# What a row may say of how it was made, each with its blank and its unit. Those from beamdist on are beyond the standard.
 DETAILS: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(("beam_maj", "beam_min", "beam_pa", "aperture"), (np.nan, "deg")),
     **dict.fromkeys(("flux_type", "ionosphere", "telescope"), (b"Unknown", "")),
@@ -32,7 +32,8 @@ DETAILS: dict[str, tuple[Any, str]] = {
     "beamdist": (np.nan, "deg"),
     "leakage_removed": (np.nan, ""),
     "ionosphere_rm": (np.nan, "rad/m2"),  # the mean of what was removed
-    "confusion": (np.nan, ""),
+    **dict.fromkeys(("confusion", "area_ratio"), (np.nan, "")),
+    **dict.fromkeys(("neighbours", "unlisted_neighbours"), (0, "")),
     "extraction_flags": (0, ""),
 }
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
@@ -19,7 +19,7 @@ from .angles import cell_text, degrees, sky_position
 from .cubes.sky import SkyGrid
 from .table_file import read_table
 from .text_table import Rows
-from .titles import plain, split_unit
+from .titles import plain, shape_column, split_unit
 
 _FRAME = "(j?2000|icrs)?"
 # Pairs of `plain` titles, with their rank and frame. Only a whole pair counts, and the lowest rank that a table has.
@@ -56,7 +56,7 @@ def _kind_of(title: str) -> str:
         for kind, pattern in zip(("longitude", "latitude"), patterns, strict=True):
             if re.fullmatch(pattern, plain(title)):
                 return kind
-    return "name" if (plain(title),) in _IDENTIFIERS else ""
+    return "name" if (plain(title),) in _IDENTIFIERS else shape_column(title)[0]
 
 
 def _best_pairs(rows: Rows, grid: SkyGrid | None) -> list[Pair]:
@@ -140,13 +140,18 @@ def _identifiers(rows: Rows) -> list[np.ndarray]:
 
 
 def read_positions(
-    file: str, key: str = "positions", grid: SkyGrid | None = None, columns: Sequence[str] | None = None
+    file: str,
+    key: str = "positions",
+    grid: SkyGrid | None = None,
+    columns: Sequence[str] | None = None,
+    each_part: Callable[[Rows, str], None] = lambda rows, frame: None,
 ) -> tuple[list[str], SkyCoord]:
     """The name and the ICRS position of each row of a table, or each region of a region file, in its order.
 
     Names come from a column called name, or else from the first identifier that tells all rows apart, or else count
     from 1. They may be blank or repeat: see `distinct_names`. `key` names the file in messages, `grid` is that of
-    regions in pixels, and `columns` is that key.
+    regions in pixels, and `columns` is that key. `each_part` is given each part of a table and the frame of its
+    positions, to read other columns.
     """
     path, found, identifiers = Path(file), [], []
     try:
@@ -154,7 +159,9 @@ def read_positions(
             return region_points.read_region_points(path, grid)
         stated = "longitude" in {_kind_of(entry.partition("=")[0]) for entry in columns or ()}
         for rows in read_table(path, _kind_of, _ROWS_AT_ONCE, columns or ()):
-            found.append(_positions_deg(rows, _best_pairs(replace(rows, notes=[]) if stated else rows, grid)))
+            pairs = _best_pairs(replace(rows, notes=[]) if stated else rows, grid)
+            found.append(_positions_deg(rows, pairs))
+            each_part(rows, pairs[0][2])
             identifiers.append(_identifiers(rows))
         if not (count := (position_deg := np.concatenate(found, 1)).shape[1]):
             raise ValueError("it has no rows")

@@ -22,6 +22,9 @@ _QUANTITIES = {
     "imaginary": r"(theta)?im(ag(inary)?)?|im(ag(inary)?)?theta",
     "polar": r"(theta)?(amp(l(itude)?)?|abs|mod(ulus)?|phase|angle|arg)(theta)?",
 }
+# The `plain` titles of a source's FWHM and position angle: Selavy's, PyBDSF's, the surveys' and people's own.
+_SHAPE_PARTS = {"major": "maj(or)?(ax(is)?)?", "minor": "min(or)?(ax(is)?)?", "angle": "pa|pos(ition)?ang(le)?"}
+_DECONVOLVED, _SIZE_UNIT = "(dc|dec(onv(olved)?)?)", "(?P<unit>arcsec|arcmin|mas|pix(els?)?)?"
 _FRACTION = re.compile(r"(?i)(/|over)[\s_]*(stokes)?[\s_]*i(?![a-z])|frac(tion(al)?)?")
 _BRACKETS = re.compile(r"[(\[{]([^)\]}]*)[)\]}]")
 _UNIT_SUFFIX = re.compile(
@@ -58,6 +61,15 @@ def quantity_of(title: str) -> str:
     return next((name for name, pattern in _QUANTITIES.items() if re.fullmatch(pattern, bare)), "")
 
 
+def shape_column(title: str) -> tuple[str, bool, str]:
+    """The key of `_SHAPE_PARTS` that a title stands for, or ""; whether it is deconvolved; and its unit, or ""."""
+    bare = plain(title).replace("fwhm", "")
+    for part, pattern in _SHAPE_PARTS.items():
+        if match := re.fullmatch(f"(?P<before>{_DECONVOLVED})?({pattern})(?P<after>{_DECONVOLVED})?{_SIZE_UNIT}", bare):
+            return part, bool(match["before"] or match["after"]), split_unit(title)[1] or match["unit"] or ""
+    return "", False, ""
+
+
 def retitled(titles: Sequence[str], columns: Sequence[str], kind_of: Callable[[str], str], listing: str) -> list[str]:
     """A table's titles as the `columns` key changes them. A column that is not to be used gets an empty one.
 
@@ -87,7 +99,7 @@ def retitled(titles: Sequence[str], columns: Sequence[str], kind_of: Callable[[s
                 f"columns gives {new} as the column {old}, but {listing}. Name one of them, or its number."
             )
         for at in places if kind_of(new) or new.lower() == "skip" else ():
-            unit = "" if split_unit(new)[1] else split_unit(titles[at])[1]
+            unit = "" if split_unit(new)[1] or shape_column(new)[2] else split_unit(titles[at])[1]
             found[at] = (f"{new} ({unit})" if unit else new) if kind_of(new) else ""
     return found
 

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from .catalogue import Entries
     from .figures.saving import Gallery
 Columns = dict[str, np.ndarray]
-_SHOWN_DETAILS = ("beamdist", "leakage_removed", "ionosphere_rm", "confusion")
+_SHOWN_DETAILS = ("beamdist", "leakage_removed", "ionosphere_rm", "confusion", "area_ratio", "neighbours", "unlisted_neighbours")
 _SUMMARISED = ["snr", "threshold", "resolution", "noise", "flags", "qufit_model", "qufit_flags"]
 _ROWS_AT_ONCE = 5000  # whose catalogue takes about 30 MB to write
 _MOST_DRAWN = 20_000

@@ -1,1 +1,5 @@
-"""The spectra of compact sources at known positions, less their local backgrounds."""
+"""The spectra of sources at known positions, separated from their neighbours and their local backgrounds.
+
+`spectra.py` gives the order of the steps. Each works on many sources at once, with the source as the first axis, and
+treats every source by itself.
+"""

@@ -1,73 +1,103 @@
-"""Weighted means of the pixels at each source, and at probes in a ring around it.
+"""Weighted means of the pixels at a pattern of places round each source.
 
-A probe is measured just as the source is, so the scatter of the probes is the source's noise, however that noise is
-correlated between pixels. Offsets are (..., 2), x then y, in pixels.
+Place 0 is the source. The places within 2 beams of it lie half a beam apart, and tell it from its neighbours. Those
+beyond are the probes of its ring. All are measured alike, so the scatter of the probes is the noise of one mean,
+however that noise is correlated between pixels. Offsets are (..., 2), x then y.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from ...faraday.band import FWHM_PER_SIGMA
 from ..beams import covariance_deg2
+from .gaussians import Layout
 
 # The weights have k times the beam's covariance. That costs a variance of (1 + k)^2 / (1 + 2k) in noise shaped like
-# the beam, and (1 + k)^2 / 4k in white noise; at 1/2 both are 6% in rms.
-_WEIGHT_SHARE = 0.5
-_WEIGHT_REACH_SIGMA = 2.7  # 97% of the weight; the flux is scaled for the pixels that are used
-# In beam widths. At 2 a point source has fallen to 6e-4 in the weighted mean; 5 is the outer radius of SPICE-RACS.
-CLEAR_BEAMS, OUTER_BEAMS = 2.0, 5.0
-_PIXELS_A_BEAM = 3  # finer sampling adds nothing, so only every nth pixel is read
+# the beam, as an interferometer's is, and (1 + k)^2 / 4k in white noise. At 1/4 those are 2% and 25% in rms.
+WEIGHT_SHARE = 0.25
+# The reach of those weights, which hold 97% within it; and of the part that smooths a small beam to the common one.
+_WEIGHT_REACH_SIGMA, _SMOOTHING_REACH_SIGMA = 2.7, 3.0
+# Finer sampling of the common beam and of the smallest adds nothing, so only every nth pixel is read.
+_PIXELS_A_BEAM, _PIXELS_A_SMALL_BEAM = 2.5, 1.5
+CORE_BEAMS, OUTER_BEAMS = 2.0, 4.0  # the radii of the ring, in beam widths
+CLEAR_BEAMS = 1.8  # here a point source has fallen to 8e-4 in a mean
+# The share of the weight that must be on valid pixels: at the source, which has about 0.6 on the image's last row; at
+# another place; and for a mean that still has the shape of the beam.
+_SOURCE_COVER, PLACE_COVER, _WHOLE_COVER = 0.4, 0.7, 0.97
 
 
 def _lattice(reach: int) -> np.ndarray:
     return np.indices((2 * reach + 1,) * 2).reshape(2, -1).T - reach
 
 
-def _gaussian(offsets_deg: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-    """(channel, source, pixel), from offsets (source, pixel, 2) and a covariance (channel, 2, 2) for each channel."""
-    products = (offsets_deg[..., None] * offsets_deg[..., None, :]).reshape(-1, 4)
-    exponent = np.linalg.inv(covariance).reshape(-1, 4) @ products.T
-    return np.exp(-0.5 * exponent).astype(np.float32).reshape(len(covariance), *offsets_deg.shape[:2])
+def _exponent(offsets: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+    """(channel, source, pixel): of Gaussians with a covariance (channel, 2, 2), at offsets (source, pixel, 2)."""
+    products = (offsets[..., None] * offsets[..., None, :]).reshape(1, -1, 4)
+    exponent = -0.5 * np.einsum("cpk,cpk->cp", np.linalg.inv(covariance).reshape(-1, 1, 4), products)
+    return exponent.astype(np.float32).reshape(len(covariance), *offsets.shape[:2])
+
+
+def _weighted_sums(values: np.ndarray, index: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """(source, place, channel): of values (channel, pixel) at `index` (source, place, footprint).
+
+    `weight` is (channel, source, footprint). Where one channel of it serves all, the sums take half the time.
+    """
+    if len(weight) > 1:
+        sums = [(plane.take(index) @ own[..., None])[..., 0] for plane, own in zip(values, weight, strict=True)]
+        return np.stack(sums, -1)
+    bags, shares = (torch.tensor(part).flatten(0, 1) for part in np.broadcast_arrays(index, weight[0, :, None]))
+    table = torch.from_numpy(values).T.contiguous()
+    sums = torch.nn.functional.embedding_bag(bags, table, mode="sum", per_sample_weights=shares)
+    return sums.numpy().reshape(*index.shape[:2], -1)
 
 
 @dataclass(frozen=True)
 class Means:
-    """One Stokes parameter, in the cube's unit. Place 0 is the source, and the probes follow."""
+    """One Stokes parameter, scaled so that a point source gives its peak in the cube at its own place."""
 
-    value: np.ndarray  # (channel, source, place); NaN where all pixels are blank
-    cover: np.ndarray  # the same shape: the share of the weight that is on valid pixels
-    gain: np.ndarray  # (channel, source): the value that a point source with a peak of 1 gives
-    weight: np.ndarray  # (channel, source, pixel), with a sum of 1 over the pixels
-    response: np.ndarray  # that times a point source
+    value: np.ndarray  # (source, place, channel); NaN where too many pixels are blank
+    cut: np.ndarray  # (source, place): the number of channels with a value that some blank pixels are missing from
+    cover: np.ndarray  # (source, channel): the share of the weight on valid pixels, at the source
+    weight: np.ndarray  # (channel or 1, source, footprint), which gives that scale
+    response: np.ndarray  # that times a point source, with a sum of 1
 
-    def fill(self, channels: slice, values: np.ndarray, outside: np.ndarray) -> None:
-        """Takes these channels' means of values (channel, source, place, pixel), but for those `outside` the image."""
-        value, cover, gain = self.value[channels], self.cover[channels], self.gain[channels]
-        weight, response = self.weight[channels], self.response[channels]
-        value[:] = (values @ weight[..., None])[..., 0]
-        # The few means that touch a blank are taken again without it.
-        channel, source, place = again = np.nonzero(np.isnan(value) | outside.any(-1))
-        valid = np.isfinite(values[again]) & ~outside[source, place]
-        cover[again] = (weight[channel, source] * valid).sum(-1)
-        scale = 1 / np.where(cover[again] > 0, cover[again], np.float32(np.nan))
-        value[again] = (weight[channel, source] * np.where(valid, values[again], 0)).sum(-1) * scale
-        own = channel[place == 0], source[place == 0]
-        gain[own] = (response[own] * valid[place == 0]).sum(-1) * scale[place == 0]
+    def fill(self, channels: slice, values: np.ndarray, index: np.ndarray) -> None:
+        """Takes these channels' means of values (channel, pixel), at `index` (source, place, footprint)."""
+        weight, response = (part[channels] if len(part) > 1 else part for part in (self.weight, self.response))
+        value = self.value[..., channels]
+        value[:] = _weighted_sums(values, index, weight)
+        # The few means that touch a blank are taken again without it, unless they are blank throughout.
+        if not (blank := np.isnan(value)).any():
+            return
+        valid = np.isfinite(values)
+        source, place = np.nonzero((blank & valid.any(1)).any(-1) & valid.any(0)[index].any(-1))
+        taken, weight, own = values[:, index[source, place]], weight[:, source], place == 0
+        valid = np.isfinite(taken)
+        cover = (weight * valid).sum(-1) / weight.sum(-1)
+        scale = np.where(cover >= PLACE_COVER, cover, np.float32(np.nan))
+        seen = (response[:, source[own]] * valid[:, own]).sum(-1)
+        scale[:, own] = np.where(cover[:, own] >= _SOURCE_COVER, seen, np.nan)
+        again = (weight * np.where(valid, taken, np.float32(0))).sum(-1) / scale
+        value[source, place] = np.where(blank[source, place], again.T, value[source, place])
+        self.cover[source[own], channels] = cover[:, own].T
+        self.cut[source, place] += ((cover < _WHOLE_COVER) & np.isfinite(scale)).sum(0)
 
 
 @dataclass(frozen=True, eq=False)
 class Aperture:
-    footprint: np.ndarray  # the offsets that one mean takes
-    probes: np.ndarray  # the offsets of the probes from the source
-    to_beams: np.ndarray  # turns an offset into beam widths along the beam's axes
-    correlation: np.ndarray  # (probe, probe), for noise that is shaped like the beam
+    footprint: np.ndarray  # the offsets in pixels that one mean takes
+    places: np.ndarray  # the offsets in pixels from the source: itself, the rest of the core, and the probes
+    area: np.ndarray  # (place): the sky that each stands for, in square beam widths
+    probes: slice  # of the places
+    sky_to_beams: np.ndarray  # turns degrees east and north into widths of the common beam along its axes
+    to_beams: np.ndarray  # the same for pixels, in the middle of the image
     diameter_deg: float
-    beam_covariance_deg2: np.ndarray  # of the common beam
 
     @classmethod
     def of(cls, common_beam: np.ndarray, beams: np.ndarray, to_sky: np.ndarray) -> "Aperture":
-        """Lays out the pixels of one mean, and the probes.
+        """Lays out the pixels of one mean, and the places.
 
         Args:
             common_beam: One to which every channel's beam could be smoothed.
@@ -76,44 +106,63 @@ class Aperture:
         """
         common = covariance_deg2(common_beam)
         variances, axes = np.linalg.eigh(common)
-        to_beams = (axes / (FWHM_PER_SIGMA * variances**0.5)).T @ to_sky
+        sky_to_beams = (axes / (FWHM_PER_SIGMA * variances**0.5)).T
+        to_beams = sky_to_beams @ to_sky
         # The smallest beam needs the finest sampling, and the widest weights to reach the common resolution.
-        shares = np.linalg.eigvals(np.linalg.solve(common, covariance_deg2(beams))).real.min(1)
+        share = min(1.0, np.linalg.eigvals(np.linalg.solve(common, covariance_deg2(beams))).real.min())
         narrow_pixels, wide_pixels = 1 / np.linalg.svd(to_beams, compute_uv=False)
-        step = max(1, int(narrow_pixels * shares.min() ** 0.5 / _PIXELS_A_BEAM))
-        radius = _WEIGHT_REACH_SIGMA * (1 + _WEIGHT_SHARE - shares.min()) ** 0.5 / FWHM_PER_SIGMA
+        step = max(1, int(narrow_pixels * min(1 / _PIXELS_A_BEAM, share**0.5 / _PIXELS_A_SMALL_BEAM)))
+        radius = (_WEIGHT_REACH_SIGMA**2 * WEIGHT_SHARE + _SMOOTHING_REACH_SIGMA**2 * (1 - share)) ** 0.5
+        radius /= FWHM_PER_SIGMA
         footprint = step * _lattice(int(radius * wide_pixels / step) + 2)
         # A source lies up to half a pixel from the middle.
-        footprint = footprint[np.hypot(*to_beams @ footprint.T) <= radius + 0.5 / narrow_pixels]
+        footprint = footprint[np.hypot(*to_beams @ footprint.T) <= radius + 0.4 / narrow_pixels]
 
-        probes = np.unique(np.round(np.linalg.solve(to_beams, _lattice(int(OUTER_BEAMS)).T).T).astype(int), axis=0)
-        distance = np.hypot(*to_beams @ probes.T)
-        probes = probes[(distance > 0.999 * CLEAR_BEAMS) & (distance < 1.001 * OUTER_BEAMS)]
-        apart_sq = ((probes[:, None] - probes) @ to_beams.T) ** 2
-        spread = 2 + 2 * _WEIGHT_SHARE - shares.mean()  # a channel's beam, and the weights of both probes
+        ideal = _lattice(int(2 * OUTER_BEAMS)) / 2
+        in_core = (distance := np.hypot(*ideal.T)) < CORE_BEAMS
+        taken = in_core | ((ideal % 1 == 0).all(1) & (distance <= OUTER_BEAMS))
+        # With large pixels, several places fall on one.
+        pixels = np.round(np.linalg.solve(to_beams, ideal[taken].T).T).astype(int)
+        places, first, merged = np.unique(pixels, axis=0, return_index=True, return_inverse=True)
+        area = np.bincount(merged, np.where(in_core[taken], 0.25, 1.0)).clip(max=1)
+        distance = np.hypot(*to_beams @ places.T)
+        is_probe = (np.bincount(merged, ~in_core[taken]) > 0) & (distance > 0.999 * CLEAR_BEAMS)
+        order = np.lexsort((first, distance, is_probe))
         diameter_deg = 2 * radius * FWHM_PER_SIGMA * float(variances.prod()) ** 0.25
-        return cls(footprint, probes, to_beams, 16 ** -(apart_sq.sum(-1) / spread), diameter_deg, common)
+        probes = slice(int((~is_probe).sum()), None)
+        return cls(footprint, places[order], area[order], probes, sky_to_beams, to_beams, diameter_deg)
 
     @property
-    def probes_beams(self) -> np.ndarray:
-        return self.probes @ self.to_beams.T
+    def places_beams(self) -> np.ndarray:
+        return self.places @ self.to_beams.T
 
     def pixels(self, centres: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """x and y, (source, place, pixel), of all that the means of sources at `centres` (source, 2) take."""
-        places = np.concatenate([[[0, 0]], self.probes])
-        x, y = np.moveaxis(np.round(centres).astype(int)[:, None, None] + places[:, None] + self.footprint, -1, 0)
+        """x and y, (source, place, footprint), of all that the means of sources at `centres` (source, 2) take."""
+        x, y = (
+            np.round(centres[:, axis]).astype(int)[:, None, None] + self.places[:, None, axis] + self.footprint[:, axis]
+            for axis in range(2)
+        )
         return x, y
 
-    def empty_means(self, centres: np.ndarray, to_sky: np.ndarray, beams: np.ndarray) -> Means:
-        """The weights for sources at `centres` (source, 2), in a cube with these `beams` (channel, 3).
+    def empty_means(self, centres: np.ndarray, to_sky: np.ndarray, beams: np.ndarray) -> tuple[Means, Layout]:
+        """The weights for sources at `centres` (source, 2) in a cube with `beams` (channel, 3), and what they measure.
 
         `to_sky` (source, 2, 2) turns an offset there into degrees east and north. Beam and weights add up to one
-        resolution in every channel, so that resolved sources keep their spectra.
+        resolution in every channel, so that one model of a source and its neighbours serves them all.
         """
-        offsets_deg = (self.footprint + (np.round(centres) - centres)[:, None]) @ to_sky.swapaxes(1, 2)
-        own = covariance_deg2(beams)
-        weight = _gaussian(offsets_deg, (1 + _WEIGHT_SHARE) * self.beam_covariance_deg2 - own)
+        to_beams = (self.sky_to_beams @ to_sky).swapaxes(1, 2)
+        offsets = (self.footprint + (np.round(centres) - centres)[:, None]) @ to_beams
+        own = self.sky_to_beams @ covariance_deg2(beams if np.ptp(beams, axis=0).any() else beams[:1])
+        own = own @ self.sky_to_beams.T
+        weight = np.exp(_exponent(offsets, (1 + WEIGHT_SHARE) * np.eye(2) / FWHM_PER_SIGMA**2 - own))
         weight /= weight.sum(-1, keepdims=True)
-        response = weight * _gaussian(offsets_deg, own)
-        value, cover = np.ones((2, len(beams), len(centres), 1 + len(self.probes)), np.float32)
-        return Means(value, cover, response.sum(-1), weight, response)
+        # On pixels, the weights are not quite centred, nor quite as wide as intended.
+        typical = weight.mean(0, dtype=float)[..., None]
+        middle = (typical * offsets).sum(1, keepdims=True)
+        psf = own.mean(0) + (typical * (offsets - middle)).swapaxes(1, 2) @ (offsets - middle)
+        layout = Layout(self.places @ to_beams + middle, psf.reshape(-1, 4)[:, [0, 1, 3]])
+
+        response = weight * np.exp(_exponent(offsets, own))
+        gain, shape = response.sum(-1, keepdims=True), (len(centres), len(self.places), len(beams))
+        cut, cover = np.zeros(shape[:2], int), np.ones(shape[::2], np.float32)
+        return Means(np.empty(shape, np.float32), cut, cover, weight / gain, response / gain), layout

@@ -1,176 +1,130 @@
-"""One source's background and noise in each channel, from the probes in its ring.
+"""The ring round each source: which of its probes hold only background, and the noise that they show.
 
-Values are (channel, probe) with NaN for blanks: real for Stokes I, and complex for Q + iU. Emission is told from
-noise by summing over the band, where it adds up and noise does not.
+Values are (source, probe, ...): real for Stokes I, and complex for Q + iU.
 """
-
-from dataclasses import dataclass
 
 import numpy as np
 from scipy import ndimage
 
-from ...faraday.band import Band
 from ...faraday.noise.median import median_variance
-from ...faraday.synthesis import RMSynthesis
+from .aperture import CLEAR_BEAMS, CORE_BEAMS, OUTER_BEAMS, WEIGHT_SHARE, Aperture
+from .gaussians import Layout
 
 MIN_PROBES = 8
-_PLANE, _QUADRATIC = 3, 6  # terms of the surface that is fitted
-_NEAR_SHARE = 0.75  # of the ring's radius, which keeps half of its probes
-_INNER_FACTOR = 1.15  # on the least radius, which takes in the first round of probes
-_EXTENDED_SHARE = 0.05  # of the peak, in that round: a Gaussian 1.5 beams wide before convolution
-_BETTER = 0.5  # a quadratic must halve the variance; on rough emission, a smaller gain is chance
+_WANTED_PROBES = 2 * MIN_PROBES  # in a crowd, those farthest from any source make up this number
+PLANE, QUADRATIC, DOME = 3, 6, 7  # terms of a surface. The last adds the radius to the fourth power
+_CLEAR_RESPONSE = 16 ** -((0.999 * CLEAR_BEAMS) ** 2 / (1 + WEIGHT_SHARE))
 _CLIP_POWER, _CLIP_ROUNDS = 12.0, 8  # times the usual power; noise in Q + iU passes it once in 160,000 tries
 _NEIGHBOUR_CHANNELS = 15  # their median has a third of one channel's error
-_SIGNIFICANT = 3.5  # sigma, of a variance; noise passes it in about 1 of 1000 tries
-# Leftover emission may raise the rms at some depth this many times above the stated noise. At a threshold of 5.3,
-# 0.2% of empty positions are then detected.
-_TOLERATED_EXCESS = 1.5
-# Diffuse emission is looked for within this depth, which holds the Galaxy's, but in no more resolutions than this.
-_DIFFUSE_RADM2, _DIFFUSE_RESOLUTIONS, _STEPS_PER_RESOLUTION = 500.0, 50, 2.5
-BAND_SUM = RMSynthesis(np.ones((1, 1), np.float32))  # at depth 0 alone, and real: for Stokes I
+SIGNIFICANT = 3.5  # sigma, of a variance; noise passes it in about 1 of 1000 tries
+# The squared FWHM, in beams, of the correlation between means: in white noise, in noise shaped like the beam, and in
+# noise that was smoothed after imaging. Any other noise is taken as a mixture of two of these.
+_CORRELATION_WIDTHS_SQ = np.array([1.5 * WEIGHT_SHARE, 1 + 2 * WEIGHT_SHARE, 3.0])
+_SHELL_BEAMS = 1.3  # beyond this, the places of the core show the correlation of the noise
 
 
-def diffuse_synthesis(band: Band) -> RMSynthesis:
-    """RM synthesis at the depths where diffuse emission is looked for."""
-    reach = min(_DIFFUSE_RADM2, band.half_sensitivity_radm2) / band.resolution_radm2
-    steps = int(_STEPS_PER_RESOLUTION * np.clip(reach, 3, _DIFFUSE_RESOLUTIONS))
-    depths_radm2 = np.arange(-steps, steps + 1) * band.resolution_radm2 / _STEPS_PER_RESOLUTION
-    return RMSynthesis.plain(band, depths_radm2, np.complex64)
+def power(values: np.ndarray) -> np.ndarray:
+    return values.real**2 + values.imag**2 if np.iscomplexobj(values) else values**2
 
 
-def _power(values: np.ndarray) -> np.ndarray:
-    return values.real**2 + values.imag**2
+def mix(matrix: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """A real matrix (source, row, place) times single-precision values (source, place, column), which may be complex."""
+    return (matrix.astype(np.float32) @ values.view(np.float32)).view(values.dtype)
 
 
-def _shrunk_variance(variance: np.ndarray, dof: float) -> np.ndarray:
-    """Each channel's variance, drawn towards its neighbours' as far as the two differ only by chance."""
-    known, chance = variance > 0, 2 / dof
-    if not known.any():
-        return variance
-    own = np.log(variance[known])
-    around = ndimage.median_filter(own, min(_NEIGHBOUR_CHANNELS, len(own)), mode="mirror")
-    real = max(0.0, float(median_variance((own - around) ** 2, dof=1)) - chance)
-    usual = np.abs(own - around) < _SIGNIFICANT * chance**0.5
-    drawn = around + (own - around) * real / (real + chance)
-    drawn += np.log(np.exp(own - drawn)[usual].mean())
-    shrunk = variance.copy()
-    shrunk[known] = np.exp(np.where(usual, drawn, own))
-    return shrunk
+def mean_power(values: np.ndarray, used: np.ndarray) -> np.ndarray:
+    """(source, column): over the probes in `used` (source, probe), of values (source, probe, column)."""
+    return mix((used / used.sum(1, keepdims=True).clip(1))[:, None], power(values))[:, 0]
 
 
-@dataclass(frozen=True)
-class Background:
-    """Arrays have a value for each channel, or NaN where it has too few probes."""
+def shrunk_variance(variance: np.ndarray, dof: np.ndarray) -> np.ndarray:
+    """Each channel's variance (source, channel), drawn towards its neighbours' as far as they differ only by chance.
 
-    level: np.ndarray  # at the source
-    variance: np.ndarray  # of one probe, in I, Q or U
-    level_share: np.ndarray  # the variance of `level`, over that
-    residual: np.ndarray  # (channel, probe), 0 for blanks
-    dof: float  # of each variance
-    used: np.ndarray  # (probe)
-    terms: int
-
-    @property
-    def typical_variance(self) -> float:
-        """Of a source from which `level` is subtracted."""
-        return float(np.ma.median(np.ma.masked_invalid(self.variance * (1 + self.level_share))) or np.inf)
-
-    def _weights(self) -> np.ndarray:
-        """They sum noise over the band to an rms of 1."""
-        weight = np.divide(1, self.variance, out=np.zeros(len(self.variance), np.float32), where=self.variance > 0)
-        return weight / np.float32(max(weight.sum(dtype=float), 1e-300) ** 0.5)
-
-    def summed(self, values: np.ndarray, synthesis: RMSynthesis) -> np.ndarray:
-        """(depth, ...): values (channel, ...) summed over the band at each depth, in units of the noise."""
-        return synthesis(np.nan_to_num(values), self._weights())
-
-    def excess(self, synthesis: RMSynthesis) -> np.ndarray:
-        """(depth): the variance of the ring over what is usual at other depths, or 1 where that is not significant."""
-        residual = self.residual[:, self.used]
-        power = _power(self.summed(residual, synthesis)).mean(1)
-        scatter = _power(residual).mean(1) * self._weights() ** 2
-        excess = power / max(float(np.nansum(scatter)), float(np.median(power)), 1e-30)
-        return np.where(excess > 1 + _SIGNIFICANT * (2 / self.dof) ** 0.5, excess, 1)
+    `dof` (source) is the number of degrees of freedom of each. Those that are not positive stay as they are.
+    """
+    known, chance, reach = variance > 0, 2 / dof[:, None], _NEIGHBOUR_CHANNELS // 2
+    own = np.log(np.where(known, variance, 1), dtype=float)
+    # A running median over the known channels alone, mirrored at their ends, with all sources in one line.
+    last = (known.sum(1, keepdims=True) - 1).clip(1)
+    mirrored = last - np.abs(np.arange(-reach, own.shape[1] + reach) % (2 * last) - last)
+    line = np.take_along_axis(own, np.take_along_axis(np.argsort(~known, axis=1, kind="stable"), mirrored, 1), 1)
+    line = ndimage.median_filter(line.ravel(), _NEIGHBOUR_CHANNELS).reshape(line.shape)
+    around = np.take_along_axis(line, known.cumsum(1) - 1 + reach, 1)
+    offset = np.where(known, own - around, np.nan)
+    real = (median_variance(offset**2, dof=1)[:, None] - chance).clip(0)
+    usual, drawn = np.abs(offset) < SIGNIFICANT * chance**0.5, around + offset * real / (real + chance)
+    scale = np.where(usual, np.exp(own - drawn), 0).sum(1, keepdims=True) / usual.sum(1, keepdims=True).clip(1)
+    return np.where(usual, scale * np.exp(drawn), variance)
 
 
 class Ring:
-    """The geometry that all sources share: the probes' offsets (probe, 2) in beams, and their noise's correlation."""
+    """The geometry that all sources share."""
 
-    def __init__(self, probes_beams: np.ndarray, correlation: np.ndarray) -> None:
-        x, y = probes_beams.T / np.abs(probes_beams).max()
-        radius = np.hypot(x, y)
-        self.near, self.inner = radius < _NEAR_SHARE, radius < _INNER_FACTOR * radius.min()
-        self.terms, self.correlation = np.stack([np.ones_like(x), x, y, x * x, x * y, y * y], 1), correlation
+    def __init__(self, aperture: Aperture) -> None:
+        self.places, self.area, self.probes = aperture.places_beams, aperture.area, aperture.probes
+        x, y = self.places.T / OUTER_BEAMS
+        self.surface = np.stack([np.ones_like(x), x, y, x * x, x * y, y * y, (x * x + y * y) ** 2])  # (term, place)
+        self.radius = np.hypot(*self.places.T)
+        self.is_probe = np.arange(len(x)) >= self.probes.start
+        self.innermost = self.is_probe & (self.radius < 1.15 * max(CORE_BEAMS, self.radius[self.probes].min()))
+        apart_sq = ((self.places[:, None] - self.places) ** 2).sum(-1)
+        self.correlations = 16 ** -(apart_sq / _CORRELATION_WIDTHS_SQ[:, None, None])  # (kind, place, place)
+        # Probes share some of their noise, so this many of them have one degree of freedom.
+        self.probes_a_dof = (self.correlations[1, self.probes, self.probes] ** 2).sum(1).mean()
+        shell = (self.radius > _SHELL_BEAMS) & (self.radius < 1.001 * self.radius[self.probes].min())
+        apart_sq = np.where(np.triu(shell & shell[:, None], 1), apart_sq, np.inf)
+        self._close_pairs = np.nonzero(apart_sq < 1.3 * max(0.25, apart_sq.min()))
 
-    def _solver(self, used: np.ndarray, count: int) -> np.ndarray:
-        """(..., term, probe): least squares on the probes in `used`, which is (..., probe)."""
-        taken = self.terms[:, :count].T * used[..., None, :]
+    def clear(self, layout: Layout, gaussians: np.ndarray, usable: np.ndarray) -> np.ndarray:
+        """(source, place): the probes among `usable` that none of the Gaussians reaches, or those least reached."""
+        reached = np.where(usable & self.is_probe, layout.profiles(gaussians)[0].max(1), np.inf)
+        last = np.sort(reached, 1)[:, :_WANTED_PROBES][:, -1:]
+        return np.isfinite(reached) & (reached <= np.maximum(_CLEAR_RESPONSE, last))
+
+    def about_surface(self, values: np.ndarray, used: np.ndarray, count: int = PLANE) -> np.ndarray:
+        """Values (source, probe, column) less a surface of `count` terms through those in `used` (source, probe)."""
+        terms = self.surface[:count, self.probes]
+        taken = terms * used[:, None]
         # Probes along a line cannot tell a slope across it; the ridge then makes that slope 0.
-        return np.linalg.solve(taken @ self.terms[:, :count] + 1e-6 * np.eye(count), taken)
+        fitted = mix(np.linalg.solve(taken @ terms.T + 1e-6 * np.eye(count), taken), values)
+        return values - mix(terms.T, fitted)
 
-    def fit(self, values: np.ndarray, used: np.ndarray, count: int = _PLANE) -> Background:
-        """A surface of `count` terms through the probes in `used`, in each channel."""
-        known = np.isfinite(values)
-        valid, filled, terms = known & used, np.where(known, values, 0), self.terms[:, :count]
-        enough, shared = valid.sum(1) >= max(MIN_PROBES, 2 * count), self._solver(used, count)
-        fitted = filled @ shared.T
-        level_share = np.full(len(values), shared[0] @ self.correlation @ shared[0])
-        if (with_blanks := enough & (valid != used).any(1)).any():
-            solver = self._solver(valid[with_blanks], count)
-            fitted[with_blanks] = (solver @ filled[with_blanks, :, None])[..., 0]
-            level_share[with_blanks] = (solver[:, 0] @ self.correlation * solver[:, 0]).sum(1)
-        residual = ((filled - fitted @ terms.T) * (known & enough[:, None])).astype(values.dtype)
+    def variance(self, values: np.ndarray, used: np.ndarray, count: int = PLANE) -> np.ndarray:
+        """(source, column): the mean power of noise about that surface, or 0 with too few probes."""
+        probes = used.sum(1, keepdims=True)
+        # Each term takes up the noise of about 1.5 probes, if that is shaped like the beam.
+        scale = (probes >= max(MIN_PROBES, 2 * count)) * probes / (probes - 1.5 * count).clip(1)
+        return scale * mean_power(self.about_surface(values, used, count), used)
 
-        # What the fit leaves of correlated noise, and Satterthwaite's degrees of freedom for its variance.
-        left = ((np.eye(len(used)) - terms @ shared) @ self.correlation)[np.ix_(used, used)]
-        parts, kept = 2 if np.iscomplexobj(values) else 1, max(np.trace(left), 1e-3)
-        dof = parts * kept**2 / max((left * left.T).sum(), 1e-6)
-        probes = np.where(enough, valid.sum(1) * kept / max(used.sum(), 1), np.nan)
-        variance = _power(residual[:, used]).sum(1, dtype=float) / (parts * probes)
-        level = np.where(enough, fitted[:, 0], np.nan)
-        return Background(level, _shrunk_variance(variance, dof), level_share, residual, dof, used, count)
-
-    def clip(self, values: np.ndarray, used: np.ndarray, synthesis: RMSynthesis) -> np.ndarray:
-        """`used` without the probes that hold a source which is not in the list."""
-        first, parts = self.fit(values, used), 2 if np.iscomplexobj(values) else 1
-        summed, kept = first.summed(first.residual, synthesis), used
+    def clip(self, sums: np.ndarray, used: np.ndarray) -> np.ndarray:
+        """`used` (source, probe) without the probes that stand out in sums over the band (source, probe, depth)."""
+        parts, kept = 2 if np.iscomplexobj(sums) else 1, used.copy()
+        fewest = np.maximum(_WANTED_PROBES, used.sum(1) / 2)
+        todo = np.flatnonzero(used.sum(1) > fewest)
         for _ in range(_CLIP_ROUNDS):
-            power = _power(summed - summed @ self._solver(kept, _PLANE).T @ self.terms[:, :_PLANE].T)
-            usual = parts * median_variance(power[:, kept], dof=parts)[:, None]
-            usual = np.maximum(usual, np.median(usual))
-            clear = kept & (power <= _CLIP_POWER * usual).all(0)
-            if clear.sum() == kept.sum() or clear.sum() < max(2 * MIN_PROBES, used.sum() / 2):
+            if not len(todo):
                 break
-            kept = clear
+            own = np.where(kept[todo, :, None], power(self.about_surface(sums[todo], kept[todo])), np.float32(np.nan))
+            usual = parts * median_variance(own, 1, parts)
+            usual = np.maximum(usual, np.median(usual, 1, keepdims=True))
+            clear = (own <= _CLIP_POWER * usual[:, None]).all(-1)
+            changed = (clear.sum(1) < kept[todo].sum(1)) & (clear.sum(1) >= fewest[todo])
+            todo = todo[changed]
+            kept[todo] = clear[changed]
         return kept
 
-    def is_extended(self, values: np.ndarray, used: np.ndarray, source: np.ndarray) -> bool:
-        """Whether most of the innermost probes hold a good share of the Stokes I of `source`.
+    def noise_mixture(self, residual: np.ndarray, variance: np.ndarray, intact: np.ndarray) -> np.ndarray:
+        """(source, kind): the shares of `correlations` that give the differences between close places.
 
-        Q and U could not tell this, since there a bump of the foreground looks the same.
+        Args:
+            residual: (source, place, depth): Q + iU summed over the band, less the model.
+            variance: (source): of its real or imaginary part.
+            intact: (source, place): the places that may be used.
         """
-        inner, outer = used & self.inner, used & ~self.near
-        if not inner.any() or outer.sum() < MIN_PROBES:
-            return False
-        found = self.fit(values, outer)
-        peak, wings = (found.summed(part, BAND_SUM) for part in (source - found.level, found.residual[:, inner]))
-        return bool(np.median(wings) > max(_EXTENDED_SHARE * peak, _SIGNIFICANT))
-
-    def diffuse(
-        self, values: np.ndarray, used: np.ndarray, source: np.ndarray, synthesis: RMSynthesis, may_curve: bool
-    ) -> tuple[Background, float]:
-        """The background of Q + iU, and the factor by which what it fails to follow widens the errors of `source`.
-
-        It is a plane; or a quadratic, through all probes or the nearer ones, where that fits much better.
-        What is left adds up over the band as a source does, so its share of each channel's scatter understates it.
-        """
-        found = self.fit(values, used)
-        excess = found.excess(synthesis)
-        for probes in (used, used & self.near):
-            if may_curve and excess.max() > 1 and probes.sum() >= 4 * _QUADRATIC:
-                quadratic = self.fit(values, probes, _QUADRATIC)
-                rest = quadratic.excess(synthesis)
-                if rest.max() * quadratic.typical_variance < _BETTER * excess.max() * found.typical_variance:
-                    found, excess = quadratic, rest
-        peak = _power(found.summed(source - found.level, synthesis)).argmax()
-        return found, max(float(excess[peak]) ** 0.5, float(excess.max()) ** 0.5 / _TOLERATED_EXCESS)
+        first, second = self._close_pairs
+        differences = power(residual[:, first] - residual[:, second])
+        differences[~(intact[:, first] & intact[:, second])] = np.nan
+        expected = self.correlations[:, first, second].mean(1)
+        halved = median_variance(differences.reshape(len(residual), -1)) / 2
+        found = np.nan_to_num(1 - halved / np.where(variance > 0, variance, np.nan), nan=expected[1])
+        return np.stack([np.interp(found, expected, kind) for kind in np.eye(len(expected))], 1)

@@ -1,98 +1,105 @@
-"""The spectrum of one source: its weighted mean, less the background, with the noise of its ring."""
+"""The steps from the means round each source to its spectrum, with its errors and flags."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ...faraday.band import Band
 from ...faraday.flags import Flag
-from ...faraday.synthesis import RMSynthesis
-from .aperture import CLEAR_BEAMS, Aperture, Means
-from .ring import BAND_SUM, MIN_PROBES, Background, Ring, diffuse_synthesis
+from .aperture import CORE_BEAMS, PLACE_COVER, Aperture, Means
+from .diffuse import follow_diffuse
+from .gaussians import Layout, distance
+from .neighbours import choose_gaussians, separable
+from .ring import MIN_PROBES, Ring, power
+from .separation import Equations, Separated, separate
+from .sums import Channels, Syntheses, at_peaks, channel_weights, in_noise_units
 
-# The share of the weight that must be on valid pixels. A source on the image's last row has about 0.6.
-_SOURCE_COVER, _PROBE_COVER = 0.4, 0.7
-_WANTED_PROBES = 2 * MIN_PROBES  # in a crowd, those farthest from any source make up this number
+_FLAT_AREA = 1.5  # times a point's. A curved surface under a larger source would follow the source itself
+# What the neighbours add is taken to be known to this share, which an error of 0.003 beams in a position, or of 0.2% in
+# the beam's width, gives at one beam. A source is mixed if that exceeds both its noise and this share of its own flux.
+_REMOVAL_ERROR, _MIXED_SHARE = 0.01, 0.03
 
 
 @dataclass
 class Extracted:
-    """One source, in the cube's unit at each channel's own beam. Arrays are (channel), with NaN for blanks."""
+    """One source, as the peak that a point of its flux has in the cube. Spectra are (channel), with NaN for blanks."""
 
     polarisation: np.ndarray
     sigma: np.ndarray
     total: np.ndarray
     sigma_i: np.ndarray
-    used: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))  # (probe): those that gave the background
-    flags: int = 0
-    confusion: float = 1.0  # the factor in `sigma` for diffuse emission that the background does not follow
+    used: np.ndarray  # (place): the probes that gave the background
+    gaussians: np.ndarray  # of `GAUSSIAN`: the source, and the neighbours that were fitted with it
+    flags: int
+    confusion: float  # the factor in `sigma` for what is left of diffuse emission and of neighbours
+    noise_gain: float  # the error of its flux over that of a lone point source
+    area_ratio: float  # its total flux over its peak in the means
+    neighbours: int  # those fitted within 2 beams
+    unlisted_neighbours: int  # those of them that are not in the list
 
 
-def _valid(means: Means, source: int) -> tuple[np.ndarray, np.ndarray]:
-    """The source (channel) and its probes (channel, probe), NaN where too many of their pixels are blank."""
-    value, cover, blank = means.value[:, source], means.cover[:, source], np.float32(np.nan)
-    return np.where(cover[:, 0] >= _SOURCE_COVER, value[:, 0], blank), np.where(
-        cover[:, 1:] >= _PROBE_COVER, value[:, 1:], blank
-    )
-
-
-def _flux(value: np.ndarray, level: np.ndarray | float, means: Means, source: int) -> np.ndarray:
-    return (value - level) / means.gain[:, source]
-
-
-def _error(background: Background, means: Means, source: int, subtract: bool) -> np.ndarray:
-    own = 1 / means.cover[:, source, 0].clip(_SOURCE_COVER)
-    return np.sqrt(background.variance * (own + subtract * background.level_share)) / means.gain[:, source]
-
-
-def _extract(
-    ring: Ring, synthesis: RMSynthesis, means: dict[str, Means], source: int, clearance: np.ndarray, subtract: bool
-) -> Extracted:
-    (q, q_ring), (u, u_ring) = _valid(means["Q"], source), _valid(means["U"], source)
-    centre, probes = q + 1j * u, q_ring + np.complex64(1j) * u_ring
-    blank = np.full(len(centre), np.nan)
-    if not (seen := np.isfinite(centre)).any():
-        return Extracted(blank, blank, blank, blank)
-
-    present = np.isfinite(probes[seen]).mean(0) >= 0.5
-    farthest = np.sort(clearance[present])[-_WANTED_PROBES:].min(initial=np.inf)
-    used = present & (clearance >= min(0.999 * CLEAR_BEAMS, farthest))
-    cut = not present[ring.inner].all() or np.median(means["Q"].cover[seen, source, 0]) < _PROBE_COVER
-    value, around = _valid(means["I"], source) if "I" in means else (blank, blank)
-    extended, few = "I" in means and ring.is_extended(around, used, value), used.sum() < MIN_PROBES
-    flags = Flag.EDGE * bool(cut or few) | Flag.BLENDED * bool(extended or farthest < 0.999 * CLEAR_BEAMS)
-    if extended:
-        used = used & ~ring.near
-    if not few and "I" in means:
-        used = ring.clip(around, used, BAND_SUM)
-    if not few:
-        used = ring.clip(probes, used, synthesis)
-
-    if subtract:
-        # A curved surface under an extended source would follow the source itself.
-        background, confusion = ring.diffuse(probes, used, centre, synthesis, may_curve=not extended)
-    else:
-        background, confusion = ring.fit(probes, used), 1.0
-    level = background.level if subtract else 0j
-    polarisation = _flux(q, np.real(level), means["Q"], source) + 1j * _flux(u, np.imag(level), means["U"], source)
-    sigma, total, sigma_i = confusion * _error(background, means["Q"], source, subtract), blank, blank
-    if "I" in means:
-        # With the same surface, what the ring takes of the source itself leaves its fraction as it is.
-        background = ring.fit(around, background.used, background.terms)
-        total = _flux(value, background.level if subtract else 0.0, means["I"], source)
-        sigma_i = _error(background, means["I"], source, subtract)
-    return Extracted(polarisation, sigma, total, sigma_i, background.used, int(flags), confusion)
+def _snr(values: np.ndarray, found: Separated) -> np.ndarray:
+    """(source): of a spectrum over the whole band, in a source's errors."""
+    return np.sqrt(np.nansum(power(values) / np.where(found.sigma > 0, found.sigma, np.nan) ** 2, 1))
 
 
 def extract_spectra(
-    aperture: Aperture, means: dict[str, Means], band: Band, clearance_beams: np.ndarray, subtract: bool
+    aperture: Aperture,
+    layout: Layout,
+    means: dict[str, Means],
+    syntheses: Syntheses,
+    listed: np.ndarray,
+    subtract: bool,
 ) -> list[Extracted]:
-    """Measures each source's spectrum and its errors. It depends on the other sources only by where they are.
+    """Measures each source's spectrum and its errors. It does not depend on which sources are measured with it.
 
     Args:
         means: Those of "Q", "U" and, if there is one, "I", filled in for all channels.
-        clearance_beams: (source, probe): the distance from each probe to the nearest listed source.
+        listed: (source, slot) of `GAUSSIAN`: each source, then the listed ones that reach its ring, nearest first.
         subtract: Whether the background is subtracted.
     """
-    ring, synthesis = Ring(aperture.probes_beams, aperture.correlation), diffuse_synthesis(band)
-    return [_extract(ring, synthesis, means, *source, subtract) for source in enumerate(clearance_beams)]
+    ring, polarisation = Ring(aperture), Channels.of(means["Q"], means["U"])
+    total, probes = Channels.of(means["I"]) if "I" in means else None, ring.probes
+
+    # Sum over the band, and leave out the probes that stand out there.
+    clear = ring.clear(layout, listed, polarisation.usual)
+    weight = channel_weights(ring, polarisation, clear[:, probes])
+    diffuse = polarisation.summed(weight, syntheses.diffuse.templates)
+    peaks = at_peaks(ring, polarisation, weight, clear[:, probes], syntheses.compact)
+    kept, intact, total_sum = clear.copy(), polarisation.intact, None
+    if total:
+        has_total = total.usual[:, :1]
+        total_sum = total.summed(weight, np.ones((weight.shape[1], 1), np.float32))
+        intact = intact & (total.intact | ~has_total)
+        kept[:, probes] = ring.clip(total_sum[:, probes], (kept & intact)[:, probes]) | (kept & ~intact)[:, probes]
+    kept[:, probes] = ring.clip(np.concatenate([diffuse[:, probes], peaks[:, probes]], -1), kept[:, probes])
+    usable = polarisation.usual & (kept | ~clear)
+
+    # Choose the Gaussians. They may clear some probes, and cover others.
+    sums = in_noise_units(ring, total_sum, peaks, diffuse, (kept & intact)[:, probes])
+    first, merged = separable(layout, listed, usable)
+    gaussians, mixed = choose_gaussians(ring, layout, first, sums, intact & (kept | ~ring.is_probe))
+    far = listed.copy()
+    far["present"] &= distance(listed) > CORE_BEAMS
+    kept = ring.clear(layout, np.hstack([gaussians, far]), usable)
+
+    # Solve each channel. With one surface for I, Q and U, what the ring takes of a source leaves its fraction as it is.
+    equations, area = Equations.of(ring, layout, gaussians, usable, kept), layout.area_ratio(gaussians)[:, 0]
+    background = follow_diffuse(ring, equations, diffuse, intact, subtract & (area < _FLAT_AREA), subtract)
+    equations = replace(equations, terms=background.terms)
+    found = separate(ring, equations, polarisation, background.mixture, subtract)
+    found_i = separate(ring, equations, total, background.mixture, subtract) if total else None
+
+    confusion = background.confusion(np.nansum(weight**2 * found.probe_variance, 1)) if subtract else 1.0
+    left = _REMOVAL_ERROR * _snr(found.removed, found)
+    mixed |= merged | (left > np.maximum(confusion, _MIXED_SHARE * _snr(found.flux, found)))
+    confusion, seen = np.hypot(confusion, left), polarisation.seen
+    cut = ((polarisation.cover < PLACE_COVER) & seen).sum(1) > seen.sum(1) / 2
+    cut |= ~polarisation.usual[:, ring.innermost].all(1) | (kept.sum(1) < MIN_PROBES)
+    flags = seen.any(1) * (int(Flag.EDGE) * cut | int(Flag.BLENDED) * mixed)
+    near, blank = (distance(gaussians) < CORE_BEAMS)[:, 1:], np.full(seen.shape, np.nan)
+    columns = (
+        *(found.flux, confusion[:, None] * found.sigma, *((found_i.flux, found_i.sigma) if found_i else (blank,) * 2)),
+        *(kept, [own[own["present"]] for own in gaussians], flags, confusion, background.noise_gain, area),
+        *(near.sum(1), (near & gaussians["unlisted"][:, 1:]).sum(1)),
+    )
+    return [Extracted(*values) for values in zip(*columns, strict=True)]

@@ -1,15 +1,18 @@
 """Reading the pixels round a group of sources, from which their spectra are extracted."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
 from ...faraday.band import Band
 from ...imaging.extraction.aperture import Aperture, Means
+from ...imaging.extraction.gaussians import Layout
 from ...imaging.extraction.spectra import Extracted, extract_spectra
+from ...imaging.extraction.sums import Syntheses
 from ..cubes.observation import Observation
 
-_VOXELS_AT_ONCE = 2**20
+_VOXELS_AT_ONCE = 2**23
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,30 +25,37 @@ class Group:
     rows: np.ndarray  # in the list
     pixel: np.ndarray  # (source, 2): x and y
     to_sky: np.ndarray  # (source, 2, 2): from a step in pixels to degrees east and north
-    clearance_beams: np.ndarray  # (source, probe): the distance to the nearest listed source
+    gaussians: np.ndarray  # (source, slot) of `GAUSSIAN`: each source, then its listed neighbours
 
 
-def _read_means(group: Group) -> dict[str, Means]:
-    """Of each Stokes parameter. Only the pixels that they take are read, a few channels at a time."""
+def _read_means(group: Group) -> tuple[dict[str, Means], Layout]:
+    """Of each Stokes parameter. Only the pixels that they take are read, each once, and a few channels at a time."""
     observation, aperture = group.observation, group.aperture
-    (x, y), (rows, columns) = aperture.pixels(group.pixel), observation.grid.shape
-    outside = ~observation.grid.holds(x, y)
-    x, y = x.clip(0, columns - 1), y.clip(0, rows - 1)
-    means = {
+    (x, y), columns = aperture.pixels(group.pixel), observation.grid.shape[1]
+    pixels, index = np.unique(np.where(observation.grid.holds(x, y), y * columns + x, -1), return_inverse=True)
+    y, x = np.divmod(np.where(pixels < 0, pixels[-1], pixels), columns)
+    empty = {
         stokes: aperture.empty_means(group.pixel, group.to_sky, observation.beams_of(stokes))
         for stokes in observation.stacks
     }
-    channels, step = np.arange(len(observation.number)), max(1, _VOXELS_AT_ONCE // x.size)
+    channels, step = np.arange(len(observation.number)), max(1, _VOXELS_AT_ONCE // index.size)
     for some in (slice(start, start + step) for start in range(0, len(channels), step)):
         part = observation.select(channels[some])
         values = dict(zip("QU", part.read_points(y, x), strict=True))
         values |= {"I": part.stacks["I"].read_points(y, x)} if "I" in part.stacks else {}
-        for stokes, found in means.items():
-            found.fill(some, values[stokes], outside)
-    return means
+        for stokes, (means, _) in empty.items():
+            values[stokes][:, : int(pixels[0] < 0)] = np.nan  # it stands for all that is off the image
+            means.fill(some, values[stokes], index)
+    return {stokes: means for stokes, (means, _) in empty.items()}, empty["Q"][1]
+
+
+@lru_cache(1)
+def _syntheses(freq_hz: tuple[float, ...], width_hz: tuple[float, ...]) -> Syntheses:
+    return Syntheses.of(Band.of(freq_hz, width_hz))
 
 
 def extract(group: Group) -> list[Extracted]:
     """Reads the group's pixels, and returns each source's spectrum."""
-    band = Band.of(group.observation.freq_hz, group.observation.stacks["Q"].width_hz)
-    return extract_spectra(group.aperture, _read_means(group), band, group.clearance_beams, group.subtract)
+    (means, layout), stack = _read_means(group), group.observation.stacks["Q"]
+    syntheses = _syntheses(tuple(stack.freq_hz), tuple(stack.width_hz))
+    return extract_spectra(group.aperture, layout, means, syntheses, group.gaussians, group.subtract)

@@ -11,7 +11,8 @@ from scipy.spatial import KDTree
 
 from ...errors import InputError
 from ...faraday.flags import Flag
-from ...imaging.extraction.aperture import CLEAR_BEAMS, Aperture
+from ...imaging.extraction.aperture import CLEAR_BEAMS, OUTER_BEAMS, Aperture
+from ...imaging.extraction.gaussians import GAUSSIAN, bounded, without_empty_slots
 from ...parset.options import Settings
 from ..cubes.beams import beam_text
 from ..cubes.field import region_box
@@ -19,11 +20,12 @@ from ..cubes.mask import open_mask
 from ..cubes.observation import Observation
 from ..positions import distinct_names, read_positions
 from .extraction import Group
+from .shapes import ShapeColumns, Shapes
 
 log = logging.getLogger(__name__)
-# Sources in one strip of rows share pages of the files. A group's means take 2 kB for each source and channel.
-_STRIP_ROWS, _GROUP_SOURCES, _GROUP_CHANNELS = 256, 32, 2**15
-_LEAST_BEAM_PIXELS = 0.5  # with a smaller beam, the ring of 2 to 5 beams holds hardly a pixel
+_GROUP_SOURCES, _GROUP_CHANNELS = 256, 2**15  # a group takes 3 kB for each source and channel
+_MOST_NEIGHBOURS = 32
+_LEAST_BEAM_PIXELS = 0.5  # with a smaller beam, the ring of 2 to 4 beams holds hardly a pixel
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,38 +38,53 @@ class ListedSources:
     pixel: np.ndarray  # (row, 2): x and y from 0, or NaN beyond the projection
     wanted: np.ndarray  # whether it is on the image, and within `region` and `mask`
     subtract: bool  # the background
+    shapes: Shapes | None = None  # without them, every source starts as a point
 
     @cached_property
     def aperture(self) -> Aperture:
         observation = self.observation
-        return Aperture.of(np.asarray(observation.beam), observation.beams_of("Q"), observation.grid.east_north_deg())
+        beams = np.concatenate([observation.beams_of(stokes) for stokes in observation.stacks])
+        return Aperture.of(np.asarray(observation.beam), beams, observation.grid.east_north_deg())
 
     @cached_property
-    def _neighbours(self) -> KDTree:
-        """In beam widths. A source just off the image is a neighbour too."""
-        return KDTree(self.pixel[np.isfinite(self.pixel).all(1)] @ self.aperture.to_beams.T)
+    def _tree(self) -> tuple[KDTree, np.ndarray]:
+        """Positions in beam widths, and their rows. A source just off the image is a neighbour too."""
+        rows = np.flatnonzero(np.isfinite(self.pixel).all(1))
+        return KDTree(self.pixel[rows] @ self.aperture.to_beams.T), rows
 
     def flags(self) -> np.ndarray:
         """Those that follow from the positions alone."""
-        flags = np.where(self.observation.grid.holds(*self.pixel.T), 0, int(Flag.EDGE))
-        nearest_beams = self._neighbours.query(self.pixel[self.wanted] @ self.aperture.to_beams.T, 2)[0][:, 1]
-        flags[self.wanted] |= int(Flag.BLENDED) * (nearest_beams < CLEAR_BEAMS)
-        return flags
+        return np.where(self.observation.grid.holds(*self.pixel.T), 0, int(Flag.EDGE))
+
+    def _gaussians(self, rows: np.ndarray, to_sky: np.ndarray) -> np.ndarray:
+        """(source, slot): each of these rows, then the listed sources that reach its ring, nearest first."""
+        (tree, known), aperture = self._tree, self.aperture
+        where = self.pixel[rows] @ aperture.to_beams.T
+        apart, found = tree.query(where, _MOST_NEIGHBOURS, distance_upper_bound=OUTER_BEAMS + CLEAR_BEAMS)
+        others = known[found.clip(max=len(known) - 1)]
+        members = np.c_[rows, others]
+        gaussians = np.zeros(members.shape, GAUSSIAN)
+        gaussians["present"] = np.c_[np.ones(len(rows), bool), np.isfinite(apart) & (others != rows[:, None])]
+        offsets = (self.pixel[members] - self.pixel[rows, None]) @ (aperture.sky_to_beams @ to_sky).mT
+        gaussians["centre"] = gaussians["listed_centre"] = offsets * gaussians["present"][..., None]
+        if self.shapes:
+            shape = aperture.sky_to_beams @ self.shapes.covariance_deg2[members] @ aperture.sky_to_beams.T
+            gaussians["has_size"], gaussians["trusted"] = np.isfinite(shape[..., 0, 0]), self.shapes.trusted[members]
+            gaussians["shape"] = bounded(np.nan_to_num(shape).reshape(*members.shape, 4)[..., [0, 1, 3]], 0)
+        return without_empty_slots(gaussians)
 
     def group(self, rows: np.ndarray) -> Group:
         """These rows, which must be wanted."""
-        aperture, pixel = self.aperture, self.pixel[rows]
-        clearance = self._neighbours.query((pixel[:, None] + aperture.probes) @ aperture.to_beams.T)[0]
-        to_sky = self.observation.grid.east_north_deg(*pixel.T)
-        return Group(self.observation, aperture, self.subtract, rows, pixel, to_sky, clearance)
+        to_sky = self.observation.grid.east_north_deg(*self.pixel[rows].T)
+        gaussians = self._gaussians(rows, to_sky)
+        return Group(self.observation, self.aperture, self.subtract, rows, self.pixel[rows], to_sky, gaussians)
 
     def groups(self) -> list[Group]:
-        """They hold each wanted row once."""
+        """They hold each wanted row once. Sources on the same rows of pixels share pages of the files."""
         rows = np.flatnonzero(self.wanted)
         rows = rows[np.argsort(self.pixel[rows, 1], kind="stable")]
         size = int(np.clip(_GROUP_CHANNELS // len(self.observation.number), 1, _GROUP_SOURCES))
-        strips = np.split(rows, np.flatnonzero(np.diff(self.pixel[rows, 1] // _STRIP_ROWS)) + 1)
-        return [self.group(strip[start : start + size]) for strip in strips for start in range(0, len(strip), size)]
+        return [self.group(rows[start : start + size]) for start in range(0, len(rows), size)]
 
 
 def open_listed(settings: Settings, observation: Observation, scratch: Path) -> ListedSources:
@@ -81,7 +98,8 @@ def open_listed(settings: Settings, observation: Observation, scratch: Path) -> 
             f"{label} cannot be extracted, because the beam of {beam_text(observation.beam)} is under "
             f"{_LEAST_BEAM_PIXELS:g} pixels wide. Check that BMAJ and BMIN are in degrees, or use positions instead."
         )
-    names, positions = read_positions(str(settings.sources), "sources", grid, settings.columns)
+    sizes = ShapeColumns()
+    names, positions = read_positions(str(settings.sources), "sources", grid, settings.columns, sizes.add)
     pixel = np.stack(grid.wcs.world_to_pixel(positions), -1)
     ys, xs = region_box(settings, grid.shape)
     wanted = grid.cut(ys, xs).holds(pixel[:, 0] - xs.start, pixel[:, 1] - ys.start)
@@ -97,7 +115,8 @@ def open_listed(settings: Settings, observation: Observation, scratch: Path) -> 
         )
     if not wanted.all():
         log.info("%d of %d sources are off the image, or outside region or mask.", (~wanted).sum(), len(wanted))
-    return ListedSources(observation, distinct_names(names), positions, pixel, wanted, settings.background == "annulus")
+    subtract, shapes = settings.background == "annulus", sizes.shapes(observation, positions)
+    return ListedSources(observation, distinct_names(names), positions, pixel, wanted, subtract, shapes)
 
 
 def nearest_pixels(pixel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

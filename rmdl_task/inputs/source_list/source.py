@@ -30,6 +30,7 @@ from .listed import ListedSources, nearest_pixels, open_listed
 
 log = logging.getLogger(__name__)
 _POSITIONS_AT_ONCE = 2**15
+_MEASURED_DETAILS = ("confusion", "neighbours", "unlisted_neighbours", "area_ratio")  # of `Extracted`
 # Calls a function on each group, perhaps in workers, and yields each group with its result.
 Mapper = Callable[[Callable[[Group], list[Extracted]], Sequence[Group]], Iterable[tuple[Group, list[Extracted]]]]
 
@@ -108,13 +109,13 @@ def _details(listed: ListedSources, north_deg: np.ndarray, corrections: dict[str
     major, minor, angle = np.asarray(observation.beam)
     shared = observation.details | {name: values[0] for name, values in corrections.items()}
     shared |= {"beam_maj": major, "beam_min": minor, "aperture": listed.aperture.diameter_deg}
-    shared["flux_type"] = b"Gaussian fit - Peak"
     found = {name: np.broadcast_to(value, count) for name, value in shared.items()} | {
         "beam_pa": (angle + north_deg) % 180,
         "beamdist": observation.grid.centre.separation(listed.positions).deg,
         "extraction_flags": listed.flags(),
-        # These two are filled in as the rows are extracted.
-        **{name: np.full(count, np.nan) for name in ("confusion", *{"leakage_removed"} & set(corrections))},
+        # These are filled in as the rows are extracted.
+        "flux_type": np.full(count, b"Gaussian fit - Peak"),
+        **{name: np.full(count, DETAILS[name][0]) for name in (*_MEASURED_DETAILS, *{"leakage_removed"} & {*corrections})},
     }
     return {name: found[name] for name in DETAILS if name in found}
 
@@ -146,7 +147,8 @@ def open_source_list(settings: Settings, scratch: Path, mapper: Mapper) -> ListS
     for group, found in mapper(extract, listed.groups()):
         batch, rows, places = _as_batch(group, found), group.rows, tuple(group.pixel.T)
         if stated_noise:
-            if np.isfinite(ratio := batch.sigma / (stated := stated_noise(rows))).any():
+            stated = stated_noise(rows) * np.array([one.noise_gain for one in found], np.float32)
+            if np.isfinite(ratio := batch.sigma / stated).any():
                 noise_ratios.append(float(np.nanmedian(ratio)))
             batch = _with_noise_floor(batch, stated)
         # The leakage is that of the cubes' own Q and U, so the angles are turned last.
@@ -155,7 +157,9 @@ def open_source_list(settings: Settings, scratch: Path, mapper: Mapper) -> ListS
         )
         spectra.put(rows, (Spectrum.in_batch("", batch, place, band) for place in range(len(rows))))
         details["extraction_flags"][rows] |= [one.flags for one in found]
-        details["confusion"][rows] = [one.confusion for one in found]
+        for name in _MEASURED_DETAILS:
+            details[name][rows] = [getattr(one, name) for one in found]
+        details["flux_type"][rows[details["area_ratio"][rows] > 1]] = b"Integrated"
         if calibration.leakage:
             details["leakage_removed"][rows] = calibration.details(band, places, len(rows))["leakage_removed"]
     _warn_of_other_noise(noise_ratios)
@@ -163,7 +167,7 @@ def open_source_list(settings: Settings, scratch: Path, mapper: Mapper) -> ListS
     if not spectra.usable.any():
         raise InputError(
             f"No position of sources = {settings.sources} has {MIN_CHANNELS} valid channels: the cubes are blank at "
-            "each, or in its ring of 2 to 5 beams. If they are too small to hold a ring, set background = none and "
+            "each, or in its ring of 2 to 4 beams. If they are too small to hold a ring, set background = none and "
             "give noise_file."
         )
     unit = "Jy" if observation.unit else ""

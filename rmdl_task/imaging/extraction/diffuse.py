@@ -1,0 +1,63 @@
+"""Diffuse polarised emission: the surface that follows it, and the error that is left where none does.
+
+What is left adds up over the band as a source does, so its share of each channel's scatter understates it. It is
+measured in sums over the band (source, place, depth), at the depths of `Syntheses.diffuse`.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from .ring import PLANE, QUADRATIC, SIGNIFICANT, Ring, mean_power, mix, power
+from .separation import Equations, Solution
+
+_BETTER = 0.5  # a quadratic must halve the variance; on rough emission, a smaller gain is chance
+# Leftover emission may raise the rms at some depth this many times above the stated noise. At a threshold of 5.3,
+# 0.2% of empty positions are then detected.
+_TOLERATED_EXCESS = 1.5
+
+
+@dataclass(frozen=True)
+class Diffuse:
+    terms: np.ndarray  # (source): of the surface
+    mixture: np.ndarray  # (source, kind): see `Ring.noise_mixture`
+    variance: np.ndarray  # (source, depth): of the probes about the model, in Q or U
+    chance: np.ndarray  # (source): the factor by which noise alone may raise one of those
+    peak: np.ndarray  # (source): the depth at which the source is brightest
+    noise_gain: np.ndarray  # (source): the error of its flux over that of a lone point source, without a background
+
+    def confusion(self, expected: np.ndarray) -> np.ndarray:
+        """(source): the factor by which to widen errors that give the sums the variance `expected` (source)."""
+        excess = self.variance / np.fmax(expected, np.median(self.variance, 1)).clip(1e-300)[:, None]
+        excess = np.where(excess > self.chance[:, None], excess, 1)
+        return np.sqrt(np.maximum(excess[np.arange(len(excess)), self.peak], excess.max(1) / _TOLERATED_EXCESS**2))
+
+
+def _left_by(
+    ring: Ring, equations: Equations, terms: int, sums: np.ndarray, intact: np.ndarray, subtract: bool
+) -> tuple[Diffuse, np.ndarray]:
+    """What a surface of so many terms leaves, and the largest variance (source) that this gives the flux."""
+    equations = replace(equations, terms=np.full(len(sums), terms))
+    solution = Solution(ring, equations, subtract)
+    residual, beam_shaped = solution.residual(sums), np.eye(3)[np.ones(len(sums), int)]
+    scatter = mean_power(residual, solution.probes) / 2
+    mixture = ring.noise_mixture(residual, np.median(scatter, 1) / solution.noise_left(beam_shaped), intact)
+    variance, chance = scatter / solution.noise_left(mixture)[:, None], 1 + SIGNIFICANT / solution.dof(mixture) ** 0.5
+    peak = power(mix(solution.flux[:, None], sums))[:, 0].argmax(1)
+    gain = np.sqrt(solution.variance_of(solution.unsubtracted, mixture))
+    worst = variance.max(1) * solution.variance_of(solution.flux, mixture)
+    return Diffuse(equations.terms, mixture, variance, chance, peak, gain), worst
+
+
+def follow_diffuse(
+    ring: Ring, equations: Equations, sums: np.ndarray, intact: np.ndarray, may_curve: np.ndarray, subtract: bool
+) -> Diffuse:
+    """Chooses a plane; or a quadratic surface, for those that `may_curve` (source), where that fits much better."""
+    found, worst = _left_by(ring, equations, PLANE, sums, intact, subtract)
+    uneven = found.variance.max(1) > found.chance * np.median(found.variance, 1)
+    if len(some := np.flatnonzero(uneven & may_curve & (equations.probes.sum(1) >= 4 * QUADRATIC))):
+        curved, own = _left_by(ring, equations[some], QUADRATIC, sums[some], intact[some], subtract)
+        better = own < _BETTER * worst[some]
+        for name, values in vars(curved).items():
+            getattr(found, name)[some[better]] = values[better]
+    return found

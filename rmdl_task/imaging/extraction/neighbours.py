@@ -1,0 +1,184 @@
+"""Choosing the Gaussians that describe each source and its neighbours, from the list and the sums over the band.
+
+The list is the first model. Where it leaves a significant residual, two others compete: one moves and reshapes the
+Gaussians, and one adds a point source. So a resolved source is split only if that fits much better.
+"""
+
+import numpy as np
+
+from .aperture import CORE_BEAMS, OUTER_BEAMS, WEIGHT_SHARE
+from .gaussians import GAUSSIAN, Layout, distance, without_empty_slots
+from .image_fit import MOST_SHIFT, NEAR_BEAMS, Images, LinearFit, refined, shift
+from .ring import PLANE, Ring
+
+# In beams. Closer than the first, an error of 0.01 beams in a position gives a source 2.5% of its neighbour.
+_CLOSEST_LISTED, _CLOSEST_UNLISTED = 0.4, 0.5
+_MOST_LIKENESS, _MOST_UNLISTED_LIKENESS = (
+    16 ** -(beams**2 / (2 + 2 * WEIGHT_SHARE)) for beams in (0.95 * _CLOSEST_LISTED, _CLOSEST_UNLISTED)
+)
+_FITTED_BEAMS, _MOST_LISTED, _MOST_UNLISTED = OUTER_BEAMS + 0.3, 16, 3
+_LEAST_SEEN = 0.1  # of its peak, at some place, for a neighbour to be fitted
+# The square beam widths that hold one independent measure of a point source, in noise shaped like the beam.
+_NOISE_AREA = 1.1331 / (1 / (1 + 2 * WEIGHT_SHARE) + 1 / (2 + 2 * WEIGHT_SHARE))
+# Gains in chi^2 that noise gives under 1% of sources: for a new source, sought at many places and depths; for a shape;
+# and for positions.
+_SOURCE_CHI2, _SHAPE_CHI2, _SHIFT_CHI2 = 30.0, 12.0, 10.0
+# How far a source may differ from a Gaussian, as a share of the peak. The first is a choice, with which a neighbour is
+# found if it has 3% of the brightest flux. The second is the accuracy of `Layout`, and serves to refine positions.
+_SEARCH_ERROR, _LAYOUT_ERROR = 0.005, 0.001
+_INSIDE = 0.25  # of the peak of a listed, resolved source: anything within this contour is part of it
+# A source may be mixed if it is this much larger than a point, which the list does not say; if its width is that of the
+# ring; if the fit misses by this share of its peak; or if an unlisted one with this share of its flux lies within this
+# contour, which is 1.2 beams from a point. All are choices.
+_EXTENDED_AREA, _LARGEST_AREA, _MISFIT_SHARE, _PART_SHARE, _TOUCHING = 1.2, OUTER_BEAMS**2, 0.07, 0.1, 0.04
+
+
+def separable(layout: Layout, listed: np.ndarray, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Those of the listed Gaussians, nearest first, that can be fitted at the `usable` places (source, place).
+
+    One that is too close to a nearer one is left to that. Also returns whether this happened to the source (source).
+    """
+    gaussians = listed[:, :_MOST_LISTED].copy()
+    seen = (layout.profiles(gaussians)[0] * usable[:, None]).max(-1) > _LEAST_SEEN
+    close = np.linalg.norm(gaussians["centre"][:, None] - gaussians["centre"][:, :, None], axis=-1) < _CLOSEST_LISTED
+    merged, present = (close[:, 0] & gaussians["present"])[:, 1:].any(1), gaussians["present"]
+    present[:, 1:] &= (seen & (distance(gaussians) < _FITTED_BEAMS))[:, 1:]
+    for slot in range(1, gaussians.shape[1]):
+        present[:, slot] &= ~(close[:, slot, :slot] & present[:, :slot]).any(1)
+    return without_empty_slots(gaussians), merged
+
+
+def _without_needless_shapes(images: Images, gaussians: np.ndarray, tested: np.ndarray) -> np.ndarray:
+    """Each of the `tested` (source, slot) becomes a point, unless its shape fits better."""
+    gaussians, tested = gaussians.copy(), tested & (distance(gaussians) < NEAR_BEAMS)
+    for slot in np.flatnonzero(tested.any(0))[::-1]:
+        some = np.flatnonzero(tested[:, slot])
+        own, point = gaussians[some], gaussians[some]
+        point["shape"][:, slot], point["refitted"][:, slot] = 0, False
+        gain = LinearFit(images[some], point).chi2 - LinearFit(images[some], own).chi2
+        needless = gain < np.where(own["trusted"][:, slot] & ~own["refitted"][:, slot], -_SHAPE_CHI2, _SHAPE_CHI2)
+        gaussians[some[needless]] = point[needless]
+    return gaussians
+
+
+def _emission_power(values: np.ndarray) -> np.ndarray:
+    """The sum of squares over the real images of (source, image, ...). Negative Stokes I is no emission."""
+    return values[:, 0].clip(0) ** 2 + (values[:, 1:] ** 2).sum(1)
+
+
+def _settled(images: Images, trial: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A trial model, refined and without what it does not need; and its chi^2, plus the thresholds of its parts."""
+    trial, chi2 = refined(images, trial)
+    pruned = _without_needless_shapes(images, trial, trial["refitted"])
+    if trial["unlisted"].any():
+        fit, layout = LinearFit(images, pruned), images.layout
+        gain = (_emission_power(fit.amplitude) / np.einsum("sii->si", fit.covariance))[:, : fit.slots]
+        resolved = pruned["has_size"] & pruned["shape"].any(-1)
+        inside = ((layout.at_centres(pruned) > _INSIDE) & resolved[..., None]).any(1)
+        apart = (layout.likeness(pruned).max(1) < _MOST_UNLISTED_LIKENESS) & (distance(pruned) < OUTER_BEAMS)
+        pruned["present"] &= ~pruned["unlisted"] | ((gain > _SOURCE_CHI2) & apart & ~inside)
+    if len(changed := np.flatnonzero((pruned != trial).any(1))):
+        pruned[changed], chi2[changed] = refined(images[changed], pruned[changed])
+    return pruned, chi2 + _thresholds(pruned)
+
+
+def _thresholds(gaussians: np.ndarray) -> np.ndarray:
+    return ((_SOURCE_CHI2 * gaussians["unlisted"] + _SHAPE_CHI2 * gaussians["refitted"]) * gaussians["present"]).sum(1)
+
+
+class _Residual:
+    """What a model leaves, and what one more point source or a wider Gaussian would gain."""
+
+    def __init__(self, ring: Ring, images: Images, gaussians: np.ndarray) -> None:
+        fit, root = LinearFit(images, gaussians), images.root_weight
+        self.score = fit.chi2 + _thresholds(gaussians)
+        places = ring.places[ring.radius < NEAR_BEAMS]
+        points = 16 ** -(((places[:, None] - ring.places) ** 2).sum(-1) / (1 + WEIGHT_SHARE)).clip(max=10)
+        shared = (fit.design * root[:, None]) @ points.T
+        left = (root[:, None] ** 2 @ points.T**2)[:, 0] - (fit.covariance @ shared * shared).sum(1)
+        snr = (fit.residual * root[:, None]) @ points.T / np.sqrt(left.clip(0.01))[:, None]
+        apart = np.linalg.norm(places[:, None] - gaussians["centre"][:, None], axis=-1) > 0.8 * _CLOSEST_UNLISTED
+        gain = _emission_power(snr) * (apart | ~gaussians["present"][:, None]).all(-1)
+        self.best_place, self.wants_point = places[gain.argmax(1)], gain.max(1) > _SHAPE_CHI2
+
+        wider = fit.unexplained(fit.design[:, : fit.slots] * (fit.by_x**2 + fit.by_y**2))
+        amplitude = fit.amplitude[..., : fit.slots]
+        near = distance(gaussians) < NEAR_BEAMS
+        slope = (fit.residual @ wider.mT * amplitude).sum(1) * near
+        gain = slope**2 / ((wider**2).sum(-1) * (amplitude**2).sum(1)).clip(1e-9)
+        # The shapes of a few are freed: the one that gains most by its size, and others that gain a tenth as much.
+        self.reshaped = near & (gain >= np.minimum(gain.max(1), np.maximum(_SHAPE_CHI2, gain.max(1) / 10))[:, None])
+        self.significant = ((snr**2).sum(1).max(1) > 0.8 * _SOURCE_CHI2) | (gain.max(1) > _SHAPE_CHI2)
+
+
+def _improved(ring: Ring, images: Images, gaussians: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """One round of the competition, for models whose last slot is empty. Also returns which have changed."""
+    residual = _Residual(ring, images, gaussians)
+    best, score = gaussians.copy(), residual.score - _SHIFT_CHI2
+    if len(some := np.flatnonzero(residual.significant)):
+        reshaped = gaussians[some]
+        reshaped["refitted"] |= residual.reshaped[some]
+        reshaped, own = _settled(images[some], reshaped)
+        won = own < score[some]
+        best[some[won]], score[some[won]] = reshaped[won], own[won]
+        unexplained = _Residual(ring, images[some], reshaped).significant
+        has_room = (gaussians["unlisted"] & gaussians["present"])[some].sum(1) < _MOST_UNLISTED
+        some = some[(unexplained | ~won) & has_room & residual.wants_point[some]]
+    if len(some):
+        added = gaussians[some]
+        added["present"][:, -1], added["unlisted"][:, -1] = True, True
+        added["centre"][:, -1] = residual.best_place[some]
+        added, own = _settled(images[some], added)
+        won = own < score[some]
+        best[some[won]] = added[won]
+    return best, (best != gaussians).any(1)
+
+
+def _may_be_mixed(images: Images, gaussians: np.ndarray) -> np.ndarray:
+    """(source): whether it is not known which emission is the source's own."""
+    fit, layout = LinearFit(images, gaussians), images.layout
+    area = layout.area_ratio(gaussians)
+    mixed = (area[:, 0] > np.where(gaussians["has_size"][:, 0], _LARGEST_AREA, _EXTENDED_AREA)) | (
+        layout.likeness(gaussians)[:, 0].max(1) > _MOST_LIKENESS
+    )
+    mixed |= shift(layout, gaussians)[:, 0] > 0.95 * MOST_SHIFT
+    touching = gaussians["unlisted"] & (layout.at_centres(gaussians)[:, 0] > _TOUCHING)
+    own = layout.profiles(gaussians[:, :1])[0]
+    size = (own[:, 0] * images.root_weight**2).sum(1)
+    for part in (slice(1), slice(1, None)):  # Stokes I, and polarisation
+        flux = np.linalg.norm(fit.amplitude[:, part, : fit.slots], axis=1) * area
+        mixed |= (touching & (flux > np.maximum(_PART_SHARE * flux[:, :1], _SHAPE_CHI2**0.5))).any(1)
+        misfit = (own * fit.residual[:, part] ** 2).sum((1, 2)) - 2 * size * fit.residual[:, part].shape[1]
+        mixed |= misfit > np.maximum(_SHAPE_CHI2, size * (_MISFIT_SHARE * flux[:, 0] / area[:, 0]) ** 2)
+    return mixed
+
+
+def choose_gaussians(
+    ring: Ring, layout: Layout, listed: np.ndarray, sums: np.ndarray, used: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Checks the listed shapes and positions against the cubes, and finds the neighbours that are not listed.
+
+    Args:
+        listed: (source, slot) of `GAUSSIAN`, from `separable`.
+        sums: (source, sum, place), from `sums.in_noise_units`.
+        used: (source, place): those that are fitted.
+
+    Returns:
+        The Gaussians (source, slot); and whether each source's flux may still be mixed with other emission.
+    """
+    exact = Images(layout, ring.surface[:PLANE], np.sqrt(used * ring.area / _NOISE_AREA), sums)
+    images = exact.with_model_error(_SEARCH_ERROR)
+    gaussians, todo = _without_needless_shapes(images, listed, listed["shape"].any(-1)), np.arange(len(listed))
+    for _ in range(_MOST_UNLISTED + 2):
+        gaussians = np.hstack([gaussians, np.zeros((len(gaussians), 1), GAUSSIAN)])
+        gaussians[todo], changed = _improved(ring, images[todo], gaussians[todo])
+        gaussians = without_empty_slots(gaussians)
+        if not len(todo := todo[changed]):
+            break
+    # What a source takes from a bright neighbour depends on smaller shifts than the search can tell.
+    if len(some := np.flatnonzero((distance(gaussians)[:, 1:] < CORE_BEAMS).any(1))):
+        sharp = exact[some].with_model_error(_LAYOUT_ERROR)
+        moved, chi2 = refined(sharp, gaussians[some])
+        won = chi2 < LinearFit(sharp, gaussians[some]).chi2 - 2 * _SHIFT_CHI2
+        gaussians[some[won]] = moved[won]
+    return gaussians, _may_be_mixed(images, gaussians)

@@ -1,0 +1,123 @@
+"""Sums over the band at each place, in which emission adds up and noise does not.
+
+They show where the sources are far better than one channel can. All are weighted means, in the cube's unit.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...faraday.band import Band
+from ...faraday.synthesis import RMSynthesis
+from .aperture import Means
+from .ring import DOME, Ring, mix, power, shrunk_variance
+
+# Diffuse emission is looked for within this depth, which holds the Galaxy's, but in no more resolutions than this.
+_DIFFUSE_RADM2, _DIFFUSE_RESOLUTIONS, _STEPS_PER_RESOLUTION = 500.0, 50, 2.5
+_MOST_TEMPLATE_VALUES = 2**21  # 16 MB, which limits the depths of neighbours in a band of over 600 channels
+# A place is used if it has a value in half the source's channels. It shows shapes if it has one in most of them, and
+# if many of those miss no pixel.
+_USUAL_SHARE, _INTACT_SHARE, _UNCUT_SHARE = 0.5, 0.8, 0.4
+
+
+@dataclass(frozen=True)
+class Syntheses:
+    diffuse: RMSynthesis  # at the depths where diffuse emission is looked for
+    compact: RMSynthesis  # at all depths that the channels are sensitive to
+
+    @classmethod
+    def of(cls, band: Band) -> "Syntheses":
+        def within(resolutions: float) -> RMSynthesis:
+            steps = int(_STEPS_PER_RESOLUTION * max(3, resolutions))
+            depths_radm2 = np.arange(-steps, steps + 1) * band.resolution_radm2 / _STEPS_PER_RESOLUTION
+            return RMSynthesis.plain(band, depths_radm2, np.complex64)
+
+        reach = band.half_sensitivity_radm2 / band.resolution_radm2
+        diffuse = min(reach, _DIFFUSE_RADM2 / band.resolution_radm2, _DIFFUSE_RESOLUTIONS)
+        return cls(within(diffuse), within(min(reach, _MOST_TEMPLATE_VALUES / (2 * _STEPS_PER_RESOLUTION * len(band)))))
+
+
+@dataclass(frozen=True)
+class Channels:
+    """Stokes I or Q + iU at all places."""
+
+    value: np.ndarray  # (source, place, channel), with 0 for blanks
+    known: np.ndarray  # the same shape; nothing is, in a channel where the source is blank
+    usual: np.ndarray  # (source, place): those known in most of the source's channels
+    intact: np.ndarray  # those of them that blanks hardly touch
+    cover: np.ndarray  # (source, channel), as in `Means`
+
+    @classmethod
+    def of(cls, *parts: Means) -> "Channels":
+        """From the means of I, or of Q and U. Those of I are overwritten."""
+        value = parts[0].value
+        if len(parts) == 2:
+            value = np.empty(value.shape, np.complex64)
+            value.real, value.imag = (part.value for part in parts)
+        known = np.isfinite(value)
+        known &= known[:, :1].copy()
+        np.copyto(value, 0, where=~known)
+        count = np.count_nonzero(known, -1)
+        usual, uncut = count >= (_USUAL_SHARE * count[:, :1]).clip(1), count - np.max([part.cut for part in parts], 0)
+        intact = usual & (count >= _INTACT_SHARE * count[:, :1]) & (uncut >= _UNCUT_SHARE * count)
+        return cls(value, known, usual, intact, np.min([part.cover for part in parts], 0))
+
+    @property
+    def seen(self) -> np.ndarray:
+        """(source, channel): whether the source has a value."""
+        return self.known[:, 0]
+
+    def summed(self, weight: np.ndarray, templates: np.ndarray) -> np.ndarray:
+        """(source, place, depth), for weights (source, channel) and templates ([source,] channel, depth)."""
+        total = (self.known @ weight[..., None]).clip(1e-6)
+        return self.value @ (weight[..., None] * templates.conj()) / total
+
+
+def channel_weights(ring: Ring, polarisation: Channels, used: np.ndarray) -> np.ndarray:
+    """(source, channel): inverse variances with a sum of 1, from the probes in `used` (source, probe); or all 0."""
+    variance = ring.variance(polarisation.value[:, ring.probes], used)
+    variance = shrunk_variance(variance, (2 * used.sum(1) / ring.probes_a_dof).clip(1))
+    weight = np.divide(1, variance, out=np.zeros(variance.shape), where=variance > 0)
+    return (weight / weight.sum(1, keepdims=True).clip(1e-300)).astype(np.float32)
+
+
+def at_peaks(
+    ring: Ring, polarisation: Channels, weight: np.ndarray, used: np.ndarray, synthesis: RMSynthesis
+) -> np.ndarray:
+    """(source, place, 2): Q + iU at the source's own peak in Faraday depth, and at that of its brightest neighbour.
+
+    That neighbour is at the place of the core which holds most that is unlike the source's spectrum. The second sum
+    leaves out what the first has, so that their noise is independent.
+    """
+    level = mix((used / used.sum(1, keepdims=True).clip(1))[:, None], polarisation.value[:, ring.probes])
+    root = np.sqrt(weight)[:, None]
+    core = (polarisation.value[:, : ring.probes.start] - level) * root
+    own, sources = core[:, 0], np.arange(len(core))
+    unit = own / np.linalg.norm(own, axis=1, keepdims=True).clip(1e-30)
+    along, flat = (core @ unit.conj()[..., None])[..., 0], core.view(np.float32)
+    left = np.einsum("spc,spc->sp", flat, flat) - power(along)
+    other = np.where(polarisation.usual[:, : ring.probes.start], left, -1).argmax(1)
+    spectra = np.stack([own, core[sources, other] - along[sources, other, None] * unit], 1) * root
+    peaks = power(synthesis(spectra.reshape(-1, spectra.shape[-1]).T)).argmax(0).reshape(-1, 2)
+    first, second = synthesis.templates.T[peaks.T]
+    second = second - (weight * first.conj() * second).sum(1, keepdims=True) * first
+    second /= np.sqrt((weight * power(second)).sum(1, keepdims=True).clip(0.1))
+    return polarisation.summed(weight, np.stack([first, second], -1))
+
+
+def in_noise_units(
+    ring: Ring, total: np.ndarray | None, peaks: np.ndarray, diffuse: np.ndarray, used: np.ndarray
+) -> np.ndarray:
+    """(source, 3, place), complex: the sum of Stokes I, or 0, and those of `at_peaks`, each over its noise.
+
+    That noise is the ring's scatter, so that a bump of diffuse emission is not taken for a source. In Stokes I it is
+    the scatter about a dome, which follows the wings of a resolved source. Since few probes may scatter little by
+    chance, it is at least what is usual in the sums (source, place, depth) of `diffuse`.
+    """
+    thermal = np.median(ring.variance(diffuse[:, ring.probes], used), 1, keepdims=True) / 2
+    sums, variance = [0 * peaks[..., :1], peaks], [thermal, ring.variance(peaks[:, ring.probes], used) / 2]
+    if total is not None:
+        domed, flat = (ring.variance(total[:, ring.probes], used, *count) for count in ((DOME,), ()))
+        sums[0], variance[0] = total, np.where(domed > 0, domed, flat)
+    noise = np.sqrt(np.where(thermal > 0, np.maximum(np.hstack(variance), thermal), np.inf))
+    return np.concatenate(sums, -1).swapaxes(1, 2) / noise[..., None]
