@@ -43,7 +43,7 @@ MEANINGS = {
     Flag.UNPHYSICAL: "an impossible index or fraction",
     Flag.STOKES_I_TEMPLATE: "P follows the measured I; fluxes are band means",
     Flag.EDGE: "off the image, or 2 beams from a blank",
-    Flag.BLENDED: "a neighbour within 2 beams, or extended",
+    Flag.BLENDED: "may be mixed with a neighbour, or extended",
     Flag.RIPPLE: "gain errors show; the errors allow for them",
     Flag.RESIDUALS: "may be a calibration residual or a sidelobe",
     Flag.UNCLEANED: "extended, faint, and without the imager's PSF",

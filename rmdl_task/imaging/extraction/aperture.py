@@ -160,7 +160,10 @@ class Aperture:
         typical = weight.mean(0, dtype=float)[..., None]
         middle = (typical * offsets).sum(1, keepdims=True)
         psf = own.mean(0) + (typical * (offsets - middle)).swapaxes(1, 2) @ (offsets - middle)
-        layout = Layout(self.places @ to_beams + middle, psf.reshape(-1, 4)[:, [0, 1, 3]])
+        # With one beam the means are known exactly. With many, a Gaussian of their mean covariance stands for them.
+        parts = (own + 0 * psf, offsets - middle, typical) if len(own) == 1 else (psf, 0 * middle, 1 + 0 * middle)
+        psf, beam = (matrix.reshape(-1, 4)[:, [0, 1, 3]] for matrix in (psf, parts[0]))
+        layout = Layout(self.places @ to_beams + middle, psf, beam, parts[1], parts[2][..., 0])
 
         response = weight * np.exp(_exponent(offsets, own))
         gain, shape = response.sum(-1, keepdims=True), (len(centres), len(self.places), len(beams))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .ring import PLANE, QUADRATIC, SIGNIFICANT, Ring, mean_power, mix, power
+from .ring import PLANE, QUADRATIC, SIGNIFICANT, WANTED_PROBES, Ring, mean_power, mix, power
 from .separation import Equations, Solution
 
 _BETTER = 0.5  # a quadratic must halve the variance; on rough emission, a smaller gain is chance
@@ -24,12 +24,13 @@ class Diffuse:
     variance: np.ndarray  # (source, depth): of the probes about the model, in Q or U
     chance: np.ndarray  # (source): the factor by which noise alone may raise one of those
     peak: np.ndarray  # (source): the depth at which the source is brightest
+    smooth_gain: np.ndarray  # (source): how much more of smooth emission than of noise reaches its flux, in variance
     noise_gain: np.ndarray  # (source): the error of its flux over that of a lone point source, without a background
 
     def confusion(self, expected: np.ndarray) -> np.ndarray:
         """(source): the factor by which to widen errors that give the sums the variance `expected` (source)."""
         excess = self.variance / np.fmax(expected, np.median(self.variance, 1)).clip(1e-300)[:, None]
-        excess = np.where(excess > self.chance[:, None], excess, 1)
+        excess = np.where(excess > self.chance[:, None], excess * self.smooth_gain[:, None], 1)
         return np.sqrt(np.maximum(excess[np.arange(len(excess)), self.peak], excess.max(1) / _TOLERATED_EXCESS**2))
 
 
@@ -39,14 +40,15 @@ def _left_by(
     """What a surface of so many terms leaves, and the largest variance (source) that this gives the flux."""
     equations = replace(equations, terms=np.full(len(sums), terms))
     solution = Solution(ring, equations, subtract)
-    residual, beam_shaped = solution.residual(sums), np.eye(3)[np.ones(len(sums), int)]
+    residual, (_, beam_shaped, smooth) = solution.residual(sums), np.eye(3)[:, None].repeat(len(sums), 1)
     scatter = mean_power(residual, solution.probes) / 2
     mixture = ring.noise_mixture(residual, np.median(scatter, 1) / solution.noise_left(beam_shaped), intact)
     variance, chance = scatter / solution.noise_left(mixture)[:, None], 1 + SIGNIFICANT / solution.dof(mixture) ** 0.5
     peak = power(mix(solution.flux[:, None], sums))[:, 0].argmax(1)
     gain = np.sqrt(solution.variance_of(solution.unsubtracted, mixture))
-    worst = variance.max(1) * solution.variance_of(solution.flux, mixture)
-    return Diffuse(equations.terms, mixture, variance, chance, peak, gain), worst
+    of_noise, of_smooth = (solution.variance_of(solution.flux, kind).clip(1e-30) for kind in (mixture, smooth))
+    found = Diffuse(equations.terms, mixture, variance, chance, peak, (of_smooth / of_noise).clip(1), gain)
+    return found, variance.max(1) * of_noise
 
 
 def follow_diffuse(
@@ -55,7 +57,7 @@ def follow_diffuse(
     """Chooses a plane; or a quadratic surface, for those that `may_curve` (source), where that fits much better."""
     found, worst = _left_by(ring, equations, PLANE, sums, intact, subtract)
     uneven = found.variance.max(1) > found.chance * np.median(found.variance, 1)
-    if len(some := np.flatnonzero(uneven & may_curve & (equations.probes.sum(1) >= 4 * QUADRATIC))):
+    if len(some := np.flatnonzero(uneven & may_curve & (equations.probes.sum(1) >= WANTED_PROBES))):
         curved, own = _left_by(ring, equations[some], QUADRATIC, sums[some], intact[some], subtract)
         better = own < _BETTER * worst[some]
         for name, values in vars(curved).items():

@@ -21,18 +21,24 @@ GAUSSIAN = np.dtype(
         ("refitted", "?"),  # its shape is fitted to the cubes
     ]
 )
+_LEAST_EXPONENT = -30  # numbers much nearer to 0 are slow to multiply
 
 
 def _determinant(covariance: np.ndarray) -> np.ndarray:
     return covariance[..., 0] * covariance[..., 2] - covariance[..., 1] ** 2
 
 
-def profile(offsets: np.ndarray, covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """A Gaussian of peak 1 at offsets (..., 2); and the derivatives of its logarithm by its centre's x and y."""
+def _exponent(offsets: np.ndarray, covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """That of a Gaussian at offsets (..., 2), and its derivatives by x and y of the centre."""
     xx, xy, yy = np.moveaxis(covariance / _determinant(covariance)[..., None], -1, 0)
     x, y = offsets[..., 0], offsets[..., 1]
     by_x, by_y = yy * x - xy * y, xx * y - xy * x
-    return np.exp(np.maximum(-0.5 * (x * by_x + y * by_y), -30)), by_x, by_y
+    return -0.5 * (x * by_x + y * by_y), by_x, by_y
+
+
+def gaussian(offsets: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+    """A Gaussian with a peak of 1, at offsets (..., 2)."""
+    return np.exp(np.maximum(_exponent(offsets, covariance)[0], _LEAST_EXPONENT))
 
 
 def bounded(covariance: np.ndarray, least: float, most: float = np.inf) -> np.ndarray:
@@ -57,23 +63,41 @@ def without_empty_slots(gaussians: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Layout:
-    """Where each source's means lie, and how sharp they are."""
+    """Where each source's means lie, and how they see the sky: as a weighted sum of beams round each place."""
 
     places: np.ndarray  # (source, place, 2)
-    psf: np.ndarray  # (source, 3): the covariance of a point source in them
+    psf: np.ndarray  # (source, 3): the covariance of a point source in the means
+    beam: np.ndarray  # (source, 3): the covariance of one of those beams
+    offsets: np.ndarray  # (source, beam, 2): theirs from the place
+    shares: np.ndarray  # (source, beam), with a sum of 1
 
     def __getitem__(self, sources: np.ndarray) -> "Layout":
-        return Layout(self.places[sources], self.psf[sources])
+        return Layout(*(part[sources] for part in vars(self).values()))
 
     def covariance(self, gaussians: np.ndarray) -> np.ndarray:
         """(source, slot, 3): of each, as the means see it."""
         return self.psf[:, None] + gaussians["shape"]
 
-    def profiles(self, gaussians: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """(source, slot, place) each: `profile` at the places, which is 0 for empty slots."""
+    def slopes(self, gaussians: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """(source, slot, place) each: about the derivatives of the logarithm of `profiles` by x and y of the centre."""
         offsets = self.places[:, None] - gaussians["centre"][:, :, None]
-        values, by_x, by_y = profile(offsets, self.covariance(gaussians)[:, :, None])
-        return values * gaussians["present"][..., None], by_x, by_y
+        return _exponent(offsets, self.covariance(gaussians)[:, :, None])[1:]
+
+    def profiles(self, gaussians: np.ndarray) -> np.ndarray:
+        """(source, slot, place): the means of each, for a peak in them of about 1. They are 0 for empty slots."""
+        source, _ = present = np.nonzero(gaussians["present"])
+        own, offsets = gaussians[present], self.offsets[source]
+        seen = (self.beam[source] + own["shape"])[:, None]
+        # The exponent at a place plus an offset is the sum of theirs and of a cross term, so one product gives all.
+        at_places, at_offsets = _exponent(self.places[source] - own["centre"][:, None], seen), _exponent(offsets, seen)
+        first = np.stack([*at_places, np.ones_like(at_places[0])], -1, dtype=np.float32)
+        second = np.stack([np.ones_like(at_offsets[0]), -offsets[..., 0], -offsets[..., 1], at_offsets[0]], 1)
+        terms = first @ second.astype(np.float32)
+        np.exp(np.maximum(terms, _LEAST_EXPONENT, out=terms), out=terms)
+        scale = np.sqrt(_determinant(self.psf[source] + own["shape"])[:, None] / _determinant(seen))
+        found = np.zeros((*gaussians.shape, self.places.shape[1]))
+        found[present] = (terms @ (scale * self.shares[source]).astype(np.float32)[..., None])[..., 0]
+        return found
 
     def area_ratio(self, gaussians: np.ndarray) -> np.ndarray:
         """(source, slot): the total flux of each over its peak in the means, which is at least 1."""
@@ -82,7 +106,7 @@ class Layout:
     def at_centres(self, gaussians: np.ndarray) -> np.ndarray:
         """(source, slot, other slot): the value of each at the centre of each other one, for a peak of 1."""
         offsets = gaussians["centre"][:, None] - gaussians["centre"][:, :, None]
-        return profile(offsets, self.covariance(gaussians)[:, :, None])[0] * _pairs(gaussians)
+        return gaussian(offsets, self.covariance(gaussians)[:, :, None]) * _pairs(gaussians)
 
     def likeness(self, gaussians: np.ndarray) -> np.ndarray:
         """(source, slot, other slot): the correlation of their images, from 0 to 1 for two that are the same."""
@@ -90,7 +114,7 @@ class Layout:
         both, area = own[:, None] + own[:, :, None], np.sqrt(_determinant(own))
         scale = 2 * np.sqrt(area[:, None] * area[:, :, None] / _determinant(both))
         offsets = gaussians["centre"][:, None] - gaussians["centre"][:, :, None]
-        return scale * profile(offsets, both)[0] * _pairs(gaussians)
+        return scale * gaussian(offsets, both) * _pairs(gaussians)
 
 
 def _pairs(gaussians: np.ndarray) -> np.ndarray:

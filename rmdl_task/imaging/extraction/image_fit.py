@@ -1,4 +1,4 @@
-"""Least-squares fits of Gaussians and a plane to the sums over the band round each source.
+"""Least-squares fits of Gaussians and a surface to the sums over the band round each source.
 
 The sums share the Gaussians' centres and shapes, and each has its own amplitudes. Those are solved for at every step
 of a Levenberg-Marquardt search (variable projection).
@@ -18,7 +18,7 @@ _POSITION_ERROR, MOST_SHIFT = 0.15, 0.3
 # Bounds on a fitted shape's variance. Noise, or a PSF that is narrower than the stated beam, makes it negative.
 _LEAST_VARIANCE, _MOST_VARIANCE = -0.3 / FWHM_PER_SIGMA**2, 6.0**2 / FWHM_PER_SIGMA**2
 _RIDGE = 1e-6  # it gives an amplitude of 0 to what no place sees
-_STEPS, _CONVERGED_CHI2, _CONVERGED_SHARE, _MOST_DAMPING = 12, 0.5, 0.01, 10.0
+_STEPS, _CONVERGED_CHI2, _CONVERGED_SHARE, _MOST_DAMPING = 12, 0.1, 0.01, 10.0
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,12 @@ class Images:
     """What is fitted. With these weights, a point source lowers chi^2 by the square of its significance."""
 
     layout: Layout
-    plane: np.ndarray  # (3, place)
+    surface: np.ndarray  # (term, place): of the background
     root_weight: np.ndarray  # (source, place)
     values: np.ndarray  # (source, sum, place), complex, in units of the noise. Sum 0 is Stokes I
 
     def __getitem__(self, sources: np.ndarray) -> "Images":
-        return Images(self.layout[sources], self.plane, self.root_weight[sources], self.values[sources])
+        return Images(self.layout[sources], self.surface, self.root_weight[sources], self.values[sources])
 
     def with_model_error(self, share: float) -> "Images":
         """With this share of each sum's peak added to its noise, since no source is exactly a Gaussian."""
@@ -44,8 +44,9 @@ class LinearFit:
 
     def __init__(self, images: Images, gaussians: np.ndarray) -> None:
         root, self.slots = images.root_weight[:, None], gaussians.shape[1]
-        profiles, self.by_x, self.by_y = images.layout.profiles(gaussians)
-        self.design = np.concatenate([profiles * root, images.plane * root], 1)  # (source, column, place)
+        self.layout, self.gaussians = images.layout, gaussians
+        # (source, column, place): the Gaussians, then the terms of the surface.
+        self.design = np.concatenate([self.layout.profiles(gaussians) * root, images.surface * root], 1)
         self.covariance = np.linalg.inv(self.design @ self.design.mT + _RIDGE * np.eye(self.design.shape[1]))
         data = np.concatenate([images.values.real, images.values[:, 1:].imag], 1) * root
         self.amplitude = data @ self.design.mT @ self.covariance  # (source, image, column)
@@ -61,7 +62,7 @@ class LinearFit:
     def normal_equations(self, slot: np.ndarray, kind: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Curvature and gradient, for parameters of these slots and kinds: x, y, and the shape's xx, xy and yy."""
         slots, place = np.unique(slot, return_inverse=True)
-        x, y = self.by_x[:, slots], self.by_y[:, slots]
+        x, y = self.layout.slopes(self.gaussians[:, slots])
         factors = np.stack([x, y, x * x / 2, x * y, y * y / 2], 2)[:, place, kind]
         slopes, amplitude = self.unexplained(factors * self.design[:, slot]), self.amplitude[..., slot]
         gradient = (self.residual @ slopes.mT * amplitude).sum(1)

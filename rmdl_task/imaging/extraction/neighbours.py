@@ -9,7 +9,7 @@ import numpy as np
 from .aperture import CORE_BEAMS, OUTER_BEAMS, WEIGHT_SHARE
 from .gaussians import GAUSSIAN, Layout, distance, without_empty_slots
 from .image_fit import MOST_SHIFT, NEAR_BEAMS, Images, LinearFit, refined, shift
-from .ring import PLANE, Ring
+from .ring import QUADRATIC, Ring
 
 # In beams. Closer than the first, an error of 0.01 beams in a position gives a source 2.5% of its neighbour.
 _CLOSEST_LISTED, _CLOSEST_UNLISTED = 0.4, 0.5
@@ -24,13 +24,15 @@ _NOISE_AREA = 1.1331 / (1 / (1 + 2 * WEIGHT_SHARE) + 1 / (2 + 2 * WEIGHT_SHARE))
 # and for positions.
 _SOURCE_CHI2, _SHAPE_CHI2, _SHIFT_CHI2 = 30.0, 12.0, 10.0
 # How far a source may differ from a Gaussian, as a share of the peak. The first is a choice, with which a neighbour is
-# found if it has 3% of the brightest flux. The second is the accuracy of `Layout`, and serves to refine positions.
-_SEARCH_ERROR, _LAYOUT_ERROR = 0.005, 0.001
+# found if it has 3% of the brightest flux. The second serves to refine positions.
+_SEARCH_ERROR, _POSITION_FIT_ERROR = 0.005, 0.001
 _INSIDE = 0.25  # of the peak of a listed, resolved source: anything within this contour is part of it
-# A source may be mixed if it is this much larger than a point, which the list does not say; if its width is that of the
-# ring; if the fit misses by this share of its peak; or if an unlisted one with this share of its flux lies within this
-# contour, which is 1.2 beams from a point. All are choices.
-_EXTENDED_AREA, _LARGEST_AREA, _MISFIT_SHARE, _PART_SHARE, _TOUCHING = 1.2, OUTER_BEAMS**2, 0.07, 0.1, 0.04
+# The rest are choices. A source may be mixed if it is this many times larger than a point, and the list gives no size;
+# if it is as wide as the ring; or if the fit misses by this share of its peak.
+_EXTENDED_AREA, _LARGEST_AREA, _MISFIT_SHARE = 1.2, OUTER_BEAMS**2, 0.07
+# Unlisted neighbours with this share of its flux may be parts of it: one within the first contour, or two within the
+# second. For a point, those lie at 0.9 and 1.2 beams.
+_PART_SHARE, _PART_CONTOURS = 0.1, (0.17, 0.04)
 
 
 def separable(layout: Layout, listed: np.ndarray, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -39,7 +41,7 @@ def separable(layout: Layout, listed: np.ndarray, usable: np.ndarray) -> tuple[n
     One that is too close to a nearer one is left to that. Also returns whether this happened to the source (source).
     """
     gaussians = listed[:, :_MOST_LISTED].copy()
-    seen = (layout.profiles(gaussians)[0] * usable[:, None]).max(-1) > _LEAST_SEEN
+    seen = (layout.profiles(gaussians) * usable[:, None]).max(-1) > _LEAST_SEEN
     close = np.linalg.norm(gaussians["centre"][:, None] - gaussians["centre"][:, :, None], axis=-1) < _CLOSEST_LISTED
     merged, present = (close[:, 0] & gaussians["present"])[:, 1:].any(1), gaussians["present"]
     present[:, 1:] &= (seen & (distance(gaussians) < _FITTED_BEAMS))[:, 1:]
@@ -101,7 +103,7 @@ class _Residual:
         gain = _emission_power(snr) * (apart | ~gaussians["present"][:, None]).all(-1)
         self.best_place, self.wants_point = places[gain.argmax(1)], gain.max(1) > _SHAPE_CHI2
 
-        wider = fit.unexplained(fit.design[:, : fit.slots] * (fit.by_x**2 + fit.by_y**2))
+        wider = fit.unexplained(fit.design[:, : fit.slots] * np.square(images.layout.slopes(gaussians)).sum(0))
         amplitude = fit.amplitude[..., : fit.slots]
         near = distance(gaussians) < NEAR_BEAMS
         slope = (fit.residual @ wider.mT * amplitude).sum(1) * near
@@ -142,12 +144,13 @@ def _may_be_mixed(images: Images, gaussians: np.ndarray) -> np.ndarray:
         layout.likeness(gaussians)[:, 0].max(1) > _MOST_LIKENESS
     )
     mixed |= shift(layout, gaussians)[:, 0] > 0.95 * MOST_SHIFT
-    touching = gaussians["unlisted"] & (layout.at_centres(gaussians)[:, 0] > _TOUCHING)
-    own = layout.profiles(gaussians[:, :1])[0]
+    contour, own = gaussians["unlisted"] * layout.at_centres(gaussians)[:, 0], layout.profiles(gaussians[:, :1])
     size = (own[:, 0] * images.root_weight**2).sum(1)
     for part in (slice(1), slice(1, None)):  # Stokes I, and polarisation
         flux = np.linalg.norm(fit.amplitude[:, part, : fit.slots], axis=1) * area
-        mixed |= (touching & (flux > np.maximum(_PART_SHARE * flux[:, :1], _SHAPE_CHI2**0.5))).any(1)
+        bright = flux > np.maximum(_PART_SHARE * flux[:, :1], _SHAPE_CHI2**0.5)
+        for others, level in enumerate(_PART_CONTOURS):
+            mixed |= (bright & (contour > level)).sum(1) > others
         misfit = (own * fit.residual[:, part] ** 2).sum((1, 2)) - 2 * size * fit.residual[:, part].shape[1]
         mixed |= misfit > np.maximum(_SHAPE_CHI2, size * (_MISFIT_SHARE * flux[:, 0] / area[:, 0]) ** 2)
     return mixed
@@ -166,7 +169,7 @@ def choose_gaussians(
     Returns:
         The Gaussians (source, slot); and whether each source's flux may still be mixed with other emission.
     """
-    exact = Images(layout, ring.surface[:PLANE], np.sqrt(used * ring.area / _NOISE_AREA), sums)
+    exact = Images(layout, ring.surface[:QUADRATIC], np.sqrt(used * ring.area / _NOISE_AREA), sums)
     images = exact.with_model_error(_SEARCH_ERROR)
     gaussians, todo = _without_needless_shapes(images, listed, listed["shape"].any(-1)), np.arange(len(listed))
     for _ in range(_MOST_UNLISTED + 2):
@@ -177,7 +180,7 @@ def choose_gaussians(
             break
     # What a source takes from a bright neighbour depends on smaller shifts than the search can tell.
     if len(some := np.flatnonzero((distance(gaussians)[:, 1:] < CORE_BEAMS).any(1))):
-        sharp = exact[some].with_model_error(_LAYOUT_ERROR)
+        sharp = exact[some].with_model_error(_POSITION_FIT_ERROR)
         moved, chi2 = refined(sharp, gaussians[some])
         won = chi2 < LinearFit(sharp, gaussians[some]).chi2 - 2 * _SHIFT_CHI2
         gaussians[some[won]] = moved[won]

@@ -11,7 +11,7 @@ from .aperture import CLEAR_BEAMS, CORE_BEAMS, OUTER_BEAMS, WEIGHT_SHARE, Apertu
 from .gaussians import Layout
 
 MIN_PROBES = 8
-_WANTED_PROBES = 2 * MIN_PROBES  # in a crowd, those farthest from any source make up this number
+WANTED_PROBES = 2 * MIN_PROBES  # in a crowd, those farthest from any source make up this number
 PLANE, QUADRATIC, DOME = 3, 6, 7  # terms of a surface. The last adds the radius to the fourth power
 _CLEAR_RESPONSE = 16 ** -((0.999 * CLEAR_BEAMS) ** 2 / (1 + WEIGHT_SHARE))
 _CLIP_POWER, _CLIP_ROUNDS = 12.0, 8  # times the usual power; noise in Q + iU passes it once in 160,000 tries
@@ -77,8 +77,8 @@ class Ring:
 
     def clear(self, layout: Layout, gaussians: np.ndarray, usable: np.ndarray) -> np.ndarray:
         """(source, place): the probes among `usable` that none of the Gaussians reaches, or those least reached."""
-        reached = np.where(usable & self.is_probe, layout.profiles(gaussians)[0].max(1), np.inf)
-        last = np.sort(reached, 1)[:, :_WANTED_PROBES][:, -1:]
+        reached = np.where(usable & self.is_probe, layout.profiles(gaussians).max(1), np.inf)
+        last = np.sort(reached, 1)[:, :WANTED_PROBES][:, -1:]
         return np.isfinite(reached) & (reached <= np.maximum(_CLEAR_RESPONSE, last))
 
     def about_surface(self, values: np.ndarray, used: np.ndarray, count: int = PLANE) -> np.ndarray:
@@ -99,7 +99,7 @@ class Ring:
     def clip(self, sums: np.ndarray, used: np.ndarray) -> np.ndarray:
         """`used` (source, probe) without the probes that stand out in sums over the band (source, probe, depth)."""
         parts, kept = 2 if np.iscomplexobj(sums) else 1, used.copy()
-        fewest = np.maximum(_WANTED_PROBES, used.sum(1) / 2)
+        fewest = np.maximum(WANTED_PROBES, used.sum(1) / 2)
         todo = np.flatnonzero(used.sum(1) > fewest)
         for _ in range(_CLIP_ROUNDS):
             if not len(todo):

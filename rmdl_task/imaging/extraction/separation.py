@@ -9,7 +9,7 @@ from dataclasses import dataclass, fields, replace
 
 import numpy as np
 
-from .gaussians import Layout, bounded, profile
+from .gaussians import Layout, bounded, gaussian
 from .ring import MIN_PROBES, QUADRATIC, Ring, mean_power, mix, shrunk_variance
 from .sums import Channels
 
@@ -35,15 +35,17 @@ class Equations:
         cls, ring: Ring, layout: Layout, gaussians: np.ndarray, usable: np.ndarray, probes: np.ndarray
     ) -> "Equations":
         """For a quadratic surface. `usable` and `probes` are (source, place): all that may be used, and the clear."""
-        profiles, own = layout.profiles(gaussians)[0], gaussians[:, :1]
+        profiles, own = layout.profiles(gaussians), gaussians[:, :1]
         offsets = layout.places - layout.places[:, :1] - own["centre"]
-        on_source = profile(offsets, bounded(own["shape"], 0) + _BETWEEN_PLACES**2 * np.array([1, 0, 1]))[0] * usable
+        on_source = gaussian(offsets, bounded(own["shape"], 0) + _BETWEEN_PLACES**2 * np.array([1, 0, 1])) * usable
         on_source /= on_source.max(1, keepdims=True).clip(1e-300)
         on_source *= on_source > _LEAST_WEIGHT
         weight = np.concatenate([on_source[:, None] * 4, profiles[:, 1:]], 1) * (usable * ring.area)[:, None]
         surface = np.broadcast_to(ring.surface[:QUADRATIC], (len(own), QUADRATIC, len(ring.area)))
-        # The means are scaled for a point source at the listed position, which place 0 misses slightly.
-        to_flux = layout.area_ratio(own)[:, 0] * profile(layout.places[:, 0], layout.psf)[0]
+        # The means are scaled for a point source at the listed position, whose profile is not quite 1 at place 0.
+        point = np.zeros_like(own)
+        point["present"] = True
+        to_flux = layout.area_ratio(own)[:, 0] * layout.profiles(point)[:, 0, 0]
         model, weight = np.concatenate([profiles, surface], 1), np.concatenate([weight, surface * probes[:, None]], 1)
         return cls(model, weight, probes, np.full(len(own), QUADRATIC), to_flux)
 
@@ -77,8 +79,8 @@ class Solution:
         return values[:, places] - mix(self.model[..., places].mT, mix(self.unknowns, values))
 
     def _correlated(self, combinations: np.ndarray, mixture: np.ndarray) -> np.ndarray:
-        kinds = zip(mixture.T[..., None, None], self.ring.correlations, strict=True)
-        return np.sum([share * (combinations @ correlation) for share, correlation in kinds], 0)
+        flat, kinds = combinations.reshape(-1, combinations.shape[-1]), self.ring.correlations
+        return np.einsum("ksrp,sk->srp", (flat @ kinds).reshape(len(kinds), *combinations.shape), mixture)
 
     def variance_of(self, combination: np.ndarray, mixture: np.ndarray) -> np.ndarray:
         """(source): that of a combination (source, place) over that of one mean, in the noise of `noise_mixture`."""

@@ -13,10 +13,10 @@ from .ring import MIN_PROBES, Ring, power
 from .separation import Equations, Separated, separate
 from .sums import Channels, Syntheses, at_peaks, channel_weights, in_noise_units
 
-_FLAT_AREA = 1.5  # times a point's. A curved surface under a larger source would follow the source itself
+_FLAT_AREA = 4.0  # times a point's. A curved surface under a larger source would follow the source itself
 # What the neighbours add is taken to be known to this share, which an error of 0.003 beams in a position, or of 0.2% in
 # the beam's width, gives at one beam. A source is mixed if that exceeds both its noise and this share of its own flux.
-_REMOVAL_ERROR, _MIXED_SHARE = 0.01, 0.03
+_REMOVAL_ERROR, _MIXED_SHARE = 0.01, 0.05
 
 
 @dataclass
@@ -37,9 +37,15 @@ class Extracted:
     unlisted_neighbours: int  # those of them that are not in the list
 
 
-def _snr(values: np.ndarray, found: Separated) -> np.ndarray:
-    """(source): of a spectrum over the whole band, in a source's errors."""
-    return np.sqrt(np.nansum(power(values) / np.where(found.sigma > 0, found.sigma, np.nan) ** 2, 1))
+def _with_widened_errors(found: Separated, diffuse: np.ndarray | float) -> tuple[Separated, np.ndarray, np.ndarray]:
+    """Adds what may be left of the neighbours to the factor `diffuse` (source), and widens the errors by the result.
+
+    What is left adds up over the band. Also returns that factor, and whether the source is mixed: (source) each.
+    """
+    variance = np.where(found.sigma > 0, found.sigma, np.nan) ** 2
+    own, removed = (np.sqrt(np.nansum(power(values) / variance, 1)) for values in (found.flux, found.removed))
+    factor, mixed = np.hypot(diffuse, left := _REMOVAL_ERROR * removed), left > np.maximum(diffuse, _MIXED_SHARE * own)
+    return replace(found, sigma=factor[:, None] * found.sigma), factor, mixed
 
 
 def extract_spectra(
@@ -87,18 +93,20 @@ def extract_spectra(
     background = follow_diffuse(ring, equations, diffuse, intact, subtract & (area < _FLAT_AREA), subtract)
     equations = replace(equations, terms=background.terms)
     found = separate(ring, equations, polarisation, background.mixture, subtract)
-    found_i = separate(ring, equations, total, background.mixture, subtract) if total else None
-
     confusion = background.confusion(np.nansum(weight**2 * found.probe_variance, 1)) if subtract else 1.0
-    left = _REMOVAL_ERROR * _snr(found.removed, found)
-    mixed |= merged | (left > np.maximum(confusion, _MIXED_SHARE * _snr(found.flux, found)))
-    confusion, seen = np.hypot(confusion, left), polarisation.seen
+    found, confusion, swamped = _with_widened_errors(found, confusion)
+    seen = polarisation.seen
+    stokes_i = [np.full(seen.shape, np.nan)] * 2
+    if total:
+        found_i, _, swamped_i = _with_widened_errors(separate(ring, equations, total, background.mixture, subtract), 1)
+        stokes_i, swamped = [found_i.flux, found_i.sigma], swamped | swamped_i
+
     cut = ((polarisation.cover < PLACE_COVER) & seen).sum(1) > seen.sum(1) / 2
     cut |= ~polarisation.usual[:, ring.innermost].all(1) | (kept.sum(1) < MIN_PROBES)
-    flags = seen.any(1) * (int(Flag.EDGE) * cut | int(Flag.BLENDED) * mixed)
-    near, blank = (distance(gaussians) < CORE_BEAMS)[:, 1:], np.full(seen.shape, np.nan)
+    flags = seen.any(1) * (int(Flag.EDGE) * cut | int(Flag.BLENDED) * (mixed | merged | swamped))
+    near = (distance(gaussians) < CORE_BEAMS)[:, 1:]
     columns = (
-        *(found.flux, confusion[:, None] * found.sigma, *((found_i.flux, found_i.sigma) if found_i else (blank,) * 2)),
+        *(found.flux, found.sigma, *stokes_i),
         *(kept, [own[own["present"]] for own in gaussians], flags, confusion, background.noise_gain, area),
         *(near.sum(1), (near & gaussians["unlisted"][:, 1:]).sum(1)),
     )

@@ -18,6 +18,9 @@ _MOST_TEMPLATE_VALUES = 2**21  # 16 MB, which limits the depths of neighbours in
 # A place is used if it has a value in half the source's channels. It shows shapes if it has one in most of them, and
 # if many of those miss no pixel.
 _USUAL_SHARE, _INTACT_SHARE, _UNCUT_SHARE = 0.5, 0.8, 0.4
+# Noise gives a full ring this much more than the usual variance at 3.5 sigma. The factor is about the number of beams
+# in the core, all of which a bump of diffuse emission raises together.
+_CHANCE_SCATTER, _DIFFUSE_FACTOR = 1.6, 10.0
 
 
 @dataclass(frozen=True)
@@ -110,12 +113,14 @@ def in_noise_units(
 ) -> np.ndarray:
     """(source, 3, place), complex: the sum of Stokes I, or 0, and those of `at_peaks`, each over its noise.
 
-    That noise is the ring's scatter, so that a bump of diffuse emission is not taken for a source. In Stokes I it is
-    the scatter about a dome, which follows the wings of a resolved source. Since few probes may scatter little by
-    chance, it is at least what is usual in the sums (source, place, depth) of `diffuse`.
+    That noise is the ring's scatter, and at least what is usual in the sums (source, place, depth) of `diffuse`. In
+    Stokes I it is the scatter about a dome, which follows the wings of a resolved source. In Q and U, where a bump of
+    diffuse emission looks like a source, scatter beyond the usual counts several times.
     """
     thermal = np.median(ring.variance(diffuse[:, ring.probes], used), 1, keepdims=True) / 2
-    sums, variance = [0 * peaks[..., :1], peaks], [thermal, ring.variance(peaks[:, ring.probes], used) / 2]
+    scatter = ring.variance(peaks[:, ring.probes], used) / 2
+    scatter += _DIFFUSE_FACTOR * (scatter - _CHANCE_SCATTER * thermal).clip(0)
+    sums, variance = [0 * peaks[..., :1], peaks], [thermal, scatter]
     if total is not None:
         domed, flat = (ring.variance(total[:, ring.probes], used, *count) for count in ((DOME,), ()))
         sums[0], variance[0] = total, np.where(domed > 0, domed, flat)

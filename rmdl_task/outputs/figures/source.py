@@ -1,10 +1,11 @@
-"""The page of one listed source: its surroundings with the ring that was used, its Stokes I, and its values."""
+"""The page of one listed source: its surroundings with the neighbours and the ring, its Stokes I, and its values."""
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from ...faraday.band import SPEED_OF_LIGHT_M_S
+from ...faraday.band import FWHM_PER_SIGMA, SPEED_OF_LIGHT_M_S
 from ...faraday.flags import Flag
+from ...imaging.extraction.spectra import Extracted
 from ...inputs.source_list.extraction import extract
 from ...inputs.source_list.listed import ListedSources
 from ...inputs.source_list.source import ListSource
@@ -12,6 +13,7 @@ from ...inputs.spectrum import Spectrum
 from .saving import DIRTY, RMCLEAN, UNET, Gallery, flux_scale, new_figure
 
 _CUTOUT_SIDE = 64  # samples, at most
+_LISTED, _UNLISTED = "#009e73", "#cc79a7"
 # The text and the column of each line, with its scale. Those that a source lacks are left out.
 _LINES = (
     ("S/N", "snr", 1),
@@ -27,12 +29,15 @@ _LINES = (
     ("P(complex)", "cnn_p_complex", 1),
     ("Leakage removed, %", "leakage_removed", 100),
     ("Errors widened by", "confusion", 1),
+    ("Total / peak flux", "area_ratio", 1),
+    ("Neighbours fitted", "neighbours", 1),
+    ("  not in the list", "unlisted_neighbours", 1),
 )
 
 
 def _cutouts(listed: ListedSources, row: int, rm_radm2: float) -> tuple[dict[str, np.ndarray], list[float]]:
     """Band averages of the uncorrected cubes, by their titles; and their extent in pixels."""
-    observation, reach = listed.observation, int(1.25 * np.abs(listed.aperture.probes).max())
+    observation, reach = listed.observation, int(1.25 * np.abs(listed.aperture.places).max())
     step = 1 + 2 * reach // _CUTOUT_SIDE
     xs, ys = (
         slice(max(0, round(middle) - reach), min(length, round(middle) + reach + 1), step)
@@ -48,14 +53,25 @@ def _cutouts(listed: ListedSources, row: int, rm_radm2: float) -> tuple[dict[str
 
 
 def _draw_cutout(
-    axes: Axes, image: np.ndarray, extent: list[float], listed: ListedSources, row: int, used: np.ndarray
+    axes: Axes, image: np.ndarray, extent: list[float], listed: ListedSources, row: int, found: Extracted
 ) -> None:
     low, high = np.percentile(np.ma.compressed(image), [2, 95]) if np.ma.count(image) else (0, 1)
-    axes.imshow(image, origin="lower", extent=tuple(extent), cmap="gray_r", vmin=low, vmax=high + (high - low))  # type: ignore[arg-type]
-    probes = listed.pixel[row] + listed.aperture.probes
+    # Linear in the background and logarithmic above it, so that a bright blend still shows its parts.
+    scaled = np.arcsinh((image - low) / ((high - low) / 4 or 1))
+    axes.imshow(scaled, origin="lower", extent=tuple(extent), cmap="gray_r", vmin=0)  # type: ignore[arg-type]
+    aperture = listed.aperture
+    probes, used = listed.pixel[row] + aperture.places[aperture.probes], found.used[aperture.probes]
     axes.plot(*probes[used].T, ".", color=UNET, ms=4)
     axes.plot(*probes[~used].T, "x", color=RMCLEAN, ms=3)
-    axes.plot(*listed.pixel.T, "o", mfc="none", color="#009e73", ms=9)
+    axes.plot(*listed.pixel.T, "+", color=_LISTED, ms=6)
+    to_beams = aperture.sky_to_beams @ listed.observation.grid.east_north_deg(*listed.pixel[row])
+    turn_rad = np.linspace(0, 2 * np.pi, 60)
+    for one in found.gaussians:
+        # Its half-power contour in the common beam.
+        axes_beams = np.linalg.cholesky(np.eye(2) + FWHM_PER_SIGMA**2 * one["shape"][[[0, 1], [1, 2]]]) / 2
+        outline = one["centre"][:, None] + axes_beams @ [np.cos(turn_rad), np.sin(turn_rad)]
+        style, colour = ("--", _UNLISTED) if one["unlisted"] else ("-", _LISTED)
+        axes.plot(*listed.pixel[row, :, None] + np.linalg.solve(to_beams, outline), style, color=colour, lw=1.3)
     axes.set(xlim=extent[:2], ylim=extent[2:], xlabel="x (pixel)", ylabel="y (pixel)")
 
 
@@ -90,7 +106,7 @@ def draw_source(gallery: Gallery, name: str, source: ListSource, row: int, value
     figure = new_figure(10, 7)
     panels = figure.subplot_mosaic([[*images, "text"], ["spectrum"] * (len(images) + 1)], height_ratios=[1.3, 1])  # type: ignore[call-overload]
     for title, image in images.items():
-        _draw_cutout(panels[title], image, extent, listed, row, extracted.used)
+        _draw_cutout(panels[title], image, extent, listed, row, extracted)
         panels[title].set_title(title, fontsize=10)
     panels["text"].text(0, 1, _text(values), family="monospace", size=9, va="top")
     panels["text"].set_axis_off()
@@ -100,6 +116,7 @@ def draw_source(gallery: Gallery, name: str, source: ListSource, row: int, value
     gallery.save(
         name,
         figure,
-        f"{spectrum.name}: the cubes before any correction, and the corrected spectrum. Circles are listed sources. "
+        f"{spectrum.name}: the cubes before any correction, and the corrected spectrum. Plus signs are listed "
+        "sources. Ellipses are those that were fitted together, at half power; dashed ones are not in the list. "
         "Dots gave the background and the noise; crosses were left out.",
     )
