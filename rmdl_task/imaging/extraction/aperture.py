@@ -34,23 +34,25 @@ def _lattice(reach: int) -> np.ndarray:
 
 def _exponent(offsets: np.ndarray, covariance: np.ndarray) -> np.ndarray:
     """(channel, source, pixel): of Gaussians with a covariance (channel, 2, 2), at offsets (source, pixel, 2)."""
-    products = (offsets[..., None] * offsets[..., None, :]).reshape(1, -1, 4)
-    exponent = -0.5 * np.einsum("cpk,cpk->cp", np.linalg.inv(covariance).reshape(-1, 1, 4), products)
+    products = (offsets[..., None] * offsets[..., None, :]).reshape(-1, 4)
+    exponent = -0.5 * np.linalg.inv(covariance).reshape(-1, 4) @ products.T
     return exponent.astype(np.float32).reshape(len(covariance), *offsets.shape[:2])
 
 
 def _weighted_sums(values: np.ndarray, index: np.ndarray, weight: np.ndarray) -> np.ndarray:
     """(source, place, channel): of values (channel, pixel) at `index` (source, place, footprint).
 
-    `weight` is (channel, source, footprint). Where one channel of it serves all, the sums take half the time.
+    `weight` is (channel, source, footprint). Where one channel of it serves all, the sums are several times faster.
     """
-    if len(weight) > 1:
-        sums = [(plane.take(index) @ own[..., None])[..., 0] for plane, own in zip(values, weight, strict=True)]
-        return np.stack(sums, -1)
-    bags, shares = (torch.tensor(part).flatten(0, 1) for part in np.broadcast_arrays(index, weight[0, :, None]))
-    table = torch.from_numpy(values).T.contiguous()
-    sums = torch.nn.functional.embedding_bag(bags, table, mode="sum", per_sample_weights=shares)
-    return sums.numpy().reshape(*index.shape[:2], -1)
+    table, pixels = torch.from_numpy(np.ascontiguousarray(values.T)), torch.from_numpy(index).flatten(0, 1)
+    if len(weight) == 1:
+        shares = torch.from_numpy(weight[0]).repeat_interleave(index.shape[1], 0)
+        sums = torch.nn.functional.embedding_bag(pixels, table, mode="sum", per_sample_weights=shares)
+        return sums.numpy().reshape(*index.shape[:2], -1)
+    sums = torch.zeros(*index.shape[:2], len(values))
+    for taken, shares in zip(pixels.T, torch.from_numpy(weight.T.copy()), strict=True):
+        sums.addcmul_(table.index_select(0, taken).view(sums.shape), shares[:, None])
+    return sums.numpy()
 
 
 @dataclass(frozen=True)
@@ -67,12 +69,14 @@ class Means:
         """Takes these channels' means of values (channel, pixel), at `index` (source, place, footprint)."""
         weight, response = (part[channels] if len(part) > 1 else part for part in (self.weight, self.response))
         value = self.value[..., channels]
-        value[:] = _weighted_sums(values, index, weight)
+        value[:] = sums = _weighted_sums(values, index, weight)
         # The few means that touch a blank are taken again without it, unless they are blank throughout.
-        if not (blank := np.isnan(value)).any():
+        if not (blank := np.isnan(sums)).any():
             return
         valid = np.isfinite(values)
-        source, place = np.nonzero((blank & valid.any(1)).any(-1) & valid.any(0)[index].any(-1))
+        source, place = np.nonzero((blank @ valid.any(1).astype(np.float32)) > 0)
+        partly = valid.any(0)[index[source, place]].any(-1)
+        source, place = source[partly], place[partly]
         taken, weight, own = values[:, index[source, place]], weight[:, source], place == 0
         valid = np.isfinite(taken)
         cover = (weight * valid).sum(-1) / weight.sum(-1)

@@ -48,6 +48,7 @@ class Channels:
     known: np.ndarray  # the same shape; nothing is, in a channel where the source is blank
     usual: np.ndarray  # (source, place): those known in most of the source's channels
     intact: np.ndarray  # those of them that blanks hardly touch
+    complete: np.ndarray  # those known in all of the source's channels
     cover: np.ndarray  # (source, channel), as in `Means`
 
     @classmethod
@@ -60,10 +61,10 @@ class Channels:
         known = np.isfinite(value)
         known &= known[:, :1].copy()
         np.copyto(value, 0, where=~known)
-        count = np.count_nonzero(known, -1)
+        count = known.sum(-1, dtype=np.int16).astype(int)
         usual, uncut = count >= (_USUAL_SHARE * count[:, :1]).clip(1), count - np.max([part.cut for part in parts], 0)
         intact = usual & (count >= _INTACT_SHARE * count[:, :1]) & (uncut >= _UNCUT_SHARE * count)
-        return cls(value, known, usual, intact, np.min([part.cover for part in parts], 0))
+        return cls(value, known, usual, intact, count == count[:, :1], np.min([part.cover for part in parts], 0))
 
     @property
     def seen(self) -> np.ndarray:
@@ -72,8 +73,11 @@ class Channels:
 
     def summed(self, weight: np.ndarray, templates: np.ndarray) -> np.ndarray:
         """(source, place, depth), for weights (source, channel) and templates ([source,] channel, depth)."""
-        total = (self.known @ weight[..., None]).clip(1e-6)
-        return self.value @ (weight[..., None] * templates.conj()) / total
+        sums = self.value @ (weight[..., None] * templates.conj())
+        # Places that are blank in some channels have less than the whole weight.
+        source, place = np.nonzero(self.usual & ~self.complete)
+        sums[source, place] /= (self.known[source, place] * weight[source]).sum(1, keepdims=True).clip(1e-6)
+        return sums
 
 
 def channel_weights(ring: Ring, polarisation: Channels, used: np.ndarray) -> np.ndarray:

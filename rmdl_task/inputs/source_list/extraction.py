@@ -12,7 +12,7 @@ from ...imaging.extraction.spectra import Extracted, extract_spectra
 from ...imaging.extraction.sums import Syntheses
 from ..cubes.observation import Observation
 
-_VOXELS_AT_ONCE = 2**23
+_CHANNELS_AT_ONCE = 32  # a multiple of the floats that a processor adds at once
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +38,8 @@ def _read_means(group: Group) -> tuple[dict[str, Means], Layout]:
         stokes: aperture.empty_means(group.pixel, group.to_sky, observation.beams_of(stokes))
         for stokes in observation.stacks
     }
-    channels, step = np.arange(len(observation.number)), max(1, _VOXELS_AT_ONCE // index.size)
-    for some in (slice(start, start + step) for start in range(0, len(channels), step)):
+    channels = np.arange(len(observation.number))
+    for some in (slice(start, start + _CHANNELS_AT_ONCE) for start in channels[::_CHANNELS_AT_ONCE]):
         part = observation.select(channels[some])
         values = dict(zip("QU", part.read_points(y, x), strict=True))
         values |= {"I": part.stacks["I"].read_points(y, x)} if "I" in part.stacks else {}

@@ -23,7 +23,8 @@ from .extraction import Group
 from .shapes import ShapeColumns, Shapes
 
 log = logging.getLogger(__name__)
-_GROUP_SOURCES, _GROUP_CHANNELS = 256, 2**15  # a group takes 3 kB for each source and channel
+# A group takes 3 kB for each source and channel, and up to 0.3 kB for each pixel that its means take.
+_GROUP_SOURCES, _GROUP_CHANNELS, _GROUP_PIXELS = 256, 2**15, 2**19
 _MOST_NEIGHBOURS = 32
 _LEAST_BEAM_PIXELS = 0.5  # with a smaller beam, the ring of 2 to 4 beams holds hardly a pixel
 
@@ -83,7 +84,8 @@ class ListedSources:
         """They hold each wanted row once. Sources on the same rows of pixels share pages of the files."""
         rows = np.flatnonzero(self.wanted)
         rows = rows[np.argsort(self.pixel[rows, 1], kind="stable")]
-        size = int(np.clip(_GROUP_CHANNELS // len(self.observation.number), 1, _GROUP_SOURCES))
+        pixels = len(self.aperture.places) * len(self.aperture.footprint)
+        size = max(1, min(_GROUP_SOURCES, _GROUP_CHANNELS // len(self.observation.number), _GROUP_PIXELS // pixels))
         return [self.group(rows[start : start + size]) for start in range(0, len(rows), size)]
 
 
