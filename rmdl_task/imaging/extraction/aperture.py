@@ -44,7 +44,8 @@ def _weighted_sums(values: np.ndarray, index: np.ndarray, weight: np.ndarray) ->
 
     `weight` is (channel, source, footprint). Where one channel of it serves all, the sums are several times faster.
     """
-    table, pixels = torch.from_numpy(np.ascontiguousarray(values.T)), torch.from_numpy(index).flatten(0, 1)
+    table = torch.from_numpy(values).T.contiguous()
+    pixels = torch.from_numpy(index).flatten(0, 1)
     if len(weight) == 1:
         shares = torch.from_numpy(weight[0]).repeat_interleave(index.shape[1], 0)
         sums = torch.nn.functional.embedding_bag(pixels, table, mode="sum", per_sample_weights=shares)
@@ -70,12 +71,13 @@ class Means:
         weight, response = (part[channels] if len(part) > 1 else part for part in (self.weight, self.response))
         value = self.value[..., channels]
         value[:] = sums = _weighted_sums(values, index, weight)
-        # The few means that touch a blank are taken again without it, unless they are blank throughout.
+        # The few means that touch a blank are taken again without it, unless too much is blank in all channels.
         if not (blank := np.isnan(sums)).any():
             return
         valid = np.isfinite(values)
-        source, place = np.nonzero((blank @ valid.any(1).astype(np.float32)) > 0)
-        partly = valid.any(0)[index[source, place]].any(-1)
+        source, place = np.divmod(np.unique(np.flatnonzero(blank & valid.any(1)) // len(values)), index.shape[1])
+        ever = (weight[:, source] * valid.any(0)[index[source, place]]).sum(-1) / weight[:, source].sum(-1)
+        partly = ever.max(0, initial=0) >= np.where(place, PLACE_COVER, _SOURCE_COVER)
         source, place = source[partly], place[partly]
         taken, weight, own = values[:, index[source, place]], weight[:, source], place == 0
         valid = np.isfinite(taken)
