@@ -76,6 +76,9 @@ def _tools_parser() -> argparse.ArgumentParser:
     demo.add_argument("folder", type=Path, nargs="?", default=Path("rmdl_demo"))
     grid_demo = commands.add_parser("grid-demo", help="the same for an RM grid of a simulated POSSUM tile")
     grid_demo.add_argument("folder", type=Path, nargs="?", default=Path("rmdl_grid_demo"))
+    grid_demo.add_argument(
+        "--two-tiles", action="store_true", help="write only cubes and lists, of two tiles that overlap"
+    )
     plot = commands.add_parser("plot", help="draw the spectrum and QU-fits of a position in a finished run")
     inject = commands.add_parser("inject", help="add known sources to a finished run's empty pixels, and measure them")
     sky_map = commands.add_parser("map", help="draw one map of a finished run, for a paper")
@@ -129,9 +132,11 @@ def _run_tool(options: argparse.Namespace) -> None:
 
         print(run_demo(options.folder, options.inputs_only))
     elif options.command == "grid-demo":
-        from .tools.grid_demo import run_grid_demo
+        from .tools.grid_demo import run_grid_demo, write_two_tiles
 
-        print(run_grid_demo(options.folder, options.inputs_only))
+        print(
+            write_two_tiles(options.folder) if options.two_tiles else run_grid_demo(options.folder, options.inputs_only)
+        )
     elif options.command == "plot":
         from .tools.plot import plot_position
 

@@ -71,7 +71,6 @@ def analyse(
     """
     import numpy as np
 
-    from .analysis.setup import after_leakage_correction
     from .driver.process import process_in_memory
     from .errors import InputError
     from .inputs.arrays import calibrated_arrays, open_arrays
@@ -86,8 +85,6 @@ def analyse(
     source = open_arrays(freq_hz, width_hz, {name: values for name, values in arrays.items() if values is not None})
     if settings.corrects_leakage or settings.ionosphere is not None:
         source = calibrated_arrays(source, settings)
-    if settings.corrects_leakage:
-        settings = after_leakage_correction(settings)
     setup, found = process_in_memory(settings, source)
     components = found.pop("components")
     tables = {"qufit": found.pop("qufit")} if setup.qufit else {}

@@ -10,55 +10,69 @@
         <description>A parset to start from; parameters that differ from their defaults overrule it.</description>
         <value type="string" />
       </param>
-      <param type="string" name="stokes_q">
+      <param type="any" name="stokes_q">
         <shortdescription>Stokes Q: a FITS cube, a CASA image, or a glob or a text list of channel images</shortdescription>
-        <description>Stokes Q: a FITS cube, a CASA image, or a glob or a text list of channel images.</description>
+        <description>Stokes Q: a FITS cube, a CASA image, or a glob or a text list of channel images. Several bands take a list.</description>
+        <any type="variant" />
         <value type="string" />
       </param>
-      <param type="string" name="stokes_u">
+      <param type="any" name="stokes_u">
         <shortdescription>Stokes U: a FITS cube, a CASA image, or a glob or a text list of channel images</shortdescription>
-        <description>Stokes U: a FITS cube, a CASA image, or a glob or a text list of channel images.</description>
+        <description>Stokes U: a FITS cube, a CASA image, or a glob or a text list of channel images. Several bands take a list.</description>
+        <any type="variant" />
         <value type="string" />
       </param>
-      <param type="string" name="stokes_i">
+      <param type="any" name="stokes_i">
         <shortdescription>Stokes I, for fractional polarisation and the spectral index; optional</shortdescription>
-        <description>Stokes I, for fractional polarisation and the spectral index; optional.</description>
+        <description>Stokes I, for fractional polarisation and the spectral index; optional. Several bands take a list.</description>
+        <any type="variant" />
         <value type="string" />
       </param>
       <param type="any" name="stokes_i_index">
         <shortdescription>If stokes_i is one image of the whole band (MFS): its spectral index, as a number or an image</shortdescription>
-        <description>If stokes_i is one image of the whole band (MFS): its spectral index, as a number or an image. Default: -0.7, with wider errors.</description>
+        <description>If stokes_i is one image of the whole band (MFS): its spectral index, as a number or an image. Several bands take a list. Default: -0.7, with wider errors.</description>
         <any type="variant" />
         <value type="string" />
       </param>
-      <param type="string" name="cube">
+      <param type="any" name="cube">
         <shortdescription>Instead of the three above: a file or glob with a Stokes axis</shortdescription>
-        <description>Instead of the three above: a file or glob with a Stokes axis.</description>
+        <description>Instead of the three above: a file or glob with a Stokes axis. Several bands take a list.</description>
+        <any type="variant" />
         <value type="string" />
       </param>
-      <param type="string" name="spectra">
+      <param type="any" name="spectra">
         <shortdescription>Instead of images: a file or glob of text spectra, or of PolSpectra tables</shortdescription>
-        <description>Instead of images: a file or glob of text spectra, or of PolSpectra tables.</description>
+        <description>Instead of images: a file or glob of text spectra, or of PolSpectra tables. Several bands take a list.</description>
+        <any type="variant" />
         <value type="string" />
       </param>
-      <param type="string" name="freq_file">
+      <param type="bool" name="join_bands">
+        <shortdescription>Spectra that share a name are bands of one source, and are analysed together</shortdescription>
+        <description>Spectra that share a name are bands of one source, and are analysed together. Default: false.</description>
+        <value type="bool">False</value>
+      </param>
+      <param type="any" name="freq_file">
         <shortdescription>Channel frequencies, one a line; overrules a linear axis</shortdescription>
-        <description>Channel frequencies, one a line; overrules a linear axis (Hz). Default: from the header.</description>
+        <description>Channel frequencies, one a line; overrules a linear axis (Hz). Several bands take a list. Default: from the header.</description>
+        <any type="variant" />
         <value type="string" />
       </param>
-      <param type="string" name="psf">
+      <param type="any" name="psf">
         <shortdescription>The imager`s PSFs, to correct uncleaned emission: auto takes those beside the images; a file or glob; or none</shortdescription>
-        <description>The imager`s PSFs, to correct uncleaned emission: auto takes those beside the images; a file or glob; or none. Default: auto.</description>
+        <description>The imager`s PSFs, to correct uncleaned emission: auto takes those beside the images; a file or glob; or none. Several bands take a list. Default: auto.</description>
+        <any type="variant" />
         <value type="string">auto</value>
       </param>
-      <param type="string" name="noise_file">
+      <param type="any" name="noise_file">
         <shortdescription>The Q/U rms of each channel, one a line, in the unit of the Q cube</shortdescription>
-        <description>The Q/U rms of each channel, one a line, in the unit of the Q cube. Default: measured.</description>
+        <description>The Q/U rms of each channel, one a line, in the unit of the Q cube. Several bands take a list. Default: measured.</description>
+        <any type="variant" />
         <value type="string" />
       </param>
-      <param type="string" name="noise_map">
+      <param type="any" name="noise_map">
         <shortdescription>An image of the noise over the field, of which only the shape is used; or a cube with the rms of each voxel</shortdescription>
-        <description>An image of the noise over the field, of which only the shape is used; or a cube with the rms of each voxel. Default: measured, or uniform with noise_file.</description>
+        <description>An image of the noise over the field, of which only the shape is used; or a cube with the rms of each voxel. Several bands take a list. Default: measured, or uniform with noise_file.</description>
+        <any type="variant" />
         <value type="string" />
       </param>
       <param type="any" name="region">
@@ -112,25 +126,30 @@
       </param>
       <param type="any" name="leakage_q">
         <shortdescription>The share of Stokes I that leaks into Q: a number, an image or a cube</shortdescription>
-        <description>The share of Stokes I that leaks into Q: a number, an image or a cube.</description>
+        <description>The share of Stokes I that leaks into Q: a number, an image or a cube. Several bands take a list.</description>
         <any type="variant" />
         <value type="string" />
       </param>
       <param type="any" name="leakage_u">
         <shortdescription>The same for U</shortdescription>
-        <description>The same for U.</description>
+        <description>The same for U. Several bands take a list.</description>
         <any type="variant" />
         <value type="string" />
       </param>
+      <param type="string" name="field_calibration">
+        <shortdescription>auto removes the leakage and cross-hand phase that the compact sources of the field show, if any; or none</shortdescription>
+        <description>auto removes the leakage and cross-hand phase that the compact sources of the field show, if any; or none. Default: auto.</description>
+        <value type="string">auto</value>
+      </param>
       <param type="any" name="ionosphere">
         <shortdescription>The RM of the ionosphere, or a prediction by FRion or spinifex; it is removed after the leakage</shortdescription>
-        <description>The RM of the ionosphere, or a prediction by FRion or spinifex; it is removed after the leakage (rad/m2).</description>
+        <description>The RM of the ionosphere, or a prediction by FRion or spinifex; it is removed after the leakage (rad/m2). Several bands take a list.</description>
         <any type="variant" />
         <value type="string" />
       </param>
       <param type="any" name="band_edges">
         <shortdescription>Frequencies that part bands which were calibrated apart; each band gets its own angle and flux scale</shortdescription>
-        <description>Frequencies that part bands which were calibrated apart; each band gets its own angle and flux scale (Hz). Default: one band.</description>
+        <description>Frequencies that part bands which were calibrated apart; each band gets its own angle and flux scale (Hz). Default: from the files.</description>
         <any type="variant" />
         <value type="string" />
       </param>
@@ -165,13 +184,13 @@
       </param>
       <param type="any" name="leakage_limit">
         <shortdescription>A component at RM 0 with less than this share of Stokes I may be leakage; 0 takes none for it</shortdescription>
-        <description>A component at RM 0 with less than this share of Stokes I may be leakage; 0 takes none for it. Default: 0.01; 0.003 once leakage is removed; more where a PolSpectra row states more.</description>
+        <description>A component at RM 0 with less than this share of Stokes I may be leakage; 0 takes none for it. Default: 0.01; 0.003 once leakage is removed; more where the field or a PolSpectra row shows more.</description>
         <any type="variant" />
         <value type="string" />
       </param>
       <param type="any" name="galactic_rm">
-        <shortdescription>The foreground: hutschenreuter, the path of a HEALPix map, a number such as 12.5 or 12.5 +- 3, or none</shortdescription>
-        <description>The foreground: hutschenreuter, the path of a HEALPix map, a number such as 12.5 or 12.5 +- 3, or none (rad/m2). Default: hutschenreuter.</description>
+        <shortdescription>The foreground: hutschenreuter, a HEALPix map, an image, an RM catalogue, a number as in 12.5 +- 3, or none</shortdescription>
+        <description>The foreground: hutschenreuter, a HEALPix map, an image, an RM catalogue, a number as in 12.5 +- 3, or none (rad/m2). Default: hutschenreuter.</description>
         <any type="variant" />
         <value type="string">hutschenreuter</value>
       </param>

@@ -10,6 +10,8 @@ from ..faraday.response import Response
 from ..faraday.spectra import Spectra
 from ..faraday.stokes_i import TotalIntensity, fit_total_intensity, with_stokes_i_prior
 
+_NEGLIGIBLE_ERROR = 0.4  # of the noise, which it would raise by 8% at RM 0. Spectra under it are spared its cost
+
 
 def on_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
     """As a contiguous float32 tensor, without a copy where none is needed."""
@@ -32,6 +34,8 @@ class Batch:
     leakage: np.ndarray | None = None
     ionosphere: np.ndarray | None = None
     leaked_i: np.ndarray | None = None  # with `leakage`: Stokes I, with its gaps bridged
+    mirror: np.ndarray | None = None  # (channel, spectrum), complex: the cross-hand phase's share of the conjugate of P
+    leakage_err: np.ndarray | None = None  # (spectrum): the rms share of I that a field's solution leaves in Q or U
     # (spectrum), for those that came with their own channels and only share a band to be analysed together.
     own_lambda0_sq_m2: np.ndarray | None = None
 
@@ -57,6 +61,12 @@ class Batch:
         """Q and U over their noise, on the device of `response`."""
         device = response.offset.device
         spectra = Spectra.whiten(response, *(on_device(values, device) for values in (self.q, self.u, self.sigma)))
+        if self.leakage_err is not None and self.i is not None:
+            total, share = on_device(self.i, device), spectra.weight.square()
+            mean = (total * share).nansum(0) / (share * total.isfinite()).sum(0)
+            error = (on_device(self.leakage_err, device) * mean).abs()
+            if (matters := error > _NEGLIGIBLE_ERROR * spectra.noise).any():
+                spectra = replace(spectra, leakage_error=error.where(matters, 0))
         if self.own_lambda0_sq_m2 is None:
             return spectra
         return replace(spectra, own_reference=on_device(self.own_lambda0_sq_m2 * response.resolution_radm2, device))

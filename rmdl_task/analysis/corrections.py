@@ -77,6 +77,23 @@ class LeakageCorrection(Correction):
         )
 
 
+class CrossHandCorrection(Correction):
+    """Undoes a phase between the hands, which has lowered one direction in the Q-U plane by its cosine."""
+
+    def before(self, batch: Batch) -> Batch:
+        if (mirror := batch.mirror) is None:
+            return batch
+        observed, size = batch.q + np.complex64(1j) * batch.u, np.abs(mirror)
+        corrected = (observed - mirror * observed.conj()) / (1 - size)
+        q, u = np.ascontiguousarray(corrected.real), np.ascontiguousarray(corrected.imag)
+        return replace(batch, q=q, u=u, sigma=batch.sigma * mirror_noise_gain(mirror), mirror=None)
+
+
+def mirror_noise_gain(mirror: np.ndarray) -> np.ndarray:
+    """The factor by which `CrossHandCorrection` raises the rms of Q and U together."""
+    return np.hypot(1, np.abs(mirror)) / (1 - np.abs(mirror))
+
+
 class IonosphereCorrection(Correction):
     """Divides by Theta, which undoes both the mean rotation and the depolarisation by its change with time."""
 
@@ -106,12 +123,12 @@ class GalacticForeground(Correction):
 
 
 # In the order in which they are applied, which is back along the signal's path.
-_CALIBRATION = (LeakageCorrection(), IonosphereCorrection())
+_CALIBRATION = (LeakageCorrection(), CrossHandCorrection(), IonosphereCorrection())
 CORRECTIONS: tuple[Correction, ...] = (*_CALIBRATION, GalacticForeground())
 
 
 def calibrated(batch: Batch) -> Batch:
-    """Without the leakage and the ionosphere that it carries. A second call changes nothing."""
+    """Without the leakage, cross-hand phase and ionosphere that it carries. A second call changes nothing."""
     for correction in _CALIBRATION:
         batch = correction.before(batch)
     return batch

@@ -1,6 +1,6 @@
 """The settings of an analysis, resolved once for a band."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -80,11 +80,6 @@ def _depth_range_radm2(settings: Settings, band: Band) -> tuple[float, float]:
             f"{phi_max:g}. Set it under {coarsest:.3g}, or leave it out."
         )
     return phi_max, phi_step
-
-
-def after_leakage_correction(settings: Settings) -> Settings:
-    """For data from which a known leakage was removed: `leakage_limit` gets its lower default."""
-    return settings if settings.leakage_limit is not None else replace(settings, leakage_limit=CORRECTED_LEAKAGE_LIMIT)
 
 
 def resolve(settings: Settings, band: Band) -> Setup:

@@ -8,13 +8,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from ..analysis.results import Timings
-from ..analysis.setup import after_leakage_correction
 from ..inputs.cubes.field import open_field
 from ..inputs.cubes.source import CubeSource
 from ..inputs.disk_space import check_disk_space
 from ..inputs.source import Source
-from ..inputs.source_list.source import open_source_list
-from ..inputs.tables import TableSource, open_spectra
+from ..inputs.source_list.joined import open_source_list
+from ..inputs.tables import open_spectra
 from ..outputs.file_sink import Delivery, FileSink
 from ..outputs.list_sink import ListSink
 from ..outputs.map_sink import MapSink
@@ -47,7 +46,9 @@ def open_source(settings: Settings, scratch: Path) -> tuple[Source, Any]:
 
 
 def _delivery(plan: Plan, folder: OutputFolder) -> Delivery:
-    return Delivery(folder.stage, plan.settings, plan.setups, plan.products, plan.foreground_origin)
+    return Delivery(
+        folder.stage, plan.settings, plan.setups, plan.products, plan.foreground_origin, plan.source.solved_fields
+    )
 
 
 def _check_before_work(sink: FileSink, folder: OutputFolder) -> None:
@@ -93,8 +94,6 @@ def stage_products(settings: Settings, folder: OutputFolder) -> tuple[Delivery, 
         settings = replace(settings, stages=stages(" ".join([*settings.stages, APERTURE_STAGE])))
     with seconds.of("planning"):
         source, sink_class = open_source(settings, folder.scratch)
-        if settings.corrects_leakage or (isinstance(source, TableSource) and source.leakage_was_removed):
-            settings = after_leakage_correction(settings)
         plan = make_plan(settings, source, folder.scratch, sink_class.extras)
         _check_before_work(sink_class(plan.source, _delivery(plan, folder)), folder)
     with seconds.of("training" if trains(settings) else "planning"):

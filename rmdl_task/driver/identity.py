@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..inputs.files import find_files
 from ..inputs.imager_files import imager_files
+from ..parset.bands import split_bands
 from ..parset.options import OPTIONS, PRACTICAL_KEYS, Settings
 from ..version import VERSION
 
@@ -27,6 +28,8 @@ _HASHED_BYTES = 500_000_000
 
 
 def input_files(settings: Settings) -> list[Path]:
+    if len(bands := split_bands(settings)) > 1:
+        return list(dict.fromkeys(path for own in bands for path in input_files(own)))
     keys = [*_INPUT_KEYS, *(key for key in _FILE_OR_VALUE_KEYS if Path(str(getattr(settings, key))).is_absolute())]
     named = [path for key in keys if getattr(settings, key) for path in find_files(getattr(settings, key), key)]
     beside = [path for image in named if settings.psf != "none" for path in imager_files(image) if path]

@@ -52,6 +52,8 @@ def check_inputs_named(settings: Settings) -> None:
     for key in (*_IMAGE_ONLY, "stokes_i_index") if settings.spectra else ():
         if getattr(settings, key):
             raise InputError(f"{key} applies to images, but the input is spectra. Leave it out.")
+    if settings.join_bands and not settings.spectra:
+        raise InputError("join_bands applies to spectra. Give cubes as a list, as in stokes_q = [L_Q.fits, S_Q.fits].")
     on_maps = map_stages(settings.stages)
     if (settings.spectra or settings.sources) and (settings.apertures or on_maps):
         asked = "apertures" if settings.apertures else f"The {on_maps[0]} stage"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ..analysis.setup import Setup, resolve
+from ..analysis.setup import CORRECTED_LEAKAGE_LIMIT, Setup, resolve
 from ..errors import InputError
 from ..faraday.band import Band
 from ..inputs.cubes.source import CubeSource
@@ -104,9 +104,11 @@ def _model_store(settings: Settings, setup: Setup) -> ModelStore:
 
 
 def _with_leakage(setup: Setup, known: KnownLeakage, settings: Settings) -> Setup:
-    """A table's estimate can raise the default `leakage_limit`, but neither lower it nor overrule the key."""
-    estimated = min(1.0, _LEAKAGE_MARGIN * known.share) if settings.leakage_limit is None else 0.0
-    return replace(setup, instrumental_rm_radm2=known.rm_radm2, leakage_limit=max(setup.leakage_limit, estimated))
+    """An estimate of what is left can raise the default `leakage_limit`, but neither lower it nor overrule the key."""
+    limit = setup.leakage_limit
+    if settings.leakage_limit is None:
+        limit = max(CORRECTED_LEAKAGE_LIMIT if known.removed else limit, min(1.0, _LEAKAGE_MARGIN * known.share))
+    return replace(setup, instrumental_rm_radm2=known.rm_radm2, leakage_limit=limit)
 
 
 def make_plan(settings: Settings, source: Source, scratch: Path, extras: tuple[str, ...] = ()) -> Plan:

@@ -1,6 +1,7 @@
 """The channels of an observation, and what follows from them alone."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -25,6 +26,8 @@ class Band:
     width_hz: np.ndarray
     inverse_variance: np.ndarray
     covariance: ChannelCovariance = INDEPENDENT
+    # Where several bands are joined: which of them each channel is from, counted from the lowest. They may overlap.
+    receiver: np.ndarray | None = None
 
     @classmethod
     def of(cls, freq_hz: ArrayLike, width_hz: ArrayLike | None = None, noise: ArrayLike = 1.0) -> "Band":
@@ -33,6 +36,15 @@ class Band:
         width = infer_widths_hz(freq) if width_hz is None else np.broadcast_to(np.asarray(width_hz, float), freq.shape)
         weight = np.broadcast_to(np.asarray(noise, float), freq.shape) ** -2.0
         return cls(freq, np.array(width), weight / weight.sum())
+
+    @classmethod
+    def joined(cls, bands: Sequence["Band"]) -> "Band":
+        """The channels of several bands that were calibrated apart, with equal weights."""
+        bands = sorted(bands, key=lambda band: band.freq_hz.mean())
+        freq, width = np.concatenate([(band.freq_hz, band.width_hz) for band in bands], 1)
+        receiver = np.repeat(np.arange(len(bands), dtype=np.int8), list(map(len, bands)))
+        order = np.argsort(freq, kind="stable")
+        return replace(cls.of(freq[order], width[order]), receiver=receiver[order])
 
     def __len__(self) -> int:
         return len(self.freq_hz)
@@ -49,7 +61,14 @@ class Band:
     def neighbours(self, lag: int) -> np.ndarray:
         """For each channel but the last `lag`, whether no gap parts it from the one `lag` places up."""
         gaps = np.r_[0, np.cumsum(np.diff(self.freq_hz) > 0.75 * (self.width_hz[1:] + self.width_hz[:-1]))]
-        return gaps[lag:] == gaps[:-lag]
+        together = gaps[lag:] == gaps[:-lag]
+        return together if self.receiver is None else together & (self.receiver[lag:] == self.receiver[:-lag])
+
+    def calibrated_apart(self, edges_hz: Sequence[float]) -> list[np.ndarray]:
+        """The channels of each part that has its own calibration: of each receiver, cut at these frequencies."""
+        part = np.searchsorted(edges_hz, self.freq_hz, "right")
+        part = part if self.receiver is None else part + (len(edges_hz) + 1) * self.receiver.astype(int)
+        return [np.flatnonzero(part == number) for number in np.unique(part)]
 
     @cached_property
     def lambda0_sq_m2(self) -> float:

@@ -43,7 +43,7 @@ class Response(PerPixel):
     variance_by_depth: tuple[float, Tensor] | None = None  # a step, and a table from depth 0: see `depth_variance`
     instrumental_depth: float = 0.0  # of leakage and artefacts, which removing the ionosphere moves from 0
     leakage_limit: float = 0.0  # the largest share of Stokes I that may be leakage; 0 rules out mirror images too
-    calibrated_apart: tuple[slice, ...] = ()  # the channels of each band that has its own calibration
+    calibrated_apart: tuple[Tensor, ...] = ()  # the channels of each band that has its own calibration
 
     @classmethod
     def of(cls, band: Band, device: torch.device) -> "Response":

@@ -16,6 +16,9 @@ TYPICAL_INDEX_SPREAD = 1.5  # holds everything from inverted cores to relics wit
 USUAL_INDEX_SCATTER = 0.55
 STATED_INDEX_SPREAD = 0.005  # of an index that the user states: its error at S/N 1000 on a 2:1 band
 _LEAST_LEFT = 1e-6  # float32 cannot tell a wider prior from an infinite one
+# The error of a field's leakage in each power of the place in the band, from -1 to 1, as a share of that of its mean.
+# They fall about as the priors of the solution do.
+_LEAKAGE_ERROR_BY_DEGREE = (1.0, 0.8, 0.4, 0.15)
 _NEGLIGIBLE_SNR = 0.1  # of a column at its prior: it would change an error by 0.5%
 
 
@@ -34,6 +37,7 @@ class Spectra(PerPixel):
     inflation: Tensor | None = None
     curvature: Tensor | None = None  # (pixel): that of Stokes I, which `weight` holds
     leakage_ceiling: Tensor | None = None  # (pixel): `Response.leakage_limit` times Stokes I, or 0 where that is faint
+    leakage_error: Tensor | None = None  # (pixel): the rms that a field's solution leaves in Q or U, in the flux unit
     gain_error: Tensor | None = None  # (pixel): `TotalIntensity.smooth_misfit`
     # (pixel): the channels' variance over the stated one, by whose root the data were divided.
     scatter: Tensor | None = None
@@ -125,12 +129,22 @@ class Spectra(PerPixel):
 
     @property
     def artefact_columns(self) -> Tensor | None:
-        """The column of the band's imaging artefact, as `with_columns` takes it; or None if the band has none."""
-        covariance = self.response.covariance
-        if not covariance.artefact:
-            return None
-        shape = covariance.artefact * (covariance.artefact_index * self.response.log_freq).exp() * self.weight
-        return self.response.instrumental(shape if self.scatter is None else shape * self.scatter.rsqrt())[None]
+        """The columns of what is known to lie at the instrumental depth, as `with_columns` takes them; or None.
+
+        That is the band's imaging artefact, and the error of the leakage that a field's solution has removed.
+        """
+        covariance, log_freq, shapes = self.response.covariance, self.response.log_freq, []
+        if covariance.artefact:
+            shape = covariance.artefact * (covariance.artefact_index * log_freq).exp() * self.weight
+            shapes.append(shape if self.scatter is None else shape * self.scatter.rsqrt())
+        if self.leakage_error is not None:
+            shape = (TYPICAL_INDEX * log_freq).exp() * self.weight * (self.leakage_error / self.noise).nan_to_num(0.0)
+            for channels in self.response.calibrated_apart or [slice(None)]:
+                own, inside = log_freq[channels], torch.zeros_like(log_freq)
+                inside[channels] = 1
+                place = (2 * log_freq - own[0] - own[-1]) / (own[-1] - own[0]).clamp_min(1e-6)
+                shapes += [rms * inside * place**degree * shape for degree, rms in enumerate(_LEAKAGE_ERROR_BY_DEGREE)]
+        return torch.stack([self.response.instrumental(shape) for shape in shapes]) if shapes else None
 
     def with_artefact(self) -> "Spectra":
         """Allowing for the band's artefact, if it has one and no terms are allowed for yet."""

@@ -10,6 +10,7 @@ from .band import TYPICAL_INDEX
 from .batched import PerPixel, diagonal, inverse, solve, take, where
 from .noise.outliers import isolated_outliers, misfit_sigma
 from .spectra import TYPICAL_INDEX_SPREAD, Spectra
+from .terms.band_step import STEP_RMS
 
 MIN_SNR = 5.0  # a fraction is then good to 20%
 INDEX_MISMATCH = 0.7  # how far the polarised index may stray from that of Stokes I, 1 sigma
@@ -24,7 +25,10 @@ _STEPS = 5  # enough for 0.1% from the typical index to any other
 
 @dataclass(frozen=True)
 class TotalIntensity(PerPixel):
-    """I = flux * exp(index x + curvature x^2), with x = ln(nu / nu0). All are NaN where there is no signal."""
+    """I = flux * exp(index x + curvature x^2), with x = ln(nu / nu0). All are NaN where there is no signal.
+
+    Where bands were calibrated apart, each has its own flux scale, and `flux` is on that of the lowest.
+    """
 
     flux: Tensor
     flux_err: Tensor
@@ -73,16 +77,20 @@ def _fit_power_law(spectra: Spectra, values: Tensor, sigma: Tensor) -> tuple[Tot
     values = values / level
     weight = 1 / (1 / (weight * level.square()) + (_CALIBRATION_FLOOR * typical).square())
 
-    powers = response.log_freq.T ** torch.arange(5, device=values.device)[:, None]
-    pairs = torch.tensor([[0, 1, 2], [1, 2, 3], [2, 3, 4]], device=values.device)
-    expected = values.new_tensor([[0.0], [TYPICAL_INDEX], [0.0]])
-    stiffness = values.new_tensor([[1e-6], [TYPICAL_INDEX_SPREAD**-2], [_CURVATURE_SPREAD**-2]])
+    # The logarithm of the model is linear in these: 1, x and x^2, and 1 in each band but the lowest.
+    steps = [torch.zeros_like(typical.T).index_fill_(1, channels, 1) for channels in response.calibrated_apart[1:]]
+    columns = torch.cat([response.log_freq.T ** torch.arange(3, device=values.device)[:, None], *steps])
+    pairs = columns[:, None] * columns
+    expected = values.new_tensor([0.0, TYPICAL_INDEX, 0.0, *[0.0] * len(steps)])[:, None]
+    stiffness = (
+        values.new_tensor([1e3, TYPICAL_INDEX_SPREAD, _CURVATURE_SPREAD, *[STEP_RMS] * len(steps)])[:, None] ** -2
+    )
     terms = expected.repeat(1, values.shape[1])
     for _ in range(_STEPS):
-        model = (powers[:3].T @ terms).exp()
-        curvature = (powers @ (weight * model.square()))[pairs]
+        model = (columns.T @ terms).exp()
+        curvature = pairs @ (weight * model.square())
         diagonal(curvature).add_(stiffness)
-        gradient = powers[:3] @ (weight * model * (values - model)) + stiffness * (expected - terms)
+        gradient = columns @ (weight * model * (values - model)) + stiffness * (expected - terms)
         terms = terms + solve(curvature, gradient).clamp(-2, 2)
 
     chi2, dof = weight * (values - model).square(), (weight.sign().sum(0) - 2).clamp_min(1)
@@ -90,8 +98,8 @@ def _fit_power_law(spectra: Spectra, values: Tensor, sigma: Tensor) -> tuple[Tot
     # The terms move from the band's reference frequency to each spectrum's own.
     x, one = spectra.reference_log_freq, torch.ones_like(level)
     move = torch.stack([torch.stack([one, x, x * x]), torch.stack([0 * x, one, 2 * x])])
-    errors = (((move[:, :, None] * inverse(curvature)).sum(1) * move).sum(1) * reduced.clamp_min(1)).sqrt()
-    terms = torch.cat([(move * terms).sum(1), terms[2:]])
+    errors = (((move[:, :, None] * inverse(curvature)[:3, :3]).sum(1) * move).sum(1) * reduced.clamp_min(1)).sqrt()
+    terms = torch.cat([(move * terms[:3]).sum(1), terms[2:3]])
     flux = level * terms[0].exp()
     found = torch.where(detected, torch.stack([flux, flux * errors[0], terms[1], errors[1], terms[2]]), torch.nan)
     per_noise = inverse_variance.sqrt() * level

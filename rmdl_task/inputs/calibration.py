@@ -1,28 +1,34 @@
-"""The leakage and the ionosphere that the settings name, for any source."""
+"""The leakage and the ionosphere that the settings name, and a field's own solution, for any source."""
 
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from dataclasses import field as dataclass_field
 from pathlib import Path
 
 import numpy as np
 
 from ..analysis.batch import Batch
-from ..analysis.corrections import calibrated
+from ..analysis.corrections import calibrated, mirror_noise_gain
 from ..errors import InputError
 from ..faraday.band import Band
+from ..faraday.terms.leakage import LEAKAGE_LIMIT
+from ..imaging.field_calibration.solution import LeakagePattern, Mirror
 from ..parset.options import Settings
 from .cubes.observation import Observation
+from .field_calibration import SolvedField
 from .ionosphere import Ionosphere, log_unknown_rm, mean_rm_radm2, open_ionosphere
 from .leakage import Leakage, LeakageMap, Places, open_leakage
 from .source import KnownLeakage
 
 log = logging.getLogger(__name__)
+_USUAL_DEVIATIONS = 1.5  # about the rms of the modulus, over that of Q or U
 
 
-def _bridged(batch: Batch, band: Band) -> np.ndarray | None:
+def _bridged(batch: Batch, band: Band, beyond_ends: bool) -> np.ndarray | None:
     """Stokes I, interpolated linearly across blank channels that have Q and U and lie between valid ones.
 
-    Only its leaked share is used, so that is good enough to keep those channels.
+    Only its leaked share is used, so that is good enough to keep those channels. With `beyond_ends`, the last valid
+    value serves out to the ends of the band, and a spectrum without any Stokes I has 0.
     """
     if batch.i is None:
         return None
@@ -30,8 +36,10 @@ def _bridged(batch: Batch, band: Band) -> np.ndarray | None:
     wanted = np.flatnonzero((blank & np.isfinite(batch.q + batch.u)).any(0) & ~blank.all(0))
     total = batch.i.copy() if len(wanted) else batch.i
     for place, valid in zip(wanted, ~blank.T[wanted], strict=True):
-        total[:, place] = np.interp(band.freq_hz, band.freq_hz[valid], total[valid, place], np.nan, np.nan)
-    return total
+        total[:, place] = np.interp(
+            band.freq_hz, band.freq_hz[valid], total[valid, place], *[None if beyond_ends else np.nan] * 2
+        )
+    return np.nan_to_num(total) if beyond_ends and blank.any() else total
 
 
 @dataclass
@@ -41,7 +49,7 @@ class Losses:
     valid: int = 0
     without_i: int = 0
     without_share: int = 0
-    depolarised_hz: set[float] = field(default_factory=set)
+    depolarised_hz: set[float] = dataclass_field(default_factory=set)
 
     def add(self, batch: Batch, band: Band) -> None:
         """Those of a batch that `Calibration.attach` has given."""
@@ -76,12 +84,27 @@ class Calibration:
     leakage: tuple[Leakage, Leakage] | None = None  # into Q and into U
     ionosphere: Ionosphere | None = None
     earlier_rm_radm2: float = np.nan  # of the ionosphere, where another program has removed it and says what it was
+    field: SolvedField | None = None  # it has a leakage only if none is given
 
     def __bool__(self) -> bool:
-        return self.leakage is not None or self.ionosphere is not None
+        return bool(self.leakage or self.ionosphere or (self.field and self.field.corrects))
+
+    @property
+    def solved_fields(self) -> tuple[SolvedField, ...]:
+        return (self.field,) if self.field else ()
+
+    @property
+    def _pattern(self) -> LeakagePattern | None:
+        return self.field.solution.leakage if self.field else None
+
+    @property
+    def _mirror(self) -> Mirror | None:
+        return self.field.solution.mirror if self.field else None
 
     def shares(self, band: Band, places: Places | None, count: int) -> np.ndarray:
         """The leakage into Q + iU at `count` places: complex, (channel or 1, place)."""
+        if self.field and self._pattern and places is not None:
+            return self._pattern.at(band.freq_hz, self.field.position(places))
         if self.leakage is None:
             return np.zeros((1, count), np.complex64)
         if places is None and (maps := [part for part in self.leakage if isinstance(part, LeakageMap)]):
@@ -96,21 +119,35 @@ class Calibration:
         return mean_rm_radm2(self.ionosphere, band) if self.ionosphere else self.earlier_rm_radm2
 
     def known_leakage(self, band: Band) -> KnownLeakage:
-        return KnownLeakage(-float(np.nan_to_num(self.removed_rm_radm2(band))))
+        rm_radm2, pattern = -float(np.nan_to_num(self.removed_rm_radm2(band))), self._pattern
+        # Real sources raise that bound, so it counts only as far as leaving `leakage_limit` as it was.
+        left = min(_USUAL_DEVIATIONS * pattern.most_deviation, LEAKAGE_LIMIT / 2) if pattern else 0.0
+        return KnownLeakage(rm_radm2, left, bool(self.leakage or pattern))
 
     def details(self, band: Band, places: Places | None, count: int) -> dict[str, np.ndarray]:
-        """What the tables say of it at `count` places, under the names of `polspectra.DETAILS`."""
+        """What the tables say of it at `count` places, under the names of `polspectra.DETAILS`.
+
+        Without `places`, those that depend on the position are left out.
+        """
         found = {"ionosphere": np.full(count, self.ionosphere.method.encode())} if self.ionosphere else {}
         if np.isfinite(removed := self.removed_rm_radm2(band)):
             found["ionosphere_rm"] = np.full(count, removed)
-        if self.leakage:
+        if self.field:
+            mirror = np.abs(self._mirror.at(band.freq_hz)).mean() if self._mirror else 0
+            found["cross_hand_removed"] = np.full(count, mirror, float)
+        if self.field and self._pattern and places is not None:
+            found["leakage"] = np.full(count, self.known_leakage(band).share)
+            found["leakage_err"] = self._pattern.error(self.field.position(places)).astype(float)
+        uniform = self.leakage and not any(isinstance(part, LeakageMap) for part in self.leakage)
+        if uniform or (places is not None and (self.leakage or self._pattern)):
             sizes = np.ma.masked_invalid(np.abs(self.shares(band, places, count)))
             found["leakage_removed"] = sizes.mean(0).filled(np.nan).astype(float)
         return found
 
     def noise_gain(self, band: Band) -> np.ndarray:
-        """(channel): the factor by which removing the ionosphere raises the noise; NaN where it flags the channel."""
-        return 1 / np.abs(self.ionosphere.theta(band)) if self.ionosphere else np.ones(len(band))
+        """(channel): the factor by which the corrections raise the noise; NaN where they flag the channel."""
+        gain = 1 / np.abs(self.ionosphere.theta(band)) if self.ionosphere else np.ones(len(band))
+        return gain * mirror_noise_gain(self._mirror.at(band.freq_hz)) if self._mirror else gain
 
     def check(self, band: Band, places: Places | None, count: int, has_stokes_i: bool) -> None:
         """Raises `InputError` unless it suits these data."""
@@ -127,12 +164,19 @@ class Calibration:
 
     def attach(self, batch: Batch, band: Band, places: Places | None, earlier: np.ndarray | None = None) -> Batch:
         """The batch with the values that its corrections need. `earlier` is each spectrum's `earlier_rm_radm2`."""
-        if self.leakage:
+        # These arise in the telescope, so whoever removed the ionosphere has turned them too.
+        removed = np.nan_to_num(self.earlier_rm_radm2 if earlier is None else earlier)
+        turn = np.exp(-2j * np.outer(band.lambda_sq_m2, removed)).astype(np.complex64) if removed.any() else None
+        if self.leakage or (self._pattern and batch.i is not None):
             shares = self.shares(band, places, len(batch))
-            # The leakage arises in the telescope, so whoever removed the ionosphere has turned it too.
-            if (removed := np.nan_to_num(self.earlier_rm_radm2 if earlier is None else earlier)).any():
-                shares = shares * np.exp(-2j * np.outer(band.lambda_sq_m2, removed)).astype(np.complex64)
-            batch = replace(batch, leakage=shares, leaked_i=_bridged(batch, band))
+            # A correction that nobody asked for must not cost any data.
+            leaked_i = _bridged(batch, band, beyond_ends=not self.leakage)
+            batch = replace(batch, leakage=shares if turn is None else shares * turn, leaked_i=leaked_i)
+        if self.field and self._pattern and places is not None:
+            batch = replace(batch, leakage_err=self._pattern.error(self.field.position(places)))
+        if self._mirror:
+            mirror = self._mirror.at(band.freq_hz)[:, None]
+            batch = replace(batch, mirror=np.broadcast_to(mirror if turn is None else mirror * turn**2, batch.q.shape))
         if self.ionosphere:
             theta = self.ionosphere.theta(band).astype(np.complex64)
             batch = replace(batch, ionosphere=np.broadcast_to(theta[:, None], batch.q.shape))
@@ -144,6 +188,12 @@ class Calibration:
         """The corrected batch, for a source whose band must follow from the corrected noise."""
         losses.add(attached := self.attach(batch, band, places, earlier), band)
         return calibrated(attached)
+
+    def without_given_leakage(
+        self, batch: Batch, band: Band, places: Places, earlier: np.ndarray | None = None
+    ) -> Batch:
+        """The batch less the leakage that the settings name, and with the ionosphere still in it."""
+        return calibrated(replace(self, ionosphere=None, field=None).attach(batch, band, places, earlier))
 
 
 NO_CALIBRATION = Calibration()

@@ -21,7 +21,8 @@ from .text_table import as_floats
 
 _REQUIRED = {"freq": "freq", "q": "stokesq", "u": "stokesu", "dq": "stokesq_error", "du": "stokesu_error"}
 _OPTIONAL = {"i": "stokesi", "di": "stokesi_error", "width": "channel_width", "quality": "quality"}
-# What a row may say of how it was made, each with its blank and its unit. The last five are beyond the standard.
+_OPTIONAL["receiver"] = "receiver"  # beyond the standard: see `Spectrum`
+# What a row may say of how it was made, each with its blank and its unit. Those after leakage are our own.
 DETAILS: dict[str, tuple[Any, str]] = {
     **dict.fromkeys(("beam_maj", "beam_min", "beam_pa", "aperture"), (np.nan, "deg")),
     **dict.fromkeys(("flux_type", "ionosphere", "telescope"), (b"Unknown", "")),
@@ -31,6 +32,8 @@ DETAILS: dict[str, tuple[Any, str]] = {
     "leakage": (np.nan, ""),  # an estimate of what is left, as a share of Stokes I
     "beamdist": (np.nan, "deg"),
     "leakage_removed": (np.nan, ""),
+    "leakage_err": (np.nan, ""),  # see `Batch`
+    "cross_hand_removed": (np.nan, ""),  # the mean mirror image. Blank unless the row's field has been solved
     "ionosphere_rm": (np.nan, "rad/m2"),  # the mean of what was removed
     "confusion": (np.nan, ""),
     "extraction_flags": (0, ""),
@@ -103,7 +106,7 @@ def _part(table: Table, rows: range, path: Path) -> Part:
     if missing := [name for name in _REQUIRED.values() if name not in columns]:
         raise ValueError(f"it has no column {missing[0]}")
     arrays = {
-        key: _arrays(columns[name], {"freq": "Hz", "width": "Hz", "quality": ""}.get(key, "Jy"))
+        key: _arrays(columns[name], {"freq": "Hz", "width": "Hz", "quality": "", "receiver": ""}.get(key, "Jy"))
         for key, name in (_REQUIRED | _OPTIONAL).items()
         if name in columns
     }

@@ -1,6 +1,7 @@
 """Gathering spectra into batches: those that differ only in which channels they have lost share a band."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -30,12 +31,14 @@ class _Grid:
 
     freq_hz: np.ndarray
     width_hz: np.ndarray
+    receiver: np.ndarray
 
     def admit(self, spectrum: Spectrum) -> bool:
         """Grows to hold the spectrum, if half its channels are the grid's and the others fall in gaps."""
-        nearest = nearest_channels(self.freq_hz, spectrum.freq_hz)
+        nearest = nearest_channels(self.freq_hz, self.receiver, spectrum)
         width_hz = self.width_hz[nearest]
         apart = np.abs(spectrum.freq_hz - self.freq_hz[nearest]) / np.minimum(width_hz, spectrum.width_hz)
+        apart[spectrum.receiver != self.receiver[nearest]] = np.inf
         shared = apart < _SAME_CENTRE
         if shared.mean() < 0.5 or (apart[~shared] < 0.9).any():
             return False
@@ -45,7 +48,12 @@ class _Grid:
             places = np.searchsorted(self.freq_hz, spectrum.freq_hz[~shared])
             self.freq_hz = np.insert(self.freq_hz, places, spectrum.freq_hz[~shared])
             self.width_hz = np.insert(self.width_hz, places, spectrum.width_hz[~shared])
+            self.receiver = np.insert(self.receiver, places, spectrum.receiver[~shared])
         return True
+
+    def band(self, used: np.ndarray | slice = slice(None), noise: np.ndarray | float = 1.0) -> Band:
+        band = Band.of(self.freq_hz[used], self.width_hz[used], noise)
+        return replace(band, receiver=self.receiver[used] if self.receiver[used].any() else None)
 
 
 def _grids(spectra: SpectrumFile, rows: np.ndarray) -> tuple[list[_Grid], np.ndarray]:
@@ -56,7 +64,7 @@ def _grids(spectra: SpectrumFile, rows: np.ndarray) -> tuple[list[_Grid], np.nda
         recent = range(max(0, len(grids) - _RECENT_GRIDS), len(grids))
         numbers[place] = next((number for number in recent if grids[number].admit(spectrum)), len(grids))
         if numbers[place] == len(grids):
-            grids.append(_Grid(spectrum.freq_hz, spectrum.width_hz))
+            grids.append(_Grid(spectrum.freq_hz, spectrum.width_hz, spectrum.receiver))
     return grids, numbers
 
 
@@ -67,7 +75,7 @@ def _groups(keys: np.ndarray) -> list[np.ndarray]:
     return [groups[number] for number in np.argsort(first)]
 
 
-def _alike(entries: np.ndarray, depth_radm2: np.ndarray, share: np.ndarray) -> list[np.ndarray]:
+def _alike(entries: np.ndarray, depth_radm2: np.ndarray, share: np.ndarray, corrected: np.ndarray) -> list[np.ndarray]:
     """The places of spectra that are alike in their resolution, reference wavelength and leakage.
 
     Spectra with and without Stokes I get different flags, so they are not alike either.
@@ -79,7 +87,7 @@ def _alike(entries: np.ndarray, depth_radm2: np.ndarray, share: np.ndarray) -> l
         (depth_radm2 - np.median(depth_radm2)) * np.median(spread) / SPREADS_PER_RESOLUTION / _LEAKAGE_DEPTH_STEP
     )
     level = np.ceil(np.log(np.maximum(share / _LEAST_LEAKAGE, 1)) / np.log(_LEAKAGE_FACTOR))
-    return _groups(np.array([coarseness, shift, depth, level, entries["has_i"]], np.int32))
+    return _groups(np.array([coarseness, shift, depth, level, corrected, entries["has_i"]], np.int32))
 
 
 def sample_of(rows: np.ndarray, band: Band) -> np.ndarray:
@@ -91,12 +99,20 @@ def _batch(spectra: SpectrumFile, rows: np.ndarray, blank_rows: np.ndarray, grid
     inverse_variance = np.zeros(len(grid.freq_hz))
     for spectrum in spectra.each(rows):
         own = spectrum.values[2].astype(float) ** -2
-        inverse_variance[nearest_channels(grid.freq_hz, spectrum.freq_hz)] += own / own.sum()
+        inverse_variance[nearest_channels(grid.freq_hz, grid.receiver, spectrum)] += own / own.sum()
     used, every = inverse_variance > 0, np.r_[rows, blank_rows]
-    band = Band.of(grid.freq_hz[used], grid.width_hz[used], inverse_variance[used] ** -0.5)
-    batch = StoredBatch(spectra.path, every, spectra.entries[every], band.freq_hz, spectra.entries["has_i"][rows[0]])
+    band = grid.band(used, inverse_variance[used] ** -0.5)
+    batch = StoredBatch(spectra.path, every, spectra.entries[every], band, spectra.entries["has_i"][rows[0]])
     some = batch.take(sample_of(np.arange(len(rows)), band))
     return with_correlation(band, some.q + 1j * some.u, some.sigma), batch
+
+
+def on_grids(spectra: SpectrumFile, rows: np.ndarray) -> Iterator[tuple[Band, StoredBatch]]:
+    """These rows, gathered by their channels alone. The bands have equal weights."""
+    grids, numbers = _grids(spectra, rows)
+    for own in _groups(numbers[None]) if len(rows) else ():
+        band, entries = grids[numbers[own[0]]].band(), spectra.entries[rows[own]]
+        yield band, StoredBatch(spectra.path, rows[own], entries, band, entries["has_i"].any())
 
 
 def share_bands(
@@ -107,7 +123,11 @@ def share_bands(
     `details` are those of `TableSource`, which may give each row's leakage and the ionospheric RM that it has lost.
     """
     usable, blank = np.flatnonzero(spectra.usable), np.flatnonzero(~spectra.usable)
-    removed, share = (details.get(name, np.full(len(spectra), np.nan)) for name in ("ionosphere_rm", "leakage"))
+    removed, share, subtracted, error = (
+        details.get(name, np.full(len(spectra), np.nan))
+        for name in ("ionosphere_rm", "leakage", "leakage_removed", "leakage_err")
+    )
+    corrected = subtracted >= 0
     if "ionosphere" in details:
         unknown = set(details["ionosphere"][usable[np.isnan(removed[usable])]].tolist())
         if any(names_a_method(method.decode()) for method in unknown):
@@ -117,9 +137,11 @@ def share_bands(
     bands, batches, leakage = list[Band](), [], []
     for on_grid in _groups(numbers[None]):
         rows = usable[on_grid]
-        for own in (rows[places] for places in _alike(spectra.entries[rows], depth_radm2[rows], share[rows])):
+        for own in (
+            rows[places] for places in _alike(spectra.entries[rows], depth_radm2[rows], share[rows], corrected[rows])
+        ):
             band, batch = _batch(spectra, own, blank[:0] if bands else blank, grids[numbers[on_grid[0]]])
             bands.append(band)
-            batches.append(batch)
-            leakage.append(KnownLeakage(float(np.median(depth_radm2[own])), float(share[own].max())))
+            batches.append(replace(batch, leakage_err=error[batch.row]) if (error[own] > 0).any() else batch)
+            leakage.append(KnownLeakage(float(np.median(depth_radm2[own])), float(share[own].max()), corrected[own[0]]))
     return bands, batches, leakage

@@ -10,6 +10,7 @@ from astropy.coordinates import SkyCoord
 
 from ..analysis.batch import Batch
 from ..faraday.band import Band
+from .field_calibration import SolvedField
 from .foreground import Foreground
 
 # Given a band and how many spectra it has, how many of them a tile should hold.
@@ -22,6 +23,7 @@ class KnownLeakage:
 
     rm_radm2: float = 0.0  # where it lies: at minus the ionosphere's RM, once that is removed
     share: float = 0.0  # of Stokes I, as a table estimates it; 0 without an estimate
+    removed: bool = False  # whether a map or a solution of it has been subtracted
 
 
 class Tile(Protocol):
@@ -51,6 +53,10 @@ class Source(Protocol):
     @property
     def leakage(self) -> Sequence[KnownLeakage]:
         """That of each band."""
+
+    @property
+    def solved_fields(self) -> Sequence[SolvedField]:
+        """What field calibration has found, for each field and band that had enough sources."""
 
     @property
     def has_stokes_i(self) -> bool: ...
@@ -94,6 +100,7 @@ class HeldSource:
     bands: list[Band]
     batches: list[Batch]  # one a band
     leakage: Sequence[KnownLeakage] = (KnownLeakage(),)
+    solved_fields: Sequence[SolvedField] = ()
 
     @property
     def count(self) -> int:

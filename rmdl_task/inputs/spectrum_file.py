@@ -7,14 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from ..analysis.batch import Batch
-from ..faraday.band import MIN_CHANNELS
+from ..faraday.band import MIN_CHANNELS, Band
 from .cubes.image import scratch_file
 from .spectrum import Spectrum
 
-# What stays in memory of each: where it starts in the file, its channels, and `Spectrum.lambda_sq_moments_m2`.
-_ENTRY = np.dtype([("start", "i8"), ("channels", "i4"), ("has_i", "?"), ("mean_m2", "f8"), ("spread_m2", "f8")])
-_BLANK_ENTRY = np.array((0, 0, False, np.nan, np.nan), _ENTRY)
-_CHANNEL_BYTES = 2 * 8 + 5 * 4
+# What stays in memory of each: where it starts in the file, its channels, and from `Spectrum` its
+# `lambda_sq_moments_m2` and `noise_and_snr_i`.
+_MEASURES = ("mean_m2", "spread_m2", "noise", "snr_i")
+_ENTRY = np.dtype([("start", "i8"), ("channels", "i4"), ("has_i", "?"), *((name, "f8") for name in _MEASURES)])
+_BLANK_ENTRY = np.array((0, 0, False, *[np.nan] * len(_MEASURES)), _ENTRY)
+_RECEIVER_OFFSET_HZ = 1e13  # above every frequency, so that no two receivers' channels are near each other
+_CHANNEL_BYTES = 2 * 8 + 5 * 4 + 1
 
 
 def _read(path: Path, entries: np.ndarray) -> Iterator[Spectrum]:
@@ -23,12 +26,17 @@ def _read(path: Path, entries: np.ndarray) -> Iterator[Spectrum]:
             file.seek(start)
             stored = file.read(_CHANNEL_BYTES * count)
             freq_hz, width_hz = np.frombuffer(stored, float, 2 * count).reshape(2, count)
-            yield Spectrum("", freq_hz, width_hz, np.frombuffer(stored[16 * count :], np.float32).reshape(5, count))
+            values = np.frombuffer(stored, np.float32, 5 * count, 16 * count).reshape(5, count)
+            yield Spectrum("", freq_hz, width_hz, values, np.frombuffer(stored, np.int8, count, 36 * count))
 
 
-def nearest_channels(channels_hz: np.ndarray, freq_hz: np.ndarray) -> np.ndarray:
-    """The place among the ascending `channels_hz` that is nearest to each of `freq_hz`."""
-    return np.searchsorted((channels_hz[1:] + channels_hz[:-1]) / 2, freq_hz)
+def nearest_channels(channels_hz: np.ndarray, receiver: np.ndarray | None, spectrum: Spectrum) -> np.ndarray:
+    """For each channel of a spectrum, the place of the nearest among the ascending `channels_hz` of its `receiver`."""
+    if receiver is None or not receiver.any():
+        return np.searchsorted((channels_hz[1:] + channels_hz[:-1]) / 2, spectrum.freq_hz)
+    order = np.argsort(keys := channels_hz + _RECEIVER_OFFSET_HZ * receiver)
+    middles = (keys[order[1:]] + keys[order[:-1]]) / 2
+    return order[np.searchsorted(middles, spectrum.freq_hz + _RECEIVER_OFFSET_HZ * spectrum.receiver)]
 
 
 class SpectrumFile:
@@ -48,7 +56,7 @@ class SpectrumFile:
 
     @property
     def entries(self) -> np.ndarray:
-        """(row) of `_ENTRY`. The moments are NaN for a spectrum with too few channels to be analysed."""
+        """(row) of `_ENTRY`. The measures are NaN for a spectrum with too few channels to be analysed."""
         return self._entries[: len(self)]
 
     @property
@@ -66,9 +74,11 @@ class SpectrumFile:
             for row, spectrum in zip(rows, spectra, strict=True):
                 fits = len(spectrum) <= self._entries["channels"][row]
                 start = file.seek(self._entries["start"][row]) if fits else file.seek(0, 2)
-                file.write(b"".join(part.tobytes() for part in (spectrum.freq_hz, spectrum.width_hz, spectrum.values)))
-                moments = spectrum.lambda_sq_moments_m2 if len(spectrum) >= MIN_CHANNELS else (np.nan, np.nan)
-                self._entries[row] = start, len(spectrum), np.isfinite(spectrum.values[3]).any(), *moments
+                parts = (spectrum.freq_hz, spectrum.width_hz, spectrum.values, spectrum.receiver)
+                file.write(b"".join(part.tobytes() for part in parts))
+                usable = len(spectrum) >= MIN_CHANNELS
+                measures = (*spectrum.lambda_sq_moments_m2, *spectrum.noise_and_snr_i) if usable else [np.nan] * 4
+                self._entries[row] = start, len(spectrum), np.isfinite(spectrum.values[3]).any(), *measures
 
     def extend(self, spectra: Sequence[Spectrum]) -> None:
         """Adds a row for each."""
@@ -86,9 +96,10 @@ class StoredBatch:
     path: Path
     row: np.ndarray
     entries: np.ndarray  # of these rows
-    freq_hz: np.ndarray  # of the band
+    band: Band
     has_stokes_i: bool
-    foreground: np.ndarray | None = None  # as in `Batch`
+    foreground: np.ndarray | None = None  # as in `Batch`, as is the next
+    leakage_err: np.ndarray | None = None
 
     def __len__(self) -> int:
         return len(self.row)
@@ -96,16 +107,28 @@ class StoredBatch:
     def part(self, places: np.ndarray | slice) -> "StoredBatch":
         """Those at these places in it, still unread."""
         foreground = None if self.foreground is None else self.foreground[:, places]
-        return replace(self, row=self.row[places], entries=self.entries[places], foreground=foreground)
+        error = None if self.leakage_err is None else self.leakage_err[places]
+        return replace(
+            self, row=self.row[places], entries=self.entries[places], foreground=foreground, leakage_err=error
+        )
 
     def take(self, places: np.ndarray | slice) -> Batch:
         """Reads those at these places in it. Spectra with too few channels stay blank."""
         part = self.part(places)
-        values = np.full((len(part), 5, len(self.freq_hz)), np.nan, np.float32)
+        values = np.full((len(part), 5, len(self.band)), np.nan, np.float32)
         usable = np.flatnonzero(part.entries["channels"] >= MIN_CHANNELS)
         for place, spectrum in zip(usable, _read(self.path, part.entries[usable]), strict=True):
-            values[place][:, nearest_channels(self.freq_hz, spectrum.freq_hz)] = spectrum.values
+            values[place][:, nearest_channels(self.band.freq_hz, self.band.receiver, spectrum)] = spectrum.values
         q, u, sigma, i, sigma_i = np.ascontiguousarray(values.transpose(1, 2, 0))
         total = {"i": i, "sigma_i": sigma_i} if self.has_stokes_i else {}
         own_m2 = part.entries["mean_m2"].copy()
-        return Batch(part.row, q, u, sigma, foreground=part.foreground, own_lambda0_sq_m2=own_m2, **total)
+        return Batch(
+            part.row,
+            q,
+            u,
+            sigma,
+            foreground=part.foreground,
+            leakage_err=part.leakage_err,
+            own_lambda0_sq_m2=own_m2,
+            **total,
+        )

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
@@ -16,25 +17,28 @@ from astropy.coordinates import SkyCoord
 from ..analysis.batch import Batch
 from ..errors import InputError
 from ..faraday.band import MIN_CHANNELS, Band
+from ..parset.bands import split_bands
 from ..parset.options import Settings
 from .angles import sky_position
-from .calibration import Calibration, Losses, open_calibration
+from .calibration import open_calibration
 from .cubes.sky import SkyGrid
+from .field_calibration import SolvedField
 from .files import find_files
 from .foreground import Foreground, check_cover
-from .ionosphere import names_a_method
-from .polspectra import DETAILS, Part, read_polspectra
+from .polspectra import Part, read_polspectra
 from .positions import distinct_names, is_pixel, pixel_of, read_positions
-from .shared_bands import sample_of, share_bands
+from .shared_bands import share_bands
 from .source import HeldTile, KnownLeakage, TileSize
 from .spectrum import Spectrum
 from .spectrum_file import SpectrumFile, StoredBatch
+from .spectrum_table import SpectrumTable, concatenated, joined_by_name, joined_details
+from .table_calibration import calibrate_table
 from .table_file import format_by_ending
 from .text import read_columns, remark
 
 log = logging.getLogger(__name__)
 _NEAR_DEG = 2 / 3600  # the rounding of a typed position
-_VOXELS_AT_ONCE, _POSITIONS_AT_ONCE = 2**18, 2**15
+_POSITIONS_AT_ONCE = 2**15
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +60,7 @@ class TableSource:
     position_deg: np.ndarray  # (2, row): ICRS right ascension and declination, or NaN
     details: dict[str, np.ndarray]  # those of `DETAILS` that any row has, with a value for each
     unit: str = "Jy"
+    solved_fields: tuple[SolvedField, ...] = ()
 
     @property
     def names(self) -> list[str]:
@@ -76,12 +81,6 @@ class TableSource:
     def sky(self, rows: np.ndarray | slice) -> SkyCoord:
         """ICRS; NaN without positions."""
         return SkyCoord(*self.position_deg[:, rows], unit="deg")
-
-    @property
-    def leakage_was_removed(self) -> bool:
-        """From every spectrum that has data, by this run or by the one that wrote their table."""
-        removed = self.details.get("leakage_removed")
-        return removed is not None and bool((removed[self.spectra.entries["channels"] > 0] >= 0).all())
 
     def with_foreground(self, foreground: Foreground, scratch: Path) -> Self:
         parts = (slice(start, start + _POSITIONS_AT_ONCE) for start in range(0, self.count, _POSITIONS_AT_ONCE))
@@ -120,30 +119,33 @@ class TableSource:
         raise InputError(f"No spectrum is named {typed!r}, or lies there. Give a name such as {self.names[0]!r}.")
 
 
-def _parts(settings: Settings) -> Iterator[Part]:
+def _parts(path: Path, settings: Settings) -> Iterator[Part]:
+    if kind := format_by_ending(path):
+        yield from read_polspectra(path, kind)
+    else:
+        spectrum = Spectrum.of(path.stem, read_columns(path, settings.columns or ()), str(path))
+        yield Part([spectrum], np.full((2, 1), np.nan), {})
+
+
+def _read(settings: Settings, scratch: Path) -> tuple[SpectrumTable, list[np.ndarray]]:
+    """The spectra, which have positions only if all their files do; and the rows of each field.
+
+    Each table is taken for a field, and so are all the files of a single spectrum together.
+    """
+    spectra, positions, details, starts = SpectrumFile(scratch), [], [], [0]
     for path in find_files(str(settings.spectra), "spectra"):
-        if kind := format_by_ending(path):
-            yield from read_polspectra(path, kind)
-        else:
-            spectrum = Spectrum.of(path.stem, read_columns(path, settings.columns or ()), str(path))
-            yield Part([spectrum], np.full((2, 1), np.nan), {})
-
-
-def _read_into(spectra: SpectrumFile, settings: Settings) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """Returns the `position_deg` and `details` of a source. It has positions only if all its files have them."""
-    positions, details = [], []
-    for part in _parts(settings):
-        spectra.extend(part.spectra)
-        positions.append(part.position_deg)
-        details.append(part.details)
+        for part in _parts(path, settings):
+            spectra.extend(part.spectra)
+            positions.append(part.position_deg)
+            details.append(part.details)
+        starts.append(len(spectra))
     located = all(np.isfinite(where).any() for where in positions if where.size)
-    return np.where(located, np.concatenate(positions, 1), np.nan), {
-        name: np.concatenate(
-            [own.get(name, np.full(where.shape[1], blank)) for own, where in zip(details, positions, strict=True)]
-        )
-        for name, (blank, _) in DETAILS.items()
-        if any(name in own for own in details)
-    }
+    position_deg = np.where(located, np.concatenate(positions, 1), np.nan)
+    if settings.positions:
+        position_deg = _positions_by_name(settings, spectra.names)
+    files = [np.arange(*ends) for ends in pairwise(starts)]
+    fields = [rows for rows in files if len(rows) > 1] + [np.array([rows[0] for rows in files if len(rows) == 1], int)]
+    return SpectrumTable(spectra, position_deg, joined_details(details, [one.shape[1] for one in positions])), fields
 
 
 def _positions_by_name(settings: Settings, names: list[str]) -> np.ndarray:
@@ -161,58 +163,27 @@ def _positions_by_name(settings: Settings, names: list[str]) -> np.ndarray:
     return np.stack([where.ra.deg, where.dec.deg])[:, [rows[name] for name in names]]
 
 
-def _check_not_corrected(source: TableSource, calibration: Calibration) -> None:
-    methods = source.details.get("ionosphere", np.zeros(0, bytes))
-    if calibration.ionosphere and (done := [name for name in set(methods.tolist()) if names_a_method(name.decode())]):
-        raise InputError(
-            f"The spectrum {source.names[np.argmax(methods == done[0])]} is already corrected for the ionosphere "
-            f"({done[0].decode()}), its table says. Leave ionosphere out."
-        )
-    if calibration.leakage and (removed := source.details.get("leakage_removed", np.zeros(0)) > 0).any():
-        raise InputError(
-            f"The spectrum {source.names[removed.argmax()]} is already corrected for leakage, its table says. "
-            "Leave leakage_q and leakage_u out."
-        )
-
-
-def _calibrated(source: TableSource, calibration: Calibration) -> TableSource:
-    """The bands are shared anew, because the corrections change the channels' weights."""
-    _check_not_corrected(source, calibration)
-    spectra, losses, found = source.spectra, Losses(), dict[str, np.ndarray]()
-    some = sample_of(np.flatnonzero(spectra.usable), source.bands[0])
-    calibration.check(source.bands[0], source.sky(some) if source.on_sky else None, len(some), source.has_stokes_i)
-    for tile in source.tiles(lambda band, _: max(1, _VOXELS_AT_ONCE // len(band))):
-        band, rows = source.bands[tile.band_number], tile.batch.row
-        places = source.sky(rows) if source.on_sky else None
-        earlier = source.details["ionosphere_rm"][rows] if "ionosphere_rm" in source.details else None
-        batch = calibration.apply(tile.read(), band, places, losses, earlier)
-        spectra.put(rows, (Spectrum.in_batch("", batch, place, band) for place in range(len(rows))))
-        for name, values in calibration.details(band, places, len(rows)).items():
-            found.setdefault(name, np.zeros(source.count, values.dtype))[rows] = values
-    losses.report()
-    if not spectra.usable.any():
-        raise InputError(
-            "No spectrum is left once corrected: Stokes I or the leakage is blank wherever Q and U are not."
-        )
-    details = source.details | found
-    return TableSource(*share_bands(spectra, details), spectra, source.position_deg, details)
-
-
-def open_spectra(settings: Settings, scratch: Path) -> TableSource:
-    """The spectra of the files that `settings.spectra` matches, corrected, and kept in `scratch`."""
-    remark.cache_clear()
-    calibration, spectra = open_calibration(settings, scratch), SpectrumFile(scratch)
-    position_deg, details = _read_into(spectra, settings)
-    if not (usable := spectra.usable).any():
+def _open_band(settings: Settings, scratch: Path) -> tuple[SpectrumTable, list[SolvedField]]:
+    """The corrected spectra of one entry of `spectra`, and the solutions of their fields."""
+    calibration, (table, fields) = open_calibration(settings, scratch), _read(settings, scratch)
+    if not (usable := table.spectra.usable).any():
         raise InputError(
             f"spectra = {settings.spectra} holds no spectrum with {MIN_CHANNELS} valid channels: finite Q and U that "
             "are not flagged, with errors above 0. Check the files."
         )
     if not usable.all():
-        first = spectra.names[usable.argmin()]
+        first = table.spectra.names[usable.argmin()]
         log.info("%d spectra, such as %s, have under %d valid channels.", (~usable).sum(), first, MIN_CHANNELS)
-    if settings.positions:
-        position_deg = _positions_by_name(settings, spectra.names)
+    return table, calibrate_table(table, fields, calibration, settings)
+
+
+def open_spectra(settings: Settings, scratch: Path) -> TableSource:
+    """The spectra of the files that `settings.spectra` matches, corrected, and kept in `scratch`."""
+    remark.cache_clear()
+    tables, solved = zip(*(_open_band(own, scratch) for own in split_bands(settings)), strict=True)
+    table = concatenated(tables, scratch)
+    table = joined_by_name(table, scratch) if settings.join_bands else table
+    spectra, details = table.spectra, table.details
     spectra.names = distinct_names(spectra.names)
-    source = TableSource(*share_bands(spectra, details), spectra, position_deg, details)
-    return _calibrated(source, calibration) if calibration else source
+    fields = tuple(field for own in solved for field in own)
+    return TableSource(*share_bands(spectra, details), spectra, table.position_deg, details, solved_fields=fields)

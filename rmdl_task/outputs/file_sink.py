@@ -2,7 +2,7 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,10 +13,12 @@ from astropy.io import fits
 
 from ..analysis.results import COMPONENT_DTYPE, Timings
 from ..analysis.setup import Setup
+from ..inputs.field_calibration import SolvedField
 from ..networks.model_file import SHIPPED
 from ..networks.store import load_stage_model
 from ..parset.options import Settings
 from ..parset.render import parset_text
+from .field_leakage import write_field_leakage
 from .fits_writer import write_table
 from .headers import provenance
 from .posterior_view import posterior_view
@@ -31,9 +33,10 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 DEFAULT_SPECTRA = 3  # drawn where no positions are asked for
+_DESCRIBED_FIELDS = 4  # the solutions of more are only counted, and these are drawn
 _MAPS = ("b_vectors", "rm", "b_vectors_close", "rm_close", "frac_pol", "complexity", "width")
 _FIGURES = (*_MAPS, "pool_rm", "pool_frac_pol", "pool_scale", "band", "measurement", "comparison", "loss")
-_GRID_FIGURES = ("grid", "rm_snr", "frac_pol_radius")
+_GRID_FIGURES = ("grid", "rm_snr", "frac_pol_radius", "repeats")
 Records = Callable[[], Iterator[Record]]  # each call goes through those of all tiles, in order
 
 
@@ -46,6 +49,7 @@ class Delivery:
     setups: list[Setup]
     products: list[Product]
     foreground_origin: str
+    solved_fields: Sequence[SolvedField] = ()
 
     def path(self, name: str) -> Path:
         return self.folder / f"{self.settings.prefix}{name}"
@@ -58,9 +62,14 @@ class Delivery:
     @property
     def history(self) -> fits.Header:
         notes = [f"{stage} model: {'shipped' if path.parent == SHIPPED else path}" for stage, path in self.models]
-        return provenance(
-            self.settings, notes + [f"Galactic map: {self.foreground_origin}"] * bool(self.foreground_origin)
-        )
+        notes += [f"Galactic map: {self.foreground_origin}"] * bool(self.foreground_origin)
+        return provenance(self.settings, notes, [field.solution for field in self.solved_fields])
+
+    @property
+    def corrected_fields(self) -> dict[str, SolvedField]:
+        """The solutions that changed the data, by the name of their file and figure."""
+        fields = (field for field in self.solved_fields if field.corrects)
+        return {"field_leakage" + f"_{number}" * (number > 1): field for number, field in enumerate(fields, 1)}
 
     @property
     def positions(self) -> tuple[str, ...]:
@@ -83,10 +92,15 @@ class FileSink(Sink):
         settings = self.delivery.settings
         drawn = range(1, 1 + (len(settings.plot_positions or ()) or DEFAULT_SPECTRA))
         spectra = [f"{kind}_{number}" for number in drawn for kind in ("spectrum", "source", "qufit", "corner")]
-        figures = [f"fig_{name}.{kind}" for name in (*_FIGURES, *_GRID_FIGURES, *spectra) for kind in ("png", "pdf")]
+        figures = [
+            f"fig_{name}.{kind}"
+            for name in (*_FIGURES, *_GRID_FIGURES, *spectra, *self.delivery.corrected_fields)
+            for kind in ("png", "pdf")
+        ]
         return [
             "unet_components.fits",
             "qufit.fits",
+            *(f"{name}.fits" for name in self.delivery.corrected_fields),
             *(f"qufit_samples_{number}.fits" for number, _ in enumerate(settings.qufit_samples or (), 1)),
             *["catalogue.fits", "catalogue_components.fits"] * settings.catalogue,
             *["report.html", *figures] * settings.plots,
@@ -117,6 +131,16 @@ class FileSink(Sink):
         if "unet" in self.delivery.settings.stages:
             path, primary = self.delivery.path("unet_components.fits"), fits.Header(cards) + self.delivery.history
             write_table(path, COMPONENT_DTYPE, component_units(flux_unit), parts, primary)
+
+    def write_field_calibration(self, summary: Summary) -> None:
+        """Writes each field's solution, and adds it to the summary."""
+        delivery, solved = self.delivery, self.delivery.solved_fields
+        for name, field in delivery.corrected_fields.items():
+            write_field_leakage(delivery.path(f"{name}.fits"), field, delivery.history)
+        if len(solved) > _DESCRIBED_FIELDS:
+            summary.facts["Leakage"] = f"{len(delivery.corrected_fields)} of {len(solved)} fields were corrected"
+        elif solved:
+            summary.facts["Leakage"] = ". ".join(f"solved {field.describe()}" for field in solved)
 
     def write_qufit(
         self, records: Records, flux_unit: str, chosen: Callable[[str], Chosen], names: np.ndarray | None = None
@@ -150,11 +174,14 @@ class FileSink(Sink):
         self, gallery: "Gallery", summary: Summary, values: dict[str, np.ndarray], title: str, dropped: tuple = ()
     ) -> None:
         """Adds the figures that every kind of run has, and writes the page. `values` are a sample of the products."""
-        from .figures import charts
+        from .figures import calibration, charts
         from .figures.report import write_report
 
         settings, presets = self.delivery.settings, self.delivery.setups[0].presets
         agreement: dict[str, str] = {}
+        for name, field in list(self.delivery.corrected_fields.items())[:_DESCRIBED_FIELDS]:
+            with gallery.attempt(name):
+                calibration.draw_field_solution(gallery, name, field)
         if {"unet", "rmclean"} <= set(settings.stages):
             with gallery.attempt("comparison"):
                 agreement = charts.compare_methods(gallery, values)

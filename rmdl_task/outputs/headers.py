@@ -1,12 +1,14 @@
 """The headers of the products."""
 
 import textwrap
+from collections.abc import Sequence
 
 import numpy as np
 from astropy.io import fits
 
 from ..faraday.band import Band
 from ..faraday.flags import MEANINGS
+from ..imaging.field_calibration.solution import FieldSolution
 from ..inputs.cubes.sky import SkyGrid
 from ..parset.options import OPTIONS, PRACTICAL_KEYS, PRESENTATION_KEYS, Settings
 from ..parset.render import as_text
@@ -19,11 +21,13 @@ def ascii_text(text: str) -> str:
     return "".join(letter if " " <= letter <= "~" else letter.encode("unicode_escape").decode() for letter in text)
 
 
-def provenance(settings: Settings, notes: list[str]) -> fits.Header:
+def provenance(settings: Settings, notes: list[str], solved: Sequence[FieldSolution] = ()) -> fits.Header:
     header = fits.Header()
     header["ORIGIN"] = f"rmdl_task {VERSION}"
     header["RMDLVERS"] = VERSION, "version of rmdl_task"
-    header["LEAKCORR"] = settings.corrects_leakage, "this run removed leakage of I into Q and U"
+    leaked = settings.corrects_leakage or any(one.leakage for one in solved)
+    header["LEAKCORR"] = leaked, "this run removed leakage of I into Q and U"
+    header["XYCORR"] = any(one.mirror for one in solved), "this run removed a cross-hand phase"
     header["IONOCORR"] = settings.ionosphere is not None, "this run removed the ionosphere's rotation"
     if isinstance(settings.ionosphere, float):
         header["IONO_RM"] = settings.ionosphere, "[rad/m2] the RM that was removed"

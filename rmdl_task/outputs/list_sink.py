@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 from astropy.io import fits
 
 from ..analysis.results import Timings
-from ..inputs.cubes.field_noise import band_of
 from ..inputs.source_list.source import ListSource
 from .file_sink import Records
 from .polspectra import write_polspectra
@@ -26,7 +25,7 @@ class ListSink(TableSink):
 
     def bytes_needed(self) -> int:
         listed = self.source.listed
-        return super().bytes_needed() + _CHANNEL_BYTES * int(listed.wanted.sum()) * len(listed.observation.number)
+        return super().bytes_needed() + _CHANNEL_BYTES * int(listed.wanted.sum()) * len(self.source.channels)
 
     def draw_row(self, gallery: "Gallery", number: int, row: int) -> None:
         from .figures.source import draw_source
@@ -40,6 +39,6 @@ class ListSink(TableSink):
         return self.source.row_of(typed, self.source.listed.observation.grid)
 
     def finish(self, records: Records, seconds: Timings) -> Summary:
-        band = band_of(self.source.listed.observation)
+        band = self.source.channels
         write_polspectra(self.delivery.path("polspectra.fits"), self.source, self.labels, band, self.delivery.history)
         return super().finish(records, seconds)

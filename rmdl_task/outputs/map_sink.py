@@ -2,7 +2,6 @@
 
 import logging
 from collections import Counter
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -198,7 +197,7 @@ class MapSink(FileSink):
         # All pixels' values are given at the band's reference frequency, whatever their own flags.
         columns.update(reffreq_pol=band.reference_hz, reffreq_I=band.reference_hz)
         columns.update(x=x, y=y, flux_type="Peak", aperture=0.0, beamdist=observation.grid.centre.separation(where).deg)
-        columns |= observation.details | replace(field.calibration, leakage=None).details(band, None, len(x))
+        columns |= observation.details | field.calibration.details(band, None, len(x))
         if observation.beam is not None:
             columns.update(zip(("beam_maj", "beam_min", "beam_pa"), observation.beam, strict=True), reffreq_beam=0.0)
         value = partial(self.maps.at, y=y, x=x)
@@ -259,6 +258,7 @@ class MapSink(FileSink):
             lambda position: chosen_pixel(delivery.setups[0], field, *pixel_of(position, field.grid)),
         )
         summary = self._summary(seconds)
+        self.write_field_calibration(summary)
         if delivery.settings.apertures:
             summary.regions = aperture_table(Photometer(self._map_stages, self.maps), field, self._areas)
             primary = fits.Header({**cards, "REFFREQ": field.band.reference_hz}) + delivery.history

@@ -7,6 +7,7 @@ from astropy.io import fits
 
 from ..faraday.band import Band
 from ..inputs.polspectra import DETAILS
+from ..inputs.spectrum import Spectrum
 from ..inputs.tables import TableSource
 from .growing_table import FITS_BLOCK_BYTES, primary_bytes
 
@@ -28,6 +29,19 @@ def _scalars(source: TableSource, labels: np.ndarray, rows: slice, channels: np.
     }
 
 
+def _places(band: Band, spectrum: Spectrum) -> np.ndarray:
+    """Of a spectrum's channels in the band. One that lacks some of the receivers has numbered its own from 0."""
+    if band.receiver is None:
+        return np.searchsorted(band.freq_hz, spectrum.freq_hz)
+    places, first = np.empty(len(spectrum), int), 0
+    for own in (spectrum.receiver == number for number in np.unique(spectrum.receiver)):
+        channels = (np.flatnonzero(band.receiver == number) for number in range(first, band.receiver.max() + 1))
+        found = next(some for some in channels if np.isin(spectrum.freq_hz[own], band.freq_hz[some]).all())
+        places[own] = found[np.searchsorted(band.freq_hz[found], spectrum.freq_hz[own])]
+        first = band.receiver[found[0]] + 1
+    return places
+
+
 def write_polspectra(path: Path, source: TableSource, labels: np.ndarray, band: Band, primary: fits.Header) -> None:
     """A row gets all the channels of `band`, with NaN in those that it has lost; or none, if it has lost them all.
 
@@ -39,9 +53,12 @@ def write_polspectra(path: Path, source: TableSource, labels: np.ndarray, band: 
         (),
         [(name, ">f8", (1,)) for name in _BEAM]
         + [("channel_width", ">f8", widths_hz.shape), ("freq", ">f8", len(band))]
-        + [(name, ">f4", len(band)) for name in _STOKES],
+        + [(name, ">f4", len(band)) for name in _STOKES]
+        + [("receiver", ">f8", len(band))] * (band.receiver is not None),
     )
     heap_row["freq"], heap_row["channel_width"] = band.freq_hz, widths_hz
+    if band.receiver is not None:
+        heap_row["receiver"] = band.receiver
     offsets = {name: offset for name, (_, offset, *_) in (heap_row.dtype.fields or {}).items()}
     has_data = source.spectra.entries["channels"] > 0
     sizes = np.where(has_data, heap_row.nbytes, offsets["channel_width"])  # a row without data has only its beam
@@ -74,8 +91,10 @@ def write_polspectra(path: Path, source: TableSource, labels: np.ndarray, band: 
         for row, spectrum in enumerate(source.spectra.each(slice(None))):
             for name in _BEAM:
                 heap_row[name] = source.details[name][row]
-            for name, place in _STOKES.items() if len(spectrum) else ():
-                heap_row[name] = np.nan
-                heap_row[name][np.searchsorted(band.freq_hz, spectrum.freq_hz)] = spectrum.values[place]
+            if len(spectrum):
+                places = _places(band, spectrum)
+                for name, place in _STOKES.items():
+                    heap_row[name] = np.nan
+                    heap_row[name][places] = spectrum.values[place]
             file.write(heap_row.tobytes()[: sizes[row]])
         file.write(bytes(-file.tell() % FITS_BLOCK_BYTES))

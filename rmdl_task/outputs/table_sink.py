@@ -14,6 +14,7 @@ from ..analysis.limits import LIMITS
 from ..analysis.results import Results, Timings
 from ..faraday.band import SPREADS_PER_RESOLUTION
 from ..faraday.flags import FLAG_DTYPE
+from ..imaging.repeats import Agreement
 from ..inputs.polspectra import DETAILS
 from ..inputs.source import Tile
 from ..inputs.tables import TableSource
@@ -22,6 +23,7 @@ from .fits_writer import write_table
 from .growing_table import growing_table
 from .headers import ascii_text
 from .products import DEPTH, check_declared, unit_of
+from .repeats import add_repeats, repeat_columns
 from .sink import Record, RowSink
 from .summary import Summary, band_text, count_flags, covariance_facts
 from .views import chosen_row
@@ -30,8 +32,9 @@ if TYPE_CHECKING:
     from .catalogue import Entries
     from .figures.saving import Gallery
 Columns = dict[str, np.ndarray]
-_SHOWN_DETAILS = ("beamdist", "leakage_removed", "ionosphere_rm", "confusion")
+_SHOWN_DETAILS = ("beamdist", "leakage_removed", "leakage_err", "ionosphere_rm", "confusion")
 _SUMMARISED = ["snr", "threshold", "resolution", "noise", "flags", "qufit_model", "qufit_flags"]
+_SUMMARISED += ["group", "primary", "unet_rm", "unet_rm_err", "phiPeakPIfit_rm2", "dPhiPeakPIfit_rm2"]
 _ROWS_AT_ONCE = 5000  # whose catalogue takes about 30 MB to write
 _MOST_DRAWN = 20_000
 
@@ -69,6 +72,11 @@ class TableSink(FileSink):
         """The rows' names as FITS holds them."""
         return np.array([ascii_text(name).encode() for name in self.source.names])
 
+    @cached_property
+    def repeats(self) -> Columns:
+        """`group` and `primary` of every row, if they have positions."""
+        return repeat_columns(self.source) if self.source.on_sky else {}
+
     def _gathered(self, records: Records, rows: slice, names: Iterable[str]) -> dict[str, np.ndarray]:
         """These products, the number of the band, and the components, of a block of rows."""
 
@@ -98,6 +106,7 @@ class TableSink(FileSink):
             "phi_max": search[:, 0],
             "threshold": search[:, 1],
             **{name: source.details[name][rows] for name in shown},
+            **{name: values[rows] for name, values in self.repeats.items()},
         }
         units |= {"ra": "deg", "dec": "deg", "lambda0_sq": "m2", "resolution": DEPTH, "phi_max": DEPTH}
         units |= {name: DETAILS[name][1] for name in shown if DETAILS[name][1]}
@@ -131,6 +140,7 @@ class TableSink(FileSink):
         source, x = self.source, rows.start + np.arange(len(table))
         columns = band_columns((own.freq_hz, own.width_hz, own.values[2]) for own in source.spectra.each(rows))
         columns |= {name: values[rows] for name, values in source.details.items() if name != "extraction_flags"}
+        columns |= {name: values[rows] for name, values in self.repeats.items()}
         if "beam_maj" in columns:
             columns["reffreq_beam"] = 0 * columns["beam_maj"]
         return Entries(self.labels[rows], source.sky(rows), x, 0 * x, value, columns, source.unit)
@@ -188,7 +198,8 @@ class TableSink(FileSink):
         """The row that an entry of `plot_positions` or `qufit_samples` stands for."""
         return self.source.row_of(typed)
 
-    def _draw(self, values: Columns, snr: np.ndarray, summary: Summary) -> None:
+    def _draw(self, values: Columns, snr: np.ndarray, summary: Summary, repeats: Agreement | None) -> None:
+        from .figures.calibration import draw_repeats
         from .figures.grid import draw_grid
         from .figures.measurement import draw_measurement
         from .figures.saving import Gallery
@@ -198,6 +209,9 @@ class TableSink(FileSink):
         if self.delivery.has_rms:
             with gallery.attempt("grid"):
                 draw_grid(gallery, values)
+        if repeats:
+            with gallery.attempt("repeats"):
+                draw_repeats(gallery, repeats)
         setup, leakage = self.delivery.setups[0], values.get("leakage_frac", np.zeros(0))
         on_sky = values["ra"], values["dec"], ("Right ascension (deg)", "Declination (deg)")
         places = on_sky if self.source.on_sky else (values["row"], 100 * leakage, ("Row", "Leakage (%)"))
@@ -224,6 +238,8 @@ class TableSink(FileSink):
         if delivery.settings.write_cubes:
             self._write_faraday_spectra(records)
         summary = self._summary(summarised, seconds)
+        self.write_field_calibration(summary)
+        repeats = add_repeats(summary, summarised)
         if delivery.settings.plots:
-            self._draw(sampled, summarised["snr"], summary)
+            self._draw(sampled, summarised["snr"], summary, repeats)
         return summary

@@ -15,6 +15,7 @@ def casa_type(option: Option) -> str:
     """CASA has no None, so a value that may be left out is a variant that starts as an empty string."""
     if (
         option.kind == "list"
+        or option.per_band
         or option.name in _NUMBER_OR_TEXT
         or (option.default is None and option.kind not in ("path", "text"))
     ):

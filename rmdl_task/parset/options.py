@@ -19,10 +19,12 @@ class Option:
     unit: str = ""
     unset: str = ""  # what leaving it out means, where there is no default value
     shown_if: tuple[str, Any] | None = None  # in CASA it is a sub-parameter of this key, at this value
+    per_band: bool = False  # whether it also takes a list with an entry for each band
 
 
 def _section(name: str) -> Callable[..., Any]:
     def option(default: Any, kind: str, parse: Callable[[str], Any], meaning: str, **more: Any) -> Any:
+        parse = values.per_band(parse) if more.get("per_band") else parse
         return field(
             default=default, metadata={"parse": parse, "kind": kind, "section": name, "meaning": meaning, **more}
         )
@@ -39,10 +41,10 @@ _IMAGE = "a FITS cube, a CASA image, or a glob or a text list of channel images"
 
 @dataclass(frozen=True)
 class Settings:
-    stokes_q: str | None = _input(None, "path", path, f"Stokes Q: {_IMAGE}")
-    stokes_u: str | None = _input(None, "path", path, f"Stokes U: {_IMAGE}")
+    stokes_q: str | None = _input(None, "path", path, f"Stokes Q: {_IMAGE}", per_band=True)
+    stokes_u: str | None = _input(None, "path", path, f"Stokes U: {_IMAGE}", per_band=True)
     stokes_i: str | None = _input(
-        None, "path", path, "Stokes I, for fractional polarisation and the spectral index; optional"
+        None, "path", path, "Stokes I, for fractional polarisation and the spectral index; optional", per_band=True
     )
     stokes_i_index: str | float | None = _input(
         None,
@@ -50,10 +52,16 @@ class Settings:
         values.stokes_i_index,
         "If stokes_i is one image of the whole band (MFS): its spectral index, as a number or an image",
         unset="-0.7, with wider errors",
+        per_band=True,
     )
-    cube: str | None = _input(None, "path", path, "Instead of the three above: a file or glob with a Stokes axis")
+    cube: str | None = _input(
+        None, "path", path, "Instead of the three above: a file or glob with a Stokes axis", per_band=True
+    )
     spectra: str | None = _input(
-        None, "path", path, "Instead of images: a file or glob of text spectra, or of PolSpectra tables"
+        None, "path", path, "Instead of images: a file or glob of text spectra, or of PolSpectra tables", per_band=True
+    )
+    join_bands: bool = _input(
+        False, "bool", boolean, "Spectra that share a name are bands of one source, and are analysed together"
     )
     freq_file: str | None = _input(
         None,
@@ -62,15 +70,22 @@ class Settings:
         "Channel frequencies, one a line; overrules a linear axis",
         unit="Hz",
         unset="from the header",
+        per_band=True,
     )
     psf: str = _input(
         "auto",
         "text",
         values.psf,
         "The imager's PSFs, to correct uncleaned emission: auto takes those beside the images; a file or glob; or none",
+        per_band=True,
     )
     noise_file: str | None = _input(
-        None, "path", path, "The Q/U rms of each channel, one a line, in the unit of the Q cube", unset="measured"
+        None,
+        "path",
+        path,
+        "The Q/U rms of each channel, one a line, in the unit of the Q cube",
+        unset="measured",
+        per_band=True,
     )
     noise_map: str | None = _input(
         None,
@@ -78,6 +93,7 @@ class Settings:
         path,
         "An image of the noise over the field, of which only the shape is used; or a cube with the rms of each voxel",
         unset="measured, or uniform with noise_file",
+        per_band=True,
     )
     region: tuple[int, ...] | None = _input(
         None,
@@ -141,15 +157,26 @@ class Settings:
     )
 
     leakage_q: str | float | None = _corrections(
-        None, "text", values.leakage, "The share of Stokes I that leaks into Q: a number, an image or a cube"
+        None,
+        "text",
+        values.leakage,
+        "The share of Stokes I that leaks into Q: a number, an image or a cube",
+        per_band=True,
     )
-    leakage_u: str | float | None = _corrections(None, "text", values.leakage, "The same for U")
+    leakage_u: str | float | None = _corrections(None, "text", values.leakage, "The same for U", per_band=True)
+    field_calibration: str = _corrections(
+        "auto",
+        "text",
+        choice("auto", "none"),
+        "auto removes the leakage and cross-hand phase that the compact sources of the field show, if any; or none",
+    )
     ionosphere: str | float | None = _corrections(
         None,
         "text",
         values.ionosphere,
         "The RM of the ionosphere, or a prediction by FRion or spinifex; it is removed after the leakage",
         unit="rad/m2",
+        per_band=True,
     )
     band_edges: tuple[float, ...] | None = _corrections(
         None,
@@ -157,7 +184,7 @@ class Settings:
         values.frequencies_hz,
         "Frequencies that part bands which were calibrated apart; each band gets its own angle and flux scale",
         unit="Hz",
-        unset="one band",
+        unset="from the files",
     )
 
     stages: tuple[str, ...] = _search(
@@ -201,7 +228,7 @@ class Settings:
         "float",
         number(0, 1, True),
         "A component at RM 0 with less than this share of Stokes I may be leakage; 0 takes none for it",
-        unset="0.01; 0.003 once leakage is removed; more where a PolSpectra row states more",
+        unset="0.01; 0.003 once leakage is removed; more where the field or a PolSpectra row shows more",
     )
     galactic_rm: str | float | tuple[float, float] = _search(
         "hutschenreuter",

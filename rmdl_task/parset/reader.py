@@ -21,7 +21,7 @@ MAX_PARSET_BYTES = 1_000_000
 # A quote opens only at the start of a value or an item, since it is also an apostrophe and the mark of arcseconds.
 _LINE = re.compile(rf"([\w -]+?)\s*=\s*((?:(?<![^\s,=\[(]){IN_QUOTES}|[^#])*)(?:#.*)?")
 _HEADING = re.compile(r"(\[[^]=]*\])?\s*([#;].*)?")
-_NONE_IS_A_VALUE = ("galactic_rm", "psf", "background", "out_dir")
+_NONE_IS_A_VALUE = ("galactic_rm", "psf", "background", "field_calibration", "out_dir")
 
 
 def known_key(typed: str, where: str) -> str:

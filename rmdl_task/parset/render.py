@@ -35,7 +35,11 @@ def default_text(option: Option) -> str:
 
 def describe(option: Option) -> str:
     unit, default = f" ({option.unit})" if option.unit else "", default_text(option)
-    return f"{option.meaning}{unit}." + (f" Default: {default}." if default else "")
+    return (
+        f"{option.meaning}{unit}."
+        + " Several bands take a list." * option.per_band
+        + (f" Default: {default}." if default else "")
+    )
 
 
 def template() -> str:

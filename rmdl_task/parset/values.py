@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 _QUOTED = re.compile(r"""(?:"(.*)"|'(.*)'|\u201c(.*)\u201d|\u2018(.*)\u2019)""")
 # Within double quotes, two of them stand for one.
@@ -118,6 +119,25 @@ def choice(*allowed: str) -> Callable[[str], str]:
 def path(text: str) -> str:
     """Absolute, so that the resolved parset and other machines mean the same file."""
     return str(Path(text).expanduser().absolute())
+
+
+def band_entries(value: object) -> tuple[str, ...]:
+    """The entries of a list with one for each band, or none. A single path is absolute, so it is no list."""
+    return items(value) if isinstance(value, str) and value[:1] + value[-1:] == "[]" else ()
+
+
+def per_band(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    """Lets a key also take a list with an entry for each band, which stays text until `split_bands` parts it."""
+
+    def parse_each(text: str) -> Any:
+        if not (entries := band_entries(text)):
+            return parse(text)
+        if len(entries) == 1:
+            return parse(entries[0])
+        parsed = ("none" if entry.lower() == "none" else str(parse(entry)) for entry in entries)
+        return f"[{', '.join(quote(entry) if set(entry) & set(',#') else entry for entry in parsed)}]"
+
+    return parse_each
 
 
 def psf(text: str) -> str:

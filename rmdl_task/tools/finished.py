@@ -11,6 +11,7 @@ from ..driver.folder import MANIFEST, PARSET, read_manifest
 from ..driver.identity import input_files, stamps
 from ..driver.plan import Plan, make_plan, with_models
 from ..errors import InputError
+from ..parset.bands import split_bands
 from ..parset.options import Settings
 from ..parset.reader import read_settings
 
@@ -25,9 +26,12 @@ def finished_settings(out_dir: Path, prefix: str) -> Settings:
     paths = input_files(settings)
     if changed := [path for path, mark in zip(paths, stamps(paths), strict=True) if mark not in manifest["inputs"]]:
         raise InputError(f"{changed[0]} has changed since the run in {out_dir}. Run rmdl_task again first.")
+    if settings.sources or not any(name.startswith(f"{prefix}field_leakage") for name in manifest["files"]):
+        settings = replace(settings, field_calibration="none")
     if settings.sources:
         # The run's own spectra, so that nothing is extracted or corrected again.
         unset = dict.fromkeys(("sources", "leakage_q", "leakage_u", "ionosphere"))
+        settings = split_bands(settings)[0]
         settings = replace(settings, spectra=str(out_dir / f"{prefix}polspectra.fits"), **unset)  # type: ignore[arg-type]
     return replace(settings, train=False, galactic_rm="none", write_cubes=False, redshift=None)
 

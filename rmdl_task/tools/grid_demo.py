@@ -9,11 +9,11 @@ from ..driver.job import run_job
 from ..faraday.flags import Flag
 from ..parset.reader import read_settings
 from .demo import claim_folder, demo_text, write_parset
-from .mock_survey import BAND_NOISE_JY, GALACTIC_RADM2, SurveySources, write_survey
+from .mock_survey import BAND_NOISE_JY, GALACTIC_RADM2, SurveySources, write_survey, write_tile
 
 SIZE, COUNT = 320, 120
 MARK = "# The rmdl_task demo: a simulated RM grid."
-_CLEAR_SNR = 8
+_CLEAR_SNR, _SECOND_TILE_COLUMN = 8, 200
 
 
 def compare_grid(truth: SurveySources, spectra: Path) -> dict[str, float]:
@@ -32,6 +32,17 @@ def compare_grid(truth: SurveySources, spectra: Path) -> dict[str, float]:
         "% of unpolarised sources given an RM": 100 * np.mean(found[empty]),
         "% of undetected ones under their limit": 100 * np.mean((truth.polarised_jy < rows["pol_int_limit"])[faint]),
     }
+
+
+def write_two_tiles(folder: Path) -> str:
+    """Writes the cubes and source lists of two tiles that overlap, and returns words that say so."""
+    claim_folder(folder, MARK)
+    rng = np.random.default_rng(0)
+    truth = SurveySources.draw(rng, COUNT * (SIZE + _SECOND_TILE_COLUMN) // SIZE, SIZE, SIZE + _SECOND_TILE_COLUMN)
+    for name, first_column in (("east", 0), ("west", _SECOND_TILE_COLUMN)):
+        (folder / name).mkdir(exist_ok=True)
+        write_tile(folder / name, truth, SIZE, rng, first_column=first_column)
+    return f"Wrote the cubes and a source list in each of {folder / 'east'} and {folder / 'west'}."
 
 
 def run_grid_demo(folder: Path, inputs_only: bool = False) -> str:

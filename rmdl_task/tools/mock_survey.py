@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -38,9 +38,9 @@ class SurveySources:
     index: np.ndarray
 
     @classmethod
-    def draw(cls, rng: np.random.Generator, count: int, size: int) -> "SurveySources":
-        """Scattered at random, so that some are blended. A quarter are not polarised."""
-        x, y = rng.uniform(0, size - 1, (2, count))
+    def draw(cls, rng: np.random.Generator, count: int, size: int, width: int | None = None) -> "SurveySources":
+        """Scattered at random over a square, or a strip of this `width`. Some are blended, and a quarter unpolarised."""
+        x, y = rng.random((2, count)) * [[(width or size) - 1], [size - 1]]
         total_jy = 10 ** rng.uniform(-2.5, -1, count)
         fraction = (rng.random(count) > 0.25) * rng.uniform(0.01, 0.08, count)
         rm = GALACTIC_RADM2 + 30 * (x / size - 0.5) + rng.normal(0, 7, count)
@@ -96,9 +96,22 @@ def _write_leakage(folder: Path, wcs: WCS, size: int, step: int = 8) -> None:
         fits.writeto(folder / f"leakage_{stokes}.fits", values, coarse.to_header(), overwrite=True)
 
 
-def write_survey(folder: Path, sources: SurveySources, size: int, rng: np.random.Generator) -> dict[str, Path]:
-    """Writes the files that parsets/possum.in names, a plane at a time. Returns the parset keys that name them."""
-    theta, shape = np.exp(2j * np.outer(POSSUM.lambda_sq_m2, _IONOSPHERE_RADM2)).mean(1), (size, size, len(POSSUM), 1)
+def write_tile(
+    folder: Path,
+    sources: SurveySources,
+    size: int,
+    rng: np.random.Generator,
+    theta: np.ndarray | None = None,
+    first_column: int = 0,
+) -> tuple[dict[str, Path], WCS]:
+    """Writes the cubes, a plane at a time, and their source list. Returns the keys that name them, and their WCS.
+
+    `theta` (channel) is the ionosphere, if there is one. The tile starts at `first_column` of the sources' pixels.
+    """
+    on_tile = np.abs(sources.x - first_column - (size - 1) / 2) < size / 2
+    shifted = replace(sources, x=sources.x - first_column)
+    sources = SurveySources(**{name: values[on_tile] for name, values in vars(shifted).items()})
+    theta, shape = np.ones(len(POSSUM)) if theta is None else theta, (size, size, len(POSSUM), 1)
     keys = {f"stokes_{stokes}": folder / f"possum_tile_{stokes}.fits" for stokes in "iqu"}
     with ExitStack() as stack:
         streams = []
@@ -107,16 +120,24 @@ def write_survey(folder: Path, sources: SurveySources, size: int, rng: np.random
             header.update({f"NAXIS{axis}": length for axis, length in enumerate(shape, 1)})
             path.unlink(missing_ok=True)
             header += mock_header(POSSUM, stokes, (size, size), BEAM_PIXELS)
+            header["CRPIX1"] -= first_column
             streams.append(stack.enter_context(fits.StreamingHDU(str(path), header)))
         for planes in _planes(sources, theta, size, rng):
             for stream, plane in zip(streams, planes, strict=True):
                 stream.write(plane)
     wcs = WCS(header).celestial
-    _write_leakage(folder, wcs, size)
-    np.savetxt(folder / "frion_prediction.txt", np.c_[POSSUM.freq_hz, theta.real, theta.imag])
     where, names = wcs.pixel_to_world(sources.x, sources.y).icrs, [f"component_{n}a" for n in range(len(sources.x))]
     listed = Table({"component_id": names, "ra_deg_cont": where.ra.deg, "dec_deg_cont": where.dec.deg})
     listed.write(folder / "selavy.components.xml", format="votable", overwrite=True)
-    others = {"sources": "selavy.components.xml", "ionosphere": "frion_prediction.txt"}
+    return keys | {"sources": folder / "selavy.components.xml"}, wcs
+
+
+def write_survey(folder: Path, sources: SurveySources, size: int, rng: np.random.Generator) -> dict[str, Path]:
+    """Writes the files that parsets/possum.in names. Returns the parset keys that name them."""
+    theta = np.exp(2j * np.outer(POSSUM.lambda_sq_m2, _IONOSPHERE_RADM2)).mean(1)
+    keys, wcs = write_tile(folder, sources, size, rng, theta)
+    _write_leakage(folder, wcs, size)
+    np.savetxt(folder / "frion_prediction.txt", np.c_[POSSUM.freq_hz, theta.real, theta.imag])
+    others = {"ionosphere": "frion_prediction.txt"}
     others |= {key: f"{key}.fits" for key in ("leakage_q", "leakage_u")}
     return keys | {key: folder / name for key, name in others.items()}

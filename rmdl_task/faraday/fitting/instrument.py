@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import cached_property
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -44,12 +43,11 @@ class Instrument:
     ) -> None:
         """The last three say which instrument terms there may be: see `Response`."""
         self.band, self.phi_max_radm2, self.device = band, phi_max_radm2, device
-        ends = sorted({0, len(band), *band.freq_hz.searchsorted(band_edges_hz).tolist()})
         response = replace(
             Response.of(band, device),
             instrumental_depth=instrumental_rm_radm2 / band.resolution_radm2,
             leakage_limit=leakage_limit,
-            calibrated_apart=tuple(slice(*pair) for pair in pairwise(ends)),
+            calibrated_apart=tuple(torch.tensor(own, device=device) for own in band.calibrated_apart(band_edges_hz)),
         )
         self.response = response
         self.max_depth = phi_max_radm2 / band.resolution_radm2

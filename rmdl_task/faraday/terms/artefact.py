@@ -1,4 +1,8 @@
-"""An imaging artefact that all channels share. Its prior is measured on empty sky: see `noise/artefact.py`."""
+"""What is known to lie at the instrumental depth, with a prior that is measured.
+
+That is an imaging artefact that all channels share (see `noise/artefact.py`), and what field calibration leaves of the
+leakage.
+"""
 
 from torch import Tensor
 

@@ -7,7 +7,7 @@ from ..spectra import Spectra
 from .instrumental import Clues, InstrumentTerm
 
 # The prior on each part of the error: 3 degrees in angle, as absolute calibration usually reaches, and 10% in flux.
-_STEP_RMS = 0.1
+STEP_RMS = 0.1
 
 
 class BandStep(InstrumentTerm):
@@ -19,7 +19,7 @@ class BandStep(InstrumentTerm):
             return None
         columns = torch.zeros_like(clues.sky).repeat(len(upper_bands), 1, 1, 1)
         for column, channels in zip(columns, upper_bands, strict=True):
-            column[:, channels] = _STEP_RMS * clues.sky[:, channels]
+            column[:, channels] = STEP_RMS * clues.sky[:, channels]
         return columns
 
     def suspected(self, spectra: Spectra, residual: Tensor) -> Tensor | bool:

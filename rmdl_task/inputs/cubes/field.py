@@ -13,14 +13,17 @@ from ...imaging.blocks import Block
 from ...imaging.noise.model import NoiseModel
 from ...imaging.noise.pixel_correlation import PixelCorrelation
 from ...imaging.noise.stokes_i import total_intensity_excess, whole_band_excess
+from ...parset.bands import split_bands
 from ...parset.options import Settings
 from ..calibration import NO_CALIBRATION, Calibration, Losses, open_calibration
+from ..source_list.calibrators import with_field_solution
 from .disk_array import Index
 from .field_noise import band_of, blank_channels, find_noise, listed_noise, sample_grid
 from .image import Planes
+from .joined import check_units, join_cubes, shared_beams
 from .mask import open_mask
 from .noise_map import NoiseMap, open_noise_map
-from .observation import Observation, choose_beam, open_observation
+from .observation import Observation, choose_beam, open_observation, region_box
 from .patches import beam_and_correlation
 from .sky import SkyGrid
 from .smoothing import smooth_channels
@@ -123,17 +126,6 @@ def _pixels(ys: slice, xs: slice) -> tuple[np.ndarray, np.ndarray]:
     return x, y
 
 
-def region_box(settings: Settings, shape: tuple[int, int]) -> Block:
-    """The rows and columns of `region`, in an image of this shape."""
-    x_min, y_min, x_max, y_max = settings.region or (0, 0, shape[1] - 1, shape[0] - 1)
-    if x_max >= shape[1] or y_max >= shape[0]:
-        raise InputError(
-            f"region = {[x_min, y_min, x_max, y_max]} goes beyond the image, whose last pixel is x = "
-            f"{shape[1] - 1}, y = {shape[0] - 1}."
-        )
-    return Block(slice(y_min, y_max + 1), slice(x_min, x_max + 1))
-
-
 def _total_excess(field: Field) -> np.ndarray:
     """(channel): the noise of Stokes I over that of Q and U."""
     observation = field.observation
@@ -148,11 +140,7 @@ def _total_excess(field: Field) -> np.ndarray:
     return total_intensity_excess(total, sigma, field.band).astype(np.float32)
 
 
-def open_field(settings: Settings, scratch: Path) -> Field:
-    observation = open_observation(settings, scratch)
-    grid, box = observation.grid, region_box(settings, observation.grid.shape)
-    calibration = open_calibration(settings, scratch, observation)
-    listed = listed_noise(settings.noise_file, len(observation.number)) if settings.noise_file else None
+def _checked_mask(settings: Settings, grid: SkyGrid, box: Block, scratch: Path) -> Planes | None:
     mask = open_mask(settings.mask, grid, scratch) if settings.mask else None
     if mask and not any(
         (np.abs(mask.read(slice(1), slice(y, min(y + 256, box[0].stop)), box[1])) > 0).any()
@@ -162,25 +150,69 @@ def open_field(settings: Settings, scratch: Path) -> Field:
             f"mask = {settings.mask} is zero or blank everywhere in the region. "
             "The pixels that are processed are its non-zero ones, or those inside its regions."
         )
-    noise_map = (
-        open_noise_map(settings.noise_map, observation, bool(settings.freq_file), scratch)
-        if settings.noise_map
-        else None
-    )
+    return mask
 
-    observation = choose_beam(observation.drop(blank_channels(observation), "blank or zero"))
-    steps = [1 + (part.stop - part.start) // _CHECKED_SIDE for part in box]
-    sample = _pixels(*(slice(part.start, part.stop, step) for part, step in zip(box, steps, strict=True)))
+
+def _sample_steps(box: Block) -> list[int]:
+    return [1 + (part.stop - part.start) // _CHECKED_SIDE for part in box]
+
+
+def _ready_band(
+    whole: Observation, settings: Settings, scratch: Path, mask: Planes | None
+) -> tuple[Observation, Calibration]:
+    """One band's usable channels at one beam, and the calibration that they need."""
+    calibration, box = open_calibration(settings, scratch, whole), region_box(settings, whole.grid.shape)
+    observation = choose_beam(whole.drop(blank_channels(whole), "blank or zero"))
+    sample = _pixels(*(slice(own.start, own.stop, step) for own, step in zip(box, _sample_steps(box), strict=True)))
     calibration.check(band_of(observation), sample, len(sample[0]), "I" in observation.stacks)
     lost = np.isnan(calibration.noise_gain(band_of(observation)))
-    observation = observation.drop(lost, "depolarised by the ionosphere")
+    unsmoothed = observation.drop(lost, "depolarised by the ionosphere")
+    observation = with_spectral_index(smooth_channels(unsmoothed, settings, scratch, mask), settings, scratch)
+    # `smooth_beam` would blend the calibrators, and hide those that the mask leaves out.
+    calibrators = with_spectral_index(unsmoothed, settings, scratch) if settings.smooth_beam else observation
+    return observation, with_field_solution(calibration, calibrators, settings)
+
+
+def _joined_bands(
+    wholes: list[Observation], bands: list[Settings], scratch: Path, mask: Planes | None
+) -> tuple[Observation, Calibration]:
+    check_units(wholes)
+    ready = []
+    for number, (whole, own, beam) in enumerate(
+        zip(wholes, bands, shared_beams(wholes, bands[0].smooth_beam), strict=True)
+    ):
+        # `region` and `mask` refer to the first band's grid.
+        own = replace(own, smooth_beam=tuple(beam * (3600, 3600, 1)), region=None if number else own.region)
+        ready.append(_ready_band(whole, own, scratch, None if number else mask))
+    return join_cubes(ready, scratch)
+
+
+def _listed_noise(wholes: list[Observation], bands: list[Settings]) -> np.ndarray | None:
+    if len(bands) > 1 and (any(own.noise_map for own in bands) or len({not own.noise_file for own in bands}) > 1):
+        raise InputError("Maps of several bands take a noise_file for each band or for none, and no noise_map.")
+    each = [
+        listed_noise(own.noise_file, len(one.number)) for own, one in zip(bands, wholes, strict=True) if own.noise_file
+    ]
+    return np.concatenate(each) if each else None
+
+
+def open_field(settings: Settings, scratch: Path) -> Field:
+    """Opens, checks, calibrates and measures the cubes. Raises `InputError`."""
+    bands = split_bands(settings)
+    settings, wholes = bands[0], [open_observation(own, scratch) for own in bands]
+    box, listed = region_box(settings, wholes[0].grid.shape), _listed_noise(wholes, bands)
+    mask, noise_map = _checked_mask(settings, wholes[0].grid, box, scratch), None
+    if settings.noise_map:
+        noise_map = open_noise_map(settings.noise_map, wholes[0], bool(settings.freq_file), scratch)
+    if len(bands) == 1:
+        observation, calibration = _ready_band(wholes[0], settings, scratch, mask)
+    else:
+        observation, calibration = _joined_bands(wholes, bands, scratch, mask)
     # A brightness temperature is a flux density over the square of the frequency, and spectral indices are those of
     # flux densities. So kelvin are scaled to those at one frequency: first any, and then the band's reference.
     in_kelvin, pivot_hz = observation.unit == "K", observation.freq_hz.mean()
     if in_kelvin:
         observation = observation.scaled((observation.freq_hz / pivot_hz) ** 2)
-    observation = smooth_channels(observation, settings, scratch, mask)
-    observation = with_spectral_index(observation, settings, scratch)
 
     noise = find_noise(observation, listed, noise_map, settings)
     bad = ~(noise.channel > 0)
@@ -199,7 +231,7 @@ def open_field(settings: Settings, scratch: Path) -> Field:
     stokes_i_err = whole_band_error(observation, settings, band.reference_hz)
     field = replace(field, total_excess=_total_excess(field), whole_band_err=stokes_i_err)
     if calibration.leakage:
-        losses, (rows, columns) = Losses(), field.grid.shape
+        losses, (rows, columns), steps = Losses(), field.grid.shape, _sample_steps(box)
         for y in range(0, rows, steps[0]):
             losses.add(field.read(slice(y, y + 1), slice(0, columns, steps[1])), band)
         losses.report()

@@ -89,7 +89,11 @@ def listed_noise(path: str, channels: int) -> np.ndarray:
 def band_of(
     observation: Observation, noise: np.ndarray | float = 1.0, covariance: ChannelCovariance = INDEPENDENT
 ) -> Band:
-    return replace(Band.of(observation.freq_hz, observation.stacks["Q"].width_hz, noise), covariance=covariance)
+    return replace(
+        Band.of(observation.freq_hz, observation.stacks["Q"].width_hz, noise),
+        covariance=covariance,
+        receiver=observation.receiver,
+    )
 
 
 def _as_read(observation: Observation, listed: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 from ...errors import InputError
 from ...faraday.band import MIN_CHANNELS
 from ...imaging.beams import common_beam, covariance_pixels2, differs
+from ...imaging.blocks import Block
 from ...parset.options import Settings
 from ..frequencies import check_frequencies
 from ..ionosphere import correction_in_history, method_in_history
@@ -45,6 +46,7 @@ class Observation:
     whole_band_hz: float | None = None  # the frequency of Stokes I, if that is one image and not a cube
     from_imager: bool = False  # whether the files show that an interferometer's imager made them
     may_be_uncleaned: bool = False  # whether their faint emission may still be seen through the dirty beam
+    receiver: np.ndarray | None = None  # see `Band`
 
     @property
     def freq_hz(self) -> np.ndarray:
@@ -80,7 +82,14 @@ class Observation:
 
     def select(self, channels: np.ndarray) -> "Observation":
         stacks = {stokes: stack.select(channels) for stokes, stack in self.stacks.items()}
-        return replace(self, stacks=stacks, number=self.number[channels], noise_factor=self.noise_factor[channels])
+        receiver = None if self.receiver is None else self.receiver[channels]
+        return replace(
+            self,
+            stacks=stacks,
+            number=self.number[channels],
+            noise_factor=self.noise_factor[channels],
+            receiver=receiver,
+        )
 
     def scaled(self, factor: np.ndarray) -> "Observation":
         """With each channel's values multiplied by its factor."""
@@ -245,3 +254,14 @@ def choose_beam(observation: Observation) -> Observation:
             "Give it its own beams, or smooth all images to one beam."
         )
     return replace(observation, stacks=stacks, beam=beam)
+
+
+def region_box(settings: Settings, shape: tuple[int, int]) -> Block:
+    """The rows and columns of `region`, in an image of this shape."""
+    x_min, y_min, x_max, y_max = settings.region or (0, 0, shape[1] - 1, shape[0] - 1)
+    if x_max >= shape[1] or y_max >= shape[0]:
+        raise InputError(
+            f"region = {[x_min, y_min, x_max, y_max]} goes beyond the image, whose last pixel is x = "
+            f"{shape[1] - 1}, y = {shape[0] - 1}."
+        )
+    return Block(slice(y_min, y_max + 1), slice(x_min, x_max + 1))

@@ -9,6 +9,7 @@ import numpy as np
 from ...analysis.batch import Batch
 from ...faraday.band import Band
 from ...imaging.coarse_grid import CoarseGrid
+from ..field_calibration import SolvedField
 from ..foreground import Foreground, check_cover
 from ..source import KnownLeakage, TileSize
 from .field import Field
@@ -64,6 +65,10 @@ class CubeSource:
     @property
     def leakage(self) -> list[KnownLeakage]:
         return [self.field.calibration.known_leakage(self.field.band)]
+
+    @property
+    def solved_fields(self) -> tuple[SolvedField, ...]:
+        return self.field.calibration.solved_fields
 
     @property
     def has_stokes_i(self) -> bool:

@@ -50,10 +50,14 @@ class Stack:
 
     def rewritten(self, planes: Iterable[np.ndarray], shape: tuple[int, int], scratch: Path) -> "Stack":
         """The same channels with these planes, or their strips, in the unit of the products, kept in `scratch`."""
-        count = len(self.file)
-        array = DiskArray.create(scratch_file(scratch), (count, *shape))
+        array = DiskArray.create(scratch_file(scratch), (len(self.file), *shape))
         for plane in planes:
             array.append(plane)
+        return self.stored_in(array)
+
+    def stored_in(self, array: DiskArray) -> "Stack":
+        """The same channels with the values of this array (channel, y, x), in the unit of the products."""
+        count = len(self.file)
         files, factor = (Planes(array, Axes(1, 2, 3, None)),), np.ones(count, np.float32)
         return replace(self, files=files, file=np.zeros(count, int), plane=np.arange(count), factor=factor, paths=())
 

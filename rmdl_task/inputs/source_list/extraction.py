@@ -1,12 +1,14 @@
 """Reading the pixels round a group of sources, from which their spectra are extracted."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ...analysis.batch import Batch
 from ...faraday.band import Band
 from ...imaging.extraction.aperture import Aperture, Means
 from ...imaging.extraction.spectra import Extracted, extract_spectra
+from ..cubes.beams import jansky_per_beam
 from ..cubes.observation import Observation
 
 _VOXELS_AT_ONCE = 2**20
@@ -49,3 +51,23 @@ def extract(group: Group) -> list[Extracted]:
     """Reads the group's pixels, and returns each source's spectrum."""
     band = Band.of(group.observation.freq_hz, group.observation.stacks["Q"].width_hz)
     return extract_spectra(group.aperture, _read_means(group), band, group.clearance_beams, group.subtract)
+
+
+def _to_jansky(observation: Observation, stokes: str) -> np.ndarray:
+    """(channel, 1): from the peak of a point source to its flux density. It is 1 for a unit that is not known."""
+    factor = jansky_per_beam(observation.unit, observation.beams_of(stokes), observation.freq_hz, observation.grid)
+    return factor.astype(np.float32)[:, None]
+
+
+def as_batch(group: Group, found: list[Extracted]) -> Batch:
+    """In the cubes' unit."""
+    parts = [(one.polarisation.real, one.polarisation.imag, one.sigma, one.total, one.sigma_i) for one in found]
+    values = np.array(parts, np.float32).transpose(1, 2, 0)
+    if group.observation.whole_band_hz is not None:  # all channels have the same noise, which their mean must keep
+        values[4] *= len(values[4]) ** 0.5
+    return Batch(group.rows, *(values if "I" in group.observation.stacks else values[:3]))
+
+
+def in_jansky(batch: Batch, observation: Observation) -> Batch:
+    stokes = {"q": "Q", "u": "U", "sigma": "Q"} | ({} if batch.i is None else {"i": "I", "sigma_i": "I"})
+    return replace(batch, **{name: getattr(batch, name) * _to_jansky(observation, own) for name, own in stokes.items()})

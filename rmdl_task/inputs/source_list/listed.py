@@ -14,16 +14,15 @@ from ...faraday.flags import Flag
 from ...imaging.extraction.aperture import CLEAR_BEAMS, Aperture
 from ...parset.options import Settings
 from ..cubes.beams import beam_text
-from ..cubes.field import region_box
 from ..cubes.mask import open_mask
-from ..cubes.observation import Observation
+from ..cubes.observation import Observation, region_box
 from ..positions import distinct_names, read_positions
 from .extraction import Group
 
 log = logging.getLogger(__name__)
 # Sources in one strip of rows share pages of the files. A group's means take 2 kB for each source and channel.
 _STRIP_ROWS, _GROUP_SOURCES, _GROUP_CHANNELS = 256, 32, 2**15
-_LEAST_BEAM_PIXELS = 0.5  # with a smaller beam, the ring of 2 to 5 beams holds hardly a pixel
+LEAST_BEAM_PIXELS = 0.5  # with a smaller beam, the ring of 2 to 5 beams holds hardly a pixel
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,10 +75,10 @@ def open_listed(settings: Settings, observation: Observation, scratch: Path) -> 
     if not grid.on_sky or observation.beam is None:
         missing = "beam. Add BMAJ, BMIN and BPA to their headers" if grid.on_sky else "sky WCS. Give them one"
         raise InputError(f"{label} cannot be extracted, because the cubes have no {missing}.")
-    if observation.beam[:2].min() < _LEAST_BEAM_PIXELS * grid.pixel_deg:
+    if observation.beam[:2].min() < LEAST_BEAM_PIXELS * grid.pixel_deg:
         raise InputError(
             f"{label} cannot be extracted, because the beam of {beam_text(observation.beam)} is under "
-            f"{_LEAST_BEAM_PIXELS:g} pixels wide. Check that BMAJ and BMIN are in degrees, or use positions instead."
+            f"{LEAST_BEAM_PIXELS:g} pixels wide. Check that BMAJ and BMIN are in degrees, or use positions instead."
         )
     names, positions = read_positions(str(settings.sources), "sources", grid, settings.columns)
     pixel = np.stack(grid.wcs.world_to_pixel(positions), -1)

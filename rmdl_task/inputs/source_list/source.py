@@ -9,14 +9,13 @@ import numpy as np
 
 from ...analysis.batch import Batch
 from ...errors import InputError
-from ...faraday.band import MIN_CHANNELS
+from ...faraday.band import MIN_CHANNELS, Band
 from ...imaging.extraction.spectra import Extracted
 from ...parset.options import Settings
 from ..calibration import Losses, open_calibration
-from ..cubes.beams import jansky_per_beam
 from ..cubes.field_noise import band_of, listed_noise
 from ..cubes.noise_map import open_noise_map
-from ..cubes.observation import Observation, choose_beam, open_observation
+from ..cubes.observation import Observation, choose_beam
 from ..cubes.restoring import restore_channels
 from ..cubes.smoothing import smooth_channels
 from ..cubes.whole_band import whole_band_error, with_spectral_index
@@ -25,7 +24,8 @@ from ..shared_bands import sample_of, share_bands
 from ..spectrum import Spectrum
 from ..spectrum_file import SpectrumFile
 from ..tables import TableSource
-from .extraction import Group, extract
+from .calibrators import with_field_solution
+from .extraction import Group, as_batch, extract, in_jansky
 from .listed import ListedSources, nearest_pixels, open_listed
 
 log = logging.getLogger(__name__)
@@ -36,14 +36,9 @@ Mapper = Callable[[Callable[[Group], list[Extracted]], Sequence[Group]], Iterabl
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ListSource(TableSource):
-    listed: ListedSources
+    listed: ListedSources  # on the first band
+    channels: Band  # all that any row can have
     whole_band_err: float | None = None  # see `Setup`
-
-
-def _to_jansky(observation: Observation, stokes: str) -> np.ndarray:
-    """(channel, 1): from the peak of a point source to its flux density. It is 1 for a unit that is not known."""
-    factor = jansky_per_beam(observation.unit, observation.beams_of(stokes), observation.freq_hz, observation.grid)
-    return factor.astype(np.float32)[:, None]
 
 
 def _stated_noise(
@@ -83,20 +78,6 @@ def _warn_of_other_noise(ratios: list[float]) -> None:
         )
 
 
-def _as_batch(group: Group, found: list[Extracted]) -> Batch:
-    """In the cubes' unit."""
-    parts = [(one.polarisation.real, one.polarisation.imag, one.sigma, one.total, one.sigma_i) for one in found]
-    values = np.array(parts, np.float32).transpose(1, 2, 0)
-    if group.observation.whole_band_hz is not None:  # all channels have the same noise, which their mean must keep
-        values[4] *= len(values[4]) ** 0.5
-    return Batch(group.rows, *(values if "I" in group.observation.stacks else values[:3]))
-
-
-def _in_jansky(batch: Batch, observation: Observation) -> Batch:
-    stokes = {"q": "Q", "u": "U", "sigma": "Q"} | ({} if batch.i is None else {"i": "I", "sigma_i": "I"})
-    return replace(batch, **{name: getattr(batch, name) * _to_jansky(observation, own) for name, own in stokes.items()})
-
-
 def _from_icrs_north(batch: Batch, north_deg: np.ndarray) -> Batch:
     turned = (batch.q + 1j * batch.u) * np.exp(2j * np.radians(north_deg))
     return replace(batch, q=turned.real, u=turned.imag)
@@ -113,15 +94,22 @@ def _details(listed: ListedSources, north_deg: np.ndarray, corrections: dict[str
         "beam_pa": (angle + north_deg) % 180,
         "beamdist": observation.grid.centre.separation(listed.positions).deg,
         "extraction_flags": listed.flags(),
-        # These two are filled in as the rows are extracted.
-        **{name: np.full(count, np.nan) for name in ("confusion", *{"leakage_removed"} & set(corrections))},
+        # These are filled in as the rows are extracted.
+        **{
+            name: np.full(count, np.nan)
+            for name in ("confusion", *{"leakage_removed", "leakage_err"} & set(corrections))
+        },
     }
     return {name: found[name] for name in DETAILS if name in found}
 
 
-def open_source_list(settings: Settings, scratch: Path, mapper: Mapper) -> ListSource:
-    """Reads the spectrum of each row of `settings.sources`. Raises `InputError`."""
-    whole = open_observation(settings, scratch)
+def extract_list(
+    settings: Settings, whole: Observation, scratch: Path, mapper: Mapper, shared_beam: np.ndarray | None = None
+) -> ListSource:
+    """Reads each row of `settings.sources` from the cubes of one band. Raises `InputError`.
+
+    `shared_beam` is the resolution at which they are measured if they are to be joined with other bands.
+    """
     calibration = open_calibration(settings, scratch, whole)
     observation = choose_beam(whole)
     if settings.smooth_beam:
@@ -129,10 +117,12 @@ def open_source_list(settings: Settings, scratch: Path, mapper: Mapper) -> ListS
     else:  # each channel is measured with its own beam
         observation = restore_channels(observation, settings, scratch, for_points=True)
     observation = with_spectral_index(observation, settings, scratch)
-    listed = open_listed(settings, observation, scratch)
+    wide = observation if shared_beam is None else replace(observation, beam=shared_beam)
+    listed = open_listed(settings, wide, scratch)
     band, stated_noise = band_of(observation), _stated_noise(settings, whole, listed, scratch)
     x, y = listed.pixel[sample_of(np.flatnonzero(listed.wanted), band)].T
     calibration.check(band, (x, y), len(x), "I" in observation.stacks)
+    calibration = with_field_solution(calibration, observation, settings)
     north_deg = np.concatenate(
         [
             observation.grid.north_deg(listed.positions[at : at + _POSITIONS_AT_ONCE])
@@ -144,20 +134,21 @@ def open_source_list(settings: Settings, scratch: Path, mapper: Mapper) -> ListS
     spectra, losses, noise_ratios = SpectrumFile(scratch, listed.names), Losses(), []
     log.info("Extracting %d sources.", listed.wanted.sum())
     for group, found in mapper(extract, listed.groups()):
-        batch, rows, places = _as_batch(group, found), group.rows, tuple(group.pixel.T)
+        batch, rows, places = as_batch(group, found), group.rows, tuple(group.pixel.T)
         if stated_noise:
             if np.isfinite(ratio := batch.sigma / (stated := stated_noise(rows))).any():
                 noise_ratios.append(float(np.nanmedian(ratio)))
             batch = _with_noise_floor(batch, stated)
         # The leakage is that of the cubes' own Q and U, so the angles are turned last.
         batch = _from_icrs_north(
-            calibration.apply(_in_jansky(batch, observation), band, places, losses), north_deg[rows]
+            calibration.apply(in_jansky(batch, observation), band, places, losses), north_deg[rows]
         )
         spectra.put(rows, (Spectrum.in_batch("", batch, place, band) for place in range(len(rows))))
         details["extraction_flags"][rows] |= [one.flags for one in found]
         details["confusion"][rows] = [one.confusion for one in found]
-        if calibration.leakage:
-            details["leakage_removed"][rows] = calibration.details(band, places, len(rows))["leakage_removed"]
+        for name, values in calibration.details(band, places, len(rows)).items():
+            if name in ("leakage_removed", "leakage_err"):
+                details[name][rows] = values
     _warn_of_other_noise(noise_ratios)
     losses.report()
     if not spectra.usable.any():
@@ -169,4 +160,14 @@ def open_source_list(settings: Settings, scratch: Path, mapper: Mapper) -> ListS
     unit = "Jy" if observation.unit else ""
     position_deg = np.stack([listed.positions.ra.deg, listed.positions.dec.deg])
     error, bands = whole_band_error(observation, settings, band.reference_hz), share_bands(spectra, details)
-    return ListSource(*bands, spectra, position_deg, details, unit, listed=listed, whole_band_err=error)
+    return ListSource(
+        *bands,
+        spectra,
+        position_deg,
+        details,
+        unit,
+        calibration.solved_fields,
+        listed=listed,
+        channels=band,
+        whole_band_err=error,
+    )

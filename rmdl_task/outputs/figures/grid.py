@@ -106,6 +106,9 @@ def _draw_against_distance(gallery: Gallery, values: Columns, distance_deg: np.n
 def draw_grid(gallery: Gallery, values: Columns) -> None:
     """From the columns of spectra.fits, of a run that has RMs. Rows without data are left out."""
     shown = np.isfinite(values["snr"])
+    # Repeats are left out, unless the table is one source that was observed many times.
+    if "primary" in values and (shown & values["primary"]).sum() >= _MIN_SOURCES:
+        shown &= values["primary"]
     if shown.sum() < _MIN_SOURCES:
         return
     values = {name: column[shown] for name, column in values.items()}

@@ -1,0 +1,1 @@
+"""Leakage and the cross-hand phase, solved from the compact sources of the field itself."""

@@ -1,0 +1,71 @@
+"""Which sources calibrate a field: those that are bright in Stokes I, compact, separate and spread over it."""
+
+import numpy as np
+from scipy import ndimage
+from scipy.spatial import KDTree
+
+from ...faraday.noise.median import median_variance
+
+LEAST_SNR = 50.0  # of Stokes I over the noise of Q and U: 2% of leakage is then 1 sigma
+MOST_CALIBRATORS = 500  # enough for about 0.01%
+_CELLS_A_SIDE = 8  # the brightest of each cell are taken first, so that the edges of the field have some
+_LEAST_PEAK_SIGMA = 8.0  # in the image in which they are sought, which holds only a few channels
+# In the place of a point source's 6% at one beam and nothing beyond. The first passes sources 1.3 beams wide.
+_MOST_AT_RADIUS = {1.0: 0.22, 1.5: 0.1, 2.0: 0.1}
+_LEAST_AT_HALF_A_BEAM = 0.25  # a point source has 0.5, and a bad pixel nothing
+_DIRECTIONS = np.exp(2j * np.pi * np.arange(12) / 12)
+
+
+def compact_peaks(image: np.ndarray, beam_covariance_pixels2: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Finds the point-like sources of a Stokes I image (y, x) that have no bright neighbour within 2 beams.
+
+    Returns:
+        Their positions (source, 2) as x and y in pixels, and their peak values.
+    """
+    thinned = image[:: 1 + len(image) // 200, :: 1 + image.shape[1] // 200].ravel()
+    least = _LEAST_PEAK_SIGMA * median_variance(thinned**2, dof=1) ** 0.5
+    y, x = (place + 1 for place in np.nonzero(image[1:-1, 1:-1] > least))
+    for dy, dx in ((0, 1), (1, 0), (1, 1), (1, -1)):
+        highest = (image[y, x] > image[y + dy, x + dx]) & (image[y, x] >= image[y - dy, x - dx])
+        y, x = y[highest], x[highest]
+    peak = image[y, x]
+    # The top of a parabola along each axis.
+    before, after = np.stack([image[y, x - 1], image[y - 1, x]]), np.stack([image[y, x + 1], image[y + 1, x]])
+    centre = np.stack([x, y]) + (after - before) / (2 * (2 * peak - before - after))
+    one_beam = np.linalg.cholesky(8 * np.log(2) * beam_covariance_pixels2) @ [_DIRECTIONS.real, _DIRECTIONS.imag]
+
+    def share_at(radius_beams: float) -> np.ndarray:
+        places = centre[..., None] + radius_beams * one_beam[:, None]
+        return ndimage.map_coordinates(image, places[::-1], order=1, cval=np.nan) / peak[:, None]
+
+    for radius_beams, most in _MOST_AT_RADIUS.items():
+        compact = (share_at(radius_beams) < most).all(1)
+        centre, peak = centre[:, compact], peak[compact]
+    real = (share_at(0.5) > _LEAST_AT_HALF_A_BEAM).all(1)
+    return centre[:, real].T, peak[real]
+
+
+def choose_calibrators(position: np.ndarray, brightness: np.ndarray, least_apart: float) -> np.ndarray:
+    """The places of up to `MOST_CALIBRATORS` sources.
+
+    Args:
+        position: (source): x + iy in a flat projection.
+        brightness: (source): in any unit.
+        least_apart: Of sources this near each other only the brightest is taken. They may be one source, measured
+            several times, whose polarisation is no more random than leakage.
+    """
+    order = np.argsort(-brightness, kind="stable")
+    order = order[np.sort(np.unique(position[order], return_index=True)[1])]
+    points = np.c_[position.real, position.imag][order]
+    if len(order) < 2:
+        return order
+    apart, nearest = KDTree(points).query(points, min(8, len(points)), distance_upper_bound=least_apart)
+    alone = ~((nearest < np.arange(len(points))[:, None]) & np.isfinite(apart)).any(1)
+    order, points = order[alone], points[alone]
+    cells = (_CELLS_A_SIDE * (points - points.min(0)) / (1.001 * np.ptp(points) + 1e-30)).astype(int) @ [
+        1,
+        _CELLS_A_SIDE,
+    ]
+    by_cell, rank = np.argsort(cells, kind="stable"), np.empty(len(cells), int)
+    rank[by_cell] = np.arange(len(cells)) - np.searchsorted(cells[by_cell], cells[by_cell])
+    return np.sort(order[np.argsort(rank, kind="stable")[:MOST_CALIBRATORS]])

@@ -1,0 +1,185 @@
+"""Solving a field's leakage and cross-hand phase, and the solution at any position and frequency.
+
+The telescope turns the sky's P = Q + iU into (P + mirror conj(P)) / (1 + |mirror|) + leakage I. For linear feeds with a
+phase between the hands, the mirror is tan^2(phase / 2), and U is lowered by the cosine of that phase.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.polynomial import legendre
+
+from ...faraday.band import Band
+from ...faraday.terms.instrumental import APART
+from .regression import Fit, fit_pattern
+from .spectra import CalibratorSpectra
+
+MIN_CALIBRATORS = 10
+_MOST_ORDER, _SOURCES_A_TERM = 6, 3  # of the polynomial in position
+# The relative size of the mean and of each further Legendre polynomial in frequency, as in the leakage term of the fit.
+_RMS_BY_DEGREE = np.array([1.0, 0.5, 0.25, 0.12])
+_MIRROR_SCALE, _MIRROR_DEGREES = 5.0, 3  # mirror images are about that many times as bright as leakage
+_LEAST_GAIN_CHI2 = 25.0  # 5 sigma. Clean simulated fields reach about 10, since their priors are fitted to all sources
+_ALTERNATIONS = 2  # of the two fits. The first leakage takes up to a tenth of the mirror, and the second a hundredth
+_LEAST_MIRROR_SNR = 10.0  # of a source that is used for the mirror
+_BRIGHTEST_MIRROR = 0.4  # a phase of 65 degrees, where U would have to be multiplied by 2.3
+# Across a band: that of a source 0.3 resolutions from RM 0. What all sources share and turns more is not leakage.
+_MOST_TURN_RAD = 2.3
+_RAYLEIGH_LOWEST_TENTH = 0.459  # of the modulus of a complex Gaussian with an rms of 1 in each part
+_NEGLIGIBLE_SHARE = 1e-5  # of Stokes I: terms in position that add less are not computed
+
+
+def _in_frequency(freq_hz: np.ndarray, spans_hz: np.ndarray, degrees: int = len(_RMS_BY_DEGREE)) -> np.ndarray:
+    """(channel, column): polynomials across each of the `spans_hz` (span, 2), and 0 in the other spans."""
+    span = np.searchsorted((spans_hz[1:, 0] + spans_hz[:-1, 1]) / 2, freq_hz)
+    low, high = spans_hz[span].T
+    place = ((2 * freq_hz - low - high) / np.maximum(high - low, 1)).clip(-1.2, 1.2)
+    values = legendre.legvander(place, degrees - 1) * (_RMS_BY_DEGREE * (2 * np.arange(4) + 1) ** 0.5)[:degrees]
+    return np.concatenate([values * (span == own)[:, None] for own in range(len(spans_hz))], 1)
+
+
+def _monomials(offset: np.ndarray, count: int) -> np.ndarray:
+    """(term, position): the first of 1, x, y, x^2, xy, y^2, ... of the `offset` x + iy."""
+    x, y = offset.real.astype(np.float32), offset.imag.astype(np.float32)
+    terms, latest = [np.ones_like(x)], 1
+    while len(terms) < count:
+        terms += [term * x for term in terms[-latest:]] + [terms[-1] * y]
+        latest += 1
+    return np.stack(terms[:count])
+
+
+@dataclass(frozen=True, eq=False)
+class LeakagePattern:
+    """Positions are x + iy, in the plane and the unit in which the calibrators' were given."""
+
+    centre: complex
+    radius: float
+    spans_hz: np.ndarray
+    coefficients: np.ndarray  # (monomial, column of `_in_frequency`)
+    covariance: np.ndarray  # (monomial, monomial): of the mean over the band
+    deviation: float  # the rms by which a typical source's leakage differs from the pattern
+    most_deviation: float  # what that rms would be if even the least polarised sources showed nothing but leakage
+
+    def at(self, freq_hz: np.ndarray, position: np.ndarray) -> np.ndarray:
+        """(channel, position): the complex share of Stokes I in Q + iU."""
+        by_channel = _in_frequency(freq_hz, self.spans_hz) @ self.coefficients.T
+        return by_channel.astype(np.complex64) @ _monomials(
+            (position - self.centre) / self.radius, len(self.covariance)
+        )
+
+    def error(self, position: np.ndarray) -> np.ndarray:
+        """(position): the rms share of Stokes I that is left in Q or U once the pattern is subtracted."""
+        terms = _monomials((position - self.centre) / self.radius, len(self.covariance))
+        return np.sqrt(((self.covariance @ terms) * terms).sum(0).clip(0) + self.deviation**2).astype(np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Mirror:
+    spans_hz: np.ndarray
+    coefficients: np.ndarray  # (column of `_in_frequency`)
+
+    def at(self, freq_hz: np.ndarray) -> np.ndarray:
+        """(channel): the complex share of the conjugate of P."""
+        return (_in_frequency(freq_hz, self.spans_hz, _MIRROR_DEGREES) @ self.coefficients).astype(np.complex64)
+
+    def phase_deg(self, freq_hz: np.ndarray) -> np.ndarray:
+        """(channel): the size of the phase between the hands. Its sign would need Stokes V."""
+        return np.degrees(2 * np.arctan(np.abs(self.at(freq_hz)) ** 0.5))
+
+
+@dataclass(frozen=True, eq=False)
+class FieldSolution:
+    """Each effect is None unless the sources show it. The arrays have a value for each calibrator."""
+
+    leakage: LeakagePattern | None
+    mirror: Mirror | None
+    freq_hz: np.ndarray  # the channels on which it was solved
+    position: np.ndarray
+    measured: np.ndarray  # its own leakage, as a mean over the band
+    weight: np.ndarray  # the inverse variance of that
+
+
+def _terms_in_position(offset: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Polynomials (source, term) that are orthogonal over the sources, their orders, and their monomials' factors."""
+    orders = np.repeat(np.arange(_MOST_ORDER + 1), np.arange(_MOST_ORDER + 1) + 1)
+    orders = orders[(orders + 1) * (orders + 2) / 2 <= max(6, len(offset) / _SOURCES_A_TERM)]
+    monomials = _monomials(offset, len(orders)).T.astype(float)
+    # The ridge is for sources that lie along a line.
+    factors = np.linalg.inv(np.linalg.cholesky(monomials.T @ monomials / len(offset) + 1e-6 * np.eye(len(orders)))).T
+    return monomials @ factors, orders, factors
+
+
+def _turn_rad(pattern: np.ndarray) -> float:
+    """How far a `pattern` (source, channel) typically turns in the Q-U plane from the first channel to the last."""
+    return float(np.abs(np.angle((pattern[:, 1:] * pattern[:, :-1].conj()).sum(0)).sum()))
+
+
+def _fit_mirror(spectra: CalibratorSpectra, data: np.ndarray, spans_hz: np.ndarray) -> tuple[Mirror, Fit] | None:
+    """From sources that are bright, and far enough from RM 0 to be told from their mirror images."""
+    bright = np.linalg.norm(spectra.fit_sky(data)[0], axis=1) > _LEAST_MIRROR_SNR
+    if (useful := bright & (2 * np.abs(spectra.peak_depth(data)) > APART)).sum() < MIN_CALIBRATORS / 2:
+        return None
+    shapes = _MIRROR_SCALE * _in_frequency(spectra.band.freq_hz, spans_hz, _MIRROR_DEGREES)
+    fit = fit_pattern(
+        spectra,
+        data,
+        lambda sky: (sky.conj() * useful[:, None])[..., None] * shapes,
+        np.ones((len(data), 1)),
+        np.zeros(1),
+    )
+    mirror = Mirror(spans_hz, _MIRROR_SCALE * fit.coefficients[0])
+    size = np.abs(mirror.at(spectra.band.freq_hz))
+    # A phase is the same for every source.
+    shared = size.mean() > 2 * _MIRROR_SCALE * fit.deviation
+    return (mirror, fit) if fit.gain_chi2 > _LEAST_GAIN_CHI2 and shared and size.max() < _BRIGHTEST_MIRROR else None
+
+
+def solve_field(
+    band: Band,
+    polarisation: np.ndarray,
+    sigma: np.ndarray,
+    stokes_i: np.ndarray,
+    position: np.ndarray,
+    band_edges_hz: tuple[float, ...] = (),
+    with_leakage: bool = True,
+) -> FieldSolution:
+    """Solves the leakage and the mirror from at least `MIN_CALIBRATORS` compact, separate sources.
+
+    Args:
+        polarisation: Q + iU as the telescope measured it, with the ionosphere still in it. It, its rms `sigma` and
+            `stokes_i` are (channel, source) in one unit, with NaN for flags.
+        position: (source): x + iy in any flat projection.
+        band_edges_hz: Frequencies that part bands, each of which has its own solution.
+        with_leakage: False if that has been removed, so that only the mirror is sought.
+    """
+    spectra = CalibratorSpectra(band, polarisation, sigma, stokes_i)
+    parts = np.split(band.freq_hz, band.freq_hz.searchsorted(band_edges_hz))
+    spans_hz = np.array([(part[0], part[-1]) for part in parts if len(part)])
+    centre = complex(position.mean())
+    radius = float(np.abs(position - centre).max())
+    terms, orders, factors = _terms_in_position((position - centre) / radius)
+    columns = spectra.stokes_i[..., None] * _in_frequency(band.freq_hz, spans_hz)
+
+    def fit_leakage(data: np.ndarray) -> Fit | None:
+        fit = fit_pattern(spectra, data, lambda _: columns, terms, orders) if with_leakage else None
+        if not fit or fit.gain_chi2 < _LEAST_GAIN_CHI2:
+            return None
+        turns = [_turn_rad(terms @ fit.coefficients @ _in_frequency(part, spans_hz).T) for part in parts if len(part)]
+        return fit if min(turns) < _MOST_TURN_RAD else None
+
+    fit, mirror = fit_leakage(spectra.data), None
+    for _ in range(_ALTERNATIONS):
+        if not (found := _fit_mirror(spectra, spectra.data - (fit.signal if fit else 0), spans_hz)):
+            break
+        mirror, fit = found[0], fit_leakage(spectra.data - found[1].signal)
+        if fit is None:
+            break
+    if fit is None:
+        return FieldSolution(None, mirror, band.freq_hz, position, 0 * position, np.zeros(len(position)))
+    count = (orders <= orders[(np.abs(fit.coefficients) > _NEGLIGIBLE_SHARE).any(1)].max(initial=0)).sum()
+    factors = factors[:count, :count]
+    covariance = factors @ fit.covariance[:count, 0, :count, 0].real @ factors.T
+    left = ((spectra.data - fit.signal) * spectra.stokes_i).sum(1) / (spectra.stokes_i**2).sum(1)
+    deviations = fit.deviation, float(np.quantile(np.abs(left), 0.1)) / _RAYLEIGH_LOWEST_TENTH
+    pattern = LeakagePattern(centre, radius, spans_hz, factors @ fit.coefficients[:count], covariance, *deviations)
+    return FieldSolution(pattern, mirror, band.freq_hz, position, fit.measured, fit.weight)
