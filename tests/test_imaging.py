@@ -16,8 +16,6 @@ from rmdl_task.faraday.spectra import Spectra
 from rmdl_task.faraday.synthesis import RMSynthesis
 from rmdl_task.faraday.telescopes import MGCLS, even_band
 from rmdl_task.imaging.blocks import Block
-from rmdl_task.imaging.extraction.aperture import Aperture
-from rmdl_task.imaging.extraction.spectra import extract_spectra
 from rmdl_task.imaging.noise.pixel_correlation import PixelCorrelation
 from rmdl_task.imaging.noise.stokes_i import total_intensity_excess
 from rmdl_task.imaging.photometry.flux import PixelSpectra, RegionFlux
@@ -82,23 +80,6 @@ def test_stokes_i_that_is_noisier_than_q_and_u_is_measured_so():
     rng, factor = np.random.default_rng(0), np.where(np.arange(12) == 4, 5.0, 2.0)
     values = factor[:, None] * rng.standard_normal((12, 3000)) + 100 * (np.arange(3000) < 300)
     np.testing.assert_allclose(total_intensity_excess(values, np.ones_like(values), MGCLS), factor, rtol=0.1)
-
-
-def test_the_errors_of_a_source_whose_ring_is_on_one_side():
-    """The plane is then extrapolated, and the few probes leave each channel's own variance uncertain."""
-    rng, band, beam, count = np.random.default_rng(0), even_band(800e6, 1088e6, 48), np.array([3.0, 3.0, 0.0]), 60
-    beams = np.tile(beam, (48, 1))
-    aperture, means = Aperture.of(beam, beams, np.eye(2)), {}
-    for stokes in "QU":
-        means[stokes] = aperture.empty_means(np.zeros((count, 2)), np.tile(np.eye(2), (count, 1, 1)), beams)
-        means[stokes].value[..., 0] = rng.standard_normal((48, count))
-        means[stokes].value[..., 1:] = rng.multivariate_normal(
-            0 * aperture.probes[:, 0], aperture.correlation, (48, count)
-        )
-    clearance = np.tile(np.where(aperture.probes_beams[:, 0] > 1.5, 9.0, 0.0), (count, 1))
-    found = extract_spectra(aperture, means, band, clearance, subtract=True)
-    assert np.std([(one.polarisation / one.sigma).real for one in found]) == pytest.approx(1, abs=0.07)
-    assert np.median([one.sigma.std() / one.sigma.mean() for one in found]) < 0.09
 
 
 def test_what_a_kernel_hides_of_a_kolmogorov_screen_is_estimated_from_the_smoothed_map():

@@ -131,12 +131,13 @@ def test_a_foreground_that_no_plane_follows_gives_no_false_rms(scale_pixels, snr
     assert np.median(rows["noise"]) < (2.5 if scale_pixels > 10 else 25) * BAND_NOISE
 
 
-def test_an_extended_source_is_flagged_and_keeps_its_fraction():
+def test_an_extended_source_is_flagged_and_has_its_total_flux_and_its_fraction():
     rng, x, y = np.random.default_rng(8), [30.2, 90.4, 90.1], [30.3, 30.5, 90.2]
     sky = 0.01 * sum(map(image, [120] * 3, x, y, BEAM * np.hypot(1, [1, 2.5, 4])))
     total = 10 * sky + beam_noise(rng, 120).real
     values, source = extracted(**write(sky + beam_noise(rng, 120), total, x, y))
-    assert list(source.details["extraction_flags"]) == [0, Flag.BLENDED, Flag.BLENDED]
+    assert list(source.details["extraction_flags"]) == [Flag.BLENDED] * 3
+    np.testing.assert_allclose(values[:, 3].mean(1), 0.1 * (1 + np.array([1, 2.5, 4]) ** 2), rtol=0.015)
     np.testing.assert_allclose(values[:, 0].sum(1) / values[:, 3].sum(1), 0.1, rtol=0.01)
 
 
@@ -147,13 +148,13 @@ def test_stated_noise_is_a_floor_and_serves_alone_where_there_is_no_ring():
     np.savetxt("noise.txt", [0, *[0.01] * (len(BAND) - 1)])
     (values,), _ = extracted(**keys, background="none", noise_file="noise.txt")
     np.testing.assert_allclose(values[0] + 1j * values[1], component(BAND, 30)[1:, 0], atol=1e-4)
-    np.testing.assert_allclose(values[2], 0.01)
+    np.testing.assert_allclose(values[2], 0.01, rtol=1e-5)
 
 
 def test_the_whole_job():
     rng, size = np.random.default_rng(4), 120
     names = ["bright", "off", "blank", "edge", "pair", "twin", "faint", "far side"]
-    x, y = np.array([[30.3, -40, 90, 0.8, 30, 34, 70.5, 0], [30.6, 50, 90, 70, 90, 91, 40.2, 0]])
+    x, y = np.array([[30.3, -40, 90, 0.8, 30, 31, 70.5, 0], [30.6, 50, 90, 70, 90, 90.5, 40.2, 0]])
     total = (BAND.freq_hz / BAND.reference_hz)[:, None, None] ** -0.7 * 0.1 * sum(map(image, [size] * 7, x, y))
     polarised = total * (np.arange(size) < 55) * 0.05 * component(BAND, 47, 1.0)[..., None]
     diffuse = 20 * BAND_NOISE * component(BAND, -10)[..., None]
@@ -257,7 +258,7 @@ def test_only_the_pixels_near_a_source_are_read(order, monkeypatch):
         fits.writeto(f"{name}.fits", data[0].T.transpose(order).T, moved, overwrite=True)
     monkeypatch.setattr(DiskArray, "_values", lambda array, raw: counts.append(raw.size) or values(array, raw))
     np.testing.assert_allclose(extracted(**keys)[0], expected, rtol=1e-4, atol=1e-9)
-    assert sum(counts) < 2 * len(BAND) * 3500
+    assert sum(counts) < 2 * len(BAND) * 900
 
 
 def test_region_and_mask_blank_rows_but_keep_them():

@@ -22,6 +22,7 @@ _COMBINED: dict[str, Callable] = {
     "extraction_flags": np.bitwise_or.reduce,
     "leakage_removed": np.min,  # which is blank unless all bands have one
     **dict.fromkeys(("leakage", "leakage_err", "confusion", "cross_hand_removed"), np.fmax.reduce),
+    **dict.fromkeys(("area_ratio", "neighbours", "unlisted_neighbours"), np.fmax.reduce),
     **dict.fromkeys(("telescope", "dataref"), lambda texts: b"+".join(dict.fromkeys(texts))),
 }
 

@@ -24,7 +24,7 @@ _QUANTITIES = {
 }
 # The `plain` titles of a source's FWHM and position angle: Selavy's, PyBDSF's, the surveys' and people's own.
 _SHAPE_PARTS = {"major": "maj(or)?(ax(is)?)?", "minor": "min(or)?(ax(is)?)?", "angle": "pa|pos(ition)?ang(le)?"}
-_DECONVOLVED, _SIZE_UNIT = "(dc|dec(onv(olved)?)?)", "(?P<unit>arcsec|arcmin|mas|pix(els?)?)?"
+_DECONVOLVED, _SIZE_UNIT = "(dc|deconv(olved)?)", "(?P<unit>arcsec|arcmin|mas|pix(els?)?)?"
 _FRACTION = re.compile(r"(?i)(/|over)[\s_]*(stokes)?[\s_]*i(?![a-z])|frac(tion(al)?)?")
 _BRACKETS = re.compile(r"[(\[{]([^)\]}]*)[)\]}]")
 _UNIT_SUFFIX = re.compile(

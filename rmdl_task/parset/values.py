@@ -10,7 +10,9 @@ _QUOTED = re.compile(r"""(?:"(.*)"|'(.*)'|\u201c(.*)\u201d|\u2018(.*)\u2019)""")
 # Within double quotes, two of them stand for one.
 IN_QUOTES = r"""(?:"(?:[^"]|"")*"|'[^']*')"""
 _ITEM = re.compile(rf"\s*({IN_QUOTES}|[^,]+)")
-_COLUMN_TITLES = "freq width I Q U V dI dQ dU dV rms flag good name ra dec glon glat skip"
+_COLUMN_TITLES = (
+    "freq width I Q U V dI dQ dU dV rms flag good name ra dec glon glat maj min pa dc_maj dc_min dc_pa skip"
+)
 _BYTES = {"k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 DEFAULT_STAGES = ("synthesis", "rmclean", "unet", "cnn")
 SPECTRUM_STAGES = (*DEFAULT_STAGES, "qufit")  # these see one spectrum at a time

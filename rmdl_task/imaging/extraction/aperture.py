@@ -12,7 +12,7 @@ import torch
 
 from ...faraday.band import FWHM_PER_SIGMA
 from ..beams import covariance_deg2
-from .gaussians import Layout
+from .gaussians import Layout, packed
 
 # The weights have k times the beam's covariance. That costs a variance of (1 + k)^2 / (1 + 2k) in noise shaped like
 # the beam, as an interferometer's is, and (1 + k)^2 / 4k in white noise. At 1/4 those are 2% and 25% in rms.
@@ -21,6 +21,7 @@ WEIGHT_SHARE = 0.25
 _WEIGHT_REACH_SIGMA, _SMOOTHING_REACH_SIGMA = 2.7, 3.0
 # Finer sampling of the common beam and of the smallest adds nothing, so only every nth pixel is read.
 _PIXELS_A_BEAM, _PIXELS_A_SMALL_BEAM = 2.5, 1.5
+_MOST_EXACT_PIXELS = 64  # weights on more pixels are so nearly Gaussian that the model need not take each
 CORE_BEAMS, OUTER_BEAMS = 2.0, 4.0  # the radii of the ring, in beam widths
 CLEAR_BEAMS = 1.8  # here a point source has fallen to 8e-4 in a mean
 # The share of the weight that must be on valid pixels: at the source, which has about 0.6 on the image's last row; at
@@ -166,10 +167,11 @@ class Aperture:
         typical = weight.mean(0, dtype=float)[..., None]
         middle = (typical * offsets).sum(1, keepdims=True)
         psf = own.mean(0) + (typical * (offsets - middle)).swapaxes(1, 2) @ (offsets - middle)
-        # With one beam the means are known exactly. With many, a Gaussian of their mean covariance stands for them.
-        parts = (own + 0 * psf, offsets - middle, typical) if len(own) == 1 else (psf, 0 * middle, 1 + 0 * middle)
-        psf, beam = (matrix.reshape(-1, 4)[:, [0, 1, 3]] for matrix in (psf, parts[0]))
-        layout = Layout(self.places @ to_beams + middle, psf, beam, parts[1], parts[2][..., 0])
+        if len(own) == 1 and len(self.footprint) <= _MOST_EXACT_PIXELS:
+            beam, spots, shares = np.broadcast_to(own, psf.shape), offsets - middle, typical[..., 0]
+        else:  # one Gaussian stands for them all
+            beam, spots, shares = psf, np.zeros_like(middle), np.ones((len(psf), 1))
+        layout = Layout(self.places @ to_beams + middle, packed(psf), packed(beam), spots, shares)
 
         response = weight * np.exp(_exponent(offsets, own))
         gain, shape = response.sum(-1, keepdims=True), (len(centres), len(self.places), len(beams))

@@ -24,6 +24,11 @@ GAUSSIAN = np.dtype(
 _LEAST_EXPONENT = -30  # numbers much nearer to 0 are slow to multiply
 
 
+def packed(matrices: np.ndarray) -> np.ndarray:
+    """Covariances (..., 3), from matrices (..., 2, 2)."""
+    return matrices[..., [0, 0, 1], [0, 1, 1]]
+
+
 def _determinant(covariance: np.ndarray) -> np.ndarray:
     return covariance[..., 0] * covariance[..., 2] - covariance[..., 1] ** 2
 

@@ -184,4 +184,4 @@ def choose_gaussians(
         moved, chi2 = refined(sharp, gaussians[some])
         won = chi2 < LinearFit(sharp, gaussians[some]).chi2 - 2 * _SHIFT_CHI2
         gaussians[some[won]] = moved[won]
-    return gaussians, _may_be_mixed(images, gaussians)
+    return gaussians, _may_be_mixed(images, gaussians) | (layout.area_ratio(listed)[:, 0] > _LARGEST_AREA)

@@ -124,7 +124,9 @@ def separate(ring: Ring, equations: Equations, channels: Channels, mixture: np.n
     found = [np.array(part) for part in np.broadcast_arrays(*_solve(usual, channels.value, mixture, subtract))]
     # A channel in which other places are blank than usual is solved again, as if it were a source.
     odd = np.argwhere((channels.known != channels.usual[..., None]).any(1) & channels.seen)
-    for source, channel in (odd[start : start + _CHANNELS_AT_ONCE].T for start in range(0, len(odd), _CHANNELS_AT_ONCE)):
+    for source, channel in (
+        odd[start : start + _CHANNELS_AT_ONCE].T for start in range(0, len(odd), _CHANNELS_AT_ONCE)
+    ):
         own = Solution(ring, equations[source].at(channels.known[source, :, channel]), subtract)
         values = np.ascontiguousarray(channels.value[source, :, channel])[..., None]
         for whole, part in zip(found, _solve(own, values, mixture[source], subtract), strict=True):

@@ -12,7 +12,7 @@ from scipy.spatial import KDTree
 from ...errors import InputError
 from ...faraday.flags import Flag
 from ...imaging.extraction.aperture import CLEAR_BEAMS, OUTER_BEAMS, Aperture
-from ...imaging.extraction.gaussians import GAUSSIAN, bounded, without_empty_slots
+from ...imaging.extraction.gaussians import GAUSSIAN, bounded, packed, without_empty_slots
 from ...parset.options import Settings
 from ..cubes.beams import beam_text
 from ..cubes.mask import open_mask
@@ -70,7 +70,7 @@ class ListedSources:
         if self.shapes:
             shape = aperture.sky_to_beams @ self.shapes.covariance_deg2[members] @ aperture.sky_to_beams.T
             gaussians["has_size"], gaussians["trusted"] = np.isfinite(shape[..., 0, 0]), self.shapes.trusted[members]
-            gaussians["shape"] = bounded(np.nan_to_num(shape).reshape(*members.shape, 4)[..., [0, 1, 3]], 0)
+            gaussians["shape"] = bounded(packed(np.nan_to_num(shape)), 0)
         return without_empty_slots(gaussians)
 
     def group(self, rows: np.ndarray) -> Group:

@@ -68,7 +68,7 @@ class ShapeColumns:
         usual = self._titles[first][1] or ("arcsec" if typical > 60 * np.asarray(observation.beam)[0] else "deg")
         for name, (title, unit) in self._titles.items():
             unit = (unit or ("deg" if "angle" in name else usual)).lower().replace('"', "arcsec").replace("'", "arcmin")
-            if not (known := convert_unit(re.sub(r"(?<=[dnel])s$", "", unit), ("deg", "pix"))):
+            if not (known := convert_unit(re.sub(r"(?<=[cdnel])s$", "", unit), ("deg", "pix"))):
                 raise ValueError(f"the unit of {title} is no angle")
             found[name] = found[name] * known[1] * (observation.grid.pixel_deg if known[0] == "pix" else 1)
         return found
@@ -99,7 +99,9 @@ class ShapeColumns:
         else:
             own, doubted = ellipses("") - covariance_deg2(beam), _is_of_another_beam(found["major"], beam)
         kind = "deconvolved" if deconvolved else "fitted"
-        log.info("The %s sizes of the sources are in the column %s.", kind, self._titles["own " * deconvolved + "major"][0])
+        log.info(
+            "The %s sizes of the sources are in the column %s.", kind, self._titles["own " * deconvolved + "major"][0]
+        )
 
         # How far the fitted major axis exceeds the beam, in its errors.
         major = np.linalg.eigvalsh(np.nan_to_num(own))[:, 1].clip(0) ** 0.5 * FWHM_PER_SIGMA
