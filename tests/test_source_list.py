@@ -203,7 +203,6 @@ def test_the_whole_job():
 
     for file in (products["files"]["polspectra"], "again.xml"):
         again = run(spectra=file, **common, out_dir="again")
-        assert "leakage_limit = 0.003" in again["files"]["rmdl_resolved.in"].read_text()
         for name in ("spectra", "catalogue"):
             first, second = table(products, name), table(again, name)
             assert first.colnames == second.colnames

@@ -63,7 +63,7 @@ def distance(gaussians: np.ndarray) -> np.ndarray:
 def without_empty_slots(gaussians: np.ndarray) -> np.ndarray:
     """Each source's Gaussians keep their order, in as few slots as will hold them."""
     order = np.argsort(~gaussians["present"], axis=1, kind="stable")
-    return np.take_along_axis(gaussians, order[:, : gaussians["present"].sum(1).max()], 1)
+    return np.take_along_axis(gaussians, order[:, : gaussians["present"].sum(1).max(initial=1)], 1)
 
 
 @dataclass(frozen=True)
@@ -88,9 +88,9 @@ class Layout:
         offsets = self.places[:, None] - gaussians["centre"][:, :, None]
         return _exponent(offsets, self.covariance(gaussians)[:, :, None])[1:]
 
-    def profiles(self, gaussians: np.ndarray) -> np.ndarray:
-        """(source, slot, place): the means of each, for a peak in them of about 1. They are 0 for empty slots."""
-        source, _ = present = np.nonzero(gaussians["present"])
+    def profiles(self, gaussians: np.ndarray, wanted: np.ndarray | bool = True) -> np.ndarray:
+        """(source, slot, place): the means of each of the `wanted`, for a peak of about 1; and 0 for other slots."""
+        source, _ = present = np.nonzero(gaussians["present"] & wanted)
         own, offsets = gaussians[present], self.offsets[source]
         seen = (self.beam[source] + own["shape"])[:, None]
         # The exponent at a place plus an offset is the sum of theirs and of a cross term, so one product gives all.

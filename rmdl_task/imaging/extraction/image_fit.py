@@ -14,7 +14,7 @@ from .gaussians import Layout, bounded, distance
 NEAR_BEAMS = 2.4  # a Gaussian farther out than this has too few places round it to fit its centre or its shape
 # A listed position has this error in the prior, and may move this far. Both are choices, in beams: a source finder's
 # positions are good to half a beam over the S/N. The second grows with the size of a resolved source.
-_POSITION_ERROR, MOST_SHIFT = 0.15, 0.3
+_POSITION_ERROR, _MOST_SHIFT = 0.15, 0.3
 # Bounds on a fitted shape's variance. Noise, or a PSF that is narrower than the stated beam, makes it negative.
 _LEAST_VARIANCE, _MOST_VARIANCE = -0.3 / FWHM_PER_SIGMA**2, 6.0**2 / FWHM_PER_SIGMA**2
 _RIDGE = 1e-6  # it gives an amplitude of 0 to what no place sees
@@ -35,18 +35,21 @@ class Images:
 
     def with_model_error(self, share: float) -> "Images":
         """With this share of each sum's peak added to its noise, since no source is exactly a Gaussian."""
-        peak = (np.abs(self.values) * (self.root_weight > 0)[:, None]).max(-1, keepdims=True)
+        near = (self.root_weight > 0) & (np.linalg.norm(self.layout.places, axis=-1) < NEAR_BEAMS)
+        peak = (np.abs(self.values) * near[:, None]).max(-1, keepdims=True)
         return replace(self, values=self.values / np.hypot(1, share * peak))
 
 
 class LinearFit:
     """The best amplitudes for given Gaussians. Real images follow each other: I, the real parts, the imaginary."""
 
-    def __init__(self, images: Images, gaussians: np.ndarray) -> None:
+    def __init__(self, images: Images, gaussians: np.ndarray, profiles: np.ndarray | None = None) -> None:
+        """`profiles` are those of the Gaussians, if they are known already."""
         root, self.slots = images.root_weight[:, None], gaussians.shape[1]
         self.layout, self.gaussians = images.layout, gaussians
+        self.profiles = profiles = self.layout.profiles(gaussians) if profiles is None else profiles
         # (source, column, place): the Gaussians, then the terms of the surface.
-        self.design = np.concatenate([self.layout.profiles(gaussians) * root, images.surface * root], 1)
+        self.design = np.concatenate([profiles * root, images.surface * root], 1)
         self.covariance = np.linalg.inv(self.design @ self.design.mT + _RIDGE * np.eye(self.design.shape[1]))
         data = np.concatenate([images.values.real, images.values[:, 1:].imag], 1) * root
         self.amplitude = data @ self.design.mT @ self.covariance  # (source, image, column)
@@ -82,7 +85,7 @@ def _stepped(layout: Layout, gaussians: np.ndarray, step: np.ndarray) -> np.ndar
     moved["centre"] += step[..., :2] / (np.linalg.norm(step[..., :2], axis=-1, keepdims=True) / variance**0.5).clip(1)
     shape = gaussians["shape"] + step[..., 2:] / (np.abs(step[..., 2:]).max(-1, keepdims=True) / variance / 2).clip(1)
     moved["shape"][moved["refitted"]] = bounded(shape[moved["refitted"]], _LEAST_VARIANCE, _MOST_VARIANCE)
-    beyond = (shift(layout, moved)[..., None] / MOST_SHIFT).clip(1)
+    beyond = (shift(layout, moved)[..., None] / _MOST_SHIFT).clip(1)
     moved["centre"] -= (1 - 1 / beyond) * (moved["centre"] - moved["listed_centre"])
     return moved
 
@@ -95,6 +98,7 @@ def refined(images: Images, gaussians: np.ndarray) -> tuple[np.ndarray, np.ndarr
     free, prior = free[:, slot, kind], (kind < 2) * ~gaussians["unlisted"][:, slot] / _POSITION_ERROR**2
     best, fit = gaussians.copy(), LinearFit(images, gaussians)
     chi2, (curvature, gradient) = fit.chi2, fit.normal_equations(slot, kind)
+    fixed = fit.profiles * ~near[..., None]
     todo, damping = np.arange(len(best)), np.full(len(best), 1e-3)
     for _ in range(_STEPS):
         matrix = curvature[todo] * (free[todo, None] & free[todo, :, None])
@@ -107,8 +111,9 @@ def refined(images: Images, gaussians: np.ndarray) -> tuple[np.ndarray, np.ndarr
             break
         step = np.zeros((len(todo), best.shape[1], 5))
         step[:, slot, kind] = change[worthwhile]
-        trial = _stepped(images.layout[todo], best[todo], step)
-        fit = LinearFit(images[todo], trial)
+        own = images[todo]
+        trial = _stepped(own.layout, best[todo], step)
+        fit = LinearFit(own, trial, fixed[todo] + own.layout.profiles(trial, near[todo]))
         better = fit.chi2 < chi2[todo]
         # A step that gains little has run into a bound.
         stalled = better & (chi2[todo] - fit.chi2 < _CONVERGED_SHARE * fit.chi2)

@@ -8,7 +8,7 @@ import numpy as np
 
 from .aperture import CORE_BEAMS, OUTER_BEAMS, WEIGHT_SHARE
 from .gaussians import GAUSSIAN, Layout, distance, without_empty_slots
-from .image_fit import MOST_SHIFT, NEAR_BEAMS, Images, LinearFit, refined, shift
+from .image_fit import NEAR_BEAMS, Images, LinearFit, refined, shift
 from .ring import QUADRATIC, Ring
 
 # In beams. Closer than the first, an error of 0.01 beams in a position gives a source 2.5% of its neighbour.
@@ -16,7 +16,7 @@ _CLOSEST_LISTED, _CLOSEST_UNLISTED = 0.4, 0.5
 _MOST_LIKENESS, _MOST_UNLISTED_LIKENESS = (
     16 ** -(beams**2 / (2 + 2 * WEIGHT_SHARE)) for beams in (0.95 * _CLOSEST_LISTED, _CLOSEST_UNLISTED)
 )
-_FITTED_BEAMS, _MOST_LISTED, _MOST_UNLISTED = OUTER_BEAMS + 0.3, 16, 3
+_MOST_LISTED, _MOST_UNLISTED = 20, 3
 _LEAST_SEEN = 0.1  # of its peak, at some place, for a neighbour to be fitted
 # The square beam widths that hold one independent measure of a point source, in noise shaped like the beam.
 _NOISE_AREA = 1.1331 / (1 / (1 + 2 * WEIGHT_SHARE) + 1 / (2 + 2 * WEIGHT_SHARE))
@@ -30,24 +30,26 @@ _INSIDE = 0.25  # of the peak of a listed, resolved source: anything within this
 # The rest are choices. A source may be mixed if it is this many times larger than a point, and the list gives no size;
 # if it is as wide as the ring; or if the fit misses by this share of its peak.
 _EXTENDED_AREA, _LARGEST_AREA, _MISFIT_SHARE = 1.2, OUTER_BEAMS**2, 0.07
+# What lies this far from a listed position may be another source. That counts for the source and for close neighbours.
+_MISPLACED_BEAMS, _MISPLACED_REACH_BEAMS = 0.2, 1.2
 # Unlisted neighbours with this share of its flux may be parts of it: one within the first contour, or two within the
 # second. For a point, those lie at 0.9 and 1.2 beams.
 _PART_SHARE, _PART_CONTOURS = 0.1, (0.17, 0.04)
 
 
-def separable(layout: Layout, listed: np.ndarray, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Those of the listed Gaussians, nearest first, that can be fitted at the `usable` places (source, place).
+def separable(layout: Layout, listed: np.ndarray, usable: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Sorts out the listed Gaussians (source, slot), which come nearest first, for the `usable` places (source, place).
 
-    One that is too close to a nearer one is left to that. Also returns whether this happened to the source (source).
+    Returns:
+        Those that are fitted; whether (source) any is so close to the source that its flux is left with that; and the
+        others, which are hardly seen or too many.
     """
-    gaussians = listed[:, :_MOST_LISTED].copy()
-    seen = (layout.profiles(gaussians) * usable[:, None]).max(-1) > _LEAST_SEEN
-    close = np.linalg.norm(gaussians["centre"][:, None] - gaussians["centre"][:, :, None], axis=-1) < _CLOSEST_LISTED
-    merged, present = (close[:, 0] & gaussians["present"])[:, 1:].any(1), gaussians["present"]
-    present[:, 1:] &= (seen & (distance(gaussians) < _FITTED_BEAMS))[:, 1:]
-    for slot in range(1, gaussians.shape[1]):
-        present[:, slot] &= ~(close[:, slot, :slot] & present[:, :slot]).any(1)
-    return without_empty_slots(gaussians), merged
+    slots, fitted, others = np.arange(listed.shape[1]), listed.copy(), listed.copy()
+    seen = ((layout.profiles(listed) * usable[:, None]).max(-1) > _LEAST_SEEN) & (slots < _MOST_LISTED) | (slots == 0)
+    merged = (distance(listed) < _CLOSEST_LISTED) & (slots > 0)
+    fitted["present"] &= seen & ~merged
+    others["present"] &= ~seen
+    return without_empty_slots(fitted), merged.any(1), without_empty_slots(others)
 
 
 def _without_needless_shapes(images: Images, gaussians: np.ndarray, tested: np.ndarray) -> np.ndarray:
@@ -57,7 +59,10 @@ def _without_needless_shapes(images: Images, gaussians: np.ndarray, tested: np.n
         some = np.flatnonzero(tested[:, slot])
         own, point = gaussians[some], gaussians[some]
         point["shape"][:, slot], point["refitted"][:, slot] = 0, False
-        gain = LinearFit(images[some], point).chi2 - LinearFit(images[some], own).chi2
+        shaped = LinearFit(seen := images[some], own)
+        profiles = shaped.profiles.copy()
+        profiles[:, slot] = seen.layout.profiles(point[:, slot, None])[:, 0]
+        gain = LinearFit(seen, point, profiles).chi2 - shaped.chi2
         needless = gain < np.where(own["trusted"][:, slot] & ~own["refitted"][:, slot], -_SHAPE_CHI2, _SHAPE_CHI2)
         gaussians[some[needless]] = point[needless]
     return gaussians
@@ -143,8 +148,9 @@ def _may_be_mixed(images: Images, gaussians: np.ndarray) -> np.ndarray:
     mixed = (area[:, 0] > np.where(gaussians["has_size"][:, 0], _LARGEST_AREA, _EXTENDED_AREA)) | (
         layout.likeness(gaussians)[:, 0].max(1) > _MOST_LIKENESS
     )
-    mixed |= shift(layout, gaussians)[:, 0] > 0.95 * MOST_SHIFT
-    contour, own = gaussians["unlisted"] * layout.at_centres(gaussians)[:, 0], layout.profiles(gaussians[:, :1])
+    close = distance(gaussians) < _MISPLACED_REACH_BEAMS
+    mixed |= (close & (shift(layout, gaussians) > _MISPLACED_BEAMS)).any(1)
+    contour, own = gaussians["unlisted"] * layout.at_centres(gaussians)[:, 0], fit.profiles[:, :1]
     size = (own[:, 0] * images.root_weight**2).sum(1)
     for part in (slice(1), slice(1, None)):  # Stokes I, and polarisation
         flux = np.linalg.norm(fit.amplitude[:, part, : fit.slots], axis=1) * area
@@ -163,7 +169,7 @@ def choose_gaussians(
 
     Args:
         listed: (source, slot) of `GAUSSIAN`, from `separable`.
-        sums: (source, sum, place), from `sums.in_noise_units`.
+        sums: (source, sum, place), as `Images.values`.
         used: (source, place): those that are fitted.
 
     Returns:

@@ -11,10 +11,9 @@ from .aperture import CLEAR_BEAMS, CORE_BEAMS, OUTER_BEAMS, WEIGHT_SHARE, Apertu
 from .gaussians import Layout
 
 MIN_PROBES = 8
-WANTED_PROBES = 2 * MIN_PROBES  # in a crowd, those farthest from any source make up this number
+_WANTED_PROBES = 3 * MIN_PROBES  # in a crowd, those farthest from any source make up this number
 PLANE, QUADRATIC, DOME = 3, 6, 7  # terms of a surface. The last adds the radius to the fourth power
 _CLEAR_RESPONSE = 16 ** -((0.999 * CLEAR_BEAMS) ** 2 / (1 + WEIGHT_SHARE))
-_CLIP_POWER, _CLIP_ROUNDS = 12.0, 8  # times the usual power; noise in Q + iU passes it once in 160,000 tries
 _NEIGHBOUR_CHANNELS = 15  # their median has a third of one channel's error
 SIGNIFICANT = 3.5  # sigma, of a variance; noise passes it in about 1 of 1000 tries
 # The squared FWHM, in beams, of the correlation between means: in white noise, in noise shaped like the beam, and in
@@ -78,43 +77,24 @@ class Ring:
     def clear(self, layout: Layout, gaussians: np.ndarray, usable: np.ndarray) -> np.ndarray:
         """(source, place): the probes among `usable` that none of the Gaussians reaches, or those least reached."""
         reached = np.where(usable & self.is_probe, layout.profiles(gaussians).max(1), np.inf)
-        last = np.sort(reached, 1)[:, :WANTED_PROBES][:, -1:]
+        last = np.sort(reached, 1)[:, :_WANTED_PROBES][:, -1:]
         return np.isfinite(reached) & (reached <= np.maximum(_CLEAR_RESPONSE, last))
 
-    def about_surface(self, values: np.ndarray, used: np.ndarray, count: int = PLANE) -> np.ndarray:
-        """Values (source, probe, column) less a surface of `count` terms through those in `used` (source, probe)."""
-        terms = self.surface[:count, self.probes]
+    def variance(self, values: np.ndarray, used: np.ndarray, count: int = PLANE) -> np.ndarray:
+        """(source, column): the mean power of values (source, probe, column) about a surface of `count` terms.
+
+        Only the probes in `used` (source, probe) count. With too few of them it is 0.
+        """
+        terms, probes = self.surface[:count, self.probes], used.sum(1, keepdims=True)
         taken = terms * used[:, None]
         # Probes along a line cannot tell a slope across it; the ridge then makes that slope 0.
         fitted = mix(np.linalg.solve(taken @ terms.T + 1e-6 * np.eye(count), taken), values)
-        return values - mix(terms.T, fitted)
-
-    def variance(self, values: np.ndarray, used: np.ndarray, count: int = PLANE) -> np.ndarray:
-        """(source, column): the mean power of noise about that surface, or 0 with too few probes."""
-        probes = used.sum(1, keepdims=True)
         # Each term takes up the noise of about 1.5 probes, if that is shaped like the beam.
         scale = (probes >= max(MIN_PROBES, 2 * count)) * probes / (probes - 1.5 * count).clip(1)
-        return scale * mean_power(self.about_surface(values, used, count), used)
+        return scale * mean_power(values - mix(terms.T, fitted), used)
 
-    def clip(self, sums: np.ndarray, used: np.ndarray) -> np.ndarray:
-        """`used` (source, probe) without the probes that stand out in sums over the band (source, probe, depth)."""
-        parts, kept = 2 if np.iscomplexobj(sums) else 1, used.copy()
-        fewest = np.maximum(WANTED_PROBES, used.sum(1) / 2)
-        todo = np.flatnonzero(used.sum(1) > fewest)
-        for _ in range(_CLIP_ROUNDS):
-            if not len(todo):
-                break
-            own = np.where(kept[todo, :, None], power(self.about_surface(sums[todo], kept[todo])), np.float32(np.nan))
-            usual = parts * median_variance(own, 1, parts)
-            usual = np.maximum(usual, np.median(usual, 1, keepdims=True))
-            clear = (own <= _CLIP_POWER * usual[:, None]).all(-1)
-            changed = (clear.sum(1) < kept[todo].sum(1)) & (clear.sum(1) >= fewest[todo])
-            todo = todo[changed]
-            kept[todo] = clear[changed]
-        return kept
-
-    def noise_mixture(self, residual: np.ndarray, variance: np.ndarray, intact: np.ndarray) -> np.ndarray:
-        """(source, kind): the shares of `correlations` that give the differences between close places.
+    def noise_correlation(self, residual: np.ndarray, variance: np.ndarray, intact: np.ndarray) -> np.ndarray:
+        """(source, place, place): the mixture of `correlations` that gives the differences between close places.
 
         Args:
             residual: (source, place, depth): Q + iU summed over the band, less the model.
@@ -127,4 +107,5 @@ class Ring:
         expected = self.correlations[:, first, second].mean(1)
         halved = median_variance(differences.reshape(len(residual), -1)) / 2
         found = np.nan_to_num(1 - halved / np.where(variance > 0, variance, np.nan), nan=expected[1])
-        return np.stack([np.interp(found, expected, kind) for kind in np.eye(len(expected))], 1)
+        shares = np.stack([np.interp(found, expected, kind) for kind in np.eye(len(expected))], 1)
+        return np.tensordot(shares, self.correlations, 1)

@@ -10,14 +10,15 @@ from dataclasses import dataclass, fields, replace
 import numpy as np
 
 from .gaussians import Layout, bounded, gaussian
-from .ring import MIN_PROBES, QUADRATIC, Ring, mean_power, mix, shrunk_variance
+from .ring import MIN_PROBES, PLANE, QUADRATIC, Ring, mean_power, mix, shrunk_variance
 from .sums import Channels
 
 # Between places, the source's sum takes the nearest, through a Gaussian that is this wide (sigma, in beams) and is cut
 # at this share of its peak. At a place it then takes no other.
 _BETWEEN_PLACES, _LEAST_WEIGHT = 0.12, 0.05
 _RIDGE = 1e-6  # it gives 0 to an empty slot, and to a slope that the probes cannot tell
-_CHANNELS_AT_ONCE = 512  # of those that have their own blanks
+_LEAST_NOISE_LEFT = 2.5  # in probes, for the noise to be measured; a plane through 8 leaves about 4
+_CHANNELS_AT_ONCE = 256  # of those that have their own blanks
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Equations:
     def of(
         cls, ring: Ring, layout: Layout, gaussians: np.ndarray, usable: np.ndarray, probes: np.ndarray
     ) -> "Equations":
-        """For a quadratic surface. `usable` and `probes` are (source, place): all that may be used, and the clear."""
+        """For a plane. `usable` and `probes` are (source, place): all that may be used, and the clear."""
         profiles, own = layout.profiles(gaussians), gaussians[:, :1]
         offsets = layout.places - layout.places[:, :1] - own["centre"]
         on_source = gaussian(offsets, bounded(own["shape"], 0) + _BETWEEN_PLACES**2 * np.array([1, 0, 1])) * usable
@@ -47,7 +48,7 @@ class Equations:
         point["present"] = True
         to_flux = layout.area_ratio(own)[:, 0] * layout.profiles(point)[:, 0, 0]
         model, weight = np.concatenate([profiles, surface], 1), np.concatenate([weight, surface * probes[:, None]], 1)
-        return cls(model, weight, probes, np.full(len(own), QUADRATIC), to_flux)
+        return cls(model, weight, probes, np.full(len(own), PLANE), to_flux)
 
     def __getitem__(self, sources: np.ndarray) -> "Equations":
         return Equations(*(getattr(self, field.name)[sources] for field in fields(self)))
@@ -61,7 +62,7 @@ class Solution:
     """The linear combinations of the means that solve the equations."""
 
     def __init__(self, ring: Ring, equations: Equations, subtract: bool) -> None:
-        self.ring, self.model, self.probes = ring, equations.model, equations.probes
+        self.ring, self.model, self.probes, self.terms = ring, equations.model, equations.probes, equations.terms
         slots, scale = self.model.shape[1] - QUADRATIC, equations.to_flux[:, None]
         weight = equations.weight * (np.arange(-slots, QUADRATIC) < equations.terms[:, None])[..., None]
         matrix = weight @ self.model.mT + _RIDGE * np.eye(weight.shape[1])
@@ -72,29 +73,33 @@ class Solution:
         peaks = self.unknowns[:, :slots] if subtract else peaks
         self.flux = scale * peaks[:, 0]
         self.removed = scale * (matrix[:, :1, 1:slots] / matrix[:, :1, :1] @ peaks[:, 1:])[:, 0]
-        self.has_ring = self.probes.sum(1) >= np.maximum(MIN_PROBES, 2 * equations.terms)
 
     def residual(self, values: np.ndarray, places: slice = slice(None)) -> np.ndarray:
         """Values (source, place, column) less their model, at these places."""
         return values[:, places] - mix(self.model[..., places].mT, mix(self.unknowns, values))
 
-    def _correlated(self, combinations: np.ndarray, mixture: np.ndarray) -> np.ndarray:
-        flat, kinds = combinations.reshape(-1, combinations.shape[-1]), self.ring.correlations
-        return np.einsum("ksrp,sk->srp", (flat @ kinds).reshape(len(kinds), *combinations.shape), mixture)
+    def noise_left_at_probes(self, correlation: np.ndarray) -> np.ndarray:
+        """(source, probe): the variance of its residual over that of a mean, in noise of this `correlation`.
 
-    def variance_of(self, combination: np.ndarray, mixture: np.ndarray) -> np.ndarray:
-        """(source): that of a combination (source, place) over that of one mean, in the noise of `noise_mixture`."""
-        return (self._correlated(combination[:, None], mixture)[:, 0] * combination).sum(1)
+        That is ([source,] place, place). Little is left at a probe that alone gives a neighbour's flux.
+        """
+        probes = self.ring.probes
+        correlated, model = self.unknowns @ correlation, self.model[..., probes]
+        return 1 - ((2 * correlated[..., probes] - correlated @ self.unknowns.mT @ model) * model).sum(1)
 
-    def noise_left(self, mixture: np.ndarray) -> np.ndarray:
-        """(source): the share of the probes' variance that is left in their residuals."""
-        correlated, model = self._correlated(self.unknowns, mixture), self.model * self.probes[:, None]
-        taken = 2 * (correlated * model).sum((1, 2)) - (correlated @ self.unknowns.mT * (model @ model.mT)).sum((1, 2))
-        return (1 - taken / self.probes.sum(1).clip(1)).clip(0.05)
+    def noise_left(self, correlation: np.ndarray) -> np.ndarray:
+        """(source): the mean of that over the probes that are used."""
+        used = self.probes[:, self.ring.probes]
+        return ((self.noise_left_at_probes(correlation) * used).sum(1) / used.sum(1).clip(1)).clip(1e-6)
 
-    def dof(self, mixture: np.ndarray) -> np.ndarray:
+    def dof(self, noise_left: np.ndarray) -> np.ndarray:
         """(source): the degrees of freedom of the probes' variance, for real values."""
-        return (self.probes.sum(1) * self.noise_left(mixture) / self.ring.probes_a_dof).clip(0.5)
+        return (self.probes.sum(1) * noise_left / self.ring.probes_a_dof).clip(0.5)
+
+
+def variance_of(combination: np.ndarray, correlation: np.ndarray) -> np.ndarray:
+    """(source): the variance of a combination (source, place) of means over that of one, in such noise."""
+    return (combination[:, None] @ correlation @ combination[..., None])[:, 0, 0]
 
 
 @dataclass(frozen=True)
@@ -107,21 +112,30 @@ class Separated:
     probe_variance: np.ndarray  # of one mean, in I, Q or U
 
 
-def _solve(solution: Solution, values: np.ndarray, mixture: np.ndarray, subtract: bool) -> list[np.ndarray]:
-    """Flux, what was removed, and the variance of one mean: (source, channel) each. Then, as (source, 1), the
-    variance of the flux over that, and the share of place 0 in it."""
-    probes, parts = solution.ring.probes, 2 if np.iscomplexobj(values) else 1
+def _solve(solution: Solution, values: np.ndarray, correlation: np.ndarray, subtract: bool) -> list[np.ndarray]:
+    """Applies a solution to values (source, place, channel).
+
+    Returns:
+        (source, channel) each: the flux, what was removed from it, and the variance of one mean. Then (source, 1)
+        each: the variance of the flux over that, the part of it that place 0 gives, and the degrees of freedom.
+    """
+    probes, parts, left = solution.ring.probes, 2 if np.iscomplexobj(values) else 1, solution.noise_left(correlation)
     flux, removed = mix(np.stack([solution.flux, solution.removed], 1), values).swapaxes(0, 1)
+    count = solution.probes.sum(1)
+    has_ring = (count >= np.maximum(MIN_PROBES, 2 * solution.terms)) & (count * left >= _LEAST_NOISE_LEFT)
+    flux[subtract & ~has_ring] = np.nan
     variance = mean_power(solution.residual(values, probes), solution.probes[:, probes])
-    variance = variance / np.where(solution.has_ring, parts * solution.noise_left(mixture), np.nan)[:, None]
-    flux[subtract & ~solution.has_ring] = np.nan
-    return [flux, removed, variance, solution.variance_of(solution.flux, mixture)[:, None], solution.flux[:, :1] ** 2]
+    variance = variance / np.where(has_ring, parts * left, np.nan)[:, None]
+    shared = variance_of(solution.flux, correlation), solution.flux[:, 0] ** 2, parts * solution.dof(left)
+    return [flux, removed, variance, *(part[:, None] for part in shared)]
 
 
-def separate(ring: Ring, equations: Equations, channels: Channels, mixture: np.ndarray, subtract: bool) -> Separated:
-    """Solves the equations in each channel. `mixture` is that of `Ring.noise_mixture`."""
-    usual = Solution(ring, equations.at(channels.usual), subtract)
-    found = [np.array(part) for part in np.broadcast_arrays(*_solve(usual, channels.value, mixture, subtract))]
+def separate(
+    ring: Ring, equations: Equations, channels: Channels, correlation: np.ndarray, subtract: bool
+) -> Separated:
+    """Solves the equations in each channel. `correlation` (source, place, place) is that of the noise."""
+    *usual, dof = _solve(Solution(ring, equations.at(channels.usual), subtract), channels.value, correlation, subtract)
+    found = [np.array(part) for part in np.broadcast_arrays(*usual)]
     # A channel in which other places are blank than usual is solved again, as if it were a source.
     odd = np.argwhere((channels.known != channels.usual[..., None]).any(1) & channels.seen)
     for source, channel in (
@@ -129,9 +143,9 @@ def separate(ring: Ring, equations: Equations, channels: Channels, mixture: np.n
     ):
         own = Solution(ring, equations[source].at(channels.known[source, :, channel]), subtract)
         values = np.ascontiguousarray(channels.value[source, :, channel])[..., None]
-        for whole, part in zip(found, _solve(own, values, mixture[source], subtract), strict=True):
+        for whole, part in zip(found, _solve(own, values, correlation[source], subtract)[:-1], strict=True):
             whole[source, channel] = part[:, 0]
     flux, removed, variance, gain, centre = found
     flux[~channels.seen] = np.nan
-    variance = shrunk_variance(np.where(channels.seen, variance, np.nan), flux.itemsize / 4 * usual.dof(mixture))
+    variance = shrunk_variance(np.where(channels.seen, variance, np.nan), dof[:, 0])
     return Separated(flux, np.sqrt(variance * (gain + centre * (1 / channels.cover.clip(0.1) - 1))), removed, variance)

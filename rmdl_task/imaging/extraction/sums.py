@@ -112,21 +112,23 @@ def at_peaks(
     return polarisation.summed(weight, np.stack([first, second], -1))
 
 
-def in_noise_units(
-    ring: Ring, total: np.ndarray | None, peaks: np.ndarray, diffuse: np.ndarray, used: np.ndarray
-) -> np.ndarray:
-    """(source, 3, place), complex: the sum of Stokes I, or 0, and those of `at_peaks`, each over its noise.
+def noise_of_sums(
+    ring: Ring, total: np.ndarray, polarised: np.ndarray, used: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rms (source, 3) of the sum of Stokes I and of those of `at_peaks`; and that of noise alone (source).
 
-    That noise is the ring's scatter, and at least what is usual in the sums (source, place, depth) of `diffuse`. In
-    Stokes I it is the scatter about a dome, which follows the wings of a resolved source. In Q and U, where a bump of
-    diffuse emission looks like a source, scatter beyond the usual counts several times.
+    Each is the ring's scatter, and at least that of noise. In Stokes I it is the scatter about a dome, which follows
+    the wings of a resolved source. In Q and U, where a bump of diffuse emission looks like a source, scatter beyond
+    the noise counts several times. Without a ring all are infinite.
+
+    Args:
+        total: (source, probe, 1): what the listed sources leave of the sum of Stokes I.
+        polarised: (source, probe, depth): the same of the sums of `at_peaks`, followed by those at many other depths.
+        used: (source, probe).
     """
-    thermal = np.median(ring.variance(diffuse[:, ring.probes], used), 1, keepdims=True) / 2
-    scatter = ring.variance(peaks[:, ring.probes], used) / 2
-    scatter += _DIFFUSE_FACTOR * (scatter - _CHANCE_SCATTER * thermal).clip(0)
-    sums, variance = [0 * peaks[..., :1], peaks], [thermal, scatter]
-    if total is not None:
-        domed, flat = (ring.variance(total[:, ring.probes], used, *count) for count in ((DOME,), ()))
-        sums[0], variance[0] = total, np.where(domed > 0, domed, flat)
-    noise = np.sqrt(np.where(thermal > 0, np.maximum(np.hstack(variance), thermal), np.inf))
-    return np.concatenate(sums, -1).swapaxes(1, 2) / noise[..., None]
+    peaks, others = np.split(ring.variance(polarised, used) / 2, [2], 1)
+    thermal = np.median(others, 1, keepdims=True)
+    peaks += _DIFFUSE_FACTOR * (peaks - _CHANCE_SCATTER * thermal).clip(0)
+    domed, flat = ring.variance(total, used, DOME), ring.variance(total, used)
+    variance = np.maximum(np.hstack([np.where(domed > 0, domed, flat), peaks]), thermal)
+    return np.sqrt(np.where(thermal > 0, variance, np.inf)), np.sqrt(np.where(thermal > 0, thermal, np.inf))[:, 0]
