@@ -41,6 +41,16 @@ def test_a_clean_field_gets_no_correction(seed):
     assert (found.leakage, found.mirror) == (None, None)
 
 
+@pytest.mark.parametrize(("side", "second"), [(10, 0.0), (18, 0.5)])
+def test_nor_does_one_whose_sources_all_lie_near_rm_0(side, second):
+    sky = Sky.draw(rng := np.random.default_rng(side), side, rm_rms=4)
+    sky = replace(sky, fraction=0.02 * rng.lognormal(0, 0.9, side**2))
+    other = replace(sky, rm=rng.normal(5, 30, side**2), angle=rng.uniform(0, np.pi, side**2))
+    polarised, total = sky.spectra(BAND)
+    found = solve(rng, sky, (polarised + second * (rng.random(side**2) < 0.3) * other.spectra(BAND)[0], total))
+    assert (found.leakage, found.mirror) == (None, None)
+
+
 def test_what_sources_share_away_from_rm_0_is_not_leakage():
     sky = Sky.draw(rng := np.random.default_rng(0), 7)
     alike = replace(sky, fraction=0 * sky.rm + 0.02, rm=0 * sky.rm + 0.6 * BAND.resolution_radm2, angle=0 * sky.rm)
@@ -93,6 +103,7 @@ def test_the_error_of_the_solution_gives_a_very_bright_source_no_rm():
     spectra, flags = sky.spectra(BAND, 0.015), int(Flag.BLENDED) * (sky.total > 1e4)  # they are no calibrators
     rows = run(spectra=write_table("raw.fits", rng, sky, BAND, spectra, extraction_flags=flags))["spectra"]
     assert np.isnan(rows["unet_rm"][3])
+    assert rows["frac_pol_limit"][3] > 2 * rows["leakage_err"][3]
     assert abs(rows["unet_rm"][4] - sky.rm[4]) < 3 * rows["unet_rm_err"][4] < 3
 
 

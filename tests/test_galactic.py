@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from astropy.coordinates import SkyCoord
 from astropy.io import fits
-from astropy.table import Table
+from astropy.table import Table, vstack
 from astropy.utils.data import is_url_in_cache
 from astropy.wcs import WCS
 from astropy_healpix import HEALPix
@@ -220,6 +220,7 @@ def test_a_catalogue_is_interpolated_with_true_errors(tmp_path):
     rm, error = interpolated(table, tmp_path)
     assert np.std(rm - table["true"]) < 0.5 * np.std(table["true"])
     assert 0.75 < np.std((rm - table["true"]) / error) < 1.25
+    np.testing.assert_allclose(interpolated(vstack([table, table[:300]]), tmp_path)[:, :768], [rm, error])
 
 
 def test_no_source_is_its_own_foreground_and_pulsars_are_nobodys(tmp_path):

@@ -28,9 +28,13 @@ def add_limits(batch: Batch, response: Response, results: Results) -> None:
     lacking[results.detected] = np.isnan(results.at_detections.get("unet_rm", 0.0))
     if not len(places := np.flatnonzero(lacking)):
         return
-    peak, limit = snr[places] * noise[places], amplitude_limit(snr[places]) * noise[places]
+    spectra, total = batch.take(places).with_stokes_i(response)
+    # The search has allowed for what is known to lie at RM 0, so a source could hide under that too.
+    widened = noise[places] * np.hypot(1, response.covariance.artefact)
+    widened = widened if spectra.leakage_error is None else np.hypot(widened, on_host(spectra.leakage_error))
+    peak, limit = snr[places] * widened, amplitude_limit(snr[places]) * widened
     found = {"pol_int_limit": limit}
-    if (total := batch.take(places).with_stokes_i(response)[1]) is not None:
+    if total is not None:
         for name, field in _STOKES_I.items():
             found |= {name + end: on_host(getattr(total, field + end)) for end in ("", "_err")}
         flux, flux_err = found["stokes_i_model"], found["stokes_i_model_err"]

@@ -14,11 +14,12 @@ from scipy.spatial import KDTree
 
 from ..faraday.noise.median import median_variance
 
-MIN_SOURCES = 8
+_MIN_SOURCES = 8
 _NEIGHBOURS = 40  # a flat foreground is then known to a sixth of the extragalactic scatter
 # A source's own entry may come from a survey with a beam of 45 arcsec, and its other lobe shares its surroundings.
 SAME_SOURCE_RAD = np.radians(1 / 60)
-_REPEAT_RAD = np.radians(10 / 3600)  # entries this near each other are one source, from several surveys or tiles
+_REPEAT_RAD = np.radians(20 / 3600)  # entries this near each other are one source, from several surveys or tiles
+_MOST_REPEATS = 16
 _REACH_RAD = np.radians(10.0)  # no value is given farther than this from every source
 _SLOPES = (0.4, 0.7, 1.0, 1.3, 1.6)  # observed ones run from about 0.3 to Kolmogorov's 5/3
 _USUAL_SLOPE, _SLOPE_SPREAD = 1.0, 0.25  # a prior, for a foreground that is too weak to show its slope
@@ -49,22 +50,27 @@ class KrigedSky:
     tree: KDTree
     rm_radm2: np.ndarray
     variance: np.ndarray  # of the measurement; for an outlier, its squared distance from its neighbours' median
-    entries: np.ndarray  # how many the catalogue has of that source, which share one extragalactic RM
     slope: float = 1.0
     extragalactic_radm2: float = 7.0
     amplitude_prior: np.ndarray = field(default_factory=lambda: np.ones(len(_OCTAVES)))
 
     @classmethod
     def fit(cls, vectors: np.ndarray, rm_radm2: np.ndarray, error_radm2: np.ndarray) -> "KrigedSky":
-        """From the `unit_vectors` of at least `MIN_SOURCES` sources, their RMs, and the errors of those."""
+        """From the sources' `unit_vectors`, their RMs, and the errors of those. Raises `ValueError` for too few."""
+        # The entries of one source share its extragalactic RM, so only the best is kept.
+        order = np.argsort(error_radm2, kind="stable")
+        distance, near = KDTree(vectors[order]).query(vectors[order], _MOST_REPEATS, distance_upper_bound=_REPEAT_RAD)
+        kept = np.sort(order[~((near < np.arange(len(order))[:, None]) & np.isfinite(distance)).any(1)])
+        if len(kept) < _MIN_SOURCES:
+            raise ValueError(f"it has RMs with errors for {len(kept)} sources, and at least {_MIN_SOURCES} are needed")
+        vectors, rm_radm2, error_radm2 = vectors[kept], rm_radm2[kept], error_radm2[kept]
         tree = KDTree(vectors)
         around = rm_radm2[tree.query(vectors, min(len(vectors), _OUTLIER_NEIGHBOURS + 1))[1][:, 1:]]
         median = np.median(around, 1)
         offset_sq, usual = (rm_radm2 - median) ** 2, median_variance((around - median[:, None]) ** 2, dof=1)
         # Catalogues hold false detections, n pi ambiguities, and sources with large RMs of their own.
         outlier = offset_sq > _OUTLIER_SIGMA**2 * (usual + error_radm2**2)
-        entries = tree.query_ball_point(vectors, _REPEAT_RAD, return_length=True)
-        sky = cls(tree, rm_radm2, np.where(outlier, offset_sq, error_radm2**2), entries)
+        sky = cls(tree, rm_radm2, np.where(outlier, offset_sq, error_radm2**2))
         # The tree's order spreads them over the sky. Each source is in a few neighbourhoods at most.
         centres = vectors[tree.indices[:: max(_NEIGHBOURS // 4, len(vectors) // _FITTED_NEIGHBOURHOODS)]]
         return max((sky._with_slope(slope, centres) for slope in _SLOPES), key=lambda fitted: fitted[0])[1]
@@ -91,7 +97,7 @@ class KrigedSky:
         """
         distance, near = self.tree.query(targets, min(_NEIGHBOURS, self.tree.n))
         rm, offsets = self.rm_radm2[near], self.tree.data[near] - targets[:, None]
-        own_variance = self.variance[near] + self.entries[near] * self.extragalactic_radm2**2
+        own_variance = self.variance[near] + self.extragalactic_radm2**2
         weight = (distance >= left_out_rad) * own_variance**-0.5
         # The covariance of the foreground's differences from its value at the target, per unit amplitude.
         size = np.maximum(distance[:, -1:], SAME_SOURCE_RAD)
@@ -108,7 +114,7 @@ class KrigedSky:
         mean = (inverse * ones * data).sum(2) / information
         chi2 = (inverse * data**2).sum(2) - information * mean**2
         ln_likelihood = 0.5 * (np.log(inverse / own_variance[:, None]).sum(2) - np.log(information) - chi2)
-        known = (distance[:, 0] < _REACH_RAD) & ((weight > 0).sum(1) >= MIN_SOURCES // 2)
+        known = (distance[:, 0] < _REACH_RAD) & ((weight > 0).sum(1) >= _MIN_SOURCES // 2)
         return mean + np.where(known, np.median(rm, 1), np.nan)[:, None], 1 / information, ln_likelihood
 
     def at(self, targets: np.ndarray, left_out_rad: float = SAME_SOURCE_RAD) -> np.ndarray:

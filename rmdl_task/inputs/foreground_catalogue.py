@@ -9,7 +9,7 @@ from astropy.coordinates import SkyCoord
 
 from ..errors import InputError
 from ..imaging.coarse_grid import CoarseGrid
-from ..imaging.kriging import MIN_SOURCES, SAME_SOURCE_RAD, KrigedSky, unit_vectors
+from ..imaging.kriging import SAME_SOURCE_RAD, KrigedSky, unit_vectors
 from .angles import cell_text
 from .cubes.sky import SkyGrid
 from .positions import is_position_title, read_positions
@@ -59,20 +59,16 @@ def _rms(rows: Rows) -> np.ndarray:
 
 
 def read_catalogues(paths: list[Path], origin: str) -> CatalogueForeground:
-    """The foreground that the RMs in these tables show. Raises `InputError`."""
+    """The foreground that the RMs in these tables show. Raises `InputError` or `ValueError`."""
     parts = [rows for path in paths for rows in map(_rms, read_table(path, _kind_of, _ROWS_AT_ONCE))]
     rm, error = np.concatenate(parts, 1)
     positions = [read_positions(str(path), "galactic_rm")[1] for path in paths]
     vectors = np.concatenate([unit_vectors(where.ra.deg, where.dec.deg) for where in positions])
-    if (used := np.isfinite(rm) & (error >= 0) & np.isfinite(error)).sum() < MIN_SOURCES:
-        raise InputError(
-            f"galactic_rm = {paths[0]} has {used.sum()} RMs with errors, and at least {MIN_SOURCES} are needed. "
-            "Give a larger catalogue, or a number."
-        )
+    used = np.isfinite(rm) & np.isfinite(error) & (error >= 0)
     sky = KrigedSky.fit(vectors[used], rm[used], error[used])
     log.info(
         "The Galactic RM is interpolated between %d RMs. They scatter about it by %.2g rad/m2 beyond their errors.",
-        used.sum(),
+        sky.tree.n,
         sky.extragalactic_radm2,
     )
     return CatalogueForeground(sky, origin)

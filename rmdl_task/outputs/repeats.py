@@ -7,6 +7,7 @@ from ..imaging.repeats import Agreement, group_repeats
 from ..inputs.tables import TableSource
 from .summary import Summary
 
+_LEAST_REPEATS = 5  # with RMs, whose scatter is then known to a half
 _WORST_SCATTER, _SIGNIFICANT = 1.3, 3.0  # errors that are a third too small, and by 3 sigma, are warned of
 
 
@@ -33,7 +34,8 @@ def add_repeats(summary: Summary, table: np.ndarray) -> Agreement | None:
         return None
     summary.facts["Repeats"] = f"{len(table)} rows are {table['primary'].sum()} sources; primary marks the best of each"
     rm, error = ("unet_rm", "unet_rm_err") if "unet_rm" in names else ("phiPeakPIfit_rm2", "dPhiPeakPIfit_rm2")
-    if rm not in names or not (agreement := Agreement.of(table["group"], table["primary"], table[rm], table[error])):
+    agreement = Agreement.of(table["group"], table["primary"], table[rm], table[error]) if rm in names else None
+    if agreement is None or len(agreement) < _LEAST_REPEATS:
         return None
     scatter, uncertainty = agreement.scatter
     summary.facts["Repeats"] += (

@@ -39,7 +39,7 @@ class SurveySources:
 
     @classmethod
     def draw(cls, rng: np.random.Generator, count: int, size: int, width: int | None = None) -> "SurveySources":
-        """Scattered at random over a square, or a strip of this `width`. Some are blended, and a quarter unpolarised."""
+        """Scattered at random over a square, or a strip of this `width`. A quarter are not polarised."""
         x, y = rng.random((2, count)) * [[(width or size) - 1], [size - 1]]
         total_jy = 10 ** rng.uniform(-2.5, -1, count)
         fraction = (rng.random(count) > 0.25) * rng.uniform(0.01, 0.08, count)

@@ -15,18 +15,15 @@ from .regression import Fit, fit_pattern
 from .spectra import CalibratorSpectra
 
 MIN_CALIBRATORS = 10
-_MOST_ORDER, _SOURCES_A_TERM = 6, 3  # of the polynomial in position
+_TRIED_ORDERS, _SOURCES_A_TERM = (2, 4, 6), 4  # of the polynomial in position. A dish's clover leaf is of order 2
 # The relative size of the mean and of each further Legendre polynomial in frequency, as in the leakage term of the fit.
 _RMS_BY_DEGREE = np.array([1.0, 0.5, 0.25, 0.12])
 _MIRROR_SCALE, _MIRROR_DEGREES = 5.0, 3  # mirror images are about that many times as bright as leakage
-_LEAST_GAIN_CHI2 = 25.0  # 5 sigma. Clean simulated fields reach about 10, since their priors are fitted to all sources
 _ALTERNATIONS = 2  # of the two fits. The first leakage takes up to a tenth of the mirror, and the second a hundredth
-_LEAST_MIRROR_SNR = 10.0  # of a source that is used for the mirror
 _BRIGHTEST_MIRROR = 0.4  # a phase of 65 degrees, where U would have to be multiplied by 2.3
 # Across a band: that of a source 0.3 resolutions from RM 0. What all sources share and turns more is not leakage.
 _MOST_TURN_RAD = 2.3
 _RAYLEIGH_LOWEST_TENTH = 0.459  # of the modulus of a complex Gaussian with an rms of 1 in each part
-_NEGLIGIBLE_SHARE = 1e-5  # of Stokes I: terms in position that add less are not computed
 
 
 def _in_frequency(freq_hz: np.ndarray, spans_hz: np.ndarray, degrees: int = len(_RMS_BY_DEGREE)) -> np.ndarray:
@@ -101,8 +98,10 @@ class FieldSolution:
 
 def _terms_in_position(offset: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Polynomials (source, term) that are orthogonal over the sources, their orders, and their monomials' factors."""
-    orders = np.repeat(np.arange(_MOST_ORDER + 1), np.arange(_MOST_ORDER + 1) + 1)
-    orders = orders[(orders + 1) * (orders + 2) / 2 <= max(6, len(offset) / _SOURCES_A_TERM)]
+    most = max(
+        order for order in _TRIED_ORDERS if (order + 1) * (order + 2) / 2 <= max(6, len(offset) / _SOURCES_A_TERM)
+    )
+    orders = np.repeat(np.arange(most + 1), np.arange(most + 1) + 1)
     monomials = _monomials(offset, len(orders)).T.astype(float)
     # The ridge is for sources that lie along a line.
     factors = np.linalg.inv(np.linalg.cholesky(monomials.T @ monomials / len(offset) + 1e-6 * np.eye(len(orders)))).T
@@ -114,24 +113,41 @@ def _turn_rad(pattern: np.ndarray) -> float:
     return float(np.abs(np.angle((pattern[:, 1:] * pattern[:, :-1].conj()).sum(0)).sum()))
 
 
-def _fit_mirror(spectra: CalibratorSpectra, data: np.ndarray, spans_hz: np.ndarray) -> tuple[Mirror, Fit] | None:
-    """From sources that are bright, and far enough from RM 0 to be told from their mirror images."""
-    bright = np.linalg.norm(spectra.fit_sky(data)[0], axis=1) > _LEAST_MIRROR_SNR
-    if (useful := bright & (2 * np.abs(spectra.peak_depth(data)) > APART)).sum() < MIN_CALIBRATORS / 2:
+def _fit_leakage(
+    spectra: CalibratorSpectra, freq_hz: np.ndarray, spans_hz: np.ndarray, position: np.ndarray
+) -> tuple[LeakagePattern, Fit] | None:
+    centre, shapes = complex(position.mean()), _in_frequency(freq_hz, spans_hz)
+    radius = float(np.abs(position - centre).max())
+    terms, orders, factors = _terms_in_position((position - centre) / radius)
+    tried = [order for order in _TRIED_ORDERS if order <= orders[-1]]
+    if not (fit := fit_pattern(spectra, lambda some, _: some.stokes_i[..., None] * shapes, terms, orders, tried)):
         return None
-    shapes = _MIRROR_SCALE * _in_frequency(spectra.band.freq_hz, spans_hz, _MIRROR_DEGREES)
-    fit = fit_pattern(
-        spectra,
-        data,
-        lambda sky: (sky.conj() * useful[:, None])[..., None] * shapes,
-        np.ones((len(data), 1)),
-        np.zeros(1),
-    )
-    mirror = Mirror(spans_hz, _MIRROR_SCALE * fit.coefficients[0])
-    size = np.abs(mirror.at(spectra.band.freq_hz))
+    pattern = fit.at(terms)[0] @ shapes.T
+    if min(_turn_rad(pattern[:, (low <= freq_hz) & (freq_hz <= high)]) for low, high in spans_hz) > _MOST_TURN_RAD:
+        return None
+    factors = factors[: len(fit.coefficients), : len(fit.coefficients)]
+    covariance = factors @ fit.covariance[:, 0, :, 0].real @ factors.T
+    left = ((spectra.data - fit.signal) * spectra.stokes_i).sum(1) / (spectra.stokes_i**2).sum(1)
+    deviations = fit.deviation, float(np.quantile(np.abs(left), 0.1)) / _RAYLEIGH_LOWEST_TENTH
+    return LeakagePattern(centre, radius, spans_hz, factors @ fit.coefficients, covariance, *deviations), fit
+
+
+def _fit_mirror(
+    spectra: CalibratorSpectra, freq_hz: np.ndarray, spans_hz: np.ndarray
+) -> tuple[Mirror, np.ndarray] | None:
+    """The mirror, and its whitened signal, from the bright sources that lie apart from their mirror images."""
+    if (useful := spectra.far_from_zero(APART / 2)).sum() < MIN_CALIBRATORS / 2:
+        return None
+    shapes, signal = _MIRROR_SCALE * _in_frequency(freq_hz, spans_hz, _MIRROR_DEGREES), 0 * spectra.data
+    constant = np.ones((useful.sum(), 1)), np.zeros(1, int), [0]
+    if not (fit := fit_pattern(spectra.take(useful), lambda _, sky: sky.conj()[..., None] * shapes, *constant)):
+        return None
+    mirror, signal[useful] = Mirror(spans_hz, _MIRROR_SCALE * fit.coefficients[0]), fit.signal
+    size = np.abs(mirror.at(freq_hz))
     # A phase is the same for every source.
-    shared = size.mean() > 2 * _MIRROR_SCALE * fit.deviation
-    return (mirror, fit) if fit.gain_chi2 > _LEAST_GAIN_CHI2 and shared and size.max() < _BRIGHTEST_MIRROR else None
+    return (
+        (mirror, signal) if size.mean() > 2 * _MIRROR_SCALE * fit.deviation and size.max() < _BRIGHTEST_MIRROR else None
+    )
 
 
 def solve_field(
@@ -152,34 +168,16 @@ def solve_field(
         band_edges_hz: Frequencies that part bands, each of which has its own solution.
         with_leakage: False if that has been removed, so that only the mirror is sought.
     """
-    spectra = CalibratorSpectra(band, polarisation, sigma, stokes_i)
-    parts = np.split(band.freq_hz, band.freq_hz.searchsorted(band_edges_hz))
-    spans_hz = np.array([(part[0], part[-1]) for part in parts if len(part)])
-    centre = complex(position.mean())
-    radius = float(np.abs(position - centre).max())
-    terms, orders, factors = _terms_in_position((position - centre) / radius)
-    columns = spectra.stokes_i[..., None] * _in_frequency(band.freq_hz, spans_hz)
-
-    def fit_leakage(data: np.ndarray) -> Fit | None:
-        fit = fit_pattern(spectra, data, lambda _: columns, terms, orders) if with_leakage else None
-        if not fit or fit.gain_chi2 < _LEAST_GAIN_CHI2:
-            return None
-        turns = [_turn_rad(terms @ fit.coefficients @ _in_frequency(part, spans_hz).T) for part in parts if len(part)]
-        return fit if min(turns) < _MOST_TURN_RAD else None
-
-    fit, mirror = fit_leakage(spectra.data), None
+    spectra, freq_hz = CalibratorSpectra.of(band, polarisation, sigma, stokes_i), band.freq_hz
+    spans_hz = np.array(
+        [(part[0], part[-1]) for part in np.split(freq_hz, freq_hz.searchsorted(band_edges_hz)) if len(part)]
+    )
+    leakage, mirror = _fit_leakage(spectra, freq_hz, spans_hz, position) if with_leakage else None, None
     for _ in range(_ALTERNATIONS):
-        if not (found := _fit_mirror(spectra, spectra.data - (fit.signal if fit else 0), spans_hz)):
+        mirror = _fit_mirror(spectra.less(leakage[1].signal if leakage else 0), freq_hz, spans_hz)
+        if not (mirror and with_leakage):
             break
-        mirror, fit = found[0], fit_leakage(spectra.data - found[1].signal)
-        if fit is None:
+        if not (leakage := _fit_leakage(spectra.less(mirror[1]), freq_hz, spans_hz, position)):
             break
-    if fit is None:
-        return FieldSolution(None, mirror, band.freq_hz, position, 0 * position, np.zeros(len(position)))
-    count = (orders <= orders[(np.abs(fit.coefficients) > _NEGLIGIBLE_SHARE).any(1)].max(initial=0)).sum()
-    factors = factors[:count, :count]
-    covariance = factors @ fit.covariance[:count, 0, :count, 0].real @ factors.T
-    left = ((spectra.data - fit.signal) * spectra.stokes_i).sum(1) / (spectra.stokes_i**2).sum(1)
-    deviations = fit.deviation, float(np.quantile(np.abs(left), 0.1)) / _RAYLEIGH_LOWEST_TENTH
-    pattern = LeakagePattern(centre, radius, spans_hz, factors @ fit.coefficients[:count], covariance, *deviations)
-    return FieldSolution(pattern, mirror, band.freq_hz, position, fit.measured, fit.weight)
+    own = (leakage[1].measured, leakage[1].weight) if leakage else (0 * position, np.zeros(len(position)))
+    return FieldSolution(leakage[0] if leakage else None, mirror[0] if mirror else None, freq_hz, position, *own)

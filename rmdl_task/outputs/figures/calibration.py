@@ -68,7 +68,7 @@ def draw_repeats(gallery: Gallery, agreement: Agreement) -> None:
     histogram.hist((agreement.difference / agreement.error).clip(edges[0], edges[-1]), edges, color=UNET)
     expected = len(agreement) * (edges[1] - edges[0]) * np.exp(-(sigmas**2) / 2) / (2 * np.pi) ** 0.5
     histogram.plot(sigmas, expected, "k", lw=1, label="if the errors are right")
-    histogram.set(xlabel="Difference over its error", ylabel="Repeats")
+    histogram.set(xlabel="Difference over its error", ylabel="Repeats", ylim=(0, 1.2 * histogram.get_ylim()[1]))
     histogram.legend(frameon=False)
     gallery.save(
         "repeats", figure, "Sources that were measured more than once, as where tiles overlap, test the errors."
