@@ -82,9 +82,16 @@ def _tools_parser() -> argparse.ArgumentParser:
     plot = commands.add_parser("plot", help="draw the spectrum and QU-fits of a position in a finished run")
     inject = commands.add_parser("inject", help="add known sources to a finished run's empty pixels, and measure them")
     sky_map = commands.add_parser("map", help="draw one map of a finished run, for a paper")
+    ds9 = commands.add_parser("ds9", help="show a position's figures in DS9; a run's rmdl.ds9 calls this")
+    for name, meaning in (
+        ("xpa", "the XPA address of that DS9"),
+        ("x", "90.43d, or a pixel from 1"),
+        ("y", "likewise"),
+    ):
+        ds9.add_argument(f"--{name}", required=True, help=meaning)
     for command in (demo, grid_demo):
         command.add_argument("--inputs-only", action="store_true", help="write the simulated files, and stop")
-    for command in (plot, inject, sky_map):
+    for command in (plot, inject, sky_map, ds9):
         command.add_argument("out_dir", type=Path, help="the folder of the finished run")
         command.add_argument("--prefix", default="", help="the prefix of that run")
     plot.add_argument(
@@ -143,6 +150,10 @@ def _run_tool(options: argparse.Namespace) -> None:
         where = options.out_dir, options.prefix, options.position
         for path in plot_position(*where, options.output, options.model, options.samples):
             print(f"Wrote {path}")
+    elif options.command == "ds9":
+        from .tools.ds9 import show_in_ds9
+
+        show_in_ds9(options.out_dir, options.prefix, options.xpa, options.x, options.y)
     elif options.command == "map":
         from .tools.sky_map import draw_map
 

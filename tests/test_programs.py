@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ from astropy.io import fits
 from fields import RM, X, Y, columns, run, set_cards, write
 
 from rmdl_task.parset.external import stimela_cab
+from rmdl_task.tools.plot import plot_position
 
 pytestmark = pytest.mark.programs
 
@@ -37,10 +39,10 @@ def test_fitsverify_passes_every_product():
     assert output_of("fitsverify", "-q", *files).count("verification OK") == len(files)
 
 
-def in_ds9(image, *commands):
+def in_ds9(image, *commands, first_on_path=""):
     """The lines that these XPA commands print, with the image open."""
     script = f"""
-        ds9 -title rmdl -xpa local {image} >/dev/null 2>&1 &
+        PATH={first_on_path}:{Path(sys.executable).parent}:$PATH ds9 -title rmdl -xpa local {image} >/dev/null 2>&1 &
         for try in $(seq 300); do [ "$(xpaaccess rmdl)" = yes ] && break; sleep 0.2; done
         {"; ".join(commands)}
         kill %1
@@ -92,6 +94,32 @@ def test_ds9_reads_the_faraday_depth_and_the_vectors():
     assert float(depth) == pytest.approx(RM, abs=2)
     ends = np.array([match[1].split(",") for line in regions if (match := re.match(r"line\((.*?)\)", line))], float)
     assert np.hypot(ends[:, ::2].mean(1) - 1 - X, ends[:, 1::2].mean(1) - 1 - Y).min() < 2
+
+
+@pytest.mark.parametrize("cards", [{"CTYPE1": "GLON-SIN", "CTYPE2": "GLAT-SIN"}, {"CTYPE1": "X", "CTYPE2": "Y"}])
+def test_a_key_press_in_ds9_draws_the_spectrum_under_the_pointer(cards):
+    keys = write()
+    set_cards("QUI", **cards)
+    run(**keys, out_dir="my products", prefix="a_")
+    # A stand-in for xpaset keeps the page, which is gone once DS9 has shown it.
+    Path("bin").mkdir()
+    Path("bin/xpaset").write_text(
+        f'#!/bin/sh\n{shutil.which("xpaset")} "$@" && cp -r "$(dirname "${{4#file://}}")" shown\n'
+    )
+    Path("bin/xpaset").chmod(0o755)
+    *_, window = in_ds9(
+        "I.fits -geometry 600x800+0+0 -view info no -view panner no -view magnifier no -view buttons no",
+        "xpaset -p rmdl analysis load '{my products/a_rmdl.ds9}'",
+        f"xpaset -p rmdl pan to {X + 1} {Y + 1} image",
+        "xpaset -p rmdl zoom to 200",  # so that the middle of the window is surely on that pixel
+        "sleep 1; xdotool mousemove 299 399 sleep 0.3 mousemove 300 400 sleep 0.3 key s",
+        "for try in $(seq 300); do [ -d shown ] && break; sleep 0.2; done",
+        "xpaget rmdl web",
+        first_on_path=Path("bin").absolute(),
+    )
+    assert window.strip()
+    plot_position(Path("my products").absolute(), "a_", f"{X} {Y}", Path("expected.png"), dpi=80)
+    assert Path("shown/spectrum.png").read_bytes() == Path("expected.png").read_bytes()
 
 
 def test_chromium_shows_the_report_and_runs_none_of_its_text():

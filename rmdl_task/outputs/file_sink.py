@@ -18,6 +18,7 @@ from ..networks.model_file import SHIPPED
 from ..networks.store import load_stage_model
 from ..parset.options import Settings
 from ..parset.render import parset_text
+from .ds9_analysis import write_analysis_file
 from .field_leakage import write_field_leakage
 from .fits_writer import write_table
 from .headers import provenance
@@ -100,6 +101,7 @@ class FileSink(Sink):
         return [
             "unet_components.fits",
             "qufit.fits",
+            "rmdl.ds9",
             *(f"{name}.fits" for name in self.delivery.corrected_fields),
             *(f"qufit_samples_{number}.fits" for number, _ in enumerate(settings.qufit_samples or (), 1)),
             *["catalogue.fits", "catalogue_components.fits"] * settings.catalogue,
@@ -131,6 +133,9 @@ class FileSink(Sink):
         if "unet" in self.delivery.settings.stages:
             path, primary = self.delivery.path("unet_components.fits"), fits.Header(cards) + self.delivery.history
             write_table(path, COMPONENT_DTYPE, component_units(flux_unit), parts, primary)
+
+    def write_for_ds9(self, on_sky: bool) -> None:
+        write_analysis_file(self.delivery.path("rmdl.ds9"), self.delivery.settings.prefix, on_sky)
 
     def write_field_calibration(self, summary: Summary) -> None:
         """Writes each field's solution, and adds it to the summary."""

@@ -259,6 +259,7 @@ class MapSink(FileSink):
         )
         summary = self._summary(seconds)
         self.write_field_calibration(summary)
+        self.write_for_ds9(field.grid.on_sky)
         if delivery.settings.apertures:
             summary.regions = aperture_table(Photometer(self._map_stages, self.maps), field, self._areas)
             primary = fits.Header({**cards, "REFFREQ": field.band.reference_hz}) + delivery.history

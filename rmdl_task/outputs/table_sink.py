@@ -239,6 +239,8 @@ class TableSink(FileSink):
             self._write_faraday_spectra(records)
         summary = self._summary(summarised, seconds)
         self.write_field_calibration(summary)
+        if source.on_sky:
+            self.write_for_ds9(on_sky=True)
         repeats = add_repeats(summary, summarised)
         if delivery.settings.plots:
             self._draw(sampled, summarised["snr"], summary, repeats)

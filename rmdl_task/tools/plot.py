@@ -15,7 +15,7 @@ from ..inputs.positions import is_pixel, pixel_of
 from ..inputs.tables import TableSource
 from ..outputs.figures.corner import corner_figure
 from ..outputs.figures.qufit import fits_figure
-from ..outputs.figures.saving import save_for_print
+from ..outputs.figures.saving import PRINT_DPI, save_for_print
 from ..outputs.figures.spectrum import spectrum_figure
 from ..outputs.headers import provenance
 from ..outputs.posterior_view import PosteriorView, posterior_view
@@ -42,7 +42,13 @@ def _posterior_figures(view: PosteriorView, model: str | None) -> dict[str, Figu
 
 
 def plot_position(
-    out_dir: Path, prefix: str, position: str, output: Path, model: str | None = None, samples: Path | None = None
+    out_dir: Path,
+    prefix: str,
+    position: str,
+    output: Path,
+    model: str | None = None,
+    samples: Path | None = None,
+    dpi: int = PRINT_DPI,
 ) -> list[Path]:
     """Draws the figures, and returns the files that it wrote.
 
@@ -67,7 +73,7 @@ def plot_position(
     written = [output.parent / f"{output.stem}{ending}{output.suffix or '.png'}" for ending in figures]
     with writing_into(output.parent, f"--output {output}") as drafts:
         for path, figure in zip(written, figures.values(), strict=True):
-            save_for_print(figure, drafts / path.name)
+            save_for_print(figure, drafts / path.name, dpi)
     if samples and posterior:
         with writing_into(samples.parent, f"--samples {samples}") as drafts:
             write_samples(drafts / samples.name, posterior, provenance(settings, []))

@@ -19,7 +19,7 @@ DEPTH_LABEL = "rad m\u207b\u00b2"
 LAMBDA_SQ_LABEL = "\u03bb\u00b2 (m\u00b2)"
 # Of these, the figures show the first that a run has.
 SHOWN_RMS = ("unet_rm_residual", "unet_rm", "rmclean_rm_residual", "phiPeakPIfit_rm2")
-_PNG_DPI, _PRINT_DPI, _MARGIN_INCH = 130, 200, 0.1
+_PNG_DPI, PRINT_DPI, _MARGIN_INCH = 130, 200, 0.1
 
 
 def new_figure(width_inch: float, height_inch: float, layout: str | None = "constrained") -> Figure:
@@ -59,10 +59,10 @@ def _save(figure: Figure, paths: dict[Path, int]) -> None:
         figure.savefig(path, dpi=dpi, bbox_inches=box, metadata=undated)
 
 
-def save_for_print(figure: Figure, path: Path) -> None:
+def save_for_print(figure: Figure, path: Path, dpi: int = PRINT_DPI) -> None:
     """With TrueType fonts, which some journals ask for. They would add half to the time of a run's figures."""
     with rc_context({"pdf.fonttype": 42, "ps.fonttype": 42}):
-        _save(figure, {path: _PRINT_DPI})
+        _save(figure, {path: dpi})
 
 
 @dataclass
@@ -88,5 +88,5 @@ class Gallery:
 
     def save(self, name: str, figure: Figure, caption: str) -> None:
         path = self.folder / f"{self.prefix}fig_{name}.png"
-        _save(figure, {path: _PNG_DPI, path.with_suffix(".pdf"): _PRINT_DPI})
+        _save(figure, {path: _PNG_DPI, path.with_suffix(".pdf"): PRINT_DPI})
         self.entries.append((path, caption, figure.get_figwidth() > 8))
