@@ -43,13 +43,14 @@ def accuracy(truth, rows, kind):
     kept, found = kind & (rows["flags"] & Flag.BLENDED == 0), np.isfinite(rows["unet_rm"])
     clear, faint = kept & (flux > CLEAR_SNR * BAND_NOISE_JY), kept & (flux > 0) & ~found
     sigmas = (np.abs(rows["unet_rm"] - rm) / rows["unet_rm_err"])[clear & found]
+    ratio = np.median(rows["unet_pol_int"][clear & found] / flux[clear & found])
     return {
         "Sources, not at an edge": f"{kind.sum()}",
         "Flagged `BLENDED`, and left out below": f"{1 - kept.sum() / kind.sum():.1%}",
         f"Given an RM, of those over S/N {CLEAR_SNR}": f"{np.mean(found[clear]):.1%}",
         "RMs within their 1 sigma": f"{np.mean(sigmas < 1):.1%}",
         "RMs over 4 sigma off": f"{np.mean(sigmas > 4):.1%}",
-        "Measured over true polarised intensity": f"{np.median(rows['unet_pol_int'][clear & found] / flux[clear & found]):.3f}",
+        "Measured over true polarised intensity": f"{ratio:.3f}",
         "Stokes I within 3%": f"{np.mean(np.abs(rows['stokes_i_model'] / total - 1)[kept] < 0.03):.1%}",
         "Unpolarised sources given an RM": f"{(found & kept & (flux == 0)).sum()} of {(kept & (flux == 0)).sum()}",
         "Undetected sources under their 95% limit": f"{(flux < rows['pol_int_limit'])[faint].sum()} of {faint.sum()}",

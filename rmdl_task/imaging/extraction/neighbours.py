@@ -49,7 +49,7 @@ def separable(layout: Layout, listed: np.ndarray, usable: np.ndarray) -> tuple[n
     merged = (distance(listed) < _CLOSEST_LISTED) & (slots > 0)
     fitted["present"] &= seen & ~merged
     others["present"] &= ~seen
-    return without_empty_slots(fitted), merged.any(1), without_empty_slots(others)
+    return without_empty_slots(fitted), np.any(merged, axis=1), without_empty_slots(others)
 
 
 def _without_needless_shapes(images: Images, gaussians: np.ndarray, tested: np.ndarray) -> np.ndarray:
@@ -177,7 +177,7 @@ def choose_gaussians(
     """
     exact = Images(layout, ring.surface[:QUADRATIC], np.sqrt(used * ring.area / _NOISE_AREA), sums)
     images = exact.with_model_error(_SEARCH_ERROR)
-    gaussians, todo = _without_needless_shapes(images, listed, listed["shape"].any(-1)), np.arange(len(listed))
+    gaussians, todo = _without_needless_shapes(images, listed, np.any(listed["shape"], axis=-1)), np.arange(len(listed))
     for _ in range(_MOST_UNLISTED + 2):
         gaussians = np.hstack([gaussians, np.zeros((len(gaussians), 1), GAUSSIAN)])
         gaussians[todo], changed = _improved(ring, images[todo], gaussians[todo])

@@ -27,7 +27,7 @@ def power(values: np.ndarray) -> np.ndarray:
 
 
 def mix(matrix: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """A real matrix (source, row, place) times single-precision values (source, place, column), which may be complex."""
+    """A real matrix (source, row, place) times values (source, place, column) of float32 or complex64."""
     return (matrix.astype(np.float32) @ values.view(np.float32)).view(values.dtype)
 
 

@@ -6,19 +6,17 @@ import numpy as np
 
 from ...faraday.flags import Flag
 from .aperture import CORE_BEAMS, PLACE_COVER, Aperture, Means
-from .clipping import clip_probes
 from .diffuse import follow_diffuse
 from .gaussians import Layout, distance
-from .neighbours import choose_gaussians, separable
 from .ring import MIN_PROBES, Ring, power
-from .separation import Equations, Separated, separate
-from .sums import Channels, Syntheses, at_peaks, channel_weights, noise_of_sums
+from .separation import Separated, separate
+from .sums import Channels, Syntheses
+from .surroundings import find_surroundings
 
 _FLAT_AREA = 4.0  # times a point's. A curved surface under a larger source would follow the source itself
 # What the neighbours add is taken to be known to this share, which an error of 0.003 beams in a position, or of 0.2% in
 # the beam's width, gives at one beam. A source is mixed if that exceeds both its noise and this share of its own flux.
 _REMOVAL_ERROR, _MIXED_SHARE = 0.01, 0.05
-_CONFUSED_NOISE = 5.0  # times the noise of Q and U; a choice, which allows for Stokes I being noisier than they are
 
 
 @dataclass
@@ -61,64 +59,39 @@ def extract_spectra(
     """Measures each source's spectrum and its errors. It does not depend on which sources are measured with it.
 
     Args:
+        layout: Where the means lie, from `Aperture.empty_means`.
         means: Those of "Q", "U" and, if there is one, "I", filled in for all channels.
         listed: (source, slot) of `GAUSSIAN`: each source, then the listed ones that reach its ring, nearest first.
         subtract: Whether the background is subtracted.
     """
     ring, polarisation = Ring(aperture), Channels.of(means["Q"], means["U"])
     total = Channels.of(means["I"]) if "I" in means else None
-    gaussians, merged, others = separable(layout, listed, polarisation.usual)
+    around = find_surroundings(ring, layout, listed, polarisation, total, syntheses)
+    gaussians, area = around.gaussians, layout.area_ratio(around.gaussians)[:, 0]
+    may_curve = subtract & (area < _FLAT_AREA)
+    background = follow_diffuse(ring, around.equations, around.diffuse, around.intact, may_curve, subtract)
 
-    # Sum over the band. Stokes I is 0 where there is none.
-    clear = ring.clear(layout, listed, polarisation.usual)[:, ring.probes]
-    weight = channel_weights(ring, polarisation, clear)
-    diffuse = polarisation.summed(weight, syntheses.diffuse.templates)
-    peaks = at_peaks(ring, polarisation, weight, clear, syntheses.compact)
-    intact, total_sum = polarisation.intact, np.zeros_like(peaks.real[..., :1])
-    if total:
-        total_sum = total.summed(weight, np.ones((weight.shape[1], 1), np.float32))
-        intact = intact & (total.intact | ~total.usual[:, :1])
-
-    # Leave out the probes that the listed sources do not explain.
-    usable = polarisation.usual & (ring.clear(layout, others, polarisation.usual) | ~ring.is_probe)
-    equations = Equations.of(ring, layout, gaussians, usable, usable & ring.is_probe)
-    good_i, left_i, telling_i = clip_probes(ring, equations.at(intact), total_sum)
-    good, left, telling = clip_probes(ring, equations.at(good_i), np.concatenate([peaks, diffuse], -1))
-    usable &= good_i & good
-
-    # Fit the sums. The Gaussians that this gives may clear some probes, and cover others.
-    noise, thermal = noise_of_sums(ring, left_i, left, telling_i & telling)
-    sums = np.concatenate([total_sum, peaks], -1).mT / noise[..., None]
-    gaussians, mixed = choose_gaussians(ring, layout, gaussians, sums, usable & intact)
-    kept = ring.clear(layout, np.hstack([gaussians, others]), usable)
-
-    # Solve each channel. With one surface for I, Q and U, what the ring takes of a source leaves its fraction as it is.
-    equations, area = Equations.of(ring, layout, gaussians, usable, kept), layout.area_ratio(gaussians)[:, 0]
-    background = follow_diffuse(ring, equations, diffuse, intact, subtract & (area < _FLAT_AREA), subtract)
-    equations = replace(equations, terms=background.terms)
+    # With one surface for I, Q and U, what the ring takes of a source leaves its fraction as it is.
+    equations, seen = replace(around.equations, terms=background.terms), polarisation.seen
     found = separate(ring, equations, polarisation, background.correlation, subtract)
-    confusion = background.confusion(np.nansum(weight**2 * found.probe_variance, 1)) if subtract else 1.0
-    found, confusion, swamped = _with_widened_errors(found, confusion)
-    seen = polarisation.seen
-    stokes_i = [np.full(seen.shape, np.nan)] * 2
+    diffuse = background.confusion(np.nansum(around.weight**2 * found.probe_variance, 1)) if subtract else 1.0
+    found, confusion, mixed = _with_widened_errors(found, diffuse)
     if total:
-        found_i, _, swamped_i = _with_widened_errors(
-            separate(ring, equations, total, background.correlation, subtract), 1
-        )
-        stokes_i, swamped = [found_i.flux, found_i.sigma], swamped | swamped_i
-        # Other emission in the ring leaves the background of Stokes I in doubt.
-        flux = np.nansum(weight * found_i.flux, 1) / area
-        swamped |= (noise[:, 0] > _CONFUSED_NOISE * thermal) & (noise[:, 0] > _MIXED_SHARE * flux)
+        found_i = separate(ring, equations, total, background.correlation, subtract)
+        found_i, _, mixed_i = _with_widened_errors(found_i, 1)
+        flux_i, sigma_i, mixed = found_i.flux, found_i.sigma, mixed | mixed_i
     else:  # in Q and U alone, a large source looks like diffuse emission
-        mixed |= background.centred
+        (flux_i, sigma_i), mixed = np.full((2, *seen.shape), np.nan), mixed | background.centred
 
     cut = ((polarisation.cover < PLACE_COVER) & seen).sum(1) > seen.sum(1) / 2
-    cut |= ~polarisation.usual[:, ring.innermost].all(1) | (kept.sum(1) < MIN_PROBES)
-    flags = seen.any(1) * (int(Flag.EDGE) * cut | int(Flag.BLENDED) * (mixed | merged | swamped))
+    cut |= ~polarisation.usual[:, ring.innermost].all(1) | (equations.probes.sum(1) < MIN_PROBES)
     near = (distance(gaussians) < CORE_BEAMS)[:, 1:]
-    columns = (
-        *(found.flux, found.sigma, *stokes_i),
-        *(kept, [own[own["present"]] for own in gaussians], flags, confusion, background.noise_gain, area),
-        *(near.sum(1), (near & gaussians["unlisted"][:, 1:]).sum(1)),
-    )
-    return [Extracted(*values) for values in zip(*columns, strict=True)]
+    columns = {
+        **{"polarisation": found.flux, "sigma": found.sigma, "total": flux_i, "sigma_i": sigma_i},
+        "used": equations.probes,
+        "gaussians": [own[own["present"]] for own in gaussians],
+        "flags": seen.any(1) * (int(Flag.EDGE) * cut | int(Flag.BLENDED) * (mixed | around.mixed)),
+        **{"confusion": confusion, "noise_gain": background.noise_gain, "area_ratio": area},
+        **{"neighbours": near.sum(1), "unlisted_neighbours": (near & gaussians["unlisted"][:, 1:]).sum(1)},
+    }
+    return [Extracted(**{name: values[at] for name, values in columns.items()}) for at in range(len(listed))]

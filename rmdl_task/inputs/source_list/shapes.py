@@ -79,8 +79,8 @@ class ShapeColumns:
             return None
         try:
             found = self._degrees(observation)
-        except ValueError as error:
-            log.warning("Warning: the listed sizes are not used, because %s. Give it in columns.", error)
+        except ValueError as cause:
+            log.warning("Warning: the listed sizes are not used, because %s. Give it in columns.", cause)
             return None
         beam, pole = np.asarray(observation.beam), SkyCoord(0, 90, unit="deg", frame=self._frame).icrs
         turn_deg = positions.position_angle(pole).deg - observation.grid.north_deg(positions)
