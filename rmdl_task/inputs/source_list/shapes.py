@@ -108,9 +108,9 @@ class ShapeColumns:
         fitted = np.fmax(found.get("major", np.hypot(major, beam[0])), major).clip(1e-12)
         error = np.where((error := found.get("error", np.zeros(len(own)))) > 0, error, np.nan)
         sigmas = (fitted - np.sqrt(fitted**2 - major**2)) / error
-        # Without errors, only Stokes I can tell a size from noise. Without that too, the list has the last word.
-        trusted = np.where(np.isnan(sigmas), "I" not in observation.stacks, sigmas > _RESOLVED_SIGMA)
-        return Shapes(own, trusted & (not doubted))
+        # Finders often understate their errors, so Stokes I is the better judge of a size wherever there is a cube.
+        trusted = np.isnan(sigmas) | (sigmas > _RESOLVED_SIGMA)
+        return Shapes(own, trusted & ("I" not in observation.stacks and not doubted))
 
 
 def _is_of_another_beam(major_deg: np.ndarray, beam: np.ndarray) -> bool:
