@@ -18,6 +18,7 @@ from .spectrum import Spectrum
 from .spectrum_file import StoredBatch
 from .spectrum_table import SpectrumTable
 
+_MOST_AREA_RATIO = 1.7  # of a compact source over the beam: it is then 1.3 beams wide
 _VOXELS_AT_ONCE = 2**18
 # Nearer sources may be the lobes or knots of one, whose angles are not independent.
 _LEAST_APART_BEAMS, _LEAST_APART_DEG = 5, 0.5 / 60
@@ -38,8 +39,9 @@ def _check_not_corrected(table: SpectrumTable, calibration: Calibration) -> None
 
 
 def _could_calibrate(table: SpectrumTable, rows: np.ndarray) -> np.ndarray:
-    """(row): whether each is bright and clear, and its field has not been solved before."""
+    """(row): whether each is bright, compact and alone, and its field has not been solved before."""
     clear = table.detail("extraction_flags")[rows] & (Flag.EDGE | Flag.BLENDED) == 0
+    clear &= ~(table.detail("area_ratio")[rows] > _MOST_AREA_RATIO) & ~(table.detail("neighbours")[rows] > 0)
     fresh = np.isnan(table.detail("cross_hand_removed")[rows]) & np.isfinite(table.position_deg[:, rows]).all(0)
     return clear & fresh & (table.spectra.entries["snr_i"][rows] >= LEAST_SNR)
 
