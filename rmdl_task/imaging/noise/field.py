@@ -8,7 +8,7 @@ from ...faraday.band import Band
 from ...faraday.noise.artefact import measure_artefact
 from ...faraday.noise.correlation import measure_correlation, scatter_ratio, with_correlation
 from ...faraday.noise.covariance import ChannelCovariance
-from .levels import UnmeasurableNoise, measure_levels, rough_sigma
+from .levels import FULL_OF_EMISSION, UnmeasurableNoise, measure_levels, rough_sigma
 from .model import NoiseModel
 from .samples import MIN_SAMPLES, Samples
 from .stokes_i import rms_below_zero
@@ -18,6 +18,8 @@ _SOURCE_I_SIGMA = 3.0
 _ARTEFACT_SAMPLES, _ARTEFACT_VOXELS = 4000, 600_000  # the first gives its variance to 2.5%; the second bounds the time
 _CORRELATION_VOXELS = 100_000  # more than its measurement takes, to allow for blanks
 _CHANNELS_TO_TELL = 32  # with fewer, a field of unrelated blends looks just like correlated noise
+_CORRELATION_ERR = 0.02  # 3 sigma of its measurement
+_HANNING = (2 / 3, 1 / 6)  # the correlation that the weights 1, 2, 1 give
 
 
 def measure_noise(
@@ -25,8 +27,9 @@ def measure_noise(
 ) -> NoiseModel:
     """Measures the rms of Q and U by channel and position, and the correlation between channels.
 
-    Sources are told from noise by their Faraday spectra, out to `phi_max_radm2`, so correlated channels need a second
-    pass. `shape` is the image's (y, x), and `beam_pixels` its beam's FWHM. Raises `UnmeasurableNoise`.
+    Sources are told from noise by their Faraday spectra, out to `phi_max_radm2`, so correlated channels, and a field
+    that emission fills, need a second pass. `shape` is the image's (y, x), and `beam_pixels` its beam's FWHM. Raises
+    `UnmeasurableNoise`.
     """
     seen = np.isfinite(samples.values).any(0).sum()
     beams = seen / (samples.x + samples.y >= 0).sum() * np.prod(np.maximum(1, np.array(shape) / beam_pixels))
@@ -35,20 +38,30 @@ def measure_noise(
     some = samples.spread(_CORRELATION_VOXELS // len(band))
 
     def correlation_under(noise: NoiseModel) -> tuple[float, ...]:
-        return measure_correlation(band, samples.spectra[:, some], noise.sigma_at(*samples.pixels(some)), True)
+        found = measure_correlation(band, samples.spectra[:, some], noise.sigma_at(*samples.pixels(some)), True)
+        # Smoothing leaves at most the square of the first lag's correlation at the second. Thick emission leaves more.
+        return () if noise.is_filled and len(found) > 1 and found[1] > found[0] ** 2 + _CORRELATION_ERR else found
+
+    def second_pass(correlation: tuple[float, ...]) -> NoiseModel:
+        known = replace(band, covariance=ChannelCovariance(correlation))
+        return measure_levels(samples, known, shape, phi_max_radm2, correlation_known=True)
 
     try:
         noise = measure_levels(samples, band, shape, phi_max_radm2)
     except UnmeasurableNoise:
         # Their noise may have passed for sources. Emission that fills the field cancels in the differences.
-        correlation = measure_correlation(band, samples.differenced_spectra, rough_sigma(samples), level_known=False)
-        if not correlation or len(band) < _CHANNELS_TO_TELL:
+        if len(band) < _CHANNELS_TO_TELL:
             raise
+        correlation = measure_correlation(band, samples.differenced_spectra, rough_sigma(samples), level_known=False)
+        # Where emission hides the correlation even there, the usual one is tried, and must be borne out.
+        noise = second_pass(correlation or _HANNING)
     else:
         if not (correlation := correlation_under(noise)):
-            return noise
-    noise = measure_levels(samples, replace(band, covariance=ChannelCovariance(correlation)), shape, phi_max_radm2)
-    return replace(noise, covariance=ChannelCovariance(correlation_under(noise) or correlation))
+            return second_pass(()) if noise.is_filled else noise
+        noise = second_pass(correlation)
+    if not (correlation := correlation_under(noise) or correlation):
+        raise UnmeasurableNoise(FULL_OF_EMISSION)
+    return replace(noise, covariance=ChannelCovariance(correlation))
 
 
 def stated_noise(samples: Samples, band: Band, sigma: np.ndarray) -> NoiseModel:

@@ -1,11 +1,12 @@
 """Measuring the noise of each channel and across the field, from sample pixels in blocks.
 
 Sources are recognised by their Faraday spectra, not by their brightness or size, so the estimate holds for noise
-that is correlated within a beam. Where emission fills a block, its Faraday component is projected out, and if that
-is not enough, it is first differenced between pixels two beams apart.
+that is correlated within a beam. Where emission fills a block, each sample's own component or all the depths that
+hold emission are projected out. If that is not enough, pixels two beams apart are first differenced.
 """
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -18,12 +19,21 @@ from ...faraday.noise.source_test import holds_source
 from ...faraday.response import Response
 from ...faraday.spectra import Spectra
 from ..coarse_grid import CoarseGrid
+from .emission import EmissionRemover, significant_contrast
 from .model import NoiseModel
 from .pattern import fit_pattern, has_jumps
 from .samples import MIN_SAMPLES, Samples, blanks_allowed
 
-_EMISSION_EXCESS = 1.06**2  # in variance; a more elaborate estimate is used only if it is lower by this much
-_NO_EMISSION = 1.03  # if projection gains less in every block, differences would not be used either
+# A more elaborate estimate is used only if its variance is lower by this share. With more channels than these the
+# estimates scatter less, and the share falls as the root of their number.
+_EMISSION_EXCESS, _EXCESS_CHANNELS = 0.12, 24
+# Of a block, whose summed power then shows emission that would raise the rms by 3%; and the fewest samples.
+_SUMMED_VOXELS, _LEAST_SUMMED = 768, 16
+# Channels that are correlated by 0.5 raise the noise at some depths by this factor, as faint and thick emission does.
+_CORRELATED_CONTRAST = 2.0
+_FILLED_SHARE = 0.25  # of the blocks; the smooth pattern passes over fewer
+_MOST_ROUNDS = 6
+FULL_OF_EMISSION = "polarised emission fills the field, at most of the Faraday depths that the channels can tell apart"
 _MAX_SEARCH_RESOLUTIONS = 150  # bounds the time; the median resists the few sources beyond
 _PATCH_VARIANCE, _MIN_PATCH_SAMPLES = 6.0, 20  # 7 sigma for so few samples
 
@@ -37,13 +47,28 @@ def _block_variance(power: np.ndarray, min_count: float | np.ndarray = MIN_SAMPL
     return median_variance(np.moveaxis(power, 0, -2).reshape(*power.shape[1:-1], -1), min_count=min_count)
 
 
+def _enough(values: np.ndarray) -> np.ndarray:
+    """The voxels that each block's estimate needs. Where most samples hold a source, the rest hold faint ones."""
+    return np.maximum(MIN_SAMPLES, 0.6 * np.isfinite(values).sum((0, -1)))
+
+
 class SourceRemover:
     """Gives the noise power of samples (channel, ..., sample), for the rms `sigma` (channel)."""
 
-    def __init__(self, band: Band, phi_max_radm2: float) -> None:
+    def __init__(self, band: Band, phi_max_radm2: float, correlation_known: bool = False) -> None:
+        self._margin = 1.0 if correlation_known else _CORRELATED_CONTRAST
         self.response = Response.of(band, torch.device("cpu"))
         limit = min(max(phi_max_radm2, band.default_phi_max_radm2) / band.resolution_radm2, _MAX_SEARCH_RESOLUTIONS)
         self.search = depth_search(band, self.response, limit)
+
+    @cached_property
+    def _emission(self) -> EmissionRemover:
+        return EmissionRemover(self.response, self.search.max_depth)
+
+    def _contrast(self, values: np.ndarray, most_independent: float) -> np.ndarray:
+        """(block): the summed power from which a depth holds emission, in (channel, block, sample) values."""
+        independent = np.minimum(np.isfinite(values).any(0).sum(-1), most_independent)
+        return significant_contrast(independent, 4 * self.search.max_depth)
 
     def _whiten(self, values: np.ndarray, sigma: np.ndarray) -> Spectra:
         flat = values.reshape(len(values), -1)
@@ -57,8 +82,22 @@ class SourceRemover:
         detected = holds_source(self.search, spectra)[0].numpy().reshape(values.shape[1:])
         return np.where(detected, np.float32(np.nan), values.real**2 + values.imag**2)
 
+    def shares_a_depth(self, values: np.ndarray, sigma: np.ndarray, most_independent: float) -> np.ndarray:
+        """(block): whether the samples (channel, block, sample) together hold more power at one depth than noise."""
+        count = max(_LEAST_SUMMED, _SUMMED_VOXELS // len(values))
+        values = values[..., np.unique(np.linspace(0, values.shape[-1] - 1, count).astype(int))]
+        spectra, blocks = self._whiten(values, sigma), values.shape[1]
+        power = self.search.snr_squared(spectra.data, spectra.weight).view(blocks, values.shape[2], -1).sum(1).amax(1)
+        level = (spectra.data.square().sum((0, 1)) / spectra.channels.clamp_min(1)).view(blocks, -1).sum(1)
+        return (power / level).numpy() > self._contrast(values, most_independent)
+
+    def beside_emission(self, values: np.ndarray, sigma: np.ndarray, most_independent: float) -> np.ndarray:
+        """The power (channel, block, sample) at the depths where each block holds no emission."""
+        blocks = zip(values.swapaxes(0, 1), self._margin * self._contrast(values, most_independent), strict=True)
+        return np.stack([self._emission.noise_power(block, sigma, contrast) for block, contrast in blocks], 1)
+
     def projected(self, values: np.ndarray, sigma: np.ndarray) -> np.ndarray:
-        """The same, after removing each sample's own component or else its block's strongest."""
+        """The power after removing each sample's own component, or else its block's strongest."""
         spectra = self._whiten(values, sigma)
         detected, own_depth = holds_source(self.search, spectra)
         each = values.shape[-1]
@@ -87,27 +126,42 @@ def _channel_sigma(power: np.ndarray, block_variance: np.ndarray) -> np.ndarray:
     return np.sqrt(median_variance((power / block_variance[..., None]).reshape(len(power), -1), min_count=MIN_SAMPLES))
 
 
-def _noise_power(samples: Samples, remover: SourceRemover, sigma: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For each block the plainest estimate that emission has not inflated, and its variance over sigma^2."""
-    # Where most samples hold a source, the rest hold faint ones.
-    enough = np.maximum(MIN_SAMPLES, 0.6 * np.isfinite(samples.values).sum((0, 3)))
-    estimates = [remover.masked(samples.values, sigma), remover.projected(samples.values, sigma)]
-    levels = [_block_variance(part / sigma[:, None, None, None] ** 2, enough) for part in estimates]
-    if (levels[0] <= _NO_EMISSION * levels[1]).all():
-        return estimates[0], levels[0]
-    estimates.append(remover.projected(samples.differences, sigma))
-    levels.append(_block_variance(estimates[2] / sigma[:, None, None, None] ** 2, enough))
-    power, variance = np.stack(estimates), np.stack(levels)
-    chosen = (variance <= _EMISSION_EXCESS * np.fmin.reduce(variance)).argmax(0)
-    best, variance = (
-        np.take_along_axis(power, chosen[None, None, ..., None], 0)[0],
-        np.take_along_axis(variance, chosen[None], 0)[0],
+def _under_emission(
+    samples: Samples, filled: np.ndarray, masked: np.ndarray, remover: SourceRemover, sigma: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each of the `filled` blocks, the plainest estimate that emission has not inflated, from `masked` onwards."""
+    values, differences = samples.values[:, filled], samples.differences[:, filled]
+    power = np.stack(
+        [
+            masked,
+            remover.projected(values, sigma),
+            remover.projected(differences, sigma),
+            remover.beside_emission(values, sigma, samples.beams_a_block),
+            remover.beside_emission(differences, sigma, samples.beams_a_block),
+        ]
     )
+    variance = np.stack([_block_variance(part / sigma[:, None, None] ** 2, _enough(values)) for part in power])
+    excess = 1 + _EMISSION_EXCESS * min(1, _EXCESS_CHANNELS / len(sigma)) ** 0.5
+    chosen, block = (variance <= excess * np.fmin.reduce(variance)).argmax(0), np.arange(filled.sum())
+    best, variance = power[chosen, :, block].swapaxes(0, 1), variance[chosen, block]
     # Differences remove stripes and offsets along with the emission, but in one channel alone those are interference.
-    ratio = _channel_sigma(power[1], variance) / _channel_sigma(best, variance)
+    plain = np.where(np.isfinite(power[3]), power[3], power[1])
+    ratio = _channel_sigma(plain, variance) / _channel_sigma(best, variance)
     striped = ratio > 1.5 * np.nanmedian(ratio)
-    best[striped] = power[1, striped]
+    best[striped] = plain[striped]
     return best, variance
+
+
+def _noise_power(samples: Samples, remover: SourceRemover, sigma: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
+    """The noise power of each voxel; each block's variance over sigma^2; and whether emission fills the field."""
+    power = remover.masked(samples.values, sigma)
+    variance = _block_variance(power / sigma[:, None, None, None] ** 2, _enough(samples.values))
+    without_sources = np.where(np.isnan(power), power, samples.values).reshape(len(power), variance.size, -1)
+    filled = remover.shares_a_depth(without_sources, sigma, samples.beams_a_block).reshape(variance.shape)
+    filled |= np.isnan(variance) & np.isfinite(samples.values).any((0, 3))
+    if filled.any():
+        power[:, filled], variance[filled] = _under_emission(samples, filled, power[:, filled], remover, sigma)
+    return power, variance, bool(filled.sum() > _FILLED_SHARE * np.isfinite(variance).sum())
 
 
 def rough_sigma(samples: Samples) -> np.ndarray:
@@ -119,21 +173,20 @@ def rough_sigma(samples: Samples) -> np.ndarray:
     return np.broadcast_to(sigma, power.shape).reshape(len(power), -1)
 
 
-def _channel_noise(samples: Samples, remover: SourceRemover) -> tuple[np.ndarray, np.ndarray]:
-    """Each channel's sigma, and the noise power of each sample over its square."""
+def _channel_noise(samples: Samples, remover: SourceRemover) -> tuple[np.ndarray, np.ndarray, bool]:
+    """Each channel's sigma; the noise power of each sample over its square; and whether emission fills the field."""
     power = samples.values.real**2 + samples.values.imag**2
     sigma = _channel_sigma(power, np.ones(power.shape[1:3], np.float32))
-    for _ in range(4):
-        power, variance = _noise_power(samples, remover, sigma)
+    for _ in range(_MOST_ROUNDS):
+        power, variance, is_filled = _noise_power(samples, remover, sigma)
         if np.isfinite(variance).sum() < max(1, 0.25 * np.isfinite(samples.values).any((0, 3)).sum()):
-            raise UnmeasurableNoise("too few pixels are free of polarised emission")
+            raise UnmeasurableNoise(FULL_OF_EMISSION)
         variance /= np.nanmedian(variance)
         before, sigma = sigma, _channel_sigma(power, variance)
         if np.nanstd(np.log(sigma / before)) < 0.03:
             break
-    return sigma, np.where(
-        np.isfinite(variance)[..., None], power / sigma[:, None, None, None] ** 2, np.float32(np.nan)
-    )
+    power = np.where(np.isfinite(variance)[..., None], power / sigma[:, None, None, None] ** 2, np.float32(np.nan))
+    return sigma, power, is_filled
 
 
 def _patchy_channels(power: np.ndarray) -> np.ndarray:
@@ -143,13 +196,16 @@ def _patchy_channels(power: np.ndarray) -> np.ndarray:
     return patchy & (patchy.mean() < 0.5)
 
 
-def measure_levels(samples: Samples, band: Band, shape: tuple[int, int], phi_max_radm2: float = 0.0) -> NoiseModel:
+def measure_levels(
+    samples: Samples, band: Band, shape: tuple[int, int], phi_max_radm2: float, correlation_known: bool = False
+) -> NoiseModel:
     """Measures the rms of Q and U by channel and position, in the unit of the samples, for the band's covariance.
 
-    `shape` is the image's (y, x), and sources are sought out to `phi_max_radm2`. Raises `UnmeasurableNoise`.
+    `shape` is the image's (y, x), and sources are sought out to `phi_max_radm2`. Unless the correlation between
+    channels is known, only emission that it could not imitate is removed. Raises `UnmeasurableNoise`.
     """
     with blanks_allowed():
-        sigma, power = _channel_noise(samples, SourceRemover(band, phi_max_radm2))
+        sigma, power, is_filled = _channel_noise(samples, SourceRemover(band, phi_max_radm2, correlation_known))
         patchy = _patchy_channels(power)
         plain = np.isfinite(sigma) & ~patchy
         freq_term = (band.freq_hz / band.freq_hz.mean()) ** 2
@@ -172,4 +228,6 @@ def measure_levels(samples: Samples, band: Band, shape: tuple[int, int], phi_max
         patches = np.nan_to_num(np.sqrt(median_variance(power, min_count=_MIN_PATCH_SAMPLES) / variance), nan=1)
         patches = np.where(patchy[:, None, None], ndimage.maximum_filter(patches, (1, 3, 3)), np.float32(1))
     grid = CoarseGrid(np.stack([level, tilt]).astype(np.float32), step)
-    return NoiseModel(sigma * correction, freq_term, grid, patches if patchy.any() else None, band.covariance, jumps)
+    return NoiseModel(
+        sigma * correction, freq_term, grid, patches if patchy.any() else None, band.covariance, jumps, is_filled
+    )

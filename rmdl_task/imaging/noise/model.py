@@ -20,6 +20,7 @@ class NoiseModel:
     patches: np.ndarray | None = None  # (channel, block row, block column): a further factor for local interference
     covariance: ChannelCovariance = INDEPENDENT
     has_jumps: bool = False  # whether the blocks differ so much that `seams` should be measured
+    is_filled: bool = False  # whether emission had to be taken out of much of the field
     seams: CoarseGrid | None = None  # with a node a beam: what is added to the level where it is not smooth
 
     def select(self, channels: np.ndarray) -> "NoiseModel":

@@ -1,7 +1,7 @@
 """What the noise of a pixel shares with that of its neighbours.
 
 It is as wide as the beam after natural weighting, wider after smoothing, and narrower after uniform weighting, so it
-is measured. Patches lose their brightest Faraday components first, so that emission that fills them does not count.
+is measured. Patches first lose the Faraday depths that hold emission, so that it does not count.
 """
 
 from collections.abc import Callable, Iterable
@@ -11,14 +11,15 @@ import numpy as np
 import torch
 from scipy import fft, signal
 
-from ...faraday.band import FWHM_PER_SIGMA, Band, depth_axis_radm2
+from ...faraday.band import FWHM_PER_SIGMA, Band
 from ...faraday.response import Response
-from ...faraday.synthesis import RMSynthesis
 from ..blocks import Block
+from .emission import EmissionRemover, significant_contrast
 
-_STEPS_PER_RESOLUTION = 3
-_REMOVED_OFFSETS = (-0.5, 0.0, 0.5)  # resolutions: these span a component whose RM changes across the patch
-_CHANNELS_A_COMPONENT, _MOST_COMPONENTS = 6, 2  # half of the channels are always left
+# Depths, even if none stands out. They span faint emission whose RM changes across a patch.
+_LEAST_REMOVED = 6
+_CHOOSING_PIXELS = 500  # of a patch, from which those are chosen: about two a beam
+_FEW_CHANNELS, _BRIGHT_SHARE = 24, 0.85  # the second is of the power, which noise never gives so few depths
 _BRIGHT = 4.0  # times the median power of the residuals, which noise in 3 channels or more passes in under 0.2%
 _LEAST_VALID_SHARE = 0.25
 _PATCH_BEAMS, _REACH_BEAMS = 16, 2.5  # a correlation 1.4 times as wide as the beam is down to 0.0002 at that reach
@@ -57,30 +58,28 @@ class PixelCorrelation:
         return float((errors * signal.fftconvolve(errors, self.by_lag, "same"))[inner].sum())
 
 
-def _residual(values: np.ndarray, synthesis: RMSynthesis) -> np.ndarray:
-    """(channel, pixel) values over their rms, less the components that are brightest in all pixels together."""
-    rms = np.sqrt(np.median(np.abs(values) ** 2, 1, keepdims=True)).clip(1e-30)
-    values, weight = values / rms, rms.min() / rms[:, 0]
-    templates = synthesis.templates * weight[:, None]
-    # The brightest pixels are left out later, and must not choose the depths.
-    typical = values / np.linalg.norm(values, axis=0).clip(1e-30)
-    norm_sq, basis = (np.abs(templates) ** 2).sum(0).clip(1e-30), np.zeros((len(values), 0))
-    shifts = np.round(np.array(_REMOVED_OFFSETS) * 2).astype(int)
-    for _ in range(int(np.clip(len(values) // _CHANNELS_A_COMPONENT, 1, _MOST_COMPONENTS))):
-        power = synthesis.summed_power(typical - basis @ (basis.conj().T @ typical), weight) / norm_sq
-        cells = np.clip(power.argmax(), 1, len(power) - 2) + shifts[: len(values) // 2]
-        basis = np.linalg.qr(np.c_[basis, templates[:, cells]])[0]
+def _residual(values: np.ndarray, channels: np.ndarray, remover: EmissionRemover) -> np.ndarray:
+    """(channel, pixel) values of these `channels` over their rms, less the depths that hold emission."""
+    rms = np.sqrt(np.median(np.abs(values) ** 2, 1)).clip(1e-30)
+    values, contrast = values / rms[:, None], significant_contrast(np.array(_PATCH_BEAMS**2), len(remover.depths))
+    some = values[:, :: 1 + values.shape[1] // _CHOOSING_PIXELS]
+    basis = remover.basis(some, channels, rms, float(contrast), min(_LEAST_REMOVED, len(values) // 2))[0]
+    some = some / np.linalg.norm(some, axis=0).clip(1e-30)
+    if len(values) <= _FEW_CHANNELS and np.square(np.abs(basis.conj().T @ some)).sum(0).mean() > _BRIGHT_SHARE:
+        # So few depths span bright emission only roughly. One step of power iteration turns them towards its shapes.
+        basis = np.linalg.qr(some @ (some.conj().T @ basis))[0]
+    basis = basis.astype(values.dtype)
     return values - basis @ (basis.conj().T @ values)
 
 
-def _of_patch(patch: np.ndarray, synthesis: RMSynthesis, reach: int) -> np.ndarray | None:
+def _of_patch(patch: np.ndarray, remover: EmissionRemover, reach: int) -> np.ndarray | None:
     finite = np.isfinite(patch)
     channels = finite.mean((1, 2)) > 0.9 * finite.mean((1, 2)).max()
     valid = finite[channels].all(0)
     if channels.sum() < 2 or valid.mean() < _LEAST_VALID_SHARE:
         return None
     residual = np.zeros(patch[channels].shape, np.complex64)
-    residual[:, valid] = _residual(patch[channels][:, valid], RMSynthesis(synthesis.templates[channels]))
+    residual[:, valid] = _residual(patch[channels][:, valid], channels, remover)
     power = (np.abs(residual) ** 2).sum(0)
     valid &= power < _BRIGHT * np.median(power[valid])
     size, lags = [fft.next_fast_len(length + reach) for length in valid.shape], np.arange(-reach, reach + 1)
@@ -101,11 +100,8 @@ def measure_pixel_correlation(
 
     `patches` are Q + iU, (channel, y, x). Emission is removed from them out to `phi_max_radm2`.
     """
-    response = Response.of(band, torch.device("cpu"))
-    depths = depth_axis_radm2(phi_max_radm2, band.resolution_radm2 / _STEPS_PER_RESOLUTION) / band.resolution_radm2
-    depths = np.r_[depths[0] - 1 / _STEPS_PER_RESOLUTION, depths, depths[-1] + 1 / _STEPS_PER_RESOLUTION]
-    synthesis = RMSynthesis.matched(response, depths)
-    found = [each for patch in patches if (each := _of_patch(patch, synthesis, reach)) is not None]
+    remover = EmissionRemover(Response.of(band, torch.device("cpu")), phi_max_radm2 / band.resolution_radm2)
+    found = [each for patch in patches if (each := _of_patch(patch, remover, reach)) is not None]
     if not found:
         return None
     # Emission that was not removed widens a patch's correlation, far beyond the scatter of the others.

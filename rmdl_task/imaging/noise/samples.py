@@ -30,6 +30,7 @@ class Samples:
     block_pixels: int
     y: np.ndarray  # (block row, block column, sample), as is x; -1 where a block ends early
     x: np.ndarray
+    beams_a_block: float  # how many independent samples a block can hold
 
     @property
     def spectra(self) -> np.ndarray:
@@ -58,6 +59,7 @@ class SampleGrid:
     columns: np.ndarray
     block_pixels: int
     neighbours: np.ndarray  # (2, block, sample): the columns two beams to either side; -1 if one is off the image
+    beams_a_block: float
 
     @classmethod
     def of(cls, shape: tuple[int, int], channels: int, beam_pixels: float) -> "SampleGrid":
@@ -78,7 +80,8 @@ class SampleGrid:
             lines.append(line)
         (rows, columns), lag = lines, int(np.ceil(_DIFFERENCE_BEAMS * beam_pixels))
         flanked = (columns >= lag) & (columns + lag < shape[1])
-        return cls(rows, columns, block, np.where(flanked, [columns - lag, columns + lag], -1))
+        beams = min(block, shape[0]) * min(block, shape[1]) / max(1, beam_pixels) ** 2
+        return cls(rows, columns, block, np.where(flanked, [columns - lag, columns + lag], -1), beams)
 
     @property
     def to_read(self) -> tuple[np.ndarray, np.ndarray]:
@@ -96,4 +99,5 @@ class SampleGrid:
         values = values * (1 / np.where(on_image & (relative_noise > 0), relative_noise, np.float32(np.nan)))
         middle, left, right = map(in_blocks, np.split(values, 3, -1))
         y, x = (in_blocks(at)[0] for at in np.meshgrid(self.rows.ravel(), self.columns.ravel(), indexing="ij"))
-        return Samples(middle, (left - 2 * middle + right) * np.float32(6**-0.5), self.block_pixels, y, x)
+        differences = (left - 2 * middle + right) * np.float32(6**-0.5)
+        return Samples(middle, differences, self.block_pixels, y, x, self.beams_a_block)
