@@ -79,9 +79,11 @@ def _tools_parser() -> argparse.ArgumentParser:
     grid_demo.add_argument(
         "--two-tiles", action="store_true", help="write only cubes and lists, of two tiles that overlap"
     )
+    diffuse_demo = commands.add_parser("diffuse-demo", help="the same for Galactic emission that fills a LOFAR field")
+    diffuse_demo.add_argument("folder", type=Path, nargs="?", default=Path("rmdl_diffuse_demo"))
     plot = commands.add_parser("plot", help="draw the spectrum and QU-fits of a position in a finished run")
     inject = commands.add_parser("inject", help="add known sources to a finished run's empty pixels, and measure them")
-    sky_map = commands.add_parser("map", help="draw one map of a finished run, for a paper")
+    sky_map = commands.add_parser("map", help="draw one map of a finished run, or a cut through a cube, for a paper")
     ds9 = commands.add_parser("ds9", help="show a position's figures in DS9; a run's rmdl.ds9 calls this")
     for name, meaning in (
         ("xpa", "the XPA address of that DS9"),
@@ -89,7 +91,7 @@ def _tools_parser() -> argparse.ArgumentParser:
         ("y", "likewise"),
     ):
         ds9.add_argument(f"--{name}", required=True, help=meaning)
-    for command in (demo, grid_demo):
+    for command in (demo, grid_demo, diffuse_demo):
         command.add_argument("--inputs-only", action="store_true", help="write the simulated files, and stop")
     for command in (plot, inject, sky_map, ds9):
         command.add_argument("out_dir", type=Path, help="the folder of the finished run")
@@ -105,7 +107,7 @@ def _tools_parser() -> argparse.ArgumentParser:
     )
     plot.add_argument("--model", help="after QU-fitting: the model of the corner plot (default the likeliest)")
     plot.add_argument("--samples", type=Path, help="after QU-fitting: a FITS file for the posterior samples")
-    sky_map.add_argument("product", help="such as pool_rm_residual or unet_frac_pol")
+    sky_map.add_argument("product", help="such as pool_rm_residual, unet_frac_pol or the cube FDF_clean_tot")
     sky_map.add_argument("--output", type=Path, help="the figure; its ending sets the format (default PRODUCT.pdf)")
     sky_map.add_argument(
         "--box", type=int, nargs=4, metavar=("X_MIN", "Y_MIN", "X_MAX", "Y_MAX"), help="pixels of the map, from 0"
@@ -114,6 +116,20 @@ def _tools_parser() -> argparse.ArgumentParser:
     sky_map.add_argument("--colours", default="", help="one of matplotlib's colour maps")
     sky_map.add_argument("--vectors", action="store_true", help="add the magnetic field's direction")
     sky_map.add_argument("--no-contours", action="store_true", help="leave out those of Stokes I")
+    sky_map.add_argument(
+        "--depth", type=float, nargs="+", help="of a cube: one Faraday depth, or the ends of a range (default all)"
+    )
+    sky_map.add_argument(
+        "--combine", choices=("peak", "mean", "sum"), default="peak", help="the planes in that range (default peak)"
+    )
+    sky_map.add_argument(
+        "--strip",
+        type=float,
+        nargs=4,
+        metavar=("X0", "Y0", "X1", "Y1"),
+        help="of a cube: draw depth against position between two pixels",
+    )
+    sky_map.add_argument("--width", type=int, default=1, help="the pixels that are averaged across that strip")
     inject.add_argument("--count", type=int, help="sources to add (default 6000), or with --extended patches (30)")
     inject.add_argument("--extended", action="store_true", help="add faint extended emission, and test the pool stage")
     inject.add_argument(
@@ -144,6 +160,10 @@ def _run_tool(options: argparse.Namespace) -> None:
         print(
             write_two_tiles(options.folder) if options.two_tiles else run_grid_demo(options.folder, options.inputs_only)
         )
+    elif options.command == "diffuse-demo":
+        from .tools.diffuse_demo import run_diffuse_demo
+
+        print(run_diffuse_demo(options.folder, options.inputs_only))
     elif options.command == "plot":
         from .tools.plot import plot_position
 
@@ -155,11 +175,12 @@ def _run_tool(options: argparse.Namespace) -> None:
 
         show_in_ds9(options.out_dir, options.prefix, options.xpa, options.x, options.y)
     elif options.command == "map":
-        from .tools.sky_map import draw_map
+        from .tools.sky_map import Look, draw_map
 
         output = options.output or Path(f"{options.product}.pdf")
         look = options.box, options.range, options.colours, not options.no_contours, options.vectors
-        notes = draw_map(options.out_dir, options.prefix, options.product, output, *look)
+        cut = options.depth, options.combine, options.strip, options.width
+        notes = draw_map(options.out_dir, options.prefix, options.product, output, Look(*look, *cut))
         print(f"Wrote {output}. {notes}".strip())
     elif options.command == "inject" and options.extended:
         from .tools.extended_injection import DEFAULT_PATCHES, run_extended_injection

@@ -110,6 +110,7 @@ print("=" * 5, "paper")
 unet_preset = "paper"
 inp()
 unet_preset, parset, phi_max, stages = "fast", "base.in", 250, "unet"
+write_cubes = ["unet_fdf_tot"]
 tput()
 default(rmdl)
 tget(rmdl)
@@ -121,6 +122,7 @@ go()
     assert "phi_max" in before
     assert "unet_epochs" not in before
     assert "unet_epochs" in after
+    assert [path.name for path in Path("rmdl_out").glob("unet_fdf*")] == ["unet_fdf_tot.fits"]
     assert "phi_max = 250" in Path("rmdl_out/rmdl_resolved.in").read_text()
     assert fits.getdata("rmdl_out/unet_rm.fits")[Y, X] == pytest.approx(RM, abs=2)
 

@@ -207,7 +207,7 @@ def test_demo_and_injection_recover_the_truth():
     assert found["Galaxy: % with both Faraday peaks found"] > 98
     assert found["Empty sky: % detected (expected 0.01)"] < 0.05
     # That one is drawn only if noise happens to pass for a spike or for leakage.
-    assert len({path.stem for path in Path("demo/products").glob("fig_*.png")} - {"fig_measurement"}) == 14
+    assert len({path.stem for path in Path("demo/products").glob("fig_*.png")} - {"fig_measurement"}) == 15
     assert found["Faint relic: the same, pooled"] > 75 > 10 > found["Faint relic (S/N 2 to 4): % with a right RM alone"]
     assert Table.read(files["apertures"])["frac_pol"][0] == pytest.approx(0.4, abs=0.01)
     assert "<td>West relic, faint</td>" in Path("demo/products/report.html").read_text()

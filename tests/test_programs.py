@@ -28,10 +28,11 @@ def test_fitsverify_passes_every_product():
     np.savetxt("one.txt", columns())
     Path("where.csv").write_text("name,ra,dec\none,10,20")
     Path("one.reg").write_text("image; circle(22,12,5)")
+    Path("sky.reg").write_text("icrs; circle(10,20,1)")
     everything = {"stages": "rmclean, unet, cnn", "galactic_rm": 5, "write_cubes": True, "catalogue": True}
     runs = (
         run(**write(), **everything, out_dir="\u00e9" * 60),
-        run(spectra="one.txt", positions="where.csv", **everything),
+        run(spectra="one.txt", positions="where.csv", apertures="sky.reg", **everything),
         run(**write(), stages="pool", apertures="one.reg", galactic_rm=5, redshift=0.1, out_dir="pooled"),
         run(**write(), **everything, threshold=1e5, out_dir="empty"),
     )
@@ -62,6 +63,8 @@ def test_regions_that_ds9_saves_in_any_frame_give_the_same_apertures(cards):
     Path("drawn.reg").write_text(
         "image\nellipse(24.2,13.1,6.3,2.4,30) # text={source, core}\nbox(9.2,20.3,9,5,15)\nannulus(22.2,12.1,3.2,6.4)\n"
         "polygon(3.2,3.3,12.4,4.1,8.3,11.6)\n-circle(9.2,20.3,1.7)\n"
+        "panda(18.2,15.1,10,100,2,3,9,2)\nepanda(18.2,15.1,10,100,1,4,2,12,6,1,40)\n"
+        "bpanda(18.2,15.1,0,360,3,0,0,14,9,1,70)\n"
     )
     frames = [
         "physical",
@@ -77,7 +80,10 @@ def test_regions_that_ds9_saves_in_any_frame_give_the_same_apertures(cards):
         found = np.array(run(**keys, apertures=f"{number}.reg")["apertures"])
         assert list(found["name"]) == list(expected["name"]), frame
         # DS9's and astropy's FK4 differ by a fifth of an arcsecond, which can move a pixel across an edge.
-        np.testing.assert_allclose(found["n_pixels"], expected["n_pixels"], atol=2, err_msg=frame)
+        np.testing.assert_allclose(
+            found["n_pixels"], expected["n_pixels"], atol=4 * ("fk4" in frame) or 1, err_msg=frame
+        )
+        np.testing.assert_allclose(found["dec"], expected["dec"], atol=2 / 3600, rtol=0, err_msg=frame)
         np.testing.assert_allclose(found["pol_int_mean"][0], expected["pol_int_mean"][0], 0.03, err_msg=frame)
 
 
@@ -161,6 +167,10 @@ faraday:
       params: {stokes_q: Q.fits, stokes_u: U.fits, stages: [unet, cnn], region: [0, 0, 30, 25], phi_max: 300,
                galactic_rm: -3.5, plots: false, write_cubes: true, prefix: t_, smooth_beam: 20, qufit_models: thin,
                plot_positions: [1 2, 3 4]}
+    one_cube:
+      cab: rmdl
+      params: {stokes_q: Q.fits, stokes_u: U.fits, stages: synthesis, galactic_rm: none, plots: false,
+               write_cubes: [FDF_tot_dirty, RMSF_FWHM], out_dir: one}
 """
     )
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -175,5 +185,6 @@ faraday:
     )
     assert fits.getdata("rmdl_out/t_unet_rm_residual.fits")[Y, X] == pytest.approx(RM + 3.5, abs=2)
     assert fits.getdata("rmdl_out/t_unet_fdf_tot.fits").shape[1:] == (26, 31)
+    assert [path.name for path in Path("one").glob("*dirty.fits")] == ["FDF_tot_dirty.fits"]
     assert fits.getval("rmdl_out/t_snr.fits", "BMAJ") == pytest.approx(20 / 3600)
     assert not Path("rmdl_out/t_report.html").exists()

@@ -127,6 +127,37 @@ def test_names_stay_as_they_were_typed():
     assert areas(FORMS["CARTA's box"][1], "crtf")[0].name == "Relic, [A]'s"
 
 
+def test_the_cells_of_a_panda_share_out_its_pixels():
+    found = areas("image\npanda(26,33,0,360,8,0,10.3,2) # text={halo}", "reg")
+    np.testing.assert_array_equal(sum(pixels(area).astype(int) for area in found), DISC)
+    assert [area.name for area in found] == ["halo"] * 16
+    np.testing.assert_array_equal(
+        pixels(found[5]), DISC & (np.hypot(EAST, NORTH) > 5.15) & (EAST >= 0) & (NORTH > EAST)
+    )
+    assert found[5].position_angle_deg == pytest.approx(22.5, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("shape", "inside"),
+    [
+        (f'fk5; panda({at("fk5")},100,170,1,0,41.2",1)', DISC & (abs(np.angle(NORTH + 1j * EAST, True) - 45) < 35)),
+        ("image; epanda(26,33,1,179,1,0,0,14.2,5.1,1,120)", ELLIPSE & (0.75**0.5 * EAST > 0.5 * NORTH + 0.1)),
+        ("image; bpanda(26,33,269,91,1,0,0,21,11,1,0)", BOX & (EAST <= 0)),
+        ("image; box(26,33,21,11,0); -panda(26,33,269,91,1,0,40,1)", BOX & (EAST > 0)),
+    ],
+)
+def test_sectors(shape, inside):
+    (area,) = areas(shape, "reg")
+    assert (pixels(area) != inside).sum() <= 2  # the apex, and a pixel on a cut
+
+
+def test_regions_without_an_image_hold_positions_on_the_sky():
+    Path("r.reg").write_text(f'galactic\nellipse({at("galactic")},56.8",20.4",{GALACTIC_DEG + 90})\ncircle(0,90,40)')
+    ellipse, cap = read_areas(Path("r.reg"), "apertures", None)
+    np.testing.assert_array_equal(ellipse.holds(GRID.position(COLUMNS.ravel(), ROWS.ravel())), ELLIPSE.ravel())
+    assert list(cap.holds(SkyCoord([10, 200, 0], [50.1, 49.9, -90], unit="deg", frame="galactic"))) == [1, 0, 0]
+
+
 def test_the_far_side_of_the_sky_is_off_the_image():
     opposite = SkyCoord(CENTRE.ra + 180 * units.deg, -CENTRE.dec)
     (area,) = areas(f'fk5\ncircle({opposite.ra.deg},{opposite.dec.deg},40")', "reg")
@@ -136,7 +167,8 @@ def test_the_far_side_of_the_sky_is_off_the_image():
 @pytest.mark.parametrize(
     ("ending", "text", "cause"),
     [
-        ("reg", "image\npanda(26,33,0,360,4,2,9,1)", "panda"),
+        ("reg", "image\npanda(26,33,0,360,4,2,9)", "8 numbers"),
+        ("reg", "image\npanda(26,33,0,360,0,2,9,1)", "cells"),
         ("reg", "# Region file format: DS9\nfk5\n", "no regions"),
         ("reg", "image\nline(1,1,9,9)", "no area"),
         ("reg", "image\ncircle(26,33)", "region file"),

@@ -325,10 +325,11 @@
         <description>Replace a finished run that had other inputs or settings. Default: false.</description>
         <value type="bool">False</value>
       </param>
-      <param type="bool" name="write_cubes">
-        <shortdescription>Also write Faraday-depth cubes, each about 40 times the input</shortdescription>
-        <description>Also write Faraday-depth cubes, each about 40 times the input. Default: false.</description>
-        <value type="bool">False</value>
+      <param type="any" name="write_cubes">
+        <shortdescription>Also write Faraday-depth cubes: true for all of them, or a list such as [FDF_clean_tot, unet_restored_tot]</shortdescription>
+        <description>Also write Faraday-depth cubes: true for all of them, or a list such as [FDF_clean_tot, unet_restored_tot]. Default: false.</description>
+        <any type="variant" />
+        <value type="string">false</value>
       </param>
       <param type="bool" name="catalogue">
         <shortdescription>Write an RMTable catalogue</shortdescription>
@@ -342,8 +343,8 @@
         <value type="string" />
       </param>
       <param type="string" name="apertures">
-        <shortdescription>A DS9 or CRTF region file: each region gets a row in apertures.fits; it implies pool</shortdescription>
-        <description>A DS9 or CRTF region file: each region gets a row in apertures.fits; it implies pool.</description>
+        <shortdescription>A DS9 or CRTF region file: each gets a row in apertures.fits and a structure function. On maps, implies pool</shortdescription>
+        <description>A DS9 or CRTF region file: each gets a row in apertures.fits and a structure function. On maps, implies pool.</description>
         <value type="string" />
       </param>
       <param type="bool" name="plots">

@@ -13,6 +13,7 @@ from ..faraday.fitting.instrument import Instrument
 from ..faraday.flags import Flag
 from ..imaging.blocks import Block
 from ..imaging.photometry.flux import PixelSpectra, RegionFlux, stacked_depth
+from ..imaging.photometry.means import RegionMean
 from ..imaging.photometry.rms import RegionRMs
 from ..parset.values import APERTURE_STAGE
 from .corrections import for_whole_band
@@ -26,6 +27,7 @@ _PASSED_ON = (Flag.FEW_CHANNELS, Flag.POOR_FIT, Flag.BEYOND_RANGE, Flag.AMBIGUOU
 _PASSED_ON += (Flag.RESIDUALS,)
 _MOMENTS = {"rm": "unet_rm_mean", "rm_err": "unet_rm_mean_err", "rm_noise": "unet_rm_mean_err"}
 _MOMENTS |= {"pol_int": "unet_pol_int_total", "pol_int_err": "unet_pol_int_total_err"}
+QUFIT_MEANS = ("qufit_p0", "qufit_sigma_rm")
 _NOTABLE_SHARE = 0.1  # of the pixels that have an RM or a flag, from which a flag of theirs is the row's
 _GUIDING_COVERAGE = 0.05  # with RMs in less of a region, its pixels together say better where the rest lie
 
@@ -36,6 +38,10 @@ class Region(Protocol):
     @property
     def shape(self) -> object:
         """None for a region on the far side of the sky."""
+
+    @property
+    def centre(self) -> tuple[float, float]:
+        """x and y of the point about which it was drawn; NaN if it has none."""
 
     def bounds(self, box: Block) -> Block | None:
         """The part of `box` that it can cover."""
@@ -54,10 +60,12 @@ class _Counts:
     pixels: int = 0
     with_rm_or_flag: int = 0
     position: np.ndarray = field(default_factory=lambda: np.zeros(2))  # the sums of y and of x
+    distance: float = 0.0  # the sum of those from the region's centre
     flags: Counter[Flag] = field(default_factory=Counter)
 
-    def add(self, position: np.ndarray, rm: np.ndarray, flags: np.ndarray) -> None:
-        """Pixels at these (2, pixel) positions, with their RMs and flags."""
+    def add(self, position: np.ndarray, distance: np.ndarray, rm: np.ndarray, flags: np.ndarray) -> None:
+        """Pixels at these (2, pixel) positions and distances, with their RMs and flags."""
+        self.distance += float(distance.sum())
         self.pixels += len(flags)
         self.with_rm_or_flag += int(np.count_nonzero((flags != 0) | np.isfinite(rm)))
         self.position += position.sum(1)
@@ -74,7 +82,7 @@ class Photometer:
     def __init__(self, stages: Mapping[str, MapStage], maps: ProductMaps) -> None:
         stage = cast(PoolStage, stages[APERTURE_STAGE])
         self.setup, self.images, self.pooler, self.lattice = stage.setup, stage.images, stage.pooler, stage.lattice
-        self.maps, setup = maps, stage.setup
+        self.maps, self.bright_snr, setup = maps, stage.bright_snr, stage.setup
         self.instrument = Instrument(setup.band, setup.phi_max_radm2, torch.device("cpu"), setup.instrumental_rm_radm2)
 
     def _blocks(self, region: Region, margin: int) -> Iterator[tuple[Block, Block, np.ndarray]]:
@@ -113,13 +121,28 @@ class Photometer:
     def _rms(self, region: Region, bounds: Block) -> tuple[RegionRMs, _Counts]:
         rms, counts = RegionRMs(self.lattice, self.setup.band.resolution_radm2, int(np.prod(bounds.shape))), _Counts()
         foreground = [name for name in ("galactic_rm", "galactic_rm_err") if name in self.maps]
+        centre = np.subtract(region.centre, (self.images.box.xs.start, self.images.box.ys.start))
         for block, inner, inside in self._blocks(region, rms.margin(self.lattice)):
             maps = self._pooled(block, "snr") | {name: self.maps.read(name, *block) for name in foreground}
-            rms.add(maps, inside, inner)
-            counts.add(
-                *(part[..., *inner][..., inside[inner]] for part in (np.mgrid[block], maps["rm"], maps["flags"]))
-            )
+            y, x = position = np.mgrid[block]
+            rms.add(maps | {"y": y, "x": x}, inside, inner)
+            parts = position, np.hypot(x - centre[0], y - centre[1]), maps["rm"], maps["flags"]
+            counts.add(*(part[..., *inner][..., inside[inner]] for part in parts))
         return rms, counts
+
+    def _qufit_means(self, region: Region, pixels: int) -> dict[str, float]:
+        """Over those of the region's `pixels` that were fitted; none if most of these owe that to their noise."""
+        if not (means := {name: RegionMean(self.lattice.correlation) for name in QUFIT_MEANS if name in self.maps}):
+            return {}
+        bright = 0
+        for block, inner, inside in self._blocks(region, len(self.lattice.correlation.by_lag) // 2):
+            bright += int((inside & (self.maps.read("snr", *block) >= self.bright_snr))[inner].sum())
+            for name, mean in means.items():
+                mean.add(self.maps.read(name, *block), self.maps.read(f"{name}_err", *block), inside, inner)
+        found = {"qufit_coverage": (fitted := means["qufit_sigma_rm"].pixels) / pixels}
+        for name, mean in means.items() if 2 * bright > fitted else ():
+            found |= mean.columns(name)
+        return found
 
     def _intensities(self, region: Region, typical_rm: float | None) -> dict[str, float]:
         """`typical_rm` is for the pixels that have none near them. Without one, it is searched for."""
@@ -135,22 +158,25 @@ class Photometer:
         return flux.means(searched_radm2, self.images.from_imager, self.images.may_be_uncleaned)
 
     @torch.inference_mode()
-    def measure(self, region: Region) -> dict[str, float]:
-        """The region's values, named as the columns of `apertures.fits` are, and its centroid `x`, `y` on the maps.
+    def measure(self, region: Region) -> tuple[dict[str, float], dict[str, np.ndarray]]:
+        """Measures one region. What cannot be measured is left out.
 
-        Intensities are in the unit of the images. What cannot be measured is left out.
+        Returns:
+            Its values, named as the columns of `apertures.fits` are, with intensities in the unit of the images; with
+            its centroid `x`, `y` on the maps, and its `radius` in pixels. Then its pixels, as `RegionRMs.screen`.
         """
         box, threshold = self.images.box, self.pooler.threshold
         leaves = region.shape is None or region.leaves(box)
         empty: dict[str, float] = {"n_pixels": 0, "n_beams": 0, "flags": Flag.NO_DATA | Flag.EDGE * leaves}
         if not (bounds := region.bounds(box)):
-            return empty
+            return empty, {}
         rms, counts = self._rms(region, bounds)
         if not counts.pixels:
-            return empty
+            return empty, {}
         y, x = counts.position / counts.pixels
         row = {"x": x, "y": y, "n_pixels": counts.pixels, "n_beams": counts.pixels / self.lattice.beam_area_pixels}
-        row |= rms.columns(threshold)
+        row |= {"radius": counts.distance / counts.pixels} | rms.columns(threshold)
+        row |= self._qufit_means(region, counts.pixels)
         row |= self._intensities(region, rms.median if row["rm_coverage"] > _GUIDING_COVERAGE else None)
 
         drawn = sum(int(region.covers(part).sum()) for part in bounds.split(_SIDE_PIXELS))
@@ -161,4 +187,4 @@ class Photometer:
             flags |= Flag.UNPHYSICAL * bool(row["frac_pol"] > 1 + 2 * row["frac_pol_err"])
         elif "stokes_i_mean" in self.maps:
             flags |= Flag.FAINT_STOKES_I
-        return row | for_whole_band(row, self.setup.whole_band_err) | {"flags": flags}
+        return row | for_whole_band(row, self.setup.whole_band_err) | {"flags": flags}, rms.screen(threshold)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from ..errors import InputError
 from ..faraday.band import Band, depth_axis_radm2
 from ..faraday.terms.leakage import LEAKAGE_LIMIT
 from ..parset.options import Settings
-from ..parset.values import SPECTRUM_STAGES
+from ..parset.values import CUBES, SPECTRUM_STAGES, cube_names
 from .qu_fitting.choices import QUChoices, choose
 
 MAX_DEPTHS = 200_001
@@ -34,7 +35,7 @@ class Setup:
     presets: dict[str, str]  # by stage, as are the models
     cnn_spectral_index: float | str  # or "free"
     device: str
-    write_cubes: bool
+    cubes: tuple[str, ...]  # the names of those that are wanted
     qufit: QUChoices | None = None  # if that stage runs
     extras: tuple[str, ...] = ()  # dear products that only some sinks want
     models: dict[str, Path] = field(default_factory=dict)
@@ -49,6 +50,18 @@ class Setup:
     @property
     def depths_radm2(self) -> np.ndarray:
         return depth_axis_radm2(self.phi_max_radm2, self.phi_step_radm2)
+
+    @property
+    def write_cubes(self) -> bool:
+        return bool(self.cubes)
+
+    def writes_any(self, *parts: str) -> bool:
+        """Whether a cube is wanted whose name holds one of these `parts`."""
+        return any(part in name for name in self.cubes for part in parts)
+
+    def wanted_cubes(self, cubes: dict[str, Any]) -> dict[str, Any]:
+        """Those of these cubes, by name, that are to be written."""
+        return {name: cubes[name] for name in self.cubes if name in cubes}
 
     @property
     def secure_threshold(self) -> float:
@@ -87,6 +100,9 @@ def resolve(settings: Settings, band: Band) -> Setup:
     phi_max, phi_step = _depth_range_radm2(settings, band)
     if settings.qufit_samples and "qufit" not in settings.stages:
         raise InputError("qufit_samples needs the qufit stage. Add qufit to stages, or leave the key out.")
+    for name in settings.write_cubes if isinstance(settings.write_cubes, tuple) else ():
+        if CUBES[name] not in settings.stages:
+            raise InputError(f"write_cubes names {name}, which needs the {CUBES[name]} stage. Add that to stages.")
     return Setup(
         band=band,
         stages=tuple(stage for stage in settings.stages if stage in SPECTRUM_STAGES),
@@ -101,7 +117,7 @@ def resolve(settings: Settings, band: Band) -> Setup:
         presets={"unet": settings.unet_preset, "cnn": settings.cnn_preset},
         cnn_spectral_index=settings.cnn_spectral_index,
         device=settings.device,
-        write_cubes=settings.write_cubes,
+        cubes=cube_names(settings.write_cubes),
         qufit=choose(settings, band, phi_max) if "qufit" in settings.stages else None,
         band_edges_hz=settings.band_edges or (),
         redshift=settings.redshift,

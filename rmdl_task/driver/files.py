@@ -90,7 +90,7 @@ def stage_maps(plan: Plan, folder: OutputFolder) -> None:
 def stage_products(settings: Settings, folder: OutputFolder) -> tuple[Delivery, Summary]:
     """Does the whole run, or the rest of an interrupted one, and leaves its products ready to be published."""
     seconds = Timings()
-    if settings.apertures:
+    if settings.apertures and not (settings.sources or settings.spectra):
         settings = replace(settings, stages=stages(" ".join([*settings.stages, APERTURE_STAGE])))
     with seconds.of("planning"):
         source, sink_class = open_source(settings, folder.scratch)

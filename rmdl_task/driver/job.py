@@ -15,7 +15,7 @@ from ..version import VERSION
 from .folder import LOG, PARSET, OutputFolder
 
 log = logging.getLogger(__name__)
-_IMAGE_ONLY = ("freq_file", "noise_file", "noise_map", "region", "mask", "sources", "smooth_beam", "apertures")
+_IMAGE_ONLY = ("freq_file", "noise_file", "noise_map", "region", "mask", "sources", "smooth_beam")
 
 
 @contextmanager
@@ -55,11 +55,10 @@ def check_inputs_named(settings: Settings) -> None:
     if settings.join_bands and not settings.spectra:
         raise InputError("join_bands applies to spectra. Give cubes as a list, as in stokes_q = [L_Q.fits, S_Q.fits].")
     on_maps = map_stages(settings.stages)
-    if (settings.spectra or settings.sources) and (settings.apertures or on_maps):
-        asked = "apertures" if settings.apertures else f"The {on_maps[0]} stage"
+    if (settings.spectra or settings.sources) and on_maps:
         raise InputError(
-            f"{asked} needs maps, but a run with {'spectra' if settings.spectra else 'sources'} makes none. "
-            "Leave one of them out."
+            f"The {on_maps[0]} stage needs maps, but a run with {'spectra' if settings.spectra else 'sources'} makes "
+            "none. Leave one of them out."
         )
 
 

@@ -12,5 +12,5 @@ def check_disk_space(folder: Path, needed_bytes: int, purpose: str) -> None:
     if needed_bytes > free:
         raise InputError(
             f"{purpose} needs {needed_bytes / 1e9:.3g} GB, but the disk of out_dir has {free / 1e9:.3g} GB free. "
-            "Choose another out_dir, or write less: write_cubes = false, a region, or a larger phi_step."
+            "Choose another out_dir, or write less: write_cubes = false or a few, a region, or a larger phi_step."
         )

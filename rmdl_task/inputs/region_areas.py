@@ -3,18 +3,22 @@
 import logging
 import warnings
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from astropy import units
 from astropy.coordinates import SkyCoord
+from astropy.wcs import WCS
 from astropy.wcs.utils import wcs_to_celestial_frame
 
 from ..errors import InputError
 from ..imaging.blocks import Block
 from .cubes.sky import SkyGrid
+from .files import find_files
 from .region_file import read_regions, region_format
+from .region_sectors import Sector
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +44,38 @@ def _covers(shape: Any, block: Block) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class Area:
-    """Pixels are those of the input images."""
+    """Pixels are those of its `grid`: the input images, or for a table of spectra a plane of its own."""
 
     name: str
-    shape: Any  # a `PixelRegion`; or None, for one on the far side of the sky
+    shape: Any  # a `PixelRegion` or a `Sector`; or None, for one on the far side of the sky
+    grid: SkyGrid
     holes: tuple = ()
+
+    @property
+    def centre(self) -> tuple[float, float]:
+        """x and y of the point about which it was drawn; NaN for a polygon."""
+        return self.shape.center.xy if hasattr(self.shape, "center") else (np.nan, np.nan)
+
+    @property
+    def position_angle_deg(self) -> float:
+        """The direction in which a sector lies from its centre, east of ICRS north; NaN for any other shape."""
+        if not (isinstance(self.shape, Sector) and self.grid.on_sky and np.isfinite(self.shape.middle_deg)):
+            return np.nan
+        angle, (x, y) = np.radians(self.shape.middle_deg), self.centre
+        centre, tip = self.grid.position(x + np.array([0, np.cos(angle)]), y + np.array([0, np.sin(angle)]))
+        return round(float(centre.position_angle(tip).deg), 2) % 360
+
+    def holds(self, positions: SkyCoord) -> np.ndarray:
+        """Whether each of these positions on the sky lies inside."""
+        from regions import PixCoord
+
+        if self.shape is None:
+            return np.zeros(len(positions), bool)
+        pixels = PixCoord(*self.grid.wcs.world_to_pixel(positions))
+        found = np.isfinite(pixels.x + pixels.y) & self.shape.contains(pixels)
+        for hole in self.holes:
+            found &= ~hole.contains(pixels)
+        return found
 
     def bounds(self, box: Block) -> Block | None:
         """The part of `box` that it can cover."""
@@ -82,7 +113,26 @@ def _from_diagonal(box: Any) -> Any:
     return PolygonSkyRegion(SkyCoord(ends.lon[[0, 0, 1, 1]], ends.lat[[0, 1, 1, 0]], frame=box.start.frame))
 
 
+def _plane_at(region: Any) -> SkyGrid:
+    """A zenithal equidistant projection about a region's middle, on which a circle of any size is exact."""
+    if hasattr(
+        points := next(getattr(region, name) for name in ("center", "vertices", "start") if hasattr(region, name)), "xy"
+    ):
+        raise ValueError("its regions are in pixels, which spectra have not")
+    x, y, z = points.icrs.cartesian.xyz.value.reshape(3, -1).mean(1)
+    wcs = WCS(naxis=2)
+    wcs.wcs.ctype, wcs.wcs.cdelt, wcs.wcs.crpix = ["RA---ARC", "DEC--ARC"], [-1 / 3600, 1 / 3600], [1, 1]
+    wcs.wcs.crval = np.degrees([np.arctan2(y, x) % (2 * np.pi), np.arctan2(z, np.hypot(x, y))])
+    return SkyGrid(wcs, (1, 1))
+
+
 def _in_pixels(region: Any, grid: SkyGrid) -> Any:
+    """The shape of an `Area`."""
+    shape, cut = _whole_in_pixels(region, grid), getattr(region, "cut", None)
+    return Sector.of(shape, cut, region.center, grid) if cut and shape is not None else shape
+
+
+def _whole_in_pixels(region: Any, grid: SkyGrid) -> Any:
     from regions import PixelRegion
 
     region = _from_diagonal(region) if region.meta.get("type") == "box" else region
@@ -102,38 +152,51 @@ def _in_pixels(region: Any, grid: SkyGrid) -> Any:
     return region
 
 
-def read_areas(path: Path, key: str, grid: SkyGrid) -> list[Area]:
+def _areas(regions: list[Any], grid: SkyGrid | None, holes_in_order: bool) -> list[Area]:
+    from regions import PixCoord, RectanglePixelRegion
+
+    included = [place for place, region in enumerate(regions) if region.meta.get("include", True)]
+    excluded = sorted(set(range(len(regions))) - set(included))
+
+    @cache
+    def holes(plane: SkyGrid) -> dict[int, Any]:
+        return {place: shape for place in excluded if (shape := _in_pixels(regions[place], plane)) is not None}
+
+    if not included:
+        if grid is None:
+            raise ValueError("it holds only excluded regions")
+        whole = RectanglePixelRegion(PixCoord(*(np.array(grid.shape[::-1]) - 1) / 2), *grid.shape[::-1])
+        return [Area("1", whole, grid, tuple(holes(grid).values()))]
+    found = []
+    for number, place in enumerate(included, 1):
+        name, plane = regions[place].meta["label"] or str(number), grid or _plane_at(regions[place])
+        cut_out = tuple(hole for at, hole in holes(plane).items() if at > place or not holes_in_order)
+        found.append(Area(name, _in_pixels(regions[place], plane), plane, cut_out))
+    return found
+
+
+def read_areas(path: Path, key: str, grid: SkyGrid | None) -> list[Area]:
     """The regions that include pixels, less those that exclude them. Raises `InputError`, which names `key`.
 
     An excluded region cuts into all others in DS9, and into those before it in CRTF. Alone, it cuts the whole image.
+    Without a `grid`, they must be on the sky.
     """
-    from regions import PixCoord, RectanglePixelRegion
-
     try:
         marks = read_regions(path, grid, physical_is_image=True)
-        kept = [
-            (each.meta["label"], each.meta.get("include", True), each)
-            for each in marks
-            if each.meta.get("type") != "ann"
-        ]
-        if not kept:
+        if not (kept := [each for each in marks if each.meta.get("type") != "ann"]):
             raise ValueError("it holds only annotations, which have no area")
-        names, included, shapes = zip(*((*own, _in_pixels(region, grid)) for *own, region in kept), strict=True)
+        found = _areas(kept, grid, region_format(path) == "crtf")
     except ValueError as error:
         raise InputError(
             f"{key} = {path} cannot be read as a DS9 or CRTF region file: {' '.join(str(error).split())[:300]}. "
-            "Save circles, ellipses, boxes, polygons or annuli, in pixels or in a celestial frame."
+            f"Save circles, ellipses, boxes, polygons, annuli or pandas, {'in pixels or ' * bool(grid)}in a "
+            "celestial frame."
         ) from error
     if len(kept) < len(marks):
         log.info("%s: %d annotations have no area, and are skipped.", path.name, len(marks) - len(kept))
-    holes = [(place, shape) for place, shape in enumerate(shapes) if not included[place] and shape is not None]
-    if not any(included):
-        whole = RectanglePixelRegion(PixCoord(*(np.array(grid.shape[::-1]) - 1) / 2), *grid.shape[::-1])
-        return [Area("1", whole, tuple(hole for _, hole in holes))]
-    in_order = region_format(path) == "crtf"
-    return [
-        Area(
-            names[place] or str(number), shapes[place], tuple(hole for at, hole in holes if at > place or not in_order)
-        )
-        for number, place in enumerate(np.flatnonzero(included), 1)
-    ]
+    return found
+
+
+def read_apertures(pattern: str, grid: SkyGrid | None) -> list[Area]:
+    """The regions of all the files that the key `apertures` names."""
+    return [area for path in find_files(pattern, "apertures") for area in read_areas(path, "apertures", grid)]

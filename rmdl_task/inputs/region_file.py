@@ -10,6 +10,7 @@ from typing import Any
 from astropy.wcs.utils import wcs_to_celestial_frame
 
 from .cubes.sky import SkyGrid
+from .region_sectors import PANDAS, Cut, panda_cells
 from .text_table import read_lines
 
 log = logging.getLogger(__name__)
@@ -70,9 +71,18 @@ def _ds9_shapes(kind: str, numbers: list[str]) -> list[tuple[str, list[str]]]:
     return [filled, *[(kind, centre + sizes[step:] + angle)] * (len(sizes) > 2 * step)]
 
 
+def _ds9_parts(kind: str, numbers: list[str], line: str) -> list[tuple[str, list[str], Cut | None]]:
+    """Shapes that `regions` knows, each with the sector of it that is meant, if it comes from a panda."""
+    try:
+        cells: list = list(panda_cells(kind, numbers)) if kind in PANDAS else [(numbers, None)]
+    except ValueError as error:
+        raise ValueError(f"in {line[:80]!r}, {error}") from error
+    return [(*shape, cut) for values, cut in cells for shape in _ds9_shapes(PANDAS.get(kind, kind), values)]
+
+
 def _read_ds9(lines: list[str], physical_is_image: bool) -> Iterator[Any]:
     """Yields None for a shape without an area. Only shapes and frames go to `regions`, which would make 7 of 007."""
-    frame = "physical"  # DS9's default
+    frame, label = "physical", ""  # DS9's default
     statements = (part for line in lines if not line.lstrip().startswith("#") for part in _DS9_STATEMENT.findall(line))
     for line in filter(None, map(str.strip, statements)):
         if _DS9_FRAME.fullmatch(word := line.partition("#")[0].strip()):
@@ -85,10 +95,13 @@ def _read_ds9(lines: list[str], physical_is_image: bool) -> Iterator[Any]:
                 yield None
                 continue
             own = "image" if frame == "physical" and physical_is_image else frame
-            for shape, values in _ds9_shapes(kind, numbers):
+            included = sign != "-" and not re.search(r"\binclude\s*=\s*0", _DS9_TEXT.sub("", style))
+            # DS9 writes a panda with uneven steps as a line for each cell, and only the first has its text.
+            label = label if re.search(r"panda\s*=\s*ignore", style) else _quoted(_DS9_TEXT.search(line))
+            for shape, values, cut in _ds9_parts(kind, numbers, line):
                 for region in _parse(f"{own}\n{shape}({','.join(values)})", "ds9", line):
-                    included = sign != "-" and not re.search(r"\binclude\s*=\s*0", _DS9_TEXT.sub("", style))
-                    region.meta.update(label=_quoted(_DS9_TEXT.search(line)), include=included)
+                    region.meta.update(label=label, include=included)
+                    region.cut = cut
                     yield region
 
 
@@ -124,6 +137,7 @@ def _read_crtf(lines: list[str], grid: SkyGrid | None) -> Iterator[Any]:
 def read_regions(path: Path, grid: SkyGrid | None, physical_is_image: bool = False) -> list[Any]:
     """The regions in their order, without lines and texts, each with its own text in `meta["label"]`.
 
+    A cell of a DS9 panda comes as its whole ring, with a `Cut` in its `cut`.
     A CRTF region has its own word in `meta["type"]`, or "ann"; a box comes as its diagonal. One that names no frame is
     in that of `grid`. DS9's physical pixels are those of an image without LTV cards, as radio images are; a list of
     sources may come from any other. Raises `ValueError` for any line that cannot be read.

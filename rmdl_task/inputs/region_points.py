@@ -23,8 +23,10 @@ def read_region_points(path: Path, grid: SkyGrid | None) -> tuple[list[str], Sky
             start, end = region.start, region.end
             on_sky = not isinstance(region, PixelRegion)
             region.center = _midpoint(start, end) if on_sky else type(start)(*np.mean([start.xy, end.xy], 0))
-        if not hasattr(region, "center") or not region.meta.get("include", True):
-            raise ValueError(f"region {number} is excluded or has no centre, as a point, circle or ellipse has")
+        if not hasattr(region, "center") or not region.meta.get("include", True) or getattr(region, "cut", None):
+            raise ValueError(
+                f"region {number} is excluded, is a sector, or has no centre as a point, circle or ellipse has"
+            )
         if not isinstance(region, PixelRegion):
             centres.append(region.center)
         elif grid is not None:

@@ -1,19 +1,14 @@
-"""The table of the regions that `apertures` names: their fluxes, fractions, mean RMs and RM scatters."""
-
-from pathlib import Path
+"""The regions that `apertures` names, on maps: their fluxes, fractions, RMs and structure functions."""
 
 import numpy as np
-from astropy.io import fits
-from astropy.table import Table
 
-from ..analysis.apertures import Photometer
-from ..analysis.corrections import in_rest_frame
-from ..faraday.flags import FLAG_DTYPE
+from ..analysis.apertures import QUFIT_MEANS, Photometer
+from ..imaging.screen.structure_function import Resolution, structure_function
 from ..inputs.cubes.beams import jansky_per_beam
 from ..inputs.cubes.field import Field
 from ..inputs.region_areas import Area
-from .headers import ascii_text
-from .products import DEPTH, FLUX
+from .products import DEPTH, FLUX, PRODUCTS, unit_of
+from .screens import Screens, region_table, structure_table, with_errors
 
 _JANSKY = "Jy"
 _WITH_ERRORS = {
@@ -28,7 +23,8 @@ def _on_the_sky(row: dict[str, float], field: Field) -> dict[str, float]:
     if not row["n_pixels"]:
         return row
     observation, where = field.observation, field.grid.position(*np.array([row["x"], row["y"]]))
-    row = row | {"ra": where.ra.deg, "dec": where.dec.deg}
+    radius = 3600 * field.grid.pixel_deg * row["radius"] if field.grid.on_sky else np.nan
+    row = row | {"ra": where.ra.deg, "dec": where.dec.deg, "radius": radius}
     if observation.unit and observation.beam is not None and field.grid.on_sky:
         factor = (
             row["n_beams"]
@@ -39,32 +35,28 @@ def _on_the_sky(row: dict[str, float], field: Field) -> dict[str, float]:
     return row
 
 
-def aperture_table(photometer: Photometer, field: Field, areas: list[Area]) -> Table:
-    """A row for each region, with NaN for what cannot be measured."""
-    rows, unit = [_on_the_sky(photometer.measure(area), field) for area in areas], field.observation.unit
-    measured = _WITH_ERRORS | dict.fromkeys(("galactic_rm", "rm_residual") * ("galactic_rm" in photometer.maps), DEPTH)
-    units = _PLAIN | {name + end: own for name, own in measured.items() for end in ("", "_err")}
-    columns = {name: np.array([row.get(name, np.nan) for row in rows], float) for name in units}
-    at_rest = in_rest_frame(columns, photometer.setup.redshift, ("rm_residual", "rm_scatter"))
-    whole = {
-        name: np.array([row[name] for row in rows], kind)
-        for name, kind in (("flags", FLAG_DTYPE), ("n_pixels", np.int64))
-    }
-    return Table(
-        {"name": [area.name for area in areas], "number": 1 + np.arange(len(rows), dtype=np.int32)}
-        | whole
-        | columns
-        | at_rest,
-        meta={
-            "units": {name: unit if own == FLUX else own for name, own in units.items()} | dict.fromkeys(at_rest, DEPTH)
-        },
+def _structure(pixels: dict[str, np.ndarray], photometer: Photometer, field: Field) -> dict[str, np.ndarray]:
+    lattice, directions = photometer.lattice, field.grid.position(pixels["x"], pixels["y"]).cartesian.xyz.value.T
+    beam_arcsec = 3600 * field.grid.pixel_deg * float(np.prod(lattice.beam_pixels)) ** 0.5
+    resolution = Resolution(beam_arcsec, lattice.noise_beams, pixels["scale"])
+    return structure_function(directions, pixels["residual"], pixels["rm_noise"], resolution)
+
+
+def measure_apertures(photometer: Photometer, field: Field, areas: list[Area]) -> Screens:
+    """A row for each region; and their structure functions, if the images are on the sky."""
+    rows, structures, maps, redshift = [], {}, photometer.maps, photometer.setup.redshift
+    for number, area in enumerate(areas, 1):
+        row, pixels = photometer.measure(area)
+        rows.append(_on_the_sky(row, field))
+        if pixels and field.grid.on_sky:
+            structures[number, area.name] = _structure(pixels, photometer, field)
+    measured = _WITH_ERRORS | dict.fromkeys(("galactic_rm", "rm_residual") * ("galactic_rm" in maps), DEPTH)
+    fitted = {name: PRODUCTS[name].unit for name in QUFIT_MEANS if name in maps}
+    units = _PLAIN | with_errors(measured | fitted) | ({"qufit_coverage": ""} if fitted else {})
+    units = {name: unit_of(unit, field.observation.unit) for name, unit in units.items()}
+    empty = sum(not row["n_pixels"] for row in rows)
+    return Screens(
+        region_table(areas, rows, "n_pixels", units, redshift),
+        structure_table(structures, redshift) if field.grid.on_sky else None,
+        {"Regions": f"{len(areas)} in apertures.fits, {empty or 'none'} of them without data"},
     )
-
-
-def write_apertures(path: Path, table: Table, primary: fits.Header) -> None:
-    plain = Table({**table.columns, "name": [ascii_text(name) for name in table["name"]]})
-    extension = fits.table_to_hdu(plain)
-    for name, unit in table.meta["units"].items():
-        if unit:
-            extension.columns[name].unit = unit
-    fits.HDUList([fits.PrimaryHDU(header=primary), extension]).writeto(path, overwrite=True)

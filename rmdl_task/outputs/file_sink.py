@@ -38,6 +38,7 @@ _DESCRIBED_FIELDS = 4  # the solutions of more are only counted, and these are d
 _MAPS = ("b_vectors", "rm", "b_vectors_close", "rm_close", "frac_pol", "complexity", "width")
 _FIGURES = (*_MAPS, "pool_rm", "pool_frac_pol", "pool_scale", "band", "measurement", "comparison", "loss")
 _GRID_FIGURES = ("grid", "rm_snr", "frac_pol_radius", "repeats")
+_DIFFUSE_FIGURES = ("moments", "rmclean_moments", "profile", "structure_function")
 Records = Callable[[], Iterator[Record]]  # each call goes through those of all tiles, in order
 
 
@@ -95,7 +96,7 @@ class FileSink(Sink):
         spectra = [f"{kind}_{number}" for number in drawn for kind in ("spectrum", "source", "qufit", "corner")]
         figures = [
             f"fig_{name}.{kind}"
-            for name in (*_FIGURES, *_GRID_FIGURES, *spectra, *self.delivery.corrected_fields)
+            for name in (*_FIGURES, *_GRID_FIGURES, *_DIFFUSE_FIGURES, *spectra, *self.delivery.corrected_fields)
             for kind in ("png", "pdf")
         ]
         return [
@@ -181,8 +182,10 @@ class FileSink(Sink):
         """Adds the figures that every kind of run has, and writes the page. `values` are a sample of the products."""
         from .figures import calibration, charts
         from .figures.report import write_report
+        from .figures.screens import draw_screens
 
         settings, presets = self.delivery.settings, self.delivery.setups[0].presets
+        draw_screens(gallery, summary.regions, summary.structure, settings.redshift)
         agreement: dict[str, str] = {}
         for name, field in list(self.delivery.corrected_fields.items())[:_DESCRIBED_FIELDS]:
             with gallery.attempt(name):

@@ -18,17 +18,17 @@ from ..faraday.flags import Flag
 from ..imaging.blocks import Block
 from ..imaging.islands import catalogue_threshold, island_peaks
 from ..inputs.cubes.source import CubeSource, CubeTile
-from ..inputs.files import find_files
 from ..inputs.positions import distinct_names, pixel_of, read_positions
-from ..inputs.region_areas import Area, read_areas
+from ..inputs.region_areas import Area, read_apertures
 from ..parset.values import map_stages
 from ..runtime.tuning import importing
-from .apertures import aperture_table, write_apertures
+from .apertures import measure_apertures
 from .file_sink import DEFAULT_SPECTRA, Delivery, FileSink, Records
 from .fits_writer import ImageFile
 from .headers import ascii_text, field_header, product_header
 from .maps import Maps
 from .products import Product, check_declared
+from .screens import SCREEN_FILES
 from .sink import Record
 from .summary import Summary, band_text, count_flags, covariance_facts
 from .vectors import field_vectors, write_regions
@@ -71,12 +71,11 @@ class MapSink(FileSink):
 
     @cached_property
     def _areas(self) -> list[Area]:
-        paths = find_files(str(self.delivery.settings.apertures), "apertures")
-        return [area for path in paths for area in read_areas(path, "apertures", self.field.observation.grid)]
+        return read_apertures(str(self.delivery.settings.apertures), self.field.observation.grid)
 
     def file_names(self) -> list[str]:
         images = [f"{product.name}.fits" for product in self.delivery.products]
-        images += ["apertures.fits"] * bool(self.delivery.settings.apertures)
+        images += SCREEN_FILES * bool(self.delivery.settings.apertures)
         return [*images, "b_vectors.reg", "b_vectors.crtf", *super().file_names()]
 
     def bytes_needed(self) -> int:
@@ -261,11 +260,8 @@ class MapSink(FileSink):
         self.write_field_calibration(summary)
         self.write_for_ds9(field.grid.on_sky)
         if delivery.settings.apertures:
-            summary.regions = aperture_table(Photometer(self._map_stages, self.maps), field, self._areas)
-            primary = fits.Header({**cards, "REFFREQ": field.band.reference_hz}) + delivery.history
-            write_apertures(delivery.path("apertures.fits"), summary.regions, primary)
-            empty = np.count_nonzero(summary.regions["n_pixels"] == 0)
-            summary.facts["Regions"] = f"{len(self._areas)} in apertures.fits, {empty or 'none'} of them without data"
+            screens = measure_apertures(Photometer(self._map_stages, self.maps), field, self._areas)
+            screens.write(delivery, summary, {**cards, "REFFREQ": field.band.reference_hz})
         if delivery.has_rms and not field.grid.on_sky:
             log.info("The images have no sky WCS, so there is no catalogue and there are no region files.")
         elif delivery.has_rms:

@@ -41,8 +41,8 @@ class Maps:
     def _array(self, name: str) -> DiskArray:
         if name not in self._arrays:
             with fits.open(self._path(name)) as file:
-                dtype = stored_dtype(file[0].header)
-                self._arrays[name] = DiskArray(self._path(name), file[0].fileinfo()["datLoc"], dtype, self._whole)
+                dtype, start = stored_dtype(file[0].header), file[0].fileinfo()["datLoc"]
+                self._arrays[name] = DiskArray(self._path(name), start, dtype, file[0].shape)
         return self._arrays[name]
 
     def strips(self, multiple: int = 1) -> list[slice]:
@@ -50,8 +50,20 @@ class Maps:
         return [slice(start, min(start + rows, self.shape[0])) for start in range(0, self.shape[0], rows)]
 
     def read(self, name: str, ys: slice, xs: slice = slice(None)) -> np.ndarray:
+        return self._array(name).read(self._in_file(ys, xs))
+
+    def _in_file(self, ys: slice, xs: slice) -> tuple[slice, ...]:
         spans = [range(edge.start, edge.stop)[part] for edge, part in zip(self._box, (ys, xs), strict=True)]
-        return self._array(name).read(tuple(slice(span.start, span.stop, span.step) for span in spans))
+        return tuple(slice(span.start, span.stop, span.step) for span in spans)
+
+    def depths_radm2(self, name: str) -> np.ndarray:
+        """Those of a cube's planes."""
+        header = fits.getheader(self._path(name))
+        return header["CRVAL3"] + header["CDELT3"] * (np.arange(header["NAXIS3"]) + 1 - header["CRPIX3"])
+
+    def read_cube(self, name: str, planes: slice, ys: slice, xs: slice) -> np.ndarray:
+        """(depth, y, x)."""
+        return self._array(name).read((planes, *self._in_file(ys, xs)))
 
     def step_for(self, side_pixels: int) -> int:
         return -(-max(self.shape) // side_pixels)

@@ -9,6 +9,7 @@ from ..analysis.corrections import IN_REST_FRAME
 from ..analysis.results import COMPONENT_VALUES, Results
 from ..faraday.flags import FLAG_DTYPE
 from ..parset.options import Settings
+from ..parset.values import cube_names
 
 FLUX = "flux"  # stands for the unit of the input
 DEPTH = "rad/m2"
@@ -76,6 +77,9 @@ PRODUCTS = {
         Product("dPolAngle0Fit_deg", "deg", "1-sigma error of that angle", ("rmclean",)),
         Product("snrPIfit", "", "S/N of that peak", ("rmclean",)),
         Product("CLEAN_nIter", "", "RMCLEAN iterations", ("rmclean",)),
+        Product("rmclean_m0", FLUX, "Zeroth moment of the cleaned spectrum, over the area of the RMSF", ("rmclean",)),
+        Product("rmclean_m1", DEPTH, "Its first moment: the intensity-weighted mean depth", ("rmclean",)),
+        Product("rmclean_m2", DEPTH, "The root of its second moment: the standard deviation in depth", ("rmclean",)),
         *_with_error("unet_rm", DEPTH, "RM of the brightest component", "unet"),
         *_with_error("unet_pol_int", FLUX, "Its polarised intensity at the reference frequency", "unet"),
         *_with_error("unet_pol_angle", "deg", "Its polarisation angle at zero wavelength", "unet"),
@@ -165,10 +169,11 @@ def planned_products(
     settings: Settings, has_stokes_i: bool, has_foreground: bool, extras: tuple[str, ...] = ()
 ) -> list[Product]:
     """Those that a run makes. `extras` are the names of the dear ones that its sink wants."""
-    given = {"stokes_i": has_stokes_i, "galactic": has_foreground, "cubes": settings.write_cubes}
+    given = {"stokes_i": has_stokes_i, "galactic": has_foreground, "cubes": True}
     given["redshift"] = settings.redshift is not None
     available = {*settings.stages, *(name for name, present in given.items() if present)}
     wanted = [*PRODUCTS.values(), *(EXTRA_PRODUCTS[name] for name in extras)]
+    wanted = [one for one in wanted if "cubes" not in one.needs or one.name in cube_names(settings.write_cubes)]
     return [product for product in wanted if available.issuperset(product.needs)]
 
 

@@ -43,6 +43,7 @@ class Summary:
     seconds: Timings
     detected: int
     regions: Table | None = None  # the rows of apertures.fits
+    structure: Table | None = None  # those of structure_function.fits
     problems: list[str] = field(default_factory=list)  # other warnings, as sentences
 
     def add_qufit(self, models: Sequence[str], parts: Iterable[tuple[np.ndarray, np.ndarray]]) -> None:

@@ -20,10 +20,12 @@ from ..inputs.source import Tile
 from ..inputs.tables import TableSource
 from .file_sink import DEFAULT_SPECTRA, Delivery, FileSink, Records
 from .fits_writer import write_table
+from .grid_screens import grid_areas, measure_grid
 from .growing_table import growing_table
 from .headers import ascii_text
 from .products import DEPTH, check_declared, unit_of
 from .repeats import add_repeats, repeat_columns
+from .screens import SCREEN_FILES
 from .sink import Record, RowSink
 from .summary import Summary, band_text, count_flags, covariance_facts
 from .views import chosen_row
@@ -52,9 +54,10 @@ class TableSink(FileSink):
     def check(self) -> None:
         for typed in self.delivery.positions:
             self.row_of(typed)
+        grid_areas(self.delivery, self.source)
 
     def file_names(self) -> list[str]:
-        return ["spectra.fits", "spectra_faraday.fits", *super().file_names()]
+        return ["spectra.fits", "spectra_faraday.fits", *SCREEN_FILES, *super().file_names()]
 
     def bytes_needed(self) -> int:
         # The tiles' records hold as much again until the end.
@@ -243,6 +246,8 @@ class TableSink(FileSink):
         if source.on_sky:
             self.write_for_ds9(on_sky=True)
         repeats = add_repeats(summary, summarised)
+        if source.on_sky and delivery.has_rms:
+            measure_grid(delivery, grid_areas(delivery, source)).write(delivery, summary, {"RADESYS": "ICRS"})
         if delivery.settings.plots:
             self._draw(sampled, summarised["snr"], summary, repeats)
         return summary

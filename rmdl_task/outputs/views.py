@@ -12,6 +12,7 @@ from ..analysis.setup import Setup
 from ..faraday.band import Band
 from ..inputs.cubes.field import Field
 from ..inputs.tables import TableSource
+from ..parset.values import CUBES
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +61,7 @@ def spectrum_view(chosen: Chosen) -> SpectrumView | None:
     """None if it is blank."""
     setup, one, title, unit = chosen.setup, chosen.batch, chosen.title, chosen.unit
     stages = tuple(name for name in dict.fromkeys(("synthesis", "rmclean", *setup.stages)) if name != "qufit")
-    results = Recipe(replace(setup, stages=stages, write_cubes=True, threshold=0.0, extras=()))(one)
+    results = Recipe(replace(setup, stages=stages, cubes=tuple(CUBES), threshold=0.0, extras=()))(one)
     if not len(results.detected):
         return None
     found = {name: values[0] for name, values in (results.everywhere | results.at_detections).items()}

@@ -79,6 +79,8 @@ def casa_xml() -> str:
 
 def _stimela_type(option: Option) -> str:
     """As in a parset, a list of one may be given as that one, and a number as a number."""
+    if option.kind == "list" and isinstance(option.default, bool):
+        return "Union[bool, str, List[str]]"
     if option.kind == "list" or option.name in _NUMBER_OR_TEXT:
         return "Union[str, int, float, List[Union[str, int, float]]]"
     return "str" if option.kind in ("path", "text") else option.kind

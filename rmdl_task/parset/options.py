@@ -319,7 +319,12 @@ class Settings:
     out_dir: str = _output("rmdl_out", "path", path, "Folder for the products")
     prefix: str = _output("", "text", values.prefix, "Put before the name of each product")
     overwrite: bool = _output(False, "bool", boolean, "Replace a finished run that had other inputs or settings")
-    write_cubes: bool = _output(False, "bool", boolean, "Also write Faraday-depth cubes, each about 40 times the input")
+    write_cubes: bool | tuple[str, ...] = _output(
+        False,
+        "list",
+        values.cubes,
+        "Also write Faraday-depth cubes: true for all of them, or a list such as [FDF_clean_tot, unet_restored_tot]",
+    )
     catalogue: bool = _output(True, "bool", boolean, "Write an RMTable catalogue")
     catalogue_threshold: float | None = _output(
         None,
@@ -330,7 +335,10 @@ class Settings:
         shown_if=("catalogue", True),
     )
     apertures: str | None = _output(
-        None, "path", path, "A DS9 or CRTF region file: each region gets a row in apertures.fits; it implies pool"
+        None,
+        "path",
+        path,
+        "A DS9 or CRTF region file: each gets a row in apertures.fits and a structure function. On maps, implies pool",
     )
     plots: bool = _output(True, "bool", boolean, "Draw figures and write the report page")
     plot_positions: tuple[str, ...] | None = _output(

@@ -3,6 +3,8 @@
 import math
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,15 @@ MAP_STAGES = ("pool",)  # these need neighbours, and so images
 STAGES = (*SPECTRUM_STAGES, *MAP_STAGES)
 APERTURE_STAGE = "pool"  # whose maps `apertures` measures
 _IMPLIED_STAGES = {"rmclean": "synthesis", "pool": "unet"}
+_PARTS = ("real", "im", "tot")
+# What `write_cubes` can name, with the stage that makes each.
+CUBES = {
+    **{name: "synthesis" for part in _PARTS for name in (f"FDF_{part}_dirty", f"RMSF_{part}")},
+    "RMSF_FWHM": "synthesis",
+    **{f"FDF_{kind}_{part}": "rmclean" for kind in ("clean", "CC") for part in _PARTS},
+    **{f"unet_fdf_{part}": "unet" for part in _PARTS},
+    "unet_restored_tot": "unet",
+}
 _ARCSEC = {
     "": 1.0,
     "arcsec": 1.0,
@@ -161,6 +172,23 @@ def stages(text: str) -> tuple[str, ...]:
 
 def map_stages(names: tuple[str, ...]) -> list[str]:
     return [name for name in names if name in MAP_STAGES]
+
+
+def cubes(text: str) -> bool | tuple[str, ...]:
+    """True for all, false for none, or else their names, in which * stands for any letters."""
+    words = [word.lower().removesuffix(".fits") for word in _words(text)] or ["false"]
+    if len(words) == 1:
+        with suppress(ValueError):
+            return boolean(words[0])
+    matches = [[name for name in CUBES if fnmatchcase(name.lower(), word)] for word in words]
+    if not all(matches):
+        raise ValueError(f"true, false, or one or more of {', '.join(CUBES)}")
+    return tuple(name for name in CUBES if any(name in found for found in matches))
+
+
+def cube_names(write_cubes: bool | tuple[str, ...]) -> tuple[str, ...]:
+    """Those that this value of `write_cubes` asks for, whichever stages run."""
+    return tuple(CUBES) if write_cubes is True else write_cubes or ()
 
 
 def beam(text: str) -> tuple[float, float, float]:

@@ -10,11 +10,13 @@ from ..faraday.band import Band
 PIXEL_DEG = 4 / 3600
 
 
-def mock_header(band: Band, stokes: str, shape: tuple[int, ...], beam_pixels: float = 3.0) -> fits.Header:
+def mock_header(
+    band: Band, stokes: str, shape: tuple[int, ...], beam_pixels: float = 3.0, pixel_deg: float = PIXEL_DEG
+) -> fits.Header:
     """For data shaped (1, channel, y, x). Uneven channels get Obit's cards."""
     axes = [
-        ("RA---SIN", 90.4, -PIXEL_DEG, shape[-1] // 2 + 1, "deg"),
-        ("DEC--SIN", -40.0, PIXEL_DEG, shape[-2] // 2 + 1, "deg"),
+        ("RA---SIN", 90.4, -pixel_deg, shape[-1] // 2 + 1, "deg"),
+        ("DEC--SIN", -40.0, pixel_deg, shape[-2] // 2 + 1, "deg"),
         ("FREQ", band.freq_hz[0], band.freq_hz[1] - band.freq_hz[0], 1, "Hz"),
         ("STOKES", " IQUV".index(stokes), 1, 1, ""),
     ]
@@ -22,7 +24,7 @@ def mock_header(band: Band, stokes: str, shape: tuple[int, ...], beam_pixels: fl
     for number, (kind, value, step, pixel, unit) in enumerate(axes, 1):
         header.update({f"CTYPE{number}": kind, f"CRVAL{number}": float(value), f"CDELT{number}": float(step)})
         header.update({f"CRPIX{number}": float(pixel), f"CUNIT{number}": unit})
-    beam_deg = beam_pixels * PIXEL_DEG
+    beam_deg = beam_pixels * pixel_deg
     header.update(
         RADESYS="FK5", EQUINOX=2000.0, BUNIT="Jy/beam", BMAJ=beam_deg, BMIN=beam_deg, BPA=0.0, OBJECT="Simulated field"
     )
@@ -36,7 +38,12 @@ def mock_header(band: Band, stokes: str, shape: tuple[int, ...], beam_pixels: fl
 
 
 def write_mock_cubes(
-    folder: Path, band: Band, polarisation: np.ndarray, total: np.ndarray | None = None, beam_pixels: float = 3.0
+    folder: Path,
+    band: Band,
+    polarisation: np.ndarray,
+    total: np.ndarray | None = None,
+    beam_pixels: float = 3.0,
+    pixel_deg: float = PIXEL_DEG,
 ) -> dict[str, str]:
     """From (channel, y, x) arrays. Returns the parset keys that name the files."""
     keys = {}
@@ -46,7 +53,7 @@ def write_mock_cubes(
             fits.writeto(
                 path,
                 values[None].astype(np.float32),
-                mock_header(band, stokes, values.shape, beam_pixels),
+                mock_header(band, stokes, values.shape, beam_pixels, pixel_deg),
                 overwrite=True,
             )
             keys[f"stokes_{stokes.lower()}"] = str(path)

@@ -14,6 +14,7 @@ class Cleaned:
     spectrum: np.ndarray  # (pixel, depth), restored, with the residual
     components: np.ndarray
     maps: dict[str, np.ndarray]
+    fwhm_radm2: np.ndarray  # (pixel): of the Gaussian with which it was restored
 
 
 def _turns(shift_m2: np.ndarray, depths_radm2: np.ndarray) -> np.ndarray:
@@ -57,4 +58,4 @@ def rmclean(synthesis: Synthesis, spectra: Weighted, noise: np.ndarray, loop: Lo
     maps["CLEAN_nIter"] = found.iterations
     spectrum[moved] *= turn.conj()
     components[moved] *= turn.conj()
-    return Cleaned(spectrum * noise[:, None], components * noise[:, None], maps)
+    return Cleaned(spectrum * noise[:, None], components * noise[:, None], maps, fwhm)

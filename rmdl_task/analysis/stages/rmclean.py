@@ -8,6 +8,7 @@ from ..detection import Detections
 from ..results import Results, on_host
 from ..rm_tools.complexity import second_moment_radm2, sigma_add
 from ..rm_tools.hogbom import Loop
+from ..rm_tools.moments import faraday_moments
 from ..rm_tools.rmclean import rmclean
 from ..rm_tools.synthesis import Weighted
 from .synthesis import Chunk, Products, RMToolsStage
@@ -34,16 +35,18 @@ class RMCleanStage(RMToolsStage):
     def products(self, chunk: Chunk) -> Products:
         setup, (part, noise) = self.setup, chunk
         loop = Loop(setup.clean_cutoff_sigma, setup.clean_gain, setup.clean_max_iter)
-        every_depth = setup.write_cubes or "mom2CCFDF" in setup.extras
+        cubes = setup.writes_any("FDF_clean_", "FDF_CC_")
+        every_depth = cubes or "mom2CCFDF" in setup.extras
         cleaned = rmclean(self.synthesis, Weighted.of(part.q, part.u, part.sigma), noise, loop, every_depth)
-        found = dict(cleaned.maps)
-        if setup.write_cubes:
+        depths = self.synthesis.depths_radm2
+        moments = faraday_moments(cleaned.spectrum, depths, cleaned.fwhm_radm2, setup.secure_threshold * noise)
+        found = cleaned.maps | {f"rmclean_m{order}": values for order, values in enumerate(moments)}
+        if cubes:
             found |= self.cubes("FDF_clean_{}", cleaned.spectrum, part)
             found |= self.cubes("FDF_CC_{}", cleaned.components, part)
         if "sigmaAddC" in setup.extras:
             found["sigmaAddC"] = self._sigma_add(part, found)
         if "mom2CCFDF" in setup.extras:
-            depths = self.synthesis.depths_radm2
             found["mom2CCFDF"] = np.array([second_moment_radm2(depths, row) for row in cleaned.components])
         return found
 

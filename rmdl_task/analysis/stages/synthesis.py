@@ -22,7 +22,8 @@ class RMToolsStage(Stage):
 
     def __init__(self, setup: Setup, instrument: Instrument) -> None:
         super().__init__(setup, instrument)
-        self.synthesis = Synthesis.shared(setup.band, setup.phi_max_radm2, setup.phi_step_radm2, setup.write_cubes)
+        every_depth = setup.writes_any("FDF_", "RMSF_")
+        self.synthesis = Synthesis.shared(setup.band, setup.phi_max_radm2, setup.phi_step_radm2, every_depth)
         self.map_chunks: Callable[[Iterable[Chunk]], Iterable[Products]] | None = None
 
     @abstractmethod
@@ -40,25 +41,31 @@ class RMToolsStage(Stage):
 
     def cubes(self, pattern: str, values: np.ndarray, batch: Batch) -> dict[str, np.ndarray]:
         """The products of (spectrum, depth) values, with the phases of each spectrum's own reference wavelength."""
+        if not self.setup.writes_any(*(pattern.format(part) for part in ("real", "im", "tot"))):
+            return {}
         if batch.own_lambda0_sq_m2 is not None:
             depths = self.setup.phi_step_radm2 * (np.arange(values.shape[1]) - values.shape[1] // 2)
             values = values * np.exp(2j * np.outer(batch.own_lambda0_sq_m2 - self.setup.band.lambda0_sq_m2, depths))
-        return complex_parts(pattern, values)
+        return self.setup.wanted_cubes(complex_parts(pattern, values))
 
 
 class SynthesisStage(RMToolsStage):
+    @property
+    def _peaks_only(self) -> bool:
+        return not self.setup.writes_any("_dirty", "RMSF_")
+
     def products(self, chunk: Chunk) -> Products:
         part, synthesis = chunk[0], self.synthesis
         spectra = Weighted.of(part.q, part.u, part.sigma)
-        if not self.setup.write_cubes:
+        if self._peaks_only:
             return synthesis.dirty_peak(spectra)
         dirty = synthesis.dirty(spectra)
         found = synthesis.peak(dirty) | self.cubes("FDF_{}_dirty", dirty, part)
-        return (
-            found | self.cubes("RMSF_{}", synthesis.rmsf(spectra), part) | {"RMSF_FWHM": synthesis.fwhm_radm2(spectra)}
-        )
+        if self.setup.writes_any("RMSF_"):
+            found |= self.cubes("RMSF_{}", synthesis.rmsf(spectra), part) | {"RMSF_FWHM": synthesis.fwhm_radm2(spectra)}
+        return found
 
     def run(self, batch: Batch, detections: list[Detections], results: Results) -> None:
         valid = np.flatnonzero(np.isfinite(results.everywhere["snr"]))
-        for part, found in self.in_chunks(batch, results, valid, peaks_only=not self.setup.write_cubes):
+        for part, found in self.in_chunks(batch, results, valid, self._peaks_only):
             results.store(valid[part], found)

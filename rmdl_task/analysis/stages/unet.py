@@ -138,8 +138,8 @@ class UNetStage(Stage):
             maps |= _stokes_i_maps(maps["unet_pol_int"], maps["unet_pol_int_err"], total)
             flags[Flag.POOR_STOKES_I] = maps["unet_frac_pol"] > 1 + 2 * maps["unet_frac_pol_err"]
             flags[Flag.UNPHYSICAL] |= flags[Flag.POOR_STOKES_I] | _impossible(total.index, total.index_err)
-        if self.setup.write_cubes:
-            maps |= self._cubes(found, dense, spectra)
+        if self.setup.writes_any("unet_"):
+            maps |= self.setup.wanted_cubes(self._cubes(found, dense, spectra))
         places = on_host(part.place)
         results.store_detected(places, maps)
         results.flag(places, flags)

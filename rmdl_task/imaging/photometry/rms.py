@@ -4,15 +4,15 @@ import numpy as np
 
 from ...faraday.band import FWHM_PER_SIGMA
 from ...faraday.flags import Flag
-from ...faraday.noise.median import median_variance
 from ..blocks import Block
 from ..noise.pixel_correlation import PixelCorrelation
 from ..pooling.lattice import Lattice
 from ..pooling.roughness import shifted
+from ..screen.scatter import SURE_MARGIN, scatter_with_error, without_false_detections
 
 _KEPT_PIXELS = 300_000  # a larger region is thinned to this many
 _REACH_BEAMS = 7.0  # where the correlation of the widest scale's noise is down to 1%
-_STRAY_SIGMA, _SURE_MARGIN = 5.0, 1.5  # noise passes the threshold by that S/N in 1e-4 of its false detections
+_SCREEN_PIXELS, _SCREEN_PIXELS_A_BEAM = 40_000, 6  # for a structure function; more would add time, and no accuracy
 _MARGINAL = 0.5  # in S/N: the median of a region at a S/N of 1.5 a beam is above it, and at 1 below
 _FILLED = 0.25  # false detections cover this share of few regions, however small
 _LEAST_SAMPLES = 3.0  # independent RMs, for a scatter
@@ -31,6 +31,20 @@ def _smoothed_away(lattice: Lattice, maps: dict[str, np.ndarray], resolution_rad
         slope_sq = np.where(np.abs(step) < resolution_radm2, step**2 - of_noise, 0) / beams**2
         found += slope_sq * kernel_sq / FWHM_PER_SIGMA**2
     return found
+
+
+def _as_interpolated(lattice: Lattice, scale: np.ndarray, noise: np.ndarray) -> dict[str, np.ndarray]:
+    """`scale` and `rm_noise` with the smoothing that summing pixels in cells, and interpolating back, has added."""
+    by_cell = by_interpolation = 0.0  # squares of FWHMs in beams, as the mean of both axes
+    for size, beam in zip(lattice.cell, lattice.beam_pixels, strict=True):
+        offset, to_beams_sq = np.abs(np.arange(size) - (size - 1) / 2), (FWHM_PER_SIGMA / beam) ** 2 / 2
+        by_cell += to_beams_sq * np.mean(offset**2)
+        by_interpolation += to_beams_sq * np.mean(offset * (size - offset))
+    pooled, width_sq = scale > 1, lattice.noise_beams**2 + 2 * (scale**2 - 1 + by_cell)
+    return {
+        "scale": np.sqrt(scale**2 + pooled * (by_cell + by_interpolation)),
+        "rm_noise": noise * np.sqrt(width_sq / (width_sq + 2 * pooled * by_interpolation)),
+    }
 
 
 class RegionRMs:
@@ -82,23 +96,36 @@ class RegionRMs:
         """Whether most RMs are only just significant. Noise has then chosen them, and their errors are too small."""
         return bool(np.median(self._sample["snr"]) < threshold + _MARGINAL)
 
+    def _kept(self, threshold: float) -> np.ndarray:
+        """Which of the sample count: all but the false detections."""
+        sure = self._sample.get("snr", np.zeros(0)) > threshold + SURE_MARGIN
+        if not sure.any() and self._with_rm > _FILLED * self._pixels:
+            sure = self._sample["snr"] == self._sample["snr"].max()
+        return without_false_detections(self._residual, self._sample["rm_noise"], sure) if sure.any() else sure
+
+    @property
+    def _residual(self) -> np.ndarray:
+        return self._sample["rm"] - self._sample.get("galactic_rm", 0.0)
+
+    def screen(self, threshold: float) -> dict[str, np.ndarray]:
+        """The maps at a random choice of the pixels that count, with their RMs less any foreground as `residual`."""
+        if not len(kept := np.flatnonzero(self._kept(threshold))):
+            return {}
+        count = int(_SCREEN_PIXELS_A_BEAM * self._with_rm / self.lattice.beam_area_pixels)
+        chosen = np.random.default_rng(0).permutation(kept)[: min(1 + count, _SCREEN_PIXELS)]
+        found = {name: values[chosen] for name, values in (self._sample | {"residual": self._residual}).items()}
+        return found | _as_interpolated(self.lattice, found["scale"], found["rm_noise"])
+
     def columns(self, threshold: float) -> dict[str, float]:
         """The statistics of the RMs, named as the columns are, for a detection `threshold` in S/N.
 
-        Each pixel that has an RM counts the same, but for false detections: one would swamp the scatter. What cannot be
-        measured is left out.
+        Each pixel that has an RM counts the same, but for false detections. The scatter is that of the RMs less any
+        foreground. What cannot be measured is left out.
         """
-        sure = self._sample.get("snr", np.zeros(0)) > threshold + _SURE_MARGIN
-        if not sure.any() and self._with_rm > _FILLED * self._pixels:
-            sure = self._sample["snr"] == self._sample["snr"].max()
-        if not sure.any():
+        if not (kept := self._kept(threshold)).any():
             return {"rm_coverage": 0.0}
-        away = np.abs(self._sample["rm"] - np.median(self._sample["rm"][sure]))
-        kept = sure | (
-            away < _STRAY_SIGMA * np.sqrt(median_variance(away[sure] ** 2, dof=1) + self._sample["rm_noise"] ** 2)
-        )
         mean = {name: values[kept].mean() for name, values in self._sample.items()}
-        rm, noise_sq = self._sample["rm"][kept], self._sample["rm_noise"][kept] ** 2
+        rm, noise_sq = self._residual[kept], self._sample["rm_noise"][kept] ** 2
         samples = max(1.0, kept.mean() * self._with_rm * self._own_variance / self._variance)
         found = {"rm_mean": mean["rm"], "rm_mean_err": (noise_sq.mean() / samples) ** 0.5}
         found |= {"rm_coverage": kept.mean() * self._with_rm / self._pixels, "rm_scale": mean["scale"]}
@@ -108,8 +135,7 @@ class RegionRMs:
                 np.sqrt((2 * np.mean(noise_sq**2) + 4 * scatter_sq * noise_sq.mean()) / samples),
                 _CORRECTION_ACCURACY * np.hypot(noise_sq.mean(), mean["smoothed_away"]),
             )
-            found["rm_scatter"] = scatter_sq**0.5
-            found["rm_scatter_err"] = (scatter_sq + error_sq) ** 0.5 - scatter_sq**0.5
+            found |= scatter_with_error(scatter_sq, error_sq)
         if "galactic_rm" in mean:
             # The foreground's error is common to a whole region.
             found |= {name: mean[name] for name in ("galactic_rm", "galactic_rm_err")}

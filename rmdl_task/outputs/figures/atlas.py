@@ -17,6 +17,7 @@ from scipy import ndimage
 
 from ...imaging.noise.stokes_i import rms_below_zero
 from ...inputs.cubes.sky import SkyGrid
+from ..cosmology import kpc_an_arcsec
 from ..maps import Maps
 from ..vectors import MAX_ANGLE_ERR_DEG, field_vectors
 from .layers import Layer, layer_of
@@ -28,7 +29,7 @@ _VECTORS_A_SIDE = 48
 # Noise reaches the first contour in 1 of 30,000 beams.
 _FIRST_CONTOUR_SIGMA, _CONTOUR_RATIO, _MOST_CONTOURS = 4, 3, 8
 _LEAST_CONTOURED = 4e-4  # of the panel's area; a contour would hide the colour of a smaller source
-_SECURE_SNR = 7.0  # noise reaches it in 1 of 10^7 spectra or fewer
+SECURE_SNR = 7.0  # noise reaches it in 1 of 10^7 spectra or fewer
 _BAR_SHARE = 0.25  # of the panel's width, at most
 _BARS_ARCSEC = [round(unit * step, 3) for unit in (0.001, 1, 60, 3600) for step in (1, 2, 5, 10, 20, 30)]
 _ANGLE_UNITS = ((3600, "\u00b0"), (60, "\u2032"), (1, "\u2033"), (0.001, " mas"))
@@ -60,9 +61,7 @@ def scale_bar(width_deg: float, redshift: float | None) -> tuple[float, str]:
     arcsec = max((bar for bar in _BARS_ARCSEC if bar <= _BAR_SHARE * 3600 * width_deg), default=_BARS_ARCSEC[0])
     label = next(f"{arcsec / size:g}{sign}" for size, sign in _ANGLE_UNITS if arcsec >= size)
     if redshift:
-        from astropy.cosmology import Planck18
-
-        kpc = Planck18.kpc_proper_per_arcmin(redshift).value * arcsec / 60
+        kpc = kpc_an_arcsec(redshift) * arcsec
         label += f" = {kpc / 1000:.3g} Mpc" if kpc >= 999.5 else f" = {kpc:.3g} kpc"
     return arcsec / 3600, label
 
@@ -85,7 +84,7 @@ class Atlas:
         """A product where it is `shown`, or None if that is all blank. The rest is as for `layer_of`."""
         if not np.isfinite(values := np.where(shown, self[name], np.nan)).any():
             return None
-        return layer_of(name, values, self["snr"] > _SECURE_SNR, self.flux_unit, limits, colours)
+        return layer_of(name, values, self["snr"] > SECURE_SNR, self.flux_unit, limits, colours)
 
     @cached_property
     def stokes_i_sigma(self) -> np.ndarray | None:
@@ -109,7 +108,7 @@ class Atlas:
 
     def close_up(self) -> "Atlas | None":
         """Of a field that is too large to show its pixels: the part that holds the most polarised emission."""
-        if self.step == 1 or not (secure := self["snr"] > _SECURE_SNR).any():
+        if self.step == 1 or not (secure := self["snr"] > SECURE_SNR).any():
             return None
         side = max(1, _CLOSE_UP_PIXELS // self.step)
         crowding = ndimage.gaussian_filter(secure.astype(np.float32), side / 6, mode="constant")

@@ -16,7 +16,10 @@ _WORDS = {
     "rm_residual_rest$": "Residual RM in the source's frame",
     "rm_residual$": "Residual RM",
     "galactic_rm$": "Galactic RM",
-    "rm_mean$": "Mean RM",
+    "rm_mean$|_m1$": "Mean RM",
+    "pol_int_total$|_m0$": "Total polarised intensity",
+    "_m2$": "Standard deviation in depth",
+    "^(FDF|unet).*_tot": "Polarised intensity",
     "fwhm$": "FWHM in Faraday depth",
     "(dispersion|sigma_rm)$": "RM dispersion",
     "_rm$|_rm2$|peakRM$": "RM",
@@ -55,7 +58,7 @@ class Layer:
 
 def _is_rm(name: str) -> bool:
     """Whether it is a depth, which has a sign, and not a width or an error."""
-    return PRODUCTS[name].unit == DEPTH and not re.search("_err$|_noise$|^dPhi|sigma|dispersion|fwhm|FWHM", name)
+    return PRODUCTS[name].unit == DEPTH and not re.search("_err$|_noise$|^dPhi|sigma|dispersion|fwhm|FWHM|_m2$", name)
 
 
 def _rm_range(name: str, known: np.ndarray) -> tuple[float, float]:
@@ -99,5 +102,11 @@ def layer_of(
         return Layer(values, label, colours or "Blues", _backdrop_norm(known, limits))
     if PRODUCTS[name].is_angle:
         return Layer(values, label, colours or "twilight", Normalize(*limits or (0, 180)))
+    if PRODUCTS[name].axis:
+        # Most depths of a cube hold only noise, so its emission is among the few brightest values.
+        top, signed = np.percentile(np.abs(known), 99.7) or np.abs(known).max() or 1.0, "_tot" not in name
+        return Layer(
+            values, label, colours or ("coolwarm" if signed else "magma"), Normalize(*limits or (-top * signed, top))
+        )
     low, high = limits or _FIXED_RANGES.get(name) or (min(0, np.percentile(known, 2)), np.percentile(known, 98))
     return Layer(values, label, colours or "viridis", Normalize(low, high if high > low else low + 1))

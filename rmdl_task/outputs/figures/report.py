@@ -32,13 +32,16 @@ def _region_rows(table: Table) -> list[list[str]]:
         "rm_mean": (f"Mean RM, {DEPTH_LABEL}", 1),
         "rm_residual": ("Residual RM", 1),
         "rm_scatter": ("RM scatter", 1),
+        "qufit_p0": ("p0, %", 100),
+        "qufit_sigma_rm": ("sigma_RM", 1),
     }
     shown = {name: how for name, how in shown.items() if name in table.colnames and np.isfinite(table[name]).any()}
-    rows = [["Region", "Beams", *(title for title, _ in shown.values()), "Flags"]]
+    size, size_title, digits = ("n_beams", "Beams", 1) if "n_beams" in table.colnames else ("n_sources", "Sources", 0)
+    rows = [["Region", size_title, *(title for title, _ in shown.values()), "Flags"]]
     for row in table[:_SHOWN_REGIONS]:
         values = (_with_error(factor * row[name], factor * row[f"{name}_err"]) for name, (_, factor) in shown.items())
         flags = ", ".join(str(flag.name) for flag in Flag(int(row["flags"])))
-        rows.append([str(row["name"]), f"{row['n_beams']:.1f}", *values, flags])
+        rows.append([str(row["name"]), f"{row[size]:.{digits}f}", *values, flags])
     return rows
 
 

@@ -19,6 +19,7 @@ DEPTH_LABEL = "rad m\u207b\u00b2"
 LAMBDA_SQ_LABEL = "\u03bb\u00b2 (m\u00b2)"
 # Of these, the figures show the first that a run has.
 SHOWN_RMS = ("unet_rm_residual", "unet_rm", "rmclean_rm_residual", "phiPeakPIfit_rm2")
+_ANGLE_UNITS = ((3600, "deg"), (60, "arcmin"), (1, "arcsec"))
 _PNG_DPI, PRINT_DPI, _MARGIN_INCH = 130, 200, 0.1
 
 
@@ -43,6 +44,11 @@ def flux_scale(typical: float, unit: str) -> tuple[float, str]:
     if unit not in ("Jy", "Jy/beam", "Jy/pixel", "K") or not typical < 1:
         return 1.0, unit
     return (1e3, f"m{unit}") if typical >= 1e-3 else (1e6, f"\u00b5{unit}")
+
+
+def angle_scale(largest_arcsec: float) -> tuple[float, str]:
+    """A factor from arcseconds to a unit that suits angles up to this one, and that unit."""
+    return next((1 / size, unit) for size, unit in _ANGLE_UNITS if largest_arcsec >= 3 * size or size == 1)
 
 
 def _save(figure: Figure, paths: dict[Path, int]) -> None:

@@ -1,0 +1,8 @@
+"""From angles on the sky to lengths at a source's redshift."""
+
+
+def kpc_an_arcsec(redshift: float) -> float:
+    """A proper length, in the Planck 2018 cosmology."""
+    from astropy.cosmology import Planck18
+
+    return float(Planck18.kpc_proper_per_arcmin(redshift).value) / 60
