@@ -14,6 +14,10 @@ from signals import component, noise
 
 from rmdl_task.faraday.flags import Flag
 from rmdl_task.faraday.telescopes import MGCLS
+from rmdl_task.imaging.blocks import Block
+from rmdl_task.imaging.noise.pixel_correlation import PixelCorrelation
+from rmdl_task.imaging.photometry.rms import RegionRMs
+from rmdl_task.imaging.pooling.lattice import Lattice
 from rmdl_task.imaging.screen import pairs
 from rmdl_task.imaging.screen.scatter import source_scatter
 from rmdl_task.imaging.screen.structure_function import structure_function
@@ -143,3 +147,15 @@ def test_regions_that_a_grid_cannot_use_are_refused():
     Path("r.reg").write_text("image; circle(5,5,3)")
     assert "in pixels" in refusal(**keys)
     assert "needs the RMs" in refusal(**keys, stages="cnn")
+
+
+def test_a_few_pixels_with_a_doubtful_component_do_not_change_the_variance():
+    rng, shape = np.random.default_rng(6), (60, 60)
+    several = rng.random(shape) < 0.002
+    maps = {"rm": rng.normal(0, 5, shape), "rm_noise": np.where(several, 80.0, 3.0), "several": several}
+    maps |= {"rm_err": maps["rm_noise"], "scale": np.ones(shape), "flags": np.zeros(shape), "snr": np.full(shape, 9.0)}
+    rms = RegionRMs(Lattice((1.0, 1.0), PixelCorrelation(np.ones((1, 1)))), 50.0, several.size)
+    rms.add(maps, np.ones(shape, bool), Block(slice(0, 60), slice(0, 60)))
+    assert several.sum() > 3
+    assert rms.columns(5.0)["rm_scatter"] == pytest.approx(4, abs=0.2)
+    assert rms.screen(5.0)["rm_noise"].max() == 3

@@ -103,7 +103,7 @@ class Photometer:
         for name in found.keys() & _MOMENTS.keys():
             moment = self.maps.read(_MOMENTS[name], *block)
             found[name] = np.where(several & np.isfinite(moment), moment, found[name])
-        return found
+        return found | {"several": several}
 
     def _spectra(self, block: Block, wanted: np.ndarray) -> Iterator[PixelSpectra]:
         for rows, strip in read_strips(self.images, block, wanted):

@@ -15,6 +15,7 @@ _REACH_BEAMS = 7.0  # where the correlation of the widest scale's noise is down 
 _SCREEN_PIXELS, _SCREEN_PIXELS_A_BEAM = 40_000, 6  # for a structure function; more would add time, and no accuracy
 _MARGINAL = 0.5  # in S/N: the median of a region at a S/N of 1.5 a beam is above it, and at 1 below
 _FILLED = 0.25  # false detections cover this share of few regions, however small
+_UNSETTLED = 3.0  # times the region's median error: one component alone seldom has as much
 _LEAST_SAMPLES = 3.0  # independent RMs, for a scatter
 _CORRECTION_ACCURACY = 0.15  # of each variance that is added or taken out, in benchmarks/pooling.py
 
@@ -103,13 +104,23 @@ class RegionRMs:
             sure = self._sample["snr"] == self._sample["snr"].max()
         return without_false_detections(self._residual, self._sample["rm_noise"], sure) if sure.any() else sure
 
+    def _settled(self, kept: np.ndarray) -> np.ndarray:
+        """Those of the `kept` that count in a variance: all but the pixels whose further component is in doubt.
+
+        Their error spans both models and is no noise, and a few of them would outweigh all the others.
+        """
+        if not kept.any():
+            return kept
+        noise, several = self._sample["rm_noise"], self._sample.get("several", 0) > 0
+        return kept & ~(several & (noise > _UNSETTLED * np.median(noise[kept])))
+
     @property
     def _residual(self) -> np.ndarray:
         return self._sample["rm"] - self._sample.get("galactic_rm", 0.0)
 
     def screen(self, threshold: float) -> dict[str, np.ndarray]:
         """The maps at a random choice of the pixels that count, with their RMs less any foreground as `residual`."""
-        if not len(kept := np.flatnonzero(self._kept(threshold))):
+        if not len(kept := np.flatnonzero(self._settled(self._kept(threshold)))):
             return {}
         count = int(_SCREEN_PIXELS_A_BEAM * self._with_rm / self.lattice.beam_area_pixels)
         chosen = np.random.default_rng(0).permutation(kept)[: min(1 + count, _SCREEN_PIXELS)]
@@ -125,11 +136,13 @@ class RegionRMs:
         if not (kept := self._kept(threshold)).any():
             return {"rm_coverage": 0.0}
         mean = {name: values[kept].mean() for name, values in self._sample.items()}
-        rm, noise_sq = self._residual[kept], self._sample["rm_noise"][kept] ** 2
+        noise_sq = self._sample["rm_noise"][kept] ** 2
         samples = max(1.0, kept.mean() * self._with_rm * self._own_variance / self._variance)
         found = {"rm_mean": mean["rm"], "rm_mean_err": (noise_sq.mean() / samples) ** 0.5}
         found |= {"rm_coverage": kept.mean() * self._with_rm / self._pixels, "rm_scale": mean["scale"]}
         if samples >= _LEAST_SAMPLES:
+            settled = self._settled(kept)
+            rm, noise_sq = self._residual[settled], self._sample["rm_noise"][settled] ** 2
             scatter_sq = max(0.0, rm.var() - noise_sq.mean() * (1 - 1 / samples) + mean["smoothed_away"])
             error_sq = np.hypot(
                 np.sqrt((2 * np.mean(noise_sq**2) + 4 * scatter_sq * noise_sq.mean()) / samples),
