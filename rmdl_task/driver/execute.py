@@ -21,6 +21,7 @@ from tqdm import tqdm
 
 from ..analysis.stages import STAGES, stage_class
 from ..networks.device import choose_device, use_full_precision
+from ..outputs.run_warnings import with_warnings
 from ..parset.options import Settings
 from ..parset.values import size_bytes
 from ..runtime.tuning import importing, tune_process
@@ -90,6 +91,8 @@ def _start_worker(parent: int) -> None:
 
     gc.freeze()  # or a forked worker's first collection would copy every page that holds an object
     tune_process()
+    package = logging.getLogger("rmdl_task")
+    package.handlers, package.propagate = [], False  # the parent logs its warnings: see `with_warnings`
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.environ[_NUFFT_THREADS] = "1"
     torch.set_num_threads(1)
@@ -141,7 +144,7 @@ def _completed(
             return
         if settings.scheduler:
             function = partial(_on_dask_worker, os.getpid(), function)
-        waiting = iter(jobs)
+        waiting, function = iter(jobs), partial(with_warnings, os.getpid(), function)  # type: ignore[assignment]
         flying: dict[Future, Job] = {}
         stack.callback(lambda: [future.cancel() for future in flying])
         unfinished = len(jobs)
@@ -150,7 +153,10 @@ def _completed(
             flying |= {executor.submit(function, job): job for job in islice(waiting, room)}
             for future in wait(flying, _POLL_S, FIRST_COMPLETED).done:
                 unfinished -= 1
-                yield flying.pop(future), future.result()
+                result, warnings = future.result()
+                for message in warnings:
+                    log.warning("%s", message)
+                yield flying.pop(future), result
 
 
 def execute(

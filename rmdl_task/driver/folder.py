@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import InputError, RunError
+from ..outputs.run_warnings import RunWarnings
 from ..parset.options import Settings
 from ..version import VERSION
 from .identity import content_hash, file_status, fingerprint, input_files, stamps
@@ -40,7 +41,7 @@ class OutputFolder:
         self.settings, self.path, self.prefix = settings, Path(settings.out_dir), settings.prefix
         self.work = self.path / f".{self.prefix}rmdl_work"
         self.stage, self.journal, self.scratch = (self.work / name for name in ("products", "tiles", "scratch"))
-        self.inputs = input_files(settings)
+        self.inputs, self.warnings = input_files(settings), RunWarnings()
         try:
             self._statuses, self.input_stamps = list(map(file_status, self.inputs)), stamps(self.inputs)
         except OSError as error:
@@ -158,6 +159,7 @@ class OutputFolder:
             mark.write_text(identity or "")
         for folder in (self.journal, self.stage):
             folder.mkdir(exist_ok=True)
+        self.warnings.keep_in(self.journal / "warnings.json")
 
     def publish(self, resolved: Settings, models: Iterable[Path]) -> None:
         self.check_inputs()

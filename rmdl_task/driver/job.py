@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from ..errors import InputError
+from ..outputs.run_warnings import RunWarnings
 from ..parset.options import Settings
 from ..parset.render import parset_text
 from ..parset.values import map_stages
@@ -19,10 +20,10 @@ _IMAGE_ONLY = ("freq_file", "noise_file", "noise_map", "region", "mask", "source
 
 
 @contextmanager
-def _recorded_log() -> Iterator[io.StringIO]:
-    """Keeps the run's log lines, and shows them too unless the caller has set up logging."""
+def _recorded_log(warnings: RunWarnings) -> Iterator[io.StringIO]:
+    """Keeps the run's log lines and its `warnings`, and shows them too unless the caller has set up logging."""
     package, record = logging.getLogger("rmdl_task"), io.StringIO()
-    handlers: list[logging.Handler] = [logging.StreamHandler(record)]
+    handlers: list[logging.Handler] = [logging.StreamHandler(record), warnings]
     handlers[0].setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     handlers += [] if package.hasHandlers() else [logging.StreamHandler()]
     level = package.level
@@ -63,10 +64,14 @@ def check_inputs_named(settings: Settings) -> None:
 
 
 def run_job(settings: Settings) -> dict[str, Path]:
-    """Returns the published files by name."""
+    """Does the run that the settings describe, unless its folder already holds it.
+
+    Returns:
+        The published files, by their names without the prefix; FITS files also without `.fits`.
+    """
     check_inputs_named(settings)
     folder = OutputFolder(settings)
-    with _recorded_log() as record, folder.locked():
+    with _recorded_log(folder.warnings) as record, folder.locked():
         if folder.holds_this_run():
             log.info(
                 "This run is already finished, with the same inputs and settings. Its products are in %s.", folder.path
@@ -75,13 +80,20 @@ def run_job(settings: Settings) -> dict[str, Path]:
         # Torch is imported only now, so that a repeated or refused run ends at once.
         with importing():
             from ..networks.device import choose_device
+            from ..outputs.guide import guide_to
             from .execute import prepared
             from .files import stage_products
 
         log.info("rmdl_task %s: %s on %s.", VERSION, ", ".join(settings.stages), choose_device(settings.device))
         with prepared(settings):
             delivery, summary = stage_products(settings, folder)
-        text = "\n".join(["Finished.", *summary.lines(folder.path)])
+        # Last of all, so that no warning can come after the report.
+        summary.logged, guide = folder.warnings.sentences(), guide_to(delivery, summary)
+        if settings.plots:
+            from ..outputs.figures.report import write_report
+
+            write_report(folder.staged("report.html"), summary, guide, parset_text(delivery.settings))
+        text = "\n".join(["Finished.", *summary.lines(guide, folder.path)])
         folder.staged(PARSET).write_text(parset_text(delivery.settings), encoding="utf-8")
         folder.staged(LOG).write_text(f"{record.getvalue()}{text}\n", encoding="utf-8", errors="backslashreplace")
         folder.publish(delivery.settings, [path for _, path in delivery.models])

@@ -17,7 +17,6 @@ from ..inputs.field_calibration import SolvedField
 from ..networks.model_file import SHIPPED
 from ..networks.store import load_stage_model
 from ..parset.options import Settings
-from ..parset.render import parset_text
 from .ds9_analysis import write_analysis_file
 from .field_leakage import write_field_leakage
 from .fits_writer import write_table
@@ -35,7 +34,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 DEFAULT_SPECTRA = 3  # drawn where no positions are asked for
 _DESCRIBED_FIELDS = 4  # the solutions of more are only counted, and these are drawn
-_MAPS = ("b_vectors", "rm", "b_vectors_close", "rm_close", "frac_pol", "complexity", "width")
+_MAPS = ("b_vectors", "rm", "b_vectors_close", "rm_close", "frac_pol", "complexity", "width", "qufit_maps")
 _FIGURES = (*_MAPS, "pool_rm", "pool_frac_pol", "pool_scale", "band", "measurement", "comparison", "loss")
 _GRID_FIGURES = ("grid", "rm_snr", "frac_pol_radius", "repeats")
 _DIFFUSE_FIGURES = ("moments", "rmclean_moments", "profile", "structure_function")
@@ -90,7 +89,7 @@ class FileSink(Sink):
         """Raises now the `InputError` that would otherwise come after long work."""
 
     def file_names(self) -> list[str]:
-        """Of all that it may write, without the prefix."""
+        """Returns the names of all the files that it may write, without the prefix."""
         settings = self.delivery.settings
         drawn = range(1, 1 + (len(settings.plot_positions or ()) or DEFAULT_SPECTRA))
         spectra = [f"{kind}_{number}" for number in drawn for kind in ("spectrum", "source", "qufit", "corner")]
@@ -111,10 +110,10 @@ class FileSink(Sink):
 
     @abstractmethod
     def bytes_needed(self) -> int:
-        """About how much it will write."""
+        """Returns about how many bytes it will write."""
 
     def layout(self) -> str:
-        """Whatever else must be the same for an interrupted run's files to be of use."""
+        """Returns whatever else must be the same for an interrupted run's files to be of use."""
         return ""
 
     def begin(self) -> bool:
@@ -128,7 +127,7 @@ class FileSink(Sink):
 
     @abstractmethod
     def finish(self, records: Records, seconds: Timings) -> Summary:
-        """Writes all that is made from the finished tiles."""
+        """Writes all that is made from the `records` of the finished tiles, except for the report."""
 
     def write_components(self, parts: Iterable[np.ndarray], flux_unit: str, cards: dict) -> None:
         if "unet" in self.delivery.settings.stages:
@@ -163,7 +162,7 @@ class FileSink(Sink):
             if view := posterior_view(chosen(position)):
                 write_samples(delivery.path(f"qufit_samples_{number}.fits"), view, delivery.history)
             else:
-                log.warning("There are no data at %r, so it has no samples.", position)
+                log.warning("Warning: there are no data at %r, so it has no samples.", position)
 
     def draw_chosen(self, gallery: "Gallery", number: int, chosen: Chosen) -> None:
         """The figures of one spectrum, the `number`th that is drawn."""
@@ -176,30 +175,27 @@ class FileSink(Sink):
             if chosen.setup.qufit and (view := posterior_view(chosen)):
                 draw_posterior(gallery, number, view)
 
-    def write_report(
-        self, gallery: "Gallery", summary: Summary, values: dict[str, np.ndarray], title: str, dropped: tuple = ()
-    ) -> None:
-        """Adds the figures that every kind of run has, and writes the page. `values` are a sample of the products."""
+    def draw_common(self, gallery: "Gallery", summary: Summary, values: dict[str, np.ndarray]) -> None:
+        """Adds the figures that every kind of run has, and hands all to the summary.
+
+        `values` are a sample of the products, each (spectrum).
+        """
         from .figures import calibration, charts
-        from .figures.report import write_report
         from .figures.screens import draw_screens
 
         settings, presets = self.delivery.settings, self.delivery.setups[0].presets
         draw_screens(gallery, summary.regions, summary.structure, settings.redshift)
-        agreement: dict[str, str] = {}
         for name, field in list(self.delivery.corrected_fields.items())[:_DESCRIBED_FIELDS]:
             with gallery.attempt(name):
                 calibration.draw_field_solution(gallery, name, field)
         if {"unet", "rmclean"} <= set(settings.stages):
             with gallery.attempt("comparison"):
-                agreement = charts.compare_methods(gallery, values)
+                summary.agreement = charts.compare_methods(gallery, values)
         with gallery.attempt("loss"):
             cards = [
                 load_stage_model(path, stage, presets[stage], torch.device("cpu")).card
                 for stage, path in self.delivery.models
+                if path.parent != SHIPPED
             ]
             charts.draw_losses(gallery, {card["kind"]: card["history"] for card in cards})
-        summary.problems += gallery.failures
-        write_report(
-            self.delivery.path("report.html"), title, summary, dropped, agreement, gallery, parset_text(settings)
-        )
+        summary.figures = gallery.entries

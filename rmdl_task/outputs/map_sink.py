@@ -1,7 +1,6 @@
 """The sink of a run on images: tiles go straight into the FITS files, and the rest is made from those."""
 
 import logging
-from collections import Counter
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
@@ -14,7 +13,7 @@ from ..analysis.map_flags import map_flags
 from ..analysis.results import Results, Timings
 from ..analysis.stages import stage_class
 from ..analysis.stages.stage import MapStage
-from ..faraday.flags import Flag
+from ..faraday.flags import FLAG_DTYPE
 from ..imaging.blocks import Block
 from ..imaging.islands import catalogue_threshold, island_peaks
 from ..inputs.cubes.source import CubeSource, CubeTile
@@ -26,11 +25,11 @@ from .apertures import measure_apertures
 from .file_sink import DEFAULT_SPECTRA, Delivery, FileSink, Records
 from .fits_writer import ImageFile
 from .headers import ascii_text, field_header, product_header
-from .maps import Maps
+from .maps import SECURE_SNR, Maps
 from .products import Product, check_declared
 from .screens import SCREEN_FILES
 from .sink import Record
-from .summary import Summary, band_text, count_flags, covariance_facts
+from .summary import Summary, band_text, covariance_facts
 from .vectors import field_vectors, write_regions
 from .views import chosen_pixel
 
@@ -39,6 +38,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _COMPARED_SIDE_PIXELS = 700
+# A choice: moments are called for if this share of the field is securely detected, or of the detections is blended.
+_DIFFUSE_SHARE = 0.25
 _ROWS_AT_ONCE, _VOXELS_AT_ONCE = 5000, 2**22  # of the catalogue, and of its sources' noise
 
 
@@ -159,28 +160,37 @@ class MapSink(FileSink):
         return y[listed], x[listed]
 
     def _summary(self, seconds: Timings) -> Summary:
-        field, maps, setup, flags = self.field, self.maps, self.delivery.setups[0], Counter[Flag]()
-        detected = valid = 0
+        field, maps, setup, summary = self.field, self.maps, self.delivery.setups[0], Summary(seconds)
+        summary.title, summary.dropped = field.observation.target, field.observation.dropped
+        detected = secure = valid = 0
         for ys in maps.strips():
-            snr = maps.read("snr", ys)
-            detected += int(np.count_nonzero(snr >= setup.threshold))
+            snr, flags = maps.read("snr", ys), maps.read("flags", ys).astype(FLAG_DTYPE)
+            found = snr >= setup.threshold
+            detected += int(np.count_nonzero(found))
+            secure += int(np.count_nonzero(snr > SECURE_SNR))
             valid += int(np.count_nonzero(np.isfinite(snr)))
-            flags.update(count_flags(maps.read("flags", ys)))
+            if "pool_rm" in maps:
+                scale = maps.read("pool_scale", ys)
+                summary.pooled += int(np.count_nonzero(scale > 1))
+                pooled_flags = np.where(scale > 0, maps.read("pool_flags", ys), 0).astype(FLAG_DTYPE)
+                found, flags = found | (scale > 0), flags | pooled_flags
+            components = maps.read("unet_n_components", ys) if "unet_n_components" in maps else np.zeros(0)
+            summary.count(flags, found, components)
+        summary.needs_moments = secure > _DIFFUSE_SHARE * valid or summary.several > _DIFFUSE_SHARE * secure > 0
         noise = maps.overview("noise", 500)
         low, typical, high = np.nanpercentile(noise, [1, 50, 99]) if np.isfinite(noise).any() else [np.nan] * 3
         searched = f"searched to +-{setup.phi_max_radm2:g} in steps of {setup.phi_step_radm2:g}"
-        facts = {
+        summary.facts = {
             "Band": f"{band_text(field.band)}; {len(field.observation.dropped)} dropped",
             "Resolution": f"{field.band.resolution_radm2:.3g} rad/m2; {searched}",
             "Noise": f"{typical:.3g} {field.observation.unit} over the band ({low:.3g} to {high:.3g} across the field)",
             **covariance_facts([field.band]),
             "Detected": f"{detected} of {valid} pixels at S/N {setup.threshold:g} or more",
         }
-        for lines, measured in (stage.summary(maps) for stage in self._map_stages.values()):
-            facts, detected = facts | lines, max(detected, measured)
+        for stage in self._map_stages.values():
+            summary.facts |= stage.summary(maps)[0]
         if self.delivery.settings.catalogue and self.delivery.has_rms and not self.positions:
-            facts["Islands"] = f"{len(self._island_peaks[0])} that reach S/N {self._catalogue_threshold:g}"
-        summary = Summary(facts, flags, seconds, detected)
+            summary.facts["Islands"] = f"{len(self._island_peaks[0])} that reach S/N {self._catalogue_threshold:g}"
         if setup.qufit:
             parts = ((maps.read("qufit_model", ys), maps.read("qufit_flags", ys)) for ys in maps.strips())
             summary.add_qufit(list(setup.qufit.models), parts)
@@ -227,25 +237,25 @@ class MapSink(FileSink):
         with importing():
             from .figures import charts, sky_maps
             from .figures.atlas import Atlas
-            from .figures.measurement import draw_measurement
+            from .figures.measurement import PEAK_RMS, draw_measurement
             from .figures.saving import Gallery
 
         field, maps, settings, setup = self.field, self.maps, self.delivery.settings, self.delivery.setups[0]
         observation, gallery = field.observation, Gallery(self.delivery.folder, settings.prefix)
+        with gallery.attempt("rm and the other maps"):
+            sky_maps.draw_maps(gallery, Atlas(maps), summary.needs_moments)
+        chosen = [pixel_of(position, field.grid) for position in settings.plot_positions or ()]
+        for number, (x, y) in enumerate(chosen or np.transpose(self._island_peaks)[:DEFAULT_SPECTRA, ::-1].tolist(), 1):
+            self.draw_chosen(gallery, number, chosen_pixel(setup, field, x, y))
+        values = {name: maps.overview(name, _COMPARED_SIDE_PIXELS).ravel() for name in charts.COMPARED if name in maps}
+        self.draw_common(gallery, summary, values)
         with gallery.attempt("band"):
             noise, dropped = field.noise.channel, observation.dropped
             charts.draw_band(gallery, field.band, noise, dropped, observation.unit, setup.phi_max_radm2)
         with gallery.attempt("measurement"):
             (outliers, _, _), (leakage, y, x) = (maps.finite(name) for name in ("outlier_freq", "leakage_frac"))
-            places = x, y, ("x (pixel)", "y (pixel)")
-            draw_measurement(gallery, field.band, setup.phi_max_radm2, outliers, leakage, places)
-        with gallery.attempt("rm and the other maps"):
-            sky_maps.draw_maps(gallery, Atlas(maps))
-        chosen = [pixel_of(position, field.grid) for position in settings.plot_positions or ()]
-        for number, (x, y) in enumerate(chosen or np.transpose(self._island_peaks)[:DEFAULT_SPECTRA, ::-1].tolist(), 1):
-            self.draw_chosen(gallery, number, chosen_pixel(setup, field, x, y))
-        values = {name: maps.overview(name, _COMPARED_SIDE_PIXELS).ravel() for name in charts.COMPARED if name in maps}
-        self.write_report(gallery, summary, values, observation.target, observation.dropped)
+            rms = [maps.at(name, y.astype(int), x.astype(int)) for name in PEAK_RMS if name in maps]
+            draw_measurement(gallery, setup, outliers, leakage, rms, (x, y, ("x (pixel)", "y (pixel)")))
 
     def finish(self, records: Records, seconds: Timings) -> Summary:
         delivery, field = self.delivery, self.field

@@ -11,12 +11,13 @@ from ..inputs.cubes.sky import SkyGrid
 from .fits_writer import stored_dtype
 from .products import PRODUCTS, check_declared
 
+SECURE_SNR = 7.0  # noise reaches it in 1 of 10^7 spectra or fewer
 _STRIP_PIXELS = 2**21
-_CLASSES = ("cnn_class", "qufit_model")  # which have no mean
+CLASSES = ("cnn_class", "qufit_model", "unet_n_components")  # which have no mean
 
 
 class Maps:
-    """A name that is no product's raises `KeyError`."""
+    """The FITS maps of a run, by their products' names. A name that is no product's raises `KeyError`."""
 
     def __init__(self, folder: Path, prefix: str, box: tuple[slice, slice] | None = None) -> None:
         """With `box`, just these rows and columns, from which all pixels are then counted."""
@@ -46,10 +47,12 @@ class Maps:
         return self._arrays[name]
 
     def strips(self, multiple: int = 1) -> list[slice]:
+        """Returns ranges of rows that cover the map, each small enough to hold, and a `multiple` of rows long."""
         rows = multiple * max(1, _STRIP_PIXELS // self.shape[1] // multiple)
         return [slice(start, min(start + rows, self.shape[0])) for start in range(0, self.shape[0], rows)]
 
     def read(self, name: str, ys: slice, xs: slice = slice(None)) -> np.ndarray:
+        """Returns these rows and columns (y, x) of a map, in the product's unit."""
         return self._array(name).read(self._in_file(ys, xs))
 
     def _in_file(self, ys: slice, xs: slice) -> tuple[slice, ...]:
@@ -57,19 +60,20 @@ class Maps:
         return tuple(slice(span.start, span.stop, span.step) for span in spans)
 
     def depths_radm2(self, name: str) -> np.ndarray:
-        """Those of a cube's planes."""
+        """Returns the Faraday depths (depth) of a cube's planes."""
         header = fits.getheader(self._path(name))
         return header["CRVAL3"] + header["CDELT3"] * (np.arange(header["NAXIS3"]) + 1 - header["CRPIX3"])
 
     def read_cube(self, name: str, planes: slice, ys: slice, xs: slice) -> np.ndarray:
-        """(depth, y, x)."""
+        """Returns a part (depth, y, x) of a cube, in the product's unit."""
         return self._array(name).read((planes, *self._in_file(ys, xs)))
 
     def step_for(self, side_pixels: int) -> int:
+        """Returns the least step between pixels that leaves no side longer than `side_pixels`."""
         return -(-max(self.shape) // side_pixels)
 
     def overview(self, name: str, side_pixels: int) -> np.ndarray:
-        """Every n-th pixel, so that no side is longer than `side_pixels`."""
+        """Returns every n-th pixel (y, x), so that no side is longer than `side_pixels`."""
         step = self.step_for(side_pixels)
         return np.concatenate(
             [
@@ -81,7 +85,7 @@ class Maps:
     def binned(self, name: str, side_pixels: int) -> np.ndarray:
         """Like `overview`, with the mean of each block's values, so that no small source falls between the pixels."""
         step, product, parts = self.step_for(side_pixels), PRODUCTS[name], []
-        if step == 1 or product.is_angle or product.is_flags or name in _CLASSES:
+        if step == 1 or product.is_angle or product.is_flags or name in CLASSES:
             return self.overview(name, side_pixels)
         for ys in self.strips(step):
             values = self.read(name, ys)
@@ -101,7 +105,7 @@ class Maps:
         return np.concatenate(parts, 1)
 
     def at(self, name: str, y: np.ndarray, x: np.ndarray) -> np.ndarray:
-        """NaN for pixels off the map, and for a map that the run did not make."""
+        """Returns the values at the pixels `y` and `x` (pixel); NaN off the map, or if the run did not make it."""
         values = np.full(len(y), np.nan, np.float32)
         for ys in self.strips() if name in self else []:
             if (inside := (y >= ys.start) & (y < ys.stop) & (x >= 0) & (x < self.shape[1])).any():

@@ -38,6 +38,9 @@ class PosteriorView:
     data: np.ndarray  # Q + iU. The instrument terms are subtracted, as they fit beside the likeliest model
     sigma: np.ndarray
     models: list[ModelView]  # the likeliest first
+    freq_hz: np.ndarray
+    receiver: np.ndarray | None  # as in `Band`
+    detected: bool  # whether it reaches the run's threshold
 
 
 def _samples(fit: ModelFit, has_stokes_i: bool) -> dict[str, np.ndarray]:
@@ -67,7 +70,7 @@ def _less_instrument_terms(spectra: Spectra, sky: np.ndarray) -> np.ndarray:
 
 @torch.inference_mode()
 def posterior_view(chosen: Chosen) -> PosteriorView | None:
-    """None if the spectrum is blank. Its run must have had the `qufit` stage."""
+    """Samples every model's posterior for one spectrum of a run with the `qufit` stage. Returns None if it is blank."""
     setup, batch = replace(chosen.setup, threshold=0.0), Recipe.corrected(chosen.batch)
     detector = Detector(setup)
     results = detector.survey(batch)
@@ -94,5 +97,16 @@ def posterior_view(chosen: Chosen) -> PosteriorView | None:
         ModelView(name, row, _samples(fit, group.has_stokes_i), curves[name] * scale) for (name, fit), row in ranked
     ]
     error = abs(scale) / factor
-    lambda_sq_m2 = setup.band.lambda_sq_m2[used]
-    return PosteriorView(chosen.title, chosen.unit, group.has_stokes_i, lambda_sq_m2, data * scale, error, models)
+    band, detected = setup.band, bool(results.everywhere["snr"][0] >= chosen.setup.threshold)
+    channels = band.freq_hz[used], None if band.receiver is None else band.receiver[used]
+    return PosteriorView(
+        chosen.title,
+        chosen.unit,
+        group.has_stokes_i,
+        band.lambda_sq_m2[used],
+        data * scale,
+        error,
+        models,
+        *channels,
+        detected,
+    )

@@ -37,13 +37,13 @@ class Product:
         return {"": (), "depth": (depths,), "lag": (2 * depths + 1,)}[self.axis]
 
     def values(self, results: Results, depths: int) -> np.ndarray:
-        """(spectrum, *planes). It is all blank for a batch in which its stage found nothing to measure."""
+        """Returns its values (spectrum, *planes), which are blank if its stage found nothing to measure."""
         if self.name in results.names:
             return results.dense(self.name)
         return np.full((len(results.row), *self.planes(depths)), np.nan, np.float32)
 
     def bytes_each(self, depths: int) -> int:
-        """For one pixel or spectrum."""
+        """Returns its size for one pixel or spectrum, if the run has so many Faraday depths."""
         return self.dtype.itemsize * int(np.prod(self.planes(depths)))
 
 
@@ -146,7 +146,7 @@ PRODUCTS |= {
         f"{name}_rest", DEPTH, f"{name} in the source's frame", *PRODUCTS[name].needs, "redshift"
     )
 }
-# Too dear to make for every pixel of an image.
+# Too slow to make for every pixel of an image.
 EXTRA_PRODUCTS = {
     product.name: product
     for product in [
@@ -168,7 +168,7 @@ def check_declared(names: Iterable[str]) -> None:
 def planned_products(
     settings: Settings, has_stokes_i: bool, has_foreground: bool, extras: tuple[str, ...] = ()
 ) -> list[Product]:
-    """Those that a run makes. `extras` are the names of the dear ones that its sink wants."""
+    """Returns the products that a run makes. `extras` names those of `EXTRA_PRODUCTS` that its sink wants."""
     given = {"stokes_i": has_stokes_i, "galactic": has_foreground, "cubes": True}
     given["redshift"] = settings.redshift is not None
     available = {*settings.stages, *(name for name, present in given.items() if present)}
@@ -178,6 +178,7 @@ def planned_products(
 
 
 def unit_of(unit: str, flux_unit: str) -> str:
+    """Returns a product's unit as it is written, in a run whose input is in `flux_unit`."""
     return flux_unit if unit == FLUX else unit
 
 
@@ -186,6 +187,7 @@ def component_units(flux_unit: str) -> dict[str, str]:
 
 
 def reference_table() -> str:
+    """Returns the manual's table of the products, as Markdown."""
     words = {"stokes_i": "Stokes I", "galactic": "a foreground", "cubes": "`write_cubes`"}
     lines = ["| Product | Unit | Needs | Meaning |", "|---|---|---|---|"]
     for product in PRODUCTS.values():

@@ -18,7 +18,7 @@ Record = dict[str, np.ndarray]
 class Sink(ABC):
     """Only the main process calls it, so workers need no write access and no locks."""
 
-    extras: ClassVar[tuple[str, ...]] = ()  # the dear products that it wants: see `Setup.extras`
+    extras: ClassVar[tuple[str, ...]] = ()  # the slow products that it wants: see `Setup.extras`
 
     @abstractmethod
     def add(self, tile: Tile, results: Results) -> Record: ...

@@ -18,6 +18,7 @@ from ..imaging.repeats import Agreement
 from ..inputs.polspectra import DETAILS
 from ..inputs.source import Tile
 from ..inputs.tables import TableSource
+from ..runtime.tuning import importing
 from .file_sink import DEFAULT_SPECTRA, Delivery, FileSink, Records
 from .fits_writer import write_table
 from .grid_screens import grid_areas, measure_grid
@@ -27,7 +28,7 @@ from .products import DEPTH, check_declared, unit_of
 from .repeats import add_repeats, repeat_columns
 from .screens import SCREEN_FILES
 from .sink import Record, RowSink
-from .summary import Summary, band_text, count_flags, covariance_facts
+from .summary import Summary, band_text, covariance_facts, flag_names, with_error
 from .views import chosen_row
 
 if TYPE_CHECKING:
@@ -38,8 +39,26 @@ _SHOWN_DETAILS = ["beamdist", "leakage_removed", "leakage_err", "ionosphere_rm",
 _SHOWN_DETAILS += ["area_ratio", "neighbours", "unlisted_neighbours"]
 _SUMMARISED = ["snr", "threshold", "resolution", "noise", "flags", "qufit_model", "qufit_flags"]
 _SUMMARISED += ["group", "primary", "unet_rm", "unet_rm_err", "phiPeakPIfit_rm2", "dPhiPeakPIfit_rm2"]
+_SUMMARISED += ["unet_n_components", "unet_rm_mean", "unet_rm_mean_err", "qufit_rm_mean", "qufit_rm_mean_err"]
+_SUMMARISED += ["unet_frac_pol", "unet_frac_pol_err", "galactic_rm"]
+# The summary's table shows these if a run has them: each column with its error, its title and a factor.
+_TABULATED = (
+    ("unet_rm", "unet_rm_err", "RM, rad/m2", 1),
+    ("unet_rm_mean", "unet_rm_mean_err", "Mean RM", 1),
+    ("phiPeakPIfit_rm2", "dPhiPeakPIfit_rm2", "RMCLEAN's RM", 1),
+    ("qufit_rm_mean", "qufit_rm_mean_err", "QU-fit's mean RM", 1),
+    ("unet_frac_pol", "unet_frac_pol_err", "P / I, %", 100),
+)
+_TABULATED_ROWS = 10
 _ROWS_AT_ONCE = 5000  # whose catalogue takes about 30 MB to write
 _MOST_DRAWN = 20_000
+
+
+def _by_brightness(table: np.ndarray) -> np.ndarray:
+    """Returns the rows with data from the highest S/N down, with the repeats of a source after all the others."""
+    repeat = ~table["primary"] if "primary" in (table.dtype.names or ()) else np.zeros(len(table), bool)
+    order = np.lexsort((-table["snr"], repeat))
+    return order[np.isfinite(table["snr"][order])]
 
 
 class TableSink(FileSink):
@@ -177,19 +196,40 @@ class TableSink(FileSink):
         sample = np.concatenate(sampled)
         return np.concatenate(summarised), {name: sample[name] for name in sample.dtype.names or ()} | {"row": drawn}
 
+    def _brightest(self, table: np.ndarray) -> list[list[str]]:
+        """Returns the titles and the rows of a table of the brightest detections; or nothing, without any."""
+        order, names = _by_brightness(table), table.dtype.names or ()
+        order = order[table["snr"][order] >= table["threshold"][order]][:_TABULATED_ROWS]
+        rows = table[order]
+        columns = {"Name": [self.labels[row].decode() for row in order], "S/N": [f"{snr:.1f}" for snr in rows["snr"]]}
+        for name, error, title, factor in _TABULATED:
+            if name in names:
+                columns[title] = list(map(with_error, factor * rows[name], factor * rows[error]))
+        for name, title in (("galactic_rm", "Galactic RM"), ("unet_n_components", "Components")):
+            if name in names:
+                columns[title] = [f"{value:.4g}" if np.isfinite(value) else "" for value in rows[name]]
+        columns["Flags"] = list(map(flag_names, rows["flags"]))
+        return [
+            list(row) for row in zip(*([title, *texts] for title, texts in columns.items() if any(texts)), strict=True)
+        ]
+
     def _summary(self, table: np.ndarray, seconds: Timings) -> Summary:
         def span(name: str) -> str:
-            return f"{np.nanmin(table[name]):.3g} to {np.nanmax(table[name]):.3g}"
+            return " to ".join(dict.fromkeys(f"{end(table[name]):.3g}" for end in (np.nanmin, np.nanmax)))
 
-        bands, detected = self.source.bands, int(np.count_nonzero(table["snr"] >= table["threshold"]))
-        facts = {
+        bands, settings, names = self.source.bands, self.delivery.settings, table.dtype.names or ()
+        summary = Summary(seconds, brightest=self._brightest(table))
+        summary.title = Path(str(settings.sources or settings.spectra)).name
+        summary.sources = int(table["primary"].sum()) if "primary" in names else len(table)
+        components = table["unet_n_components"] if "unet_n_components" in names else np.zeros(0)
+        summary.count(table["flags"], table["snr"] >= table["threshold"], components)
+        summary.facts = {
             "Band": band_text(bands[0]) + f", and {len(bands) - 1} more" * (len(bands) > 1),
             "Resolution": f"{span('resolution')} rad/m2",
             "Noise": f"{span('noise')} {self.source.unit} over the band",
             **covariance_facts(bands),
-            "Detected": f"{detected} of {len(table)} spectra",
+            "Detected": f"{summary.detected} of {len(table)} spectra",
         }
-        summary = Summary(facts, count_flags(np.asarray(table["flags"])), seconds, detected)
         if choices := self.delivery.setups[0].qufit:
             summary.add_qufit(list(choices.models), [(table["qufit_model"], table["qufit_flags"])])
         return summary
@@ -202,11 +242,12 @@ class TableSink(FileSink):
         """The row that an entry of `plot_positions` or `qufit_samples` stands for."""
         return self.source.row_of(typed)
 
-    def _draw(self, values: Columns, snr: np.ndarray, summary: Summary, repeats: Agreement | None) -> None:
-        from .figures.calibration import draw_repeats
-        from .figures.grid import draw_grid
-        from .figures.measurement import draw_measurement
-        from .figures.saving import Gallery
+    def _draw(self, values: Columns, brightest: np.ndarray, summary: Summary, repeats: Agreement | None) -> None:
+        with importing():
+            from .figures.calibration import draw_repeats
+            from .figures.grid import draw_grid
+            from .figures.measurement import PEAK_RMS, draw_measurement
+            from .figures.saving import Gallery
 
         settings = self.delivery.settings
         gallery = Gallery(self.delivery.folder, settings.prefix)
@@ -216,15 +257,16 @@ class TableSink(FileSink):
         if repeats:
             with gallery.attempt("repeats"):
                 draw_repeats(gallery, repeats)
-        setup, leakage = self.delivery.setups[0], values.get("leakage_frac", np.zeros(0))
-        on_sky = values["ra"], values["dec"], ("Right ascension (deg)", "Declination (deg)")
-        places = on_sky if self.source.on_sky else (values["row"], 100 * leakage, ("Row", "Leakage (%)"))
-        with gallery.attempt("measurement"):
-            draw_measurement(gallery, setup.band, setup.phi_max_radm2, values["outlier_freq"], leakage, places)
         chosen = [self.row_of(typed) for typed in settings.plot_positions or ()]
-        for number, row in enumerate(chosen or np.argsort(-snr)[:DEFAULT_SPECTRA], 1):
+        for number, row in enumerate(chosen or brightest[:DEFAULT_SPECTRA], 1):
             self.draw_row(gallery, number, int(row))
-        self.write_report(gallery, summary, values, Path(str(settings.sources or settings.spectra)).name)
+        self.draw_common(gallery, summary, values)
+        leakage = values.get("leakage_frac", np.full(len(values["row"]), np.nan))
+        places = values["ra"], values["dec"], ("Right ascension (deg)", "Declination (deg)")
+        rms, setup = [values[name] for name in PEAK_RMS if name in values], self.delivery.setups[0]
+        with gallery.attempt("measurement"):
+            where = places if self.source.on_sky else values["row"]
+            draw_measurement(gallery, setup, values["outlier_freq"], leakage, rms, where)
 
     def finish(self, records: Records, seconds: Timings) -> Summary:
         delivery, source = self.delivery, self.source
@@ -249,5 +291,5 @@ class TableSink(FileSink):
         if source.on_sky and delivery.has_rms:
             measure_grid(delivery, grid_areas(delivery, source)).write(delivery, summary, {"RADESYS": "ICRS"})
         if delivery.settings.plots:
-            self._draw(sampled, summarised["snr"], summary, repeats)
+            self._draw(sampled, _by_brightness(summarised), summary, repeats)
         return summary

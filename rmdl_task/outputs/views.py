@@ -1,6 +1,7 @@
 """One spectrum analysed again for a figure, now with its Faraday spectra, which runs do not keep."""
 
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -40,12 +41,12 @@ class SpectrumView:
     rejected: np.ndarray  # the channels that were taken for spikes
     template: np.ndarray  # the factor in each channel by which the components follow a burst; else 1
     instrumental: np.ndarray  # Q + iU of the instrument terms, as fitted
+    threshold: float  # the S/N from which the run took a spectrum for detected
 
 
 @torch.inference_mode()
-def _as_fitted(setup: Setup, one: Batch) -> tuple[np.ndarray | None, np.ndarray, np.ndarray, np.ndarray]:
-    """The last four fields of a view."""
-    detector = Detector(replace(setup, device="cpu"))
+def _as_fitted(detector: Detector, one: Batch) -> tuple[np.ndarray | None, np.ndarray, np.ndarray, np.ndarray]:
+    """Returns a view's `total`, `rejected`, `template` and `instrumental`, each (channel)."""
     (found,), plain = detector.explained(one), one.whitened(detector.instrument.response)
     weight, instrumental = found.thin.spectra.weight, np.zeros(len(one.q), complex)
     rejected = ((weight == 0) & (plain.weight > 0))[:, 0].numpy()
@@ -57,11 +58,17 @@ def _as_fitted(setup: Setup, one: Batch) -> tuple[np.ndarray | None, np.ndarray,
     return None if one.i is None else one.i[:, 0], rejected, template[:, 0].numpy(), instrumental
 
 
-def spectrum_view(chosen: Chosen) -> SpectrumView | None:
-    """None if it is blank."""
-    setup, one, title, unit = chosen.setup, chosen.batch, chosen.title, chosen.unit
+@lru_cache(1)
+def _recipe(setup: Setup) -> Recipe:
+    """Returns the recipe that makes every Faraday spectrum, with no threshold. The drawn spectra of a band share it."""
     stages = tuple(name for name in dict.fromkeys(("synthesis", "rmclean", *setup.stages)) if name != "qufit")
-    results = Recipe(replace(setup, stages=stages, cubes=tuple(CUBES), threshold=0.0, extras=()))(one)
+    return Recipe(replace(setup, stages=stages, cubes=tuple(CUBES), threshold=0.0, extras=(), device="cpu"))
+
+
+def spectrum_view(chosen: Chosen) -> SpectrumView | None:
+    """Analyses one spectrum again, detected or not, and returns all that its figure shows; or None if it is blank."""
+    setup, one, title, unit = chosen.setup, chosen.batch, chosen.title, chosen.unit
+    results = (recipe := _recipe(setup))(one)
     if not len(results.detected):
         return None
     found = {name: values[0] for name, values in (results.everywhere | results.at_detections).items()}
@@ -78,12 +85,13 @@ def spectrum_view(chosen: Chosen) -> SpectrumView | None:
         setup.depths_radm2,
         found,
         results.components,
-        *_as_fitted(setup, one),
+        *_as_fitted(recipe.detector, one),
+        setup.threshold,
     )
 
 
 def chosen_pixel(setup: Setup, field: Field, x: int, y: int) -> Chosen:
-    """A pixel of the products."""
+    """Reads the spectrum of one pixel of the products, counted from 0."""
     title = f"Pixel {x} {y}"
     if field.grid.on_sky:
         title += ", ICRS " + field.grid.position(np.array(x), np.array(y)).to_string("hmsdms", precision=1)
@@ -91,6 +99,6 @@ def chosen_pixel(setup: Setup, field: Field, x: int, y: int) -> Chosen:
 
 
 def chosen_row(setups: list[Setup], source: TableSource, row: int) -> Chosen:
-    """A row of `spectra.fits`. `setups` are those of the source's bands."""
+    """Returns the spectrum of a row of `spectra.fits`, counted from 0. `setups` are those of the source's bands."""
     setup, batch = next(pair for pair in zip(setups, source.batches, strict=True) if row in pair[1].row)
     return Chosen(setup, batch.take(np.flatnonzero(batch.row == row)), source.spectra[row].name, source.unit)

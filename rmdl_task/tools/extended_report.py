@@ -7,9 +7,9 @@ from ..faraday.simulate.extended import Emission
 from ..imaging.blocks import Block
 from .injection_report import markdown_table
 
-SNRS = (1.5, 2.0, 3.0, 4.0, 6.0)  # a beam
+SNRS = (1.5, 2.0, 3.0, 4.0, 6.0)  # in one beam
 METHODS = {"Each pixel": "unet", "Pooled": "pool"}
-_CLEAR_BEAMS = 1.5  # from a patch's edge, where its beam-smoothed light is under 0.1%
+_CLEAR_BEAMS = 1.5  # from a patch's edge, where its beam-smoothed emission is under 0.1%
 
 
 def score_patch(
@@ -20,7 +20,11 @@ def score_patch(
     beam_pixels: tuple[float, float],
     resolution_radm2: float,
 ) -> dict[str, float]:
-    """Counts of pixels, from the maps `before` and `after` the injection. `place` is the site and the patch in it."""
+    """Counts the pixels of one injected patch that have a right RM, and those around it that have any.
+
+    `before` and `after` are the maps (y, x) without and with the patch. `place` is the stretch of empty sky, and
+    the patch within it.
+    """
     (site, patch), shape = place, truth.pol_int.shape
     core = patch.padded(-np.round(beam_pixels), shape)[0]
     around = np.zeros(shape, bool)
@@ -48,7 +52,11 @@ def score_patch(
 
 
 def extended_report(table: Table, patch_beams: int, rm_rms_radm2: float) -> tuple[str, dict]:
-    """The report as Markdown, and its rows by measure and method, with the S/Ns under "snr"."""
+    """Scores an injection of extended emission, from a table with a row of `score_patch` for each patch.
+
+    Returns:
+        The report as Markdown; and its rows (S/N) by measure and method, with the S/Ns under "snr".
+    """
     groups, labels = [np.asarray(table["true_snr"] == snr) for snr in SNRS], [f"{snr:g}" for snr in SNRS]
 
     def ratio(part: np.ndarray, whole: np.ndarray, factor: float = 100) -> list[float]:

@@ -33,7 +33,11 @@ def markdown_table(title: str, columns: list[str], rows: dict[str, list[float]])
 
 
 def injection_report(table: Table, resolution_radm2: float, empty_count: int, false_count: int) -> tuple[str, dict]:
-    """The report as Markdown, and its rows by measure and method, with the S/N of each bin under "snr"."""
+    """Scores an injection test, from the rows of injection.fits and how many of the empty pixels were detected.
+
+    Returns:
+        The report as Markdown; and its rows (S/N bin) by measure and method, with the S/N of each bin under "snr".
+    """
     column = {name: np.asarray(table[name]) for name in table.colnames}
     kind, snr = column["true_class"], column["true_snr"]
     bins = [(snr >= low) & (snr < high) for low, high in pairwise(SNR_EDGES)]

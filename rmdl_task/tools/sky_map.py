@@ -87,7 +87,7 @@ def _sky_figure(maps: Maps, name: str, look: Look) -> tuple[Figure, str]:
         raise InputError("--vectors needs images with a sky WCS, and a run of the unet or rmclean stage.")
     if not (layer := atlas.layer(name, limits=look.limits, colours=look.colours)):
         raise InputError(f"{name} is blank{' within --box' * bool(look.box)}, so there is nothing to draw.")
-    figure = atlas.panel(replace(layer, title=title), None, look.contours, look.vectors)
+    figure = atlas.figure([replace(layer, title=title)], look.contours, look.vectors)
     return figure, atlas.notes(look.contours, look.vectors)
 
 
@@ -126,7 +126,7 @@ def _strip_figure(maps: Maps, name: str, look: Look) -> tuple[Figure, str]:
 
 
 def draw_map(out_dir: Path, prefix: str, name: str, output: Path, look: Look) -> str:
-    """Writes the figure, and returns the facts for its caption."""
+    """Draws the product `name` of the run in `out_dir` into `output`, and returns the facts for its caption."""
     maps = _opened(out_dir, prefix, name)
     if look.limits and not -np.inf < look.limits[0] < look.limits[1] < np.inf:
         raise InputError("--range must be two numbers, the lower first.")

@@ -1,5 +1,6 @@
 """A run's maps at the size of a figure, and a panel of any of them with its contours, beam, scale bar and vectors."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,22 +19,22 @@ from scipy import ndimage
 from ...imaging.noise.stokes_i import rms_below_zero
 from ...inputs.cubes.sky import SkyGrid
 from ..cosmology import kpc_an_arcsec
-from ..maps import Maps
+from ..maps import SECURE_SNR, Maps
 from ..vectors import MAX_ANGLE_ERR_DEG, field_vectors
 from .layers import Layer, layer_of
-from .saving import flux_scale, new_figure
+from .layout import add_colour_bar
+from .saving import HOURS_MINUTES_SECONDS, flux_scale, new_figure
 
 _SIDE_PIXELS = 700  # about those of a panel in a PNG, so that none is dropped in drawing
 _CLOSE_UP_PIXELS = 400
 _VECTORS_A_SIDE = 48
+_PANEL_INCH, _LABELS_INCH = 4.4, (2.3, 0.95)  # a map's longer side; and about what its labels add across and upwards
 # Noise reaches the first contour in 1 of 30,000 beams.
 _FIRST_CONTOUR_SIGMA, _CONTOUR_RATIO, _MOST_CONTOURS = 4, 3, 8
 _LEAST_CONTOURED = 4e-4  # of the panel's area; a contour would hide the colour of a smaller source
-SECURE_SNR = 7.0  # noise reaches it in 1 of 10^7 spectra or fewer
 _BAR_SHARE = 0.25  # of the panel's width, at most
 _BARS_ARCSEC = [round(unit * step, 3) for unit in (0.001, 1, 60, 3600) for step in (1, 2, 5, 10, 20, 30)]
 _ANGLE_UNITS = ((3600, "\u00b0"), (60, "\u2032"), (1, "\u2033"), (0.001, " mas"))
-_HOURS_MINUTES_SECONDS = ("\u02b0", "\u1d50", "\u02e2")  # raised letters; the default ones are slow mathtext
 _OUTLINE = [patheffects.withStroke(linewidth=2.2, foreground="white")]  # shows on any colour
 
 
@@ -67,6 +68,8 @@ def scale_bar(width_deg: float, redshift: float | None) -> tuple[float, str]:
 
 
 class Atlas:
+    """A run's maps, binned to at most 700 pixels a side. `atlas[name]` is a product (y, x) in its own unit."""
+
     def __init__(self, maps: Maps) -> None:
         self.maps, self.grid, self.step = maps, maps.grid, maps.step_for(_SIDE_PIXELS)
         self.wcs, self.flux_unit = self.grid.thinned(self.step), maps.header["BUNIT"]
@@ -84,7 +87,9 @@ class Atlas:
         """A product where it is `shown`, or None if that is all blank. The rest is as for `layer_of`."""
         if not np.isfinite(values := np.where(shown, self[name], np.nan)).any():
             return None
-        return layer_of(name, values, self["snr"] > SECURE_SNR, self.flux_unit, limits, colours)
+        models = re.search(r"qufit_models = \[(.*?)\]", " ".join(self.maps.header.get("HISTORY", ())))
+        names = [model.strip() for model in models[1].split(",")] if models else []
+        return layer_of(name, values, self["snr"] > SECURE_SNR, self.flux_unit, limits, colours, names)
 
     @cached_property
     def stokes_i_sigma(self) -> np.ndarray | None:
@@ -144,8 +149,9 @@ class Atlas:
             coords[axis].set_ticklabel_position(side)
             coords[axis].set_axislabel_position(side)
             coords[axis].set_ticklabel(exclude_overlapping=True)
+            coords[axis].display_minor_ticks(False)
         if (longitude := coords[self.wcs.wcs.lng]).get_format_unit() == units.hourangle:
-            longitude.set_separator(_HOURS_MINUTES_SECONDS)
+            longitude.set_separator(HOURS_MINUTES_SECONDS)
         if turn > 0.05:
             coords.grid(color="#bbbbbb", linestyle=":", linewidth=0.5)
         length_deg, label = scale_bar(self.maps.shape[1] * self.grid.pixel_deg, header.get("REDSHIFT"))
@@ -161,23 +167,25 @@ class Atlas:
         lines = LineCollection(list(ends), colors="black", linewidths=1.1, path_effects=_OUTLINE, zorder=3)
         panel.ax.add_collection(lines, autolim=False)
 
-    def panel(
-        self, layer: Layer, on: tuple[Figure, list[float]] | None = None, contours: bool = True, vectors: bool = False
-    ) -> Figure:
-        """In a figure of its own, or `on` this one, at its shares left, bottom, width and height."""
-        figure, place = on or (new_figure(6.2, 5.4, layout=None), (1, 1, 1))
-        image = fits.PrimaryHDU(layer.values, self.wcs.to_header())
-        panel = aplpy.FITSFigure(image, figure=figure, subplot=place, auto_refresh=False)
-        shown = panel.ax.imshow(layer.values, layer.colours, layer.norm, origin="lower", interpolation="none")
-        panel.ax.set_adjustable("box")  # or an oblong field would be padded with what looks like empty sky
-        bar = panel.ax.inset_axes((1.025, 0, 0.04 * max(1, layer.values.shape[0] / layer.values.shape[1]), 1))
-        figure.colorbar(shown, bar, label=layer.label, extend=layer.clipped, ticks=layer.ticks, format="{x:g}")
-        panel.ticks.set_color("black")
-        panel.ax.set_title(layer.title)
-        if contours and self._contours:
-            panel.ax.contour(*self._contours, colors="#555555", linewidths=0.45)
-        if self.grid.on_sky:
-            self._label_sky(panel)
-        if vectors:
-            self._add_vectors(panel)
+    def figure(self, layers: list[Layer], contours: bool = True, vectors: bool = False) -> Figure:
+        """Draws these layers side by side, each with its colour bar, and with the contours or vectors asked for."""
+        rows, columns = layers[0].values.shape
+        width, height = _PANEL_INCH * np.maximum(np.array([columns, rows]) / max(rows, columns), 0.5) + _LABELS_INCH
+        figure = new_figure(sum(width + layer.names_inch for layer in layers), height)
+        cells = figure.add_gridspec(1, len(layers), width_ratios=[width + layer.names_inch for layer in layers])
+        for column, layer in enumerate(layers):
+            image = fits.PrimaryHDU(layer.values, self.wcs.to_header())
+            panel = aplpy.FITSFigure(image, figure=figure, subplot=(1, len(layers), 1 + column), auto_refresh=False)
+            panel.ax.set_subplotspec(cells[column])
+            shown = panel.ax.imshow(layer.values, layer.colours, layer.norm, origin="lower", interpolation="none")
+            panel.ax.set_adjustable("box")  # or an oblong field would be padded with what looks like empty sky
+            add_colour_bar(panel.ax, shown, layer.label, layer.names, extend=layer.clipped, ticks=layer.ticks)
+            panel.ticks.set_color("black")
+            panel.ax.set_title(layer.title)
+            if contours and self._contours:
+                panel.ax.contour(*self._contours, colors="#555555", linewidths=0.45)
+            if self.grid.on_sky:
+                self._label_sky(panel)
+            if vectors:
+                self._add_vectors(panel)
         return figure

@@ -5,6 +5,7 @@ from matplotlib.axes import Axes
 
 from ...imaging.repeats import Agreement
 from ...inputs.field_calibration import SolvedField
+from .layout import add_colour_bar
 from .saving import DEPTH_LABEL, DIRTY, RMCLEAN, UNET, Gallery, new_figure
 
 _CELLS_A_SIDE = 80
@@ -34,8 +35,9 @@ def _draw_against_frequency(axes: Axes, field: SolvedField) -> None:
 def draw_field_solution(gallery: Gallery, name: str, field: SolvedField) -> None:
     """Maps of the leakage into Q and U with the calibrators on them, and its run with frequency."""
     solution, (rows, columns) = field.solution, field.grid.shape
-    figure = new_figure(12 if solution.leakage else 6, 4)
-    *maps, by_frequency = figure.subplots(1, 3 if solution.leakage else 1, squeeze=False)[0]
+    figure = new_figure(13 if solution.leakage else 6, 4)
+    widths = [1, 1.2, 1.1] if solution.leakage else [1]
+    *maps, by_frequency = figure.subplots(1, len(widths), squeeze=False, width_ratios=widths)[0]
     if pattern := solution.leakage:
         y, x = np.meshgrid(*(np.linspace(0, length - 1, _CELLS_A_SIDE) for length in (rows, columns)), indexing="ij")
         percent = 100 * pattern.at(solution.freq_hz, (x + 1j * y).ravel()).mean(0).reshape(x.shape)
@@ -50,9 +52,10 @@ def draw_field_solution(gallery: Gallery, name: str, field: SolvedField) -> None
             dots = offset_deg.real[counted], offset_deg.imag[counted], 16, 100 * part(solution.measured[counted])
             axes.scatter(*dots, edgecolors="#444444", linewidths=0.4, **style)
             axes.set(title=f"Leakage into {stokes}", xlabel="Offset along x (deg)", ylabel="Offset along y (deg)")
-        figure.colorbar(image, ax=maps, label="% of Stokes I, mean over the band")
+        add_colour_bar(maps[1], image, "% of Stokes I, mean over the band")
     _draw_against_frequency(by_frequency, field)
-    note = " Dots are the sources that counted most, with their own values: they should melt into the map."
+    note = " Dots are the sources that counted most, coloured by the Q / I and U / I that each shows at RM 0. Any real "
+    note += "polarisation adds to that, so they scatter about the map."
     gallery.save(name, figure, f"Field calibration, {field.describe()}.{note * bool(maps)}")
 
 

@@ -1,10 +1,11 @@
 """Figures about a run as a whole: its band, its training, and how the two methods agree."""
 
 import numpy as np
+from matplotlib.ticker import MaxNLocator
 
 from ...faraday.band import Band
 from ...faraday.synthesis import RMSynthesis
-from .saving import DEPTH_LABEL, DIRTY, RMCLEAN, UNET, Gallery, flux_scale, log_scale, new_figure
+from .saving import DEPTH_LABEL, DIRTY, RMCLEAN, UNET, Gallery, flux_scale, new_figure
 
 COMPARED = ("unet_rm", "unet_rm_err", "unet_n_components", "phiPeakPIfit_rm2", "dPhiPeakPIfit_rm2")
 
@@ -18,7 +19,7 @@ def draw_band(gallery: Gallery, band: Band, noise: np.ndarray, dropped: tuple, u
     spread.plot(depths, rmsf.imag, color=RMCLEAN, lw=0.8, label="imaginary")
     spread.plot(depths, np.abs(rmsf), color="black", label="modulus")
     spread.set(xlabel=f"Faraday depth ({DEPTH_LABEL})", ylabel="RMSF")
-    spread.legend(frameon=False)
+    spread.legend(frameon=False, loc="upper right", fontsize=9)
 
     factor, unit = flux_scale(float(np.median(noise)), unit)
     channels.errorbar(band.freq_hz / 1e6, factor * noise, xerr=band.width_hz / 2e6, fmt=".", color=UNET, ms=4)
@@ -34,7 +35,7 @@ def draw_band(gallery: Gallery, band: Band, noise: np.ndarray, dropped: tuple, u
         channels.legend(frameon=False)
     channels.set(xlabel="Frequency (MHz)", ylabel=f"Q/U noise ({unit})" if unit else "Q/U noise")
     if noise.max() > 5 * noise.min():
-        log_scale(channels, "y")
+        channels.set_yscale("log")
     else:
         channels.set_ylim(0, 1.2 * factor * noise.max())
     gallery.save("band", figure, "The rotation measure spread function, and the typical noise of each channel.")
@@ -50,15 +51,14 @@ def draw_losses(gallery: Gallery, histories: dict[str, dict[str, list[float]]]) 
         epochs = np.arange(1, len(history["training"]) + 1)
         axes.plot(epochs, history["training"], ".-", color=UNET, label="training")
         axes.plot(epochs, history["validation"][1:], ".--", color=RMCLEAN, label="validation")
-        axes.set(title=name, xlabel="Epoch", ylabel="Loss")
-        log_scale(axes, "y")
-        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.set(title=name, xlabel="Epoch", ylabel="Loss", yscale="log")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
         axes.legend(frameon=False)
         rate = axes.twinx()
         rate.step(epochs, history["learning_rate"], color=DIRTY, lw=0.8, where="mid")
-        log_scale(rate, "y", (1,))
+        rate.set_yscale("log")
         rate.set_ylabel("Learning rate", color=DIRTY)
-    gallery.save("loss", figure, "How the networks of this run were trained.")
+    gallery.save("loss", figure, "How the networks were trained or adapted for this band.")
 
 
 def compare_methods(gallery: Gallery, values: dict[str, np.ndarray]) -> dict[str, str]:
@@ -85,8 +85,9 @@ def compare_methods(gallery: Gallery, values: dict[str, np.ndarray]) -> dict[str
             )
     scatter.axline((rm[0], rm[0]), slope=1, color=DIRTY, lw=0.8)
     scatter.set(xlabel=f"RMCLEAN RM ({DEPTH_LABEL})", ylabel=f"U-Net RM ({DEPTH_LABEL})")
-    scatter.legend(frameon=False, markerscale=3)
-    histogram.set(xlabel="(U-Net RM - RMCLEAN RM) / RMCLEAN error, clipped at 5", ylabel="Spectra")
+    scatter.legend(frameon=False, markerscale=3, loc="upper left")
+    histogram.set(xlabel="(U-Net \u2212 RMCLEAN) / RMCLEAN's error, clipped at 5", ylabel="Spectra")
+    histogram.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     gallery.save(
         "comparison",
         figure,

@@ -1,5 +1,7 @@
 """The corner plot of one model's posterior."""
 
+import re
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -14,12 +16,32 @@ from .saving import DEPTH_LABEL, UNET, new_figure
 
 _BINS = 30
 _ENCLOSED = (0.95, 0.68)
-_PANEL_INCH, _MARGIN_INCH = 1.45, 0.95
+_PANEL_INCH, _MARGIN_INCH = 1.45, 1.15
+_WORDS = {
+    "p0": "Intrinsic fraction",
+    "pol_int0": "Intrinsic intensity",
+    "angle": "Intrinsic angle",
+    "rm": "RM",
+    "sigma": "RM dispersion",
+    "delta": "Faraday thickness",
+    "index": "Spectral index",
+    "sigma_screen": "Screen's dispersion",
+}
 _WARNINGS = {QUFlag.NOT_CONVERGED: "not converged", QUFlag.PRIOR_EDGE: "prior's edge", QUFlag.POOR_FIT: "poor fit"}
 
 
 def warnings_text(model: ModelView) -> str:
     return "".join(f"; {words}" for flag, words in _WARNINGS.items() if model.row["flags"] & flag.value)
+
+
+def parameter_words(name: str, names: list[str]) -> str:
+    """Returns the words for a column of qufit.fits, with its component's number if the model's `names` have several."""
+    kind, number = re.fullmatch(r"(.+?)(?:_(\d+))?", name).groups()  # type: ignore[union-attr]
+    return _WORDS[kind] + f" {number}" * bool(number and any(other.endswith("_2") for other in names))
+
+
+def title_of(view: PosteriorView) -> str:
+    return view.title + ", not detected" * (not view.detected)
 
 
 def _edges(draws: np.ndarray) -> np.ndarray:
@@ -37,26 +59,26 @@ def _draw_contours(axes: Axes, x: np.ndarray, y: np.ndarray) -> None:
 
 def _quoted(middle: float, low: float, high: float) -> str:
     digits = int(np.clip(1 - np.floor(np.log10(max(high - low, 1e-12) / 2)), 0, 9))
-    return f"{middle:.{digits}f}\n+{high - middle:.{digits}f} \u2212{middle - low:.{digits}f}"
+    return f"{middle:.{digits}f} +{high - middle:.{digits}f} \u2212{middle - low:.{digits}f}"
 
 
 def corner_figure(view: PosteriorView, model: ModelView) -> Figure:
+    """Draws the posterior of each free parameter of one model, and of each pair of them."""
     names, count = list(model.samples), len(model.samples)
     side = _PANEL_INCH * count + 2 * _MARGIN_INCH
-    figure, margin = new_figure(side, side, layout=None), _MARGIN_INCH / side
-    grid = figure.add_gridspec(
-        count, count, left=margin, bottom=margin, right=1 - margin, top=1 - margin, wspace=0.06, hspace=0.06
-    )
+    figure, margin = new_figure(side, side), _MARGIN_INCH / side
+    step = _PANEL_INCH / side
     units = {name: parameter_unit(name, view.flux_unit).replace(DEPTH, DEPTH_LABEL) for name in names}
     for row, column in zip(*np.tril_indices(count), strict=True):
-        axes, across, up = figure.add_subplot(grid[int(row), int(column)]), names[column], names[row]
+        axes = figure.add_axes((margin + column * step, margin + (count - 1 - row) * step, 0.95 * step, 0.95 * step))
+        across, up = names[column], names[row]
         edges = _edges(model.samples[across])
         if row == column:
             axes.stairs(np.histogram(model.samples[across], edges)[0], edges, color=UNET, lw=1.2)
             marks = [float(model.row[f"{across}{end}"]) for end in ENDS]
             for mark, style in zip(marks, ("-", ":", ":"), strict=True):
                 axes.axvline(mark, color="black", lw=0.7, ls=style)
-            axes.set_title(f"{across} = {_quoted(*marks)}", fontsize=8)
+            axes.set_title(f"{parameter_words(across, names)}\n{_quoted(*marks)}", fontsize=7.5)
         else:
             _draw_contours(axes, model.samples[across], model.samples[up])
             axes.set_ylim(*_edges(model.samples[up])[[0, -1]])
@@ -68,7 +90,8 @@ def corner_figure(view: PosteriorView, model: ModelView) -> Figure:
             axis.set_major_locator(MaxNLocator(4, prune="both"))
             axis.set_major_formatter("{x:.7g}")
             axis.set_tick_params(labelsize=7, rotation=45)
-            axis.set_label_text(f"{name} ({units[name]})" if units[name] else name, fontsize=9)
-    title = f"{view.title}\n{model.name}: P {model.row['probability']:.2g}{warnings_text(model)}\n68% and 95% regions"
-    figure.text(1 - margin, 1 - margin, title, ha="right", va="top", parse_math=False)
+            axis.set_label_text(parameter_words(name, names) + f"\n({units[name]})" * bool(units[name]), fontsize=9)
+    title = f"{title_of(view)}\n{model.name}: probability {model.row['probability']:.2g}{warnings_text(model)}"
+    title += "\n68% and 95% regions"
+    figure.text(1 - 0.1 * margin, 1 - 0.1 * margin, title, ha="right", va="top", parse_math=False)
     return figure

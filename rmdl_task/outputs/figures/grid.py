@@ -6,12 +6,16 @@ from astropy.wcs import WCS
 from matplotlib.axes import Axes
 
 from ...faraday.flags import Flag
-from .saving import DEPTH_LABEL, DIRTY, RMCLEAN, SHOWN_RMS, UNET, Gallery, new_figure
+from ..maps import SECURE_SNR
+from .layers import layer_of
+from .layout import add_colour_bar
+from .saving import DEPTH_LABEL, DIRTY, HOURS_MINUTES_SECONDS, RMCLEAN, SHOWN_RMS, UNET, Gallery, new_figure
 
 Columns = dict[str, np.ndarray]
 _MIN_SOURCES = 3
 _FLAT_SKY_DEG = 40.0  # from the centre; a wider grid is drawn on the whole sky
 _DOUBTFUL = Flag.EDGE | Flag.BLENDED | Flag.LEAKAGE | Flag.BEYOND_RANGE | Flag.AMBIGUOUS_RM
+_DOUBTFUL |= Flag.POOR_FIT | Flag.UNPHYSICAL | Flag.FEW_CHANNELS | Flag.RESIDUALS
 _BINS = 6
 
 
@@ -29,7 +33,7 @@ def _mean_position(where: SkyCoord) -> SkyCoord:
     return SkyCoord(np.arctan2(y, x), np.arctan2(z, np.hypot(x, y)), unit="rad")
 
 
-def _draw_sky(gallery: Gallery, where: SkyCoord, rm: np.ndarray, label: str) -> None:
+def _draw_sky(gallery: Gallery, where: SkyCoord, name: str, rm: np.ndarray, secure: np.ndarray) -> None:
     centre, wcs = _mean_position(where), WCS(naxis=2)
     flat = centre.separation(where).deg.max() < _FLAT_SKY_DEG
     wcs.wcs.ctype = ["RA---ZEA", "DEC--ZEA"] if flat else ["RA---AIT", "DEC--AIT"]
@@ -38,32 +42,34 @@ def _draw_sky(gallery: Gallery, where: SkyCoord, rm: np.ndarray, label: str) -> 
     figure = new_figure(7, 6)
     axes = figure.add_subplot(projection=wcs)
     axes.scatter(x[~found], y[~found], _size(len(x)) / 4, DIRTY, marker="x", linewidths=0.5, rasterized=True)
-    limit = max(float(np.percentile(np.abs(rm[found]), 95)), 1.0) if found.any() else 1.0
-    style = {"cmap": "coolwarm", "vmin": -limit, "vmax": limit, "edgecolors": "#444444", "linewidths": 0.3}
-    dots = axes.scatter(x[found], y[found], _size(len(x)), rm[found], rasterized=True, **style)  # type: ignore[arg-type]
-    figure.colorbar(dots, ax=axes, label=f"{label}, centred on 0", extend="both", shrink=0.8)
+    if found.any():
+        layer = layer_of(name, rm, secure, "", None, "")
+        style = {"cmap": layer.colours, "norm": layer.norm, "edgecolors": "#444444", "linewidths": 0.3}
+        dots = axes.scatter(x[found], y[found], _size(len(x)), rm[found], rasterized=True, **style)  # type: ignore[arg-type]
+        add_colour_bar(axes, dots, layer.label, extend=layer.clipped)
+    axes.coords[0].set_separator(HOURS_MINUTES_SECONDS)  # type: ignore[attr-defined]
     axes.set_aspect("equal", "datalim")
     axes.grid(color=DIRTY, linestyle=":", linewidth=0.5)
     axes.set_xlabel("Right ascension (ICRS)")
     axes.set_ylabel("Declination (ICRS)")
-    gallery.save("grid", figure, "The RM grid. Crosses are the sources without an RM.")
+    gallery.save("grid", figure, f"The RM grid ({name}). Crosses are the sources without an RM.")
 
 
 def _draw_against_snr(gallery: Gallery, values: Columns, rm: np.ndarray, error: np.ndarray, label: str) -> None:
     figure, doubtful = new_figure(7, 4.5), values["flags"] & _DOUBTFUL > 0
     axes = figure.subplots()
-    for chosen, colour, name in ((~doubtful, UNET, "RMs"), (doubtful, RMCLEAN, "flagged")):
+    for chosen, colour, name in ((~doubtful, UNET, "sound"), (doubtful, RMCLEAN, "in doubt")):
         if (chosen := chosen & np.isfinite(rm)).any():
             style = {"fmt": "o", "ms": 0.5 * _size(len(rm)) ** 0.5, "elinewidth": 0.5, "rasterized": True}
             axes.errorbar(values["snr"][chosen], rm[chosen], error[chosen], color=colour, label=name, **style)  # type: ignore[arg-type]
     axes.axvline(float(np.nanmedian(values["threshold"])), color=DIRTY, ls="--", lw=0.8, label="threshold")
     axes.set(xscale="log", xlabel="Polarised S/N", ylabel=label)
-    axes.legend(frameon=False)
+    figure.legend(frameon=False, loc="upper center", ncols=3, fontsize=8)
     gallery.save(
         "rm_snr",
         figure,
         "RM against S/N. False detections scatter over the whole range, near the threshold. "
-        "Flagged are sources at an edge, blended, leaking, or with a doubtful RM.",
+        "In doubt are those with a flag that bears on the RM, such as EDGE, BLENDED or LEAKAGE.",
     )
 
 
@@ -86,7 +92,7 @@ def _draw_against_distance(gallery: Gallery, values: Columns, distance_deg: np.n
     figure, size, leaks = new_figure(7, 4.5), _size(len(found)) / 3, values["flags"] & Flag.LEAKAGE > 0
     axes = figure.subplots()
     axes.scatter(distance_deg, limits, size, DIRTY, marker="v", linewidths=0, label="upper limits", rasterized=True)
-    for chosen, colour, name in ((~leaks, UNET, "detections"), (leaks, RMCLEAN, "flagged as leakage")):
+    for chosen, colour, name in ((~leaks, UNET, "detections"), (leaks, RMCLEAN, "detections flagged LEAKAGE")):
         if chosen.any():
             axes.scatter(distance_deg[chosen], percent[chosen], size, colour, linewidths=0, label=name, rasterized=True)
     if "leakage_removed" in values:
@@ -94,7 +100,7 @@ def _draw_against_distance(gallery: Gallery, values: Columns, distance_deg: np.n
         axes.scatter(distance_deg, removed, size / 3, "#009e73", linewidths=0, label="leakage removed", rasterized=True)
     _draw_medians(axes, distance_deg, percent)
     axes.set(yscale="log", xlabel="Distance from the field centre (deg)", ylabel="Polarised fraction (%)")
-    figure.legend(frameon=False, loc="outside upper center", ncols=3, fontsize=8)
+    figure.legend(frameon=False, loc="upper center", ncols=3, fontsize=8)
     gallery.save(
         "frac_pol_radius",
         figure,
@@ -104,7 +110,7 @@ def _draw_against_distance(gallery: Gallery, values: Columns, distance_deg: np.n
 
 
 def draw_grid(gallery: Gallery, values: Columns) -> None:
-    """From the columns of spectra.fits, of a run that has RMs. Rows without data are left out."""
+    """Draws a grid's figures from the columns (row) of spectra.fits, of a run that has RMs."""
     shown = np.isfinite(values["snr"])
     # Repeats are left out, unless the table is one source that was observed many times.
     if "primary" in values and (shown & values["primary"]).sum() >= _MIN_SOURCES:
@@ -119,9 +125,10 @@ def draw_grid(gallery: Gallery, values: Columns) -> None:
     where = SkyCoord(values["ra"], values["dec"], unit="deg")
     if on_sky:
         with gallery.attempt("grid"):
-            _draw_sky(gallery, where, rm, label)
-    with gallery.attempt("rm_snr"):
-        _draw_against_snr(gallery, values, rm, error, label)
+            _draw_sky(gallery, where, name, rm, values["snr"] > SECURE_SNR)
+    if np.isfinite(rm).any():
+        with gallery.attempt("rm_snr"):
+            _draw_against_snr(gallery, values, rm, error, label)
     if on_sky and "frac_pol_limit" in values:
         with gallery.attempt("frac_pol_radius"):
             distance_deg = values["beamdist"] if "beamdist" in values else _mean_position(where).separation(where).deg

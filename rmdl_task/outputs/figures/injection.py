@@ -3,7 +3,7 @@
 import numpy as np
 from astropy.table import Table
 
-from .saving import DEPTH_LABEL, DIRTY, RMCLEAN, UNET, Gallery, log_scale, new_figure
+from .saving import DEPTH_LABEL, DIRTY, RMCLEAN, UNET, Gallery, new_figure
 
 
 def draw_injection(gallery: Gallery, table: Table, curves: dict) -> None:
@@ -14,12 +14,10 @@ def draw_injection(gallery: Gallery, table: Table, curves: dict) -> None:
         completeness.plot(curves["snr"], curves["completeness"][method], "o-", color=colour, label=method)
         errors.plot(curves["snr"], curves["error"][method], "o-", color=colour)
         widths.plot(thick["true_fwhm"], thick[fwhm], ".", ms=2, color=colour, rasterized=True)
-    log_scale(completeness, "x")
-    log_scale(errors, "x")
-    completeness.set(xlabel="S/N", ylabel="Thin sources found (%)", ylim=(0, 103))
+    completeness.set(xscale="log", xlabel="S/N", ylabel="Thin sources found (%)", ylim=(0, 103))
     completeness.legend(frameon=False)
     errors.axhline(1, color=DIRTY, lw=0.8)
-    errors.set(xlabel="S/N", ylabel="RM scatter / quoted error", ylim=0)
+    errors.set(xscale="log", xlabel="S/N", ylabel="RM scatter / quoted error", ylim=0)
     widths.axline((0, 0), slope=1, color=DIRTY, lw=0.8)
     top = float(np.max(table["true_fwhm"]))
     widths.set(
@@ -38,10 +36,10 @@ def draw_extended_injection(gallery: Gallery, curves: dict) -> None:
         completeness.plot(curves["snr"], curves["right"][method], "o-", color=colour, label=method)
         errors.plot(curves["snr"], curves["coverage"][method], "o-", color=colour)
     intensity.plot(curves["snr"], curves["pooled"]["Measured / true intensity"], "o-", color=UNET)
-    completeness.set(xlabel="S/N a beam", ylabel="Pixels with a right RM (%)", ylim=(0, 103))
+    completeness.set(xlabel="S/N in one beam", ylabel="Pixels with a right RM (%)", ylim=(0, 103))
     completeness.legend(frameon=False)
     errors.axhline(68.3, color=DIRTY, lw=0.8)
-    errors.set(xlabel="S/N a beam", ylabel="RMs within 1 sigma (%)", ylim=(0, 103))
+    errors.set(xlabel="S/N in one beam", ylabel="RMs within 1 sigma (%)", ylim=(0, 103))
     intensity.axhline(1, color=DIRTY, lw=0.8)
-    intensity.set(xlabel="S/N a beam", ylabel="Measured / true intensity", ylim=(0.5, 1.5))
+    intensity.set(xlabel="S/N in one beam", ylabel="Measured / true intensity", ylim=(0.5, 1.5))
     gallery.save("extended_injection", figure, "Recovery of injected extended emission.")

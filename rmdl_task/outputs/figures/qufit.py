@@ -5,7 +5,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ..posterior_view import ModelView, PosteriorView
-from .corner import corner_figure, warnings_text
+from .corner import corner_figure, title_of, warnings_text
+from .lines import along, unbroken_runs
 from .saving import LAMBDA_SQ_LABEL, Gallery, flux_scale, new_figure
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -20,9 +21,14 @@ def _points(axes: Axes, lambda_sq: np.ndarray, values: np.ndarray, errors: np.nd
     )
 
 
-def _angle_deg(values: np.ndarray, guide: np.ndarray) -> np.ndarray:
-    """The polarisation angle, within 90 degrees of the unwrapped angle of `guide` (channel)."""
-    return np.degrees(np.unwrap(np.angle(guide)) + np.angle(values * guide.conj())) / 2
+def _angle_deg(values: np.ndarray, guide: np.ndarray, rotation_rad: np.ndarray) -> np.ndarray:
+    """Returns the polarisation angle, within 90 degrees of the unwrapped angle of the model `guide` (channel).
+
+    `rotation_rad` (channel) is its RM times lambda^2, which tells how often it turns within a gap of the band.
+    """
+    unwrapped = np.unwrap(np.angle(guide * np.exp(-2j * rotation_rad))) + 2 * rotation_rad
+    unwrapped -= 2 * np.pi * np.round(unwrapped[-1] / (2 * np.pi))
+    return np.degrees(unwrapped + np.angle(values * guide.conj())) / 2
 
 
 def _draw_residuals(axes: Axes, view: PosteriorView, model: ModelView, colour: str) -> None:
@@ -32,21 +38,28 @@ def _draw_residuals(axes: Axes, view: PosteriorView, model: ModelView, colour: s
     axes.plot(view.lambda_sq_m2, residual.real, "o", ms=size, color=colour)
     axes.plot(view.lambda_sq_m2, residual.imag, "x", ms=size, mew=0.7, color="black")
     row = model.row
-    facts = f"P {row['probability']:.2g}, ln Z {row['ln_evidence']:.1f}, "
+    facts = f"probability {row['probability']:.2g}, ln Z {row['ln_evidence']:.1f}, "
     facts += f"\u03c7\u00b2 {row['chi2']:.0f} for {row['dof']:.0f}"
     axes.set_title(f"{model.name}: {facts}{warnings_text(model)}", fontsize=8, loc="left", color=colour, pad=2)
-    axes.tick_params(labelsize=8)
+    axes.set_ylabel("Residual (\u03c3)", fontsize=8)
 
 
 def fits_figure(view: PosteriorView) -> Figure:
+    """Draws one spectrum's data with the 68% band of each model, and below them each model's residuals."""
     factor, unit = (100, "%") if view.fractional else flux_scale(float(np.median(abs(view.data))), view.flux_unit)
     names = ("q", "u", "Fraction") if view.fractional else ("Q", "U", "P")
     lambda_sq, guide, lines = view.lambda_sq_m2, view.models[0].curves.mean(0), -(-len(view.models) // 2)
-    figure = new_figure(11, 5.4 + 1.05 * lines)
-    panels = figure.subplots(2 + lines, 2, sharex=True, height_ratios=[2.8, 2.8, *[0.8] * lines]).ravel()
+    figure = new_figure(11, 5.6 + 1.25 * lines)
+    panels = figure.subplots(2 + lines, 2, sharex=True, height_ratios=[2.6, 2.6, *[1.25] * (lines - 1), 1.65]).ravel()
+    runs, rotation_rad = unbroken_runs(view.freq_hz, view.receiver), view.models[0].row["rm_1"] * lambda_sq
 
     def quantities(values: np.ndarray) -> list[np.ndarray]:
-        return [factor * values.real, factor * values.imag, factor * abs(values), _angle_deg(values, guide)]
+        return [
+            factor * values.real,
+            factor * values.imag,
+            factor * abs(values),
+            _angle_deg(values, guide, rotation_rad),
+        ]
 
     errors = [*[factor * view.sigma] * 3, np.degrees(view.sigma / (2 * abs(guide))).clip(0, 90)]
     labels = [*(f"{name} ({unit})" if unit else name for name in names), "Angle (deg)"]
@@ -56,20 +69,17 @@ def fits_figure(view: PosteriorView) -> Figure:
     for rank, model in enumerate(view.models):
         colour, order = _COLOURS[rank % len(_COLOURS)], 2 + 1 / (1 + rank)
         for axes, curves in zip(panels, quantities(model.curves), strict=False):
-            low, middle, high = np.percentile(curves, _BAND_PERCENTILES, 0)
-            axes.fill_between(lambda_sq, low, high, color=colour, alpha=0.25, lw=0, zorder=order)
-            axes.plot(lambda_sq, middle, color=colour, lw=0.8 if rank else 1.6, zorder=order)
+            x, low, middle, high = (along(runs, y) for y in (lambda_sq, *np.percentile(curves, _BAND_PERCENTILES, 0)))
+            axes.fill_between(x, low, high, color=colour, alpha=0.25, lw=0, zorder=order)
+            axes.plot(x, middle, color=colour, lw=0.8 if rank else 1.6, zorder=order)
         _draw_residuals(panels[4 + rank], view, model, colour)
-    for axes in panels[4::2]:
-        axes.set_ylabel("Residual (\u03c3)", fontsize=8)
     shown = 4 + len(view.models)
     for axes in panels[shown - 2 : shown]:
         axes.set_xlabel(LAMBDA_SQ_LABEL)
-        axes.tick_params(labelbottom=True)
     for axes in panels[shown:]:
         axes.remove()
     figure.suptitle(
-        f"{view.title}: 68% bands, and residuals in {names[0]} (dots) and {names[1]} (crosses)", parse_math=False
+        f"{title_of(view)}: 68% bands, and residuals in {names[0]} (dots) and {names[1]} (crosses)", parse_math=False
     )
     return figure
 

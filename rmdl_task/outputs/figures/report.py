@@ -9,18 +9,10 @@ from astropy.table import Table
 
 from ...faraday.flags import MEANINGS, Flag
 from ...version import VERSION
-from ..summary import Summary
-from .saving import DEPTH_LABEL, Gallery
+from ..summary import Guide, Summary, flag_names, with_error
+from .saving import DEPTH_LABEL
 
 _SHOWN_REGIONS = 50
-
-
-def _with_error(value: float, error: float) -> str:
-    """To two digits of the error."""
-    if not (np.isfinite(value) and error > 0):
-        return ""
-    digits = max(0, 1 - int(np.floor(np.log10(error))))
-    return f"{value:.{digits}f} \u00b1 {error:.{digits}f}"
 
 
 def _region_rows(table: Table) -> list[list[str]]:
@@ -32,43 +24,37 @@ def _region_rows(table: Table) -> list[list[str]]:
         "rm_mean": (f"Mean RM, {DEPTH_LABEL}", 1),
         "rm_residual": ("Residual RM", 1),
         "rm_scatter": ("RM scatter", 1),
-        "qufit_p0": ("p0, %", 100),
-        "qufit_sigma_rm": ("sigma_RM", 1),
+        "qufit_p0": ("Intrinsic P / I, %", 100),
+        "qufit_sigma_rm": ("RM dispersion", 1),
     }
     shown = {name: how for name, how in shown.items() if name in table.colnames and np.isfinite(table[name]).any()}
     size, size_title, digits = ("n_beams", "Beams", 1) if "n_beams" in table.colnames else ("n_sources", "Sources", 0)
     rows = [["Region", size_title, *(title for title, _ in shown.values()), "Flags"]]
     for row in table[:_SHOWN_REGIONS]:
-        values = (_with_error(factor * row[name], factor * row[f"{name}_err"]) for name, (_, factor) in shown.items())
-        flags = ", ".join(str(flag.name) for flag in Flag(int(row["flags"])))
-        rows.append([str(row["name"]), f"{row[size]:.{digits}f}", *values, flags])
+        values = (with_error(factor * row[name], factor * row[f"{name}_err"]) for name, (_, factor) in shown.items())
+        rows.append([str(row["name"]), f"{row[size]:.{digits}f}", *values, flag_names(row["flags"])])
     return rows
 
 
-def write_report(
-    path: Path,
-    title: str,
-    summary: Summary,
-    dropped: tuple,
-    agreement: dict[str, str],
-    gallery: Gallery,
-    parset: str,
-) -> None:
+def write_report(path: Path, summary: Summary, guide: Guide, parset: str) -> None:
+    """Writes the page, with the figures that the summary lists inside it. `parset` is the run's resolved one."""
     source = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
+    figures = {
+        image.name: (base64.b64encode(image.read_bytes()).decode(), image.name, caption, wide)
+        for image, caption, wide in summary.figures
+    }
     page = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
-        title=title,
+        summary=summary,
+        guide=guide,
         version=VERSION,
-        facts=summary.facts,
         warnings=summary.warnings(),
-        flags=[(flag, MEANINGS[flag], summary.flags[flag]) for flag in Flag],
-        dropped=dropped,
-        agreement=agreement,
+        flags=[
+            (flag, MEANINGS[flag], summary.flags[flag], summary.flagged[flag]) for flag in Flag if summary.flags[flag]
+        ],
         regions=_region_rows(summary.regions) if summary.regions else [],
         region_count=len(summary.regions or ()),
-        figures=[
-            (base64.b64encode(image.read_bytes()).decode(), image.name, caption, wide)
-            for image, caption, wide in gallery.entries
-        ],
+        main_figure=figures.pop(guide.main_figure, None),
+        figures=figures.values(),
         parset=parset,
     )
     path.write_text(page, encoding="utf-8", errors="backslashreplace")

@@ -1,20 +1,17 @@
 """The figures of a screen's statistics: the structure functions, and the profiles of regions about one centre."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 from astropy.table import Table
 from matplotlib.axes import Axes
-from matplotlib.ticker import LogLocator, NullLocator
 
 from ..cosmology import kpc_an_arcsec
-from .saving import DEPTH_LABEL, DIRTY, Gallery, angle_scale, log_scale, new_figure
+from .saving import DEPTH_LABEL, DIRTY, Gallery, angle_scale, new_figure
 
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
 _LEAST_BINS, _LIMIT_SIGMA, _KOLMOGOROV = 2, 2.0, 5 / 3
 _LONGEST_LABEL = 40
-_TICKS = {12: (1, 2, 3, 5, 7), 100: (1, 2, 5), 3000: (1, 3)}  # for a logarithmic axis that spans up to this factor
 # Of each group of columns, the first that the table has gets a panel; with its label and a factor.
 _PANELS = (
     {"frac_pol": ("Polarised fraction (%)", 100)},
@@ -36,11 +33,8 @@ def _legend(axes: Axes, handles: list, labels: list[str]) -> None:
 def _add_lengths(axes: Axes, arcsec_a_unit: float, redshift: float | None) -> None:
     if redshift:
         kpc = arcsec_a_unit * kpc_an_arcsec(redshift)
-        top = axes.secondary_xaxis("top", functions=(partial(np.multiply, kpc), partial(np.multiply, 1 / kpc)))
-        top.set_xlabel(f"kpc at z = {redshift:g}")
-        if axes.get_xscale() == "log":
-            top.xaxis.set(major_locator=LogLocator(subs=(1, 3)), minor_locator=NullLocator())
-            top.xaxis.set_major_formatter("{x:g}")
+        limits = np.multiply(kpc, axes.get_xlim())
+        axes.twiny().set(xscale=axes.get_xscale(), xlim=limits, xlabel=f"kpc at z = {redshift:g}")
 
 
 def _draw_structure(gallery: Gallery, table: Table, redshift: float | None) -> None:
@@ -60,10 +54,7 @@ def _draw_structure(gallery: Gallery, table: Table, redshift: float | None) -> N
     labels = [
         f"{name} ({number})" if names.count(name) > 1 else name for name, number in zip(names, shown, strict=True)
     ]
-    for which in "xy":
-        axes.set(**{f"{which}scale": "log"})
-        low, high = getattr(axes, f"get_{which}lim")()
-        log_scale(axes, which, next((ticks for span, ticks in _TICKS.items() if high < span * low), (1,)))
+    axes.set(xscale="log", yscale="log")
     (left, right), (low, high) = axes.get_xlim(), axes.get_ylim()
     guide = left * (right / left) ** np.array([0.6, 0.85])
     handles += axes.plot(guide, low * (high / low) ** 0.05 * (guide / guide[0]) ** _KOLMOGOROV, ":", color=DIRTY)

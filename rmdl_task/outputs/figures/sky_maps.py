@@ -2,12 +2,10 @@
 
 from dataclasses import replace
 
-import numpy as np
-from matplotlib.figure import Figure
-
-from .atlas import SECURE_SNR, Atlas, quietly
+from ..maps import SECURE_SNR
+from .atlas import Atlas, quietly
 from .layers import Layer
-from .saving import SHOWN_RMS, Gallery, new_figure
+from .saving import SHOWN_RMS, Gallery
 
 _MASK_SIGMA = 3  # in Stokes I, as in Gustafsson et al. (2024)
 _OTHERS = (
@@ -22,15 +20,13 @@ _MOMENTS = {
         "The moments of RMCLEAN's spectrum, whose second includes the width of the RMSF",
     ),
 }
-_DIFFUSE_SHARE, _COUNTED_SIDE = 0.25, 300
-# Inches: a map's side, and the room to its left, below, to its right and above, for labels and a colour bar.
-_SIDE, _LEFT, _BELOW, _RIGHT, _ABOVE = 4.4, 1.15, 0.65, 1.15, 0.35
+_QUFIT_MAPS = ("qufit_p0", "qufit_sigma_rm", "qufit_model")
 
 
 def _draw(gallery: Gallery, atlas: Atlas, name: str, layer: Layer | None, caption: str, vectors: bool = False) -> None:
     if layer:
         with gallery.attempt(name):
-            figure = atlas.panel(layer, None, not vectors, vectors)
+            figure = atlas.figure([layer], not vectors, vectors)
             gallery.save(name, figure, f"{caption} {atlas.notes(not vectors, vectors)}")
 
 
@@ -39,18 +35,11 @@ def _draw_field_and_rm(gallery: Gallery, atlas: Atlas, rm: str, ending: str = ""
         name, words = ("stokes_i_mean", "Stokes I.") if "stokes_i_mean" in atlas.maps else ("snr", "Polarised S/N.")
         _draw(gallery, atlas, f"b_vectors{ending}", atlas.layer(name), words, vectors=True)
     caption, sigma = f"{'Residual RM' if 'residual' in rm else 'RM'} ({rm}).", atlas.stokes_i_sigma
-    caption += f" Only pixels with Stokes I above {_MASK_SIGMA} sigma are shown." * (sigma is not None)
-    layer = atlas.layer(rm, sigma is None or atlas["stokes_i_mean"] > _MASK_SIGMA * sigma)
-    _draw(gallery, atlas, f"rm{ending}", layer, caption)
-
-
-def _side_by_side(atlas: Atlas, layers: list[Layer]) -> Figure:
-    width, height = len(layers) * (_LEFT + _SIDE + _RIGHT), _BELOW + _SIDE + _ABOVE
-    figure = new_figure(width, height, layout=None)
-    for column, layer in enumerate(layers):
-        place = [column / len(layers) + _LEFT / width, _BELOW / height, _SIDE / width, _SIDE / height]
-        atlas.panel(layer, (figure, place))
-    return figure
+    bright, secure = sigma is None or atlas["stokes_i_mean"] > _MASK_SIGMA * sigma, atlas["snr"] > SECURE_SNR
+    # Diffuse Galactic emission may have no counterpart in Stokes I, and must not be masked away.
+    if masked := sigma is not None and 2 * (bright & secure).sum() >= secure.sum():
+        caption += f" Only pixels with Stokes I above {_MASK_SIGMA} sigma are shown."
+    _draw(gallery, atlas, f"rm{ending}", atlas.layer(rm, bright if masked else True), caption)
 
 
 def _draw_pair(gallery: Gallery, atlas: Atlas, name: str, titles: dict[str, str], caption: str, shared: bool) -> None:
@@ -61,16 +50,11 @@ def _draw_pair(gallery: Gallery, atlas: Atlas, name: str, titles: dict[str, str]
     first = (None if shared else atlas.layer(left)) or replace(second, values=atlas[left])
     layers = [replace(layer, title=title) for layer, title in zip((first, second), titles.values(), strict=True)]
     with gallery.attempt(name):
-        gallery.save(name, _side_by_side(atlas, layers), f"{caption} {atlas.notes()}")
+        gallery.save(name, atlas.figure(layers), f"{caption} {atlas.notes()}")
 
 
 def _draw_moments(gallery: Gallery, atlas: Atlas) -> None:
-    """Where emission covers much of the field, or often has several components, the brightest one says too little."""
-    maps, snr = atlas.maps, atlas.maps.overview("snr", _COUNTED_SIDE)
-    several = maps.overview("unet_n_components", _COUNTED_SIDE) > 1 if "unet_n_components" in maps else np.zeros(1)
-    secure = np.count_nonzero(snr > SECURE_SNR)
-    if secure <= _DIFFUSE_SHARE * np.isfinite(snr).sum() and several.sum() <= _DIFFUSE_SHARE * secure:
-        return
+    maps = atlas.maps
     for figure, (names, caption) in _MOMENTS.items():
         layers = [
             replace(layer, title=title)
@@ -79,7 +63,7 @@ def _draw_moments(gallery: Gallery, atlas: Atlas) -> None:
         ]
         if layers:
             with gallery.attempt(figure):
-                gallery.save(figure, _side_by_side(atlas, layers), f"{caption}: {', '.join(names)}. {atlas.notes()}")
+                gallery.save(figure, atlas.figure(layers), f"{caption}: {', '.join(names)}. {atlas.notes()}")
 
 
 def _draw_pooled(gallery: Gallery, atlas: Atlas) -> None:
@@ -94,17 +78,29 @@ def _draw_pooled(gallery: Gallery, atlas: Atlas) -> None:
     _draw_pair(gallery, atlas, "pool_scale", titles, caption, shared=False)
 
 
-def draw_maps(gallery: Gallery, atlas: Atlas) -> None:
+def _draw_qufit(gallery: Gallery, atlas: Atlas) -> None:
+    names = [name if name in atlas.maps else "qufit_pol_int0" for name in _QUFIT_MAPS]
+    if layers := [layer for name in names if (layer := atlas.layer(name))]:
+        with gallery.attempt("qufit_maps"):
+            caption = f"The likeliest QU model of each pixel: {', '.join(names)}. {atlas.notes()}"
+            gallery.save("qufit_maps", atlas.figure(layers), caption)
+
+
+def draw_maps(gallery: Gallery, atlas: Atlas, moments: bool = False) -> None:
+    """Draws each of the report's maps that the run has the products for, and the Faraday moments if asked."""
     maps = atlas.maps
     with quietly():
-        _draw_moments(gallery, atlas)
+        if moments:
+            _draw_moments(gallery, atlas)
         if "pool_rm" in maps:
             _draw_pooled(gallery, atlas)
-        if rm := next((name for name in SHOWN_RMS if name in maps), None):
+        if rm := next((name for name in (*SHOWN_RMS, "qufit_rm_mean") if name in maps), None):
             _draw_field_and_rm(gallery, atlas, rm)
             if close := atlas.close_up():
                 pooled = rm.replace("unet", "pool")
                 _draw_field_and_rm(gallery, close, pooled if pooled in maps else rm, "_close")
+        if "qufit_model" in maps:
+            _draw_qufit(gallery, atlas)
         for figure, name, caption in _OTHERS:
             if name in maps:
                 _draw(gallery, atlas, figure, atlas.layer(name), caption)

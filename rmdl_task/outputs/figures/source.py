@@ -10,6 +10,7 @@ from ...inputs.source_list.extraction import extract
 from ...inputs.source_list.listed import ListedSources
 from ...inputs.source_list.source import ListSource
 from ...inputs.spectrum import Spectrum
+from ..summary import with_error
 from .saving import DIRTY, RMCLEAN, UNET, Gallery, flux_scale, new_figure
 
 _CUTOUT_SIDE = 64  # samples, at most
@@ -78,45 +79,49 @@ def _draw_cutout(
 def _draw_total(axes: Axes, spectrum: Spectrum, unit: str) -> None:
     q, u, sigma, total, _ = spectrum.values
     factor, unit = flux_scale(float(np.nanmax(np.abs(spectrum.values))), unit)
-    curves = (total, "black", "I"), (np.hypot(q, u), UNET, "|Q + iU|"), (sigma, DIRTY, "noise")
+    curves = (total, "black", "Stokes I"), (np.hypot(q, u), UNET, "|Q + iU|"), (sigma, DIRTY, "noise")
     for values, colour, name in curves:
         if np.isfinite(values).any():
             axes.plot(spectrum.freq_hz / 1e6, factor * values, ".", ms=3, color=colour, label=name)
     axes.set(xlabel="Frequency (MHz)", ylabel=f"Flux density ({unit})" if unit else "Flux density", yscale="log")
-    axes.legend(frameon=False, fontsize=8)
+    axes.legend(frameon=False, fontsize=8, ncols=3, loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0)
 
 
 def _text(values: dict) -> str:
     lines = []
     for words, name, scale in _LINES:
         if np.isfinite(value := scale * values.get(name, np.nan)):
-            error = scale * values.get(f"{name}_err", np.nan)
-            lines.append(f"{words:<19}{value:.4g}" + (f" \u00b1 {error:.2g}" if np.isfinite(error) else ""))
+            error = scale * values.get("dPhiPeakPIfit_rm2" if name.startswith("phi") else f"{name}_err", np.nan)
+            lines.append(f"{words:<19}{with_error(value, error) or f'{value:.4g}'}")
     return "\n".join([*lines, *(f"{'Flag':<19}{flag.name}" for flag in Flag(int(values["flags"])))])
 
 
 def draw_source(gallery: Gallery, name: str, source: ListSource, row: int, values: dict) -> None:
-    """`values` are those of its row in spectra.fits. A source without data has no page."""
+    """Draws the page of one source, if it has data. `values` are those of its `row` in spectra.fits."""
     listed, spectrum = source.listed, source.spectra[row]
     if not np.isfinite(values["snr"]):
         return
     rms = [values.get(key, np.nan) for key in ("unet_rm", "phiPeakPIfit_rm2", "FDF_peakRM")]
-    images, extent = _cutouts(listed, row, float(next(filter(np.isfinite, rms), 0.0)))
-    (extracted,) = extract(listed.group(np.array([row])))
-    figure = new_figure(10, 7)
-    panels = figure.subplot_mosaic([[*images, "text"], ["spectrum"] * (len(images) + 1)], height_ratios=[1.3, 1])  # type: ignore[call-overload]
+    # Of joined bands only the first is shown as images, and a source may lie outside that one.
+    images, extent = (
+        _cutouts(listed, row, float(next(filter(np.isfinite, rms), 0.0))) if listed.wanted[row] else ({}, [])
+    )
+    extracted = extract(listed.group(np.array([row])))[0] if images else None
+    figure, top = new_figure(10.5, 6.6), [*images, "text"]
+    panels = figure.subplot_mosaic([top, ["spectrum"] * len(top)], height_ratios=[1.25, 1])  # type: ignore[call-overload]
     for title, image in images.items():
+        assert extracted is not None
         _draw_cutout(panels[title], image, extent, listed, row, extracted)
         panels[title].set_title(title, fontsize=10)
-    panels["text"].text(0, 1, _text(values), family="monospace", size=9, va="top")
+    panels["text"].text(0.04, 1, _text(values), family="monospace", size=9, va="top")
     panels["text"].set_axis_off()
     _draw_total(panels["spectrum"], spectrum, source.unit)
     title = f"{spectrum.name}, ICRS {listed.positions[row].to_string('hmsdms', precision=1)}"
     figure.suptitle(title, parse_math=False)
-    gallery.save(
-        name,
-        figure,
-        f"{spectrum.name}: the cubes before any correction, and the corrected spectrum. Plus signs are listed "
-        "sources. Ellipses are those that were fitted together, at half power; dashed ones are not in the list. "
-        "Dots gave the background and the noise; crosses were left out.",
+    cubes = "the cubes of the first band" if spectrum.receiver.any() else "the cubes"
+    caption = (
+        f"{cubes} before any correction, and the corrected spectrum. Plus signs are listed sources. Ellipses are "
+        "those that were fitted together, at half power; dashed ones are not in the list. Dots gave the background "
+        "and the noise; crosses were left out."
     )
+    gallery.save(name, figure, f"{spectrum.name}: {caption if images else 'the corrected spectrum.'}")

@@ -12,6 +12,7 @@ from ...faraday.band import SPEED_OF_LIGHT_M_S, Band
 from ...faraday.flags import MEANINGS, Flag
 from ...faraday.terms import SKY_TERMS
 from ..views import SpectrumView
+from .lines import along, unbroken_runs
 from .saving import DEPTH_LABEL, DIRTY, LAMBDA_SQ_LABEL, RMCLEAN, UNET, Gallery, flux_scale, new_figure
 
 _STOKES = ((np.real, "#009e73", "Q"), (np.imag, "#cc79a7", "U"))
@@ -36,29 +37,38 @@ def _draw_points(axes: Axes, view: SpectrumView, values: np.ndarray, errors: np.
     """Against lambda^2. Rejected channels are left out, since a spike would set the scale, and marked by a line."""
     lambda_sq, few = view.band.lambda_sq_m2, len(view.band) <= 64
     values = np.where(view.rejected, np.nan, values)
-    axes.errorbar(
-        lambda_sq, values, errors if few else None, fmt="o", ms=4 if few else 1.5, alpha=1 if few else 0.5, **style
-    )
+    axes.plot(lambda_sq, values, "o", ms=4 if few else 1.5, alpha=1 if few else 0.5, **style)
+    if few and errors is not None:
+        bars = np.stack([values - errors, values + errors, np.full(len(values), np.nan)], 1)
+        axes.plot(lambda_sq.repeat(3), bars.ravel(), lw=1.2, solid_capstyle="butt", **style)
     for place in lambda_sq[view.rejected]:
         axes.axvline(place, color=RMCLEAN, lw=0.6, ls=":")
 
 
+def _draw_model(axes: Axes, view: SpectrumView, values: np.ndarray, colour: str) -> None:
+    """A line through a model's `values` (channel), in the channels that were fitted."""
+    band, used = view.band, np.flatnonzero(np.isfinite(view.polarisation + view.sigma) & ~view.rejected)
+    runs = unbroken_runs(band.freq_hz[used], None if band.receiver is None else band.receiver[used])
+    axes.plot(along(runs, band.lambda_sq_m2[used]), along(runs, values[used]), color=colour, lw=1.2)
+
+
 def _draw_channels(axes: Axes, view: SpectrumView, model: np.ndarray, factor: float) -> None:
-    for part, colour, label in _STOKES:
-        _draw_points(axes, view, factor * part(view.polarisation), factor * view.sigma, color=colour, label=label)
-        axes.plot(view.band.lambda_sq_m2, np.where(view.rejected, np.nan, factor * part(model)), color=colour, lw=1.2)
+    for place, (part, colour, label) in zip((0.93, 0.98), _STOKES, strict=True):
+        _draw_points(axes, view, factor * part(view.polarisation), factor * view.sigma, color=colour)
+        _draw_model(axes, view, factor * part(model), colour)
+        axes.text(place, 1.03, label, color=colour, weight="bold", ha="center", transform=axes.transAxes)
     axes.axhline(0, color=DIRTY, lw=0.5)
-    axes.legend(frameon=False, ncols=2)
 
 
 def _draw_checks(panels: Any, view: SpectrumView, model: np.ndarray, name: str, rm: float) -> None:
     """What shows a bad fit: the fraction, the angle with the RM taken out, and the residuals."""
     (fraction, angle, residual), lambda_sq, data = panels, view.band.lambda_sq_m2, view.polarisation
+    colour = RMCLEAN if name == "RMCLEAN" else UNET
     factor, unit = flux_scale(float(view.found["FDF_maxPI"]), view.unit)
     has_i = view.total is not None and np.isfinite(view.found.get("stokes_i_model", np.nan))
     scale = 100 / np.where(view.total > 0, view.total, np.nan) if view.total is not None and has_i else factor
     _draw_points(fraction, view, scale * np.abs(data), scale * view.sigma, color=DIRTY)
-    fraction.plot(lambda_sq, np.where(view.rejected, np.nan, scale * np.abs(model)), color=UNET, lw=1.2)
+    _draw_model(fraction, view, scale * np.abs(model), colour)
     fraction.set_ylabel("P / I (%)" if has_i else f"P ({unit})" if unit else "P")
     # Where Stokes I is lost in its noise, the fraction has no bound.
     fraction.set_ylim(
@@ -68,12 +78,12 @@ def _draw_checks(panels: Any, view: SpectrumView, model: np.ndarray, name: str, 
     middle = np.angle(np.nansum(model * turn))
     seen, fitted = (np.degrees(np.angle(part * turn * np.exp(-1j * middle)) + middle) / 2 for part in (data, model))
     _draw_points(angle, view, seen, np.degrees(view.sigma / np.abs(data) / 2).clip(0, 90), color=DIRTY)
-    angle.plot(lambda_sq, np.where(view.rejected, np.nan, fitted), color=UNET, lw=1.2)
-    angle.set_ylabel("Angle less RM \u03bb\u00b2 (deg)")
-    for part, colour, _ in _STOKES:
-        _draw_points(residual, view, part(data - model) / view.sigma, None, color=colour)
+    _draw_model(angle, view, fitted, colour)
+    angle.set_ylabel("Angle \u2212 RM \u03bb\u00b2 (deg)")
+    for part, shade, _ in _STOKES:
+        _draw_points(residual, view, part(data - model) / view.sigma, None, color=shade)
     residual.axhspan(-1, 1, color=DIRTY, alpha=0.2, lw=0)
-    residual.set_ylabel(f"{name} residual / noise")
+    residual.set_ylabel("Residual / noise")
     if "unet_chi2" in view.found:
         residual.set_title(f"Reduced \u03c7\u00b2 {view.found['unet_chi2']:.2f}", fontsize=10, loc="left")
     for axes in panels:
@@ -89,6 +99,7 @@ def _flags_in_words(view: SpectrumView) -> str:
 
 
 def spectrum_figure(view: SpectrumView) -> Figure:
+    """Draws each method's Faraday spectrum and its model of Q and U, and below them the checks of the first."""
     found, band, depths = view.found, view.band, view.depths_radm2
     factor, unit = flux_scale(float(found["FDF_maxPI"]), view.unit)
     clean_components = found["FDF_CC_real"] + 1j * found["FDF_CC_im"]
@@ -122,9 +133,10 @@ def spectrum_figure(view: SpectrumView) -> Figure:
             ),
         )
 
-    figure = new_figure(10, 3.2 + 2.9 * len(rows))
-    halves = figure.add_gridspec(2, 1, height_ratios=[2.9 * len(rows), 2.2])
-    panels = halves[0].subgridspec(len(rows), 2).subplots(sharex="col", sharey="col", squeeze=False)
+    figure = new_figure(10, 3.3 + 2.4 * len(rows))
+    halves = figure.add_gridspec(2, 1, height_ratios=[0.4 + 2.4 * len(rows), 2.4])
+    cells = halves[0].subgridspec(len(rows), 2, height_ratios=[*[2.4] * (len(rows) - 1), 2.8])
+    panels = cells.subplots(sharex="col", sharey="col", squeeze=False)
     name, _, _, _, _, model, rm, _ = rows[0]
     _draw_checks(halves[1].subgridspec(1, 3).subplots(), view, model, name, float(np.nan_to_num(found[rm])))
     figure.supxlabel(_flags_in_words(view), fontsize=8)
@@ -137,9 +149,9 @@ def spectrum_figure(view: SpectrumView) -> Figure:
             f"{name}: RM {found[rm]:.2f} \u00b1 {found[error]:.2f} {DEPTH_LABEL}", fontsize=10, loc="left"
         )
         faraday.set_ylabel(f"|F| ({unit})" if unit else "|F|")
-        faraday.legend(frameon=False, fontsize=8)
         _draw_channels(channels, view, model, factor)
         channels.set_ylabel(f"Q, U ({unit})" if unit else "Q, U")
+    panels[0, 0].legend(frameon=False, fontsize=8, loc="upper right")
     centres, margin = np.r_[found["FDF_peakRM"], view.components["rm"]], 6 * band.resolution_radm2
     panels[-1, 0].set(
         xlabel=f"Faraday depth ({DEPTH_LABEL})",
@@ -147,11 +159,11 @@ def spectrum_figure(view: SpectrumView) -> Figure:
         ylim=0,
     )
     panels[-1, 1].set_xlabel(LAMBDA_SQ_LABEL)
-    if "cnn_p_complex" in found:
-        panels[0, 1].set_title(
-            f"S/N {found['snr']:.1f}, P(complex) {found['cnn_p_complex']:.2f}", fontsize=10, loc="left"
-        )
-    figure.suptitle(view.title, parse_math=False)
+
+    complexity = f", P(complex) {found['cnn_p_complex']:.2f}" if "cnn_p_complex" in found else ""
+    panels[0, 1].set_title(f"S/N {found['snr']:.1f}{complexity}", fontsize=10, loc="left")
+    note = f": not detected, so these fits may be of noise (threshold S/N {view.threshold:g})"
+    figure.suptitle(view.title + note * (not found["snr"] >= view.threshold), parse_math=False)
     return figure
 
 

@@ -4,6 +4,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from .layers import Layer
+from .layout import add_colour_bar
 from .saving import DEPTH_LABEL, angle_scale, new_figure
 
 
@@ -14,6 +15,6 @@ def strip_figure(layer: Layer, depths_radm2: np.ndarray, offsets: np.ndarray, on
     axes = figure.subplots()
     style = {"cmap": layer.colours, "norm": layer.norm, "shading": "nearest", "rasterized": True}
     mesh = axes.pcolormesh(factor * offsets, depths_radm2, layer.values, **style)  # type: ignore[arg-type]
-    figure.colorbar(mesh, ax=axes, label=layer.label, extend=layer.clipped, ticks=layer.ticks, format="{x:g}")
+    add_colour_bar(axes, mesh, layer.label, extend=layer.clipped, ticks=layer.ticks)
     axes.set(xlabel=f"Distance along the strip ({unit})", ylabel=f"Faraday depth ({DEPTH_LABEL})")
     return figure
