@@ -190,7 +190,7 @@ def test_report_keeps_user_text_as_text_and_a_position_can_be_drawn_later():
     page = products["files"]["report.html"].read_text()
     assert "&lt;script&gt;" in page
     assert not any(text in page for text in ("<script", "<b>", "http"))
-    assert page.count("data:image/png") == 4
+    assert page.count("data:image/png") == 3
     assert tools(["plot", "out", "90.396d -40.004d", "--output", "one.pdf"]) == 0
     assert Path("one.pdf").read_bytes().startswith(b"%PDF")
     assert tools(["plot", "out", "99 0"]) == tools(["plot", "nowhere", "1 1"]) == 2
@@ -207,7 +207,8 @@ def test_demo_and_injection_recover_the_truth():
     assert found["Galaxy: % with both Faraday peaks found"] > 98
     assert found["Empty sky: % detected (expected 0.01)"] < 0.05
     # That one is drawn only if noise happens to pass for a spike or for leakage.
-    assert len({path.stem for path in Path("demo/products").glob("fig_*.png")} - {"fig_measurement"}) == 15
+    assert len({path.stem for path in Path("demo/products").glob("fig_*.png")} - {"fig_measurement"}) == 14
+    assert "Publish     pool_rm_residual, " in Path("demo/products/rmdl.log").read_text()
     assert found["Faint relic: the same, pooled"] > 75 > 10 > found["Faint relic (S/N 2 to 4): % with a right RM alone"]
     assert Table.read(files["apertures"])["frac_pol"][0] == pytest.approx(0.4, abs=0.01)
     assert "<td>West relic, faint</td>" in Path("demo/products/report.html").read_text()

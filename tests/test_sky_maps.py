@@ -11,7 +11,7 @@ from rmdl_task import cli
 from rmdl_task.outputs import maps as staged_maps
 from rmdl_task.outputs.figures import atlas as atlases
 from rmdl_task.outputs.figures.atlas import Atlas, quietly, scale_bar
-from rmdl_task.outputs.figures.layers import layer_of
+from rmdl_task.outputs.figures.layers import layer_of, words_for
 from rmdl_task.outputs.maps import Maps
 from rmdl_task.outputs.products import PRODUCTS
 
@@ -47,6 +47,16 @@ def test_rms_alone_are_coloured_about_a_stated_centre():
         assert layers[name].norm(centre) == pytest.approx(0.5)
 
 
+def test_every_colour_bar_has_words_and_numbers():
+    assert not [name for name in PRODUCTS if "_" in words_for(name) or words_for(name) == name]
+    for values in (np.linspace(110, 112, 100), np.geomspace(1e-9, 1e-3, 100), np.zeros(100)):
+        layer = layer_of("stokes_i_mean", values, values > 0, "Jy/beam", None, "")
+        assert sum(layer.norm.vmin <= tick <= layer.norm.vmax for tick in layer.ticks()) >= 3
+    models = layer_of("qufit_model", np.array([3, np.nan, 1]), np.ones(3, bool), "", None, "", ["thin", "slab", "a+b"])
+    assert models.names == ("thin", "a+b")
+    np.testing.assert_array_equal(models.values, [1, np.nan, 0])
+
+
 def test_a_cut_and_binned_map_keeps_its_sources_in_place(monkeypatch):
     products = run(**write())
     monkeypatch.setattr(atlases, "_SIDE_PIXELS", 12)
@@ -62,7 +72,7 @@ def test_a_cut_and_binned_map_keeps_its_sources_in_place(monkeypatch):
         y, x = (np.average(axis, weights=weight) for axis in np.indices(weight.shape))
         assert each.wcs.pixel_to_world(x, y).separation(source).deg < 0.3 * atlas.grid.pixel_deg
     with quietly():
-        axes = atlas.panel(atlas.layer("unet_rm")).axes[0]
+        axes = atlas.figure([atlas.layer("unet_rm")]).axes[0]
     assert np.nanmedian(axes.images[0].get_array().filled(np.nan)) == pytest.approx(RM, abs=2)
     assert axes.collections[0].levels[0] == pytest.approx(4 * np.median(products["noise"]), rel=0.35)
 

@@ -145,7 +145,7 @@ class FileSink(Sink):
         if len(solved) > _DESCRIBED_FIELDS:
             summary.facts["Leakage"] = f"{len(delivery.corrected_fields)} of {len(solved)} fields were corrected"
         elif solved:
-            summary.facts["Leakage"] = ". ".join(f"solved {field.describe()}" for field in solved)
+            summary.facts["Leakage"] = "; ".join(f"solved {field.describe()}" for field in solved)
 
     def write_qufit(
         self, records: Records, flux_unit: str, chosen: Callable[[str], Chosen], names: np.ndarray | None = None

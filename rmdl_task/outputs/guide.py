@@ -121,7 +121,7 @@ def _choice(delivery: Delivery, summary: Summary) -> _Choice:
         choice.advice.extend(["For a depolarisation model's RM and widths, quote qufit.fits."] * ("qufit" in stages))
         return choice
     if on_maps:
-        return _Choice("snr.fits", "the map of the polarised S/N", advice, ("complexity", "b_vectors"))
+        return _Choice("snr.fits", "the map of the polarised S/N", advice, ())
     return _Choice("spectra.fits", "the table of each spectrum's values", advice, ("spectrum_1",))
 
 
@@ -132,6 +132,8 @@ def guide_to(delivery: Delivery, summary: Summary) -> Guide:
     first = {"report.html": "the warnings and all the figures"} if delivery.settings.plots else {}
     first[choice.file] = choice.holds
     first |= {name: holds for name, holds in _FILES.items() if name not in first and delivery.path(name).exists()}
+    if summary.needs_moments:
+        first.pop("catalogue.fits", None)  # a peak says little of diffuse or blended emission
     if not summary.detected:
         first = {name: holds for name, holds in first.items() if name in ("report.html", choice.file, "apertures.fits")}
     return Guide(

@@ -141,7 +141,7 @@ class Summary:
         rows = {**self.facts, "Flags": flagged, "Time, s": f"{timing} (summed over workers)", "Products": str(out_dir)}
         return [
             *entry("Result", f"{guide.main_file}: {guide.holds}{drawn}", *aligned(table)),
-            *entry("Publish", *textwrap.wrap(guide.publish, _LINE_COLUMNS - _NAME_COLUMNS)),
+            *entry("Publish", *textwrap.wrap(guide.publish, _LINE_COLUMNS - _NAME_COLUMNS, break_on_hyphens=False)),
             *entry("Open first", *aligned(list(guide.open_first.items()))),
             *(line for name, text in rows.items() for line in entry(name, text)),
             *(line for text in self.warnings() for line in entry("Warning", text)),

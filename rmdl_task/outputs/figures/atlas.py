@@ -177,7 +177,8 @@ class Atlas:
             image = fits.PrimaryHDU(layer.values, self.wcs.to_header())
             panel = aplpy.FITSFigure(image, figure=figure, subplot=(1, len(layers), 1 + column), auto_refresh=False)
             panel.ax.set_subplotspec(cells[column])
-            shown = panel.ax.imshow(layer.values, layer.colours, layer.norm, origin="lower", interpolation="none")
+            style = {"origin": "lower", "interpolation": "none", "interpolation_stage": "data"}
+            shown = panel.ax.imshow(layer.values, layer.colours, layer.norm, **style)
             panel.ax.set_adjustable("box")  # or an oblong field would be padded with what looks like empty sky
             add_colour_bar(panel.ax, shown, layer.label, layer.names, extend=layer.clipped, ticks=layer.ticks)
             panel.ticks.set_color("black")

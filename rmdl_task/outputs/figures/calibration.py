@@ -52,7 +52,7 @@ def draw_field_solution(gallery: Gallery, name: str, field: SolvedField) -> None
             dots = offset_deg.real[counted], offset_deg.imag[counted], 16, 100 * part(solution.measured[counted])
             axes.scatter(*dots, edgecolors="#444444", linewidths=0.4, **style)
             axes.set(title=f"Leakage into {stokes}", xlabel="Offset along x (deg)", ylabel="Offset along y (deg)")
-        add_colour_bar(maps[1], image, "% of Stokes I, mean over the band")
+        add_colour_bar(maps[1], image, "% of Stokes I, mean over the band", extend="both")
     _draw_against_frequency(by_frequency, field)
     note = " Dots are the sources that counted most, coloured by the Q / I and U / I that each shows at RM 0. Any real "
     note += "polarisation adds to that, so they scatter about the map."

@@ -16,14 +16,14 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.markers import TICKDOWN, TICKLEFT, TICKRIGHT, TICKUP
 from matplotlib.text import Text
-from matplotlib.ticker import AutoLocator, LogLocator, MaxNLocator
+from matplotlib.ticker import AutoLocator, FixedFormatter, FuncFormatter, LogLocator, MaxNLocator
 from matplotlib.transforms import Bbox, ScaledTranslation
 
 # Inches, for matplotlib's font at 10 points: a digit's width, a line's height, and a tick with the gap after it.
 _DIGIT, _LINE, _TICK = 0.088, 0.2, 0.09
-_GAP = 0.08  # inches around a panel and its labels
+_GAP, _LABEL_GAP = 0.08, 0.06  # inches: around a panel with its labels, and between the numbers and a label
 _BAR_WIDTH, _BAR_GAP = 0.17, 0.1  # inches
-_INCHES_A_NUMBER = {"x": 0.6, "y": 0.33}  # at least
+_INCHES_A_NUMBER = {"x": 0.5, "y": 0.28}  # at least
 # A logarithmic axis that spans up to this factor is numbered at these multiples of the powers of ten.
 _LOG_MULTIPLES = {12: (1, 2, 3, 5, 7), 100: (1, 2, 5), 3000: (1, 3), np.inf: (1,)}
 # For each side of a panel: its tick mark, the direction outwards, and how its numbers are aligned.
@@ -63,7 +63,8 @@ def _numbers(axis: Axis, length_inch: float) -> tuple[np.ndarray, list[str]]:
         places = np.asarray(even.tick_values(low, high))
     else:
         places = np.asarray(locator())
-        texts = axis.get_major_formatter().format_ticks(list(places)) if axis.isDefault_majfmt is False else None  # type: ignore[attr-defined]
+        if isinstance(formatter := axis.get_major_formatter(), FixedFormatter | FuncFormatter):
+            texts = formatter.format_ticks(list(places))
     inside = np.flatnonzero((low - (slack := 1e-9 * (high - low)) <= places) & (places <= high + slack))
     plain = (f"{round(place / slack) * slack if axis.get_scale() != 'log' else place:.7g}" for place in places[inside])
     return places[inside], [texts[at] for at in inside] if texts else [text.replace("-", "\u2212") for text in plain]
@@ -92,10 +93,10 @@ def _replace_axis(axes: Axes, axis: Axis, length_inch: float) -> float:
         axes.add_artist(Text(x, y, text, transform=beside, **aligned, **common))
     longest = max((len(line) for text in texts for line in text.splitlines()), default=0)
     depth, height = _TICK + (_DIGIT * longest if upright else 0.8 * _LINE), _LINE * len(label.splitlines())
-    middle, transform = (edge, 0.5) if upright else (0.5, edge), axes.transAxes + shift(depth + 0.03 + height / 2)
+    middle, transform = (edge, 0.5) if upright else (0.5, edge), axes.transAxes + shift(depth + _LABEL_GAP + height / 2)
     style = {"ha": "center", "va": "center", "rotation": 90 * upright, "color": axis.label.get_color()}
     axes.add_artist(Text(*middle, label, transform=transform, size=axis.label.get_size(), **style, **common))  # type: ignore[arg-type]
-    return depth + 0.03 + height
+    return depth + _LABEL_GAP + height
 
 
 def _margins(axes: Axes, size_inch: np.ndarray) -> dict[str, float]:

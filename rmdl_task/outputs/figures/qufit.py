@@ -49,8 +49,11 @@ def fits_figure(view: PosteriorView) -> Figure:
     factor, unit = (100, "%") if view.fractional else flux_scale(float(np.median(abs(view.data))), view.flux_unit)
     names = ("q", "u", "Fraction") if view.fractional else ("Q", "U", "P")
     lambda_sq, guide, lines = view.lambda_sq_m2, view.models[0].curves.mean(0), -(-len(view.models) // 2)
-    figure = new_figure(11, 5.6 + 1.25 * lines)
-    panels = figure.subplots(2 + lines, 2, sharex=True, height_ratios=[2.6, 2.6, *[1.25] * (lines - 1), 1.65]).ravel()
+    # The last two residual panels have the axis's numbers, and need more room. They may be in different rows.
+    numbered = min(lines, 1 + len(view.models) % 2)
+    heights = [2.5, 2.9 if len(view.models) == 1 else 2.5, *[1.2] * (lines - numbered), *[1.65] * numbered]
+    figure = new_figure(11, 0.3 + sum(heights))
+    panels = figure.subplots(2 + lines, 2, sharex=True, height_ratios=heights).ravel()
     runs, rotation_rad = unbroken_runs(view.freq_hz, view.receiver), view.models[0].row["rm_1"] * lambda_sq
 
     def quantities(values: np.ndarray) -> list[np.ndarray]:
