@@ -16,6 +16,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"  # idle
 
 import speed_jobs as jobs
 from operations import operations_table
+from speed_features import features
 from speed_inputs import as_channel_files, as_gzip, as_tiles, write_field, write_table
 from speed_jobs import ALL, LEARNED, cpu_s
 
@@ -135,7 +136,8 @@ def operations(_):
     return operations_table()
 
 
-TABLES = {table.__name__: table for table in (bands, spectra, skies, forms, interfaces, start, channels, operations)}
+TABLES = (bands, spectra, skies, forms, interfaces, features, start, channels, operations)
+TABLES = {table.__name__: table for table in TABLES}
 
 
 def main():
