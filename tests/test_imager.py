@@ -13,7 +13,7 @@ from signals import component
 from rmdl_task.faraday.flags import Flag
 from rmdl_task.faraday.telescopes import even_band
 from rmdl_task.imaging.beams import common_beam, covariance_deg2, holds
-from rmdl_task.imaging.dirty_beam import convolved_part
+from rmdl_task.imaging.dirty_beam import Convolver
 from rmdl_task.inputs.cubes import restoring
 from rmdl_task.inputs.cubes.field import open_field
 from rmdl_task.parset.reader import read_settings
@@ -170,7 +170,7 @@ def test_a_channel_without_short_baselines_is_dropped_from_maps():
 def test_a_part_of_a_convolution_is_that_of_the_whole():
     rng = np.random.default_rng(0)
     values, kernel, part = rng.normal(size=(30, 50)), rng.normal(size=(41, 41)), np.s_[3:12, 25:50]
-    np.testing.assert_allclose(convolved_part(values, kernel, part), signal.fftconvolve(values, kernel, "same")[part])
+    np.testing.assert_allclose(Convolver(kernel)(values, part), signal.fftconvolve(values, kernel, "same")[part])
 
 
 def test_true_centres_within_the_channels_are_accepted():

@@ -5,6 +5,8 @@ counted in Gaussian beams. With W the transform of the PSF and G that of the Gau
 G W / (W^2 + e^2): G / W where there are data, and 0 where there are none.
 """
 
+from functools import lru_cache, partial
+
 import numpy as np
 from scipy import fft
 
@@ -35,10 +37,16 @@ def _transform(kernel: np.ndarray, peak: tuple[int, ...], size: int) -> np.ndarr
     return fft.rfft2(padded).real
 
 
+@lru_cache(2)
+def _gaussian_transform(covariance_pixels2: tuple[float, ...], size: int) -> np.ndarray:
+    beam = gaussian_kernel(np.reshape(covariance_pixels2, (2, 2)))
+    return _transform(beam, (len(beam) // 2,) * 2, size)
+
+
 def _filter(psf: np.ndarray, covariance_pixels2: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The filter, W and G, on half of the Fourier plane of a square grid."""
-    beam, peak = gaussian_kernel(covariance_pixels2), divmod(int(psf.argmax()), psf.shape[1])
-    weight, wanted = _transform(psf, peak, size), _transform(beam, (len(beam) // 2,) * 2, size)
+    weight = _transform(psf, divmod(int(psf.argmax()), psf.shape[1]), size)
+    wanted = _gaussian_transform(tuple(covariance_pixels2.ravel()), size)
     core = wanted > wanted.max() / 2
     # e falls as G does, so that a PSF that is the Gaussian itself changes nothing.
     least = _LEAST_WEIGHT * np.percentile(weight[core] / wanted[core], 75) * wanted.clip(1e-6 * wanted.max())
@@ -78,15 +86,19 @@ def residual_kernel(psf: np.ndarray, covariance_pixels2: np.ndarray, reach: int,
     return fft.irfft2(response.astype(np.float32), (size, size))[np.ix_(lags, lags)]
 
 
-def convolved_part(values: np.ndarray, kernel: np.ndarray, inner: tuple[slice, slice]) -> np.ndarray:
-    """The `inner` part of (y, x) values convolved with a square kernel of odd side. Blanks count as 0."""
-    reach = len(kernel) // 2
-    # What wraps round may fall anywhere but on the inner part.
-    size = [
-        fft.next_fast_len(max(length - part.start, part.stop, reach + 1) + reach, real=True)
-        for length, part in zip(values.shape, inner, strict=True)
-    ]
-    spectrum = fft.rfft2(np.nan_to_num(values), size)
-    spectrum *= fft.rfft2(kernel, size)
-    found = fft.irfft2(spectrum, size, overwrite_x=True)
-    return found[reach:, reach:][inner].copy()
+class Convolver:
+    """Convolves images with a square kernel of odd side, whose transform it keeps for the next image."""
+
+    def __init__(self, kernel: np.ndarray) -> None:
+        self.reach, self._transform = len(kernel) // 2, lru_cache(1)(partial(fft.rfft2, kernel))
+
+    def __call__(self, values: np.ndarray, inner: tuple[slice, slice]) -> np.ndarray:
+        """The `inner` part of the convolved (y, x) values. Blanks count as 0."""
+        # What wraps round may fall anywhere but on the inner part.
+        size = tuple(
+            fft.next_fast_len(max(length - part.start, part.stop, self.reach + 1) + self.reach, real=True)
+            for length, part in zip(values.shape, inner, strict=True)
+        )
+        spectrum = fft.rfft2(values if np.isfinite(values).all() else np.nan_to_num(values), size)
+        spectrum *= self._transform(size)
+        return fft.irfft2(spectrum, size, overwrite_x=True)[self.reach :, self.reach :][inner].copy()

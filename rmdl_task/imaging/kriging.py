@@ -117,6 +117,11 @@ class KrigedSky:
         known = (distance[:, 0] < _REACH_RAD) & ((weight > 0).sum(1) >= _MIN_SOURCES // 2)
         return mean + np.where(known, np.median(rm, 1), np.nan)[:, None], 1 / information, ln_likelihood
 
+    def spacing_rad(self, target: np.ndarray) -> float:
+        """The side of the square that each source has to itself, around one target (3)."""
+        count = min(_NEIGHBOURS, self.tree.n)
+        return float(self.tree.query(target, [count])[0][0] * (np.pi / count) ** 0.5)
+
     def at(self, targets: np.ndarray, left_out_rad: float = SAME_SOURCE_RAD) -> np.ndarray:
         """The foreground RM and its 1-sigma error, (2, target) in rad/m2. NaN far from every source.
 

@@ -20,7 +20,8 @@ from .titles import plain
 log = logging.getLogger(__name__)
 _RM_TITLES, _ERROR_TITLES = ("rm",), ("rmerr", "rmerror", "erm", "drm", "errrm", "sigmarm")
 _ROWS_AT_ONCE = 50_000
-_MOST_NODES_A_SIDE = 256  # of an image, at which the foreground is computed
+# The foreground of an image is computed at nodes. It has no structure finer than the spacing of the sources.
+_MOST_NODES_A_SIDE, _NODES_A_SPACING = 128, 3
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,11 @@ class CatalogueForeground:
 
     def on_grid(self, grid: SkyGrid) -> CoarseGrid:
         pixel_rad = np.radians(grid.pixel_deg)
-        step = max(1, int(SAME_SOURCE_RAD / 2 / pixel_rad), max(grid.shape) // _MOST_NODES_A_SIDE)
+        apart_rad = max(
+            SAME_SOURCE_RAD / 2,
+            self.sky.spacing_rad(unit_vectors(grid.centre.ra.deg, grid.centre.dec.deg)) / _NODES_A_SPACING,
+        )
+        step = max(1, min(int(apart_rad / pixel_rad), max(grid.shape) // 4), max(grid.shape) // _MOST_NODES_A_SIDE)
         # A source must be left out of all four nodes around it.
         left_out_rad = max(SAME_SOURCE_RAD, 1.5 * step * pixel_rad)
         return CoarseGrid.of(lambda x, y: self.at(grid.position(x, y), left_out_rad), grid.shape, step)

@@ -1,6 +1,5 @@
 """Each channel's PSF, residual and model: finding them, and checking that they belong to its restored image."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -10,7 +9,7 @@ from scipy import ndimage
 
 from ...imaging.beams import covariance_pixels2, holds, smooth
 from ...imaging.blocks import Block
-from ...imaging.dirty_beam import convolved_part, gaussian_kernel
+from ...imaging.dirty_beam import Convolver, gaussian_kernel
 from ..files import find_files
 from ..imager_files import imager_files
 from .beams import read_beams
@@ -21,6 +20,7 @@ from .opening import open_image
 from .sky import SkyGrid
 from .stack import Stack
 
+_CHECKED_CHANNELS = 12  # of a cube, at most. Whatever changes a file after imaging changes most of its channels
 _CHECKED_BEAMS = 16  # to either side of the image's middle
 # Of the residual's typical pixel. It allows for a restoring beam that is sampled or cut off in another way than ours.
 _MOST_MISMATCH = 0.15
@@ -85,7 +85,7 @@ class ImagerPlanes:
     def _restored(self, model: np.ndarray | None) -> np.ndarray:
         assert model is not None
         whole = slice(0, model.shape[0]), slice(0, model.shape[1])
-        return convolved_part(model, gaussian_kernel(covariance_pixels2(self.beam, self.to_sky)), whole)
+        return Convolver(gaussian_kernel(covariance_pixels2(self.beam, self.to_sky)))(model, whole)
 
     def read_psf(self, reach: int) -> np.ndarray:
         """(y, x): up to `reach` pixels to either side of its middle."""
@@ -130,25 +130,41 @@ def _listed_psf(listed: list[tuple[Image, int, float]], freq_hz: float, width_hz
     return image, number
 
 
+class _ImagerFiles:
+    """Remembers what is known of each file, since a cube's channels all ask the same."""
+
+    def __init__(self, scratch: Path) -> None:
+        self.opened, self.beside = cache(partial(open_image, scratch=scratch)), cache(imager_files)
+        self.beams = cache(lambda path, stokes: read_beams(self.opened(path), _stokes_plane(self.opened(path), stokes)))
+        self._pixel_deg: dict[tuple, float] = {}
+
+    def pixel_deg(self, image: Image) -> float:
+        """The size of its pixels, or NaN without a sky WCS. Images with the same steps are taken to agree."""
+        steps = tuple((image.axis_type(axis), image.step(axis)) for axis in (image.axes.x, image.axes.y))
+        if steps not in self._pixel_deg:
+            self._pixel_deg[steps] = grid.pixel_deg if (grid := SkyGrid.of(image)).on_sky else np.nan
+        return self._pixel_deg[steps]
+
+
 def _channel_planes(
     observation: Observation,
     stokes: str,
     channel: int,
-    opened: Callable[[Path], Image],
+    known: _ImagerFiles,
     listed: list[tuple[Image, int, float]],
+    to_sky: np.ndarray,
 ) -> ImagerPlanes:
     stack, grid = observation.stacks[stokes].select(np.array([channel])), observation.grid
     path, number = stack.paths[stack.file[0]], int(stack.plane[0])
-    files, psf = imager_files(path), None
+    files, opened, psf = known.beside(path), known.opened, None
     if listed:
         psf = _listed_psf(listed, stack.freq_hz[0], stack.width_hz[0])
-        files = files if files.tells_cleaned_part else imager_files(path, psf[0].path.parent)
+        files = files if files.tells_cleaned_part else known.beside(path, psf[0].path.parent)
     elif files.psf:
         psf = opened(files.psf), number
     if psf is None or not files.tells_cleaned_part:
         raise UnusablePSF(f"{path.name} has no {'residual or model' if psf else 'PSF'} under its imager's names")
-    psf_grid = SkyGrid.of(psf[0])
-    if not psf_grid.on_sky or abs(psf_grid.pixel_deg / grid.pixel_deg - 1) > 1e-3:
+    if not abs(known.pixel_deg(psf[0]) / grid.pixel_deg - 1) <= 1e-3:
         raise UnusablePSF(f"{psf[0].path.name} has other pixels than the images")
 
     def plane_of(image: Image, number: int, factor: float = 1.0) -> _Plane:
@@ -164,10 +180,10 @@ def _channel_planes(
     return ImagerPlanes(
         stack,
         observation.beams_of(stokes)[channel],
-        grid.east_north_deg(),
+        to_sky,
         plane_of(*psf),
         psf[0].shape,
-        read_beams(psf[0], _stokes_plane(psf[0], stokes))[psf[1]],
+        known.beams(psf[0].path, stokes)[psf[1]],
         beside(files.residual),
         beside(files.model),
         beside(files.primary_beam, 1.0),
@@ -181,15 +197,15 @@ def find_imager_planes(observation: Observation, stokes: str, psf: str, scratch:
         raise UnusablePSF("the images are not in Jy/beam")
     if observation.beam is None or not observation.grid.on_sky:
         raise UnusablePSF("the images have no beam or no sky WCS")
-    opened = cache(partial(open_image, scratch=scratch))
+    known, to_sky, stack = _ImagerFiles(scratch), observation.grid.east_north_deg(), observation.stacks[stokes]
     listed = [
         (image, number, float(freq_hz))
-        for image in (map(opened, find_files(psf, "psf")) if psf != "auto" else ())
+        for image in (map(known.opened, find_files(psf, "psf")) if psf != "auto" else ())
         for number, freq_hz in enumerate(read_channels(image, None).freq_hz)
         if "MFS" not in image.path.name.split("-")
     ]
-    found = []
-    for channel in range(len(observation.number)):
-        found.append(_channel_planes(observation, stokes, channel, opened, listed))
-        found[-1].check(observation.grid.shape, observation.beam_pixels)
+    found = [_channel_planes(observation, stokes, channel, known, listed, to_sky) for channel in range(len(stack.file))]
+    for channels in (np.flatnonzero(stack.file == file) for file in np.unique(stack.file)):
+        for channel in channels[:: 1 + len(channels) // _CHECKED_CHANNELS]:
+            found[channel].check(observation.grid.shape, observation.beam_pixels)
     return found

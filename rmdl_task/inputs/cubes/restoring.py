@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import compress, groupby
+from itertools import compress, groupby, product
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +11,12 @@ import numpy as np
 from ...errors import InputError
 from ...imaging.beams import covariance_pixels2, differs, smooth, smoothing_cover
 from ...imaging.blocks import blocks_of
-from ...imaging.dirty_beam import convolved_part, extended_share, filter_reach, gaussian_kernel, residual_kernel
+from ...imaging.dirty_beam import Convolver, extended_share, filter_reach, gaussian_kernel, residual_kernel
 from ...parset.options import Settings
 from ...parset.values import size_bytes
 from ..disk_space import check_disk_space
+from .disk_array import DiskArray
+from .image import scratch_file
 from .imager_planes import ImagerPlanes, UnusablePSF, find_imager_planes
 from .observation import Observation
 
@@ -23,31 +25,45 @@ _PIXEL_BYTES = 64  # of a block with its margin, at the peak
 _LARGEST_SIDE = 4096  # pixels; the margins of a larger block save no time worth its memory
 # A choice: a channel is dropped if it keeps under this share of what the others do of a source so many beams wide.
 _EXTENDED_BEAMS, _LEAST_SHARE = 4, 0.8
-_SAMPLE_PIXELS = 100_000  # of each strip, from which the change in the noise is measured to 1%
+_SAMPLE_PIXELS = 30_000  # of each strip, from which the change in the noise is measured to 1%
+
+
+class _Filters:
+    """Makes the filters of a plane's residual and model. The Stokes parameters of a channel mostly share them."""
+
+    def __init__(self, reach: int, for_points: bool) -> None:
+        self.reach, self.for_points = reach, for_points
+        self._last: tuple[np.ndarray, np.ndarray, Convolver, Convolver] | None = None
+
+    def __call__(self, planes: ImagerPlanes, beam_pixels2: np.ndarray) -> tuple[Convolver, Convolver]:
+        psf = planes.read_psf(self.reach)
+        if not (self._last and np.array_equal(self._last[0], psf) and np.array_equal(self._last[1], beam_pixels2)):
+            kernel = residual_kernel(psf, beam_pixels2, self.reach, self.for_points)
+            self._last = psf, beam_pixels2, Convolver(kernel), Convolver(gaussian_kernel(beam_pixels2))
+        return self._last[2:]
 
 
 def _restored_strips(
-    planes: ImagerPlanes, target: np.ndarray, observation: Observation, memory_bytes: float, for_points: bool
+    planes: ImagerPlanes, target: np.ndarray, shape: tuple[int, int], memory_bytes: float, filters: _Filters
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yields the strips (y, x) of one plane with the beam `target`, from the first row on, and those of the image."""
-    shape, beam = observation.grid.shape, covariance_pixels2(target, planes.to_sky)
-    reach = filter_reach(observation.beam_pixels, shape)
-    kernel, gaussian = residual_kernel(planes.read_psf(reach), beam, reach, for_points), gaussian_kernel(beam)
+    beam, reach = covariance_pixels2(target, planes.to_sky), filters.reach
+    filter_residual, restore_model = filters(planes, beam)
     side = int(np.clip((memory_bytes / _PIXEL_BYTES) ** 0.5 - 2 * reach, reach, _LARGEST_SIDE))
     for _, row in groupby(blocks_of(shape, side), lambda block: block.ys):
         parts = []
         for block in row:
             outer, inner = block.padded((reach, reach), shape)
             image, residual, model, gain = planes.parts(outer)
-            near, middle = inner.padded((len(gaussian) // 2,) * 2, outer.shape)
-            found = convolved_part(residual, kernel, inner)
+            near, middle = inner.padded((restore_model.reach,) * 2, outer.shape)
+            found = filter_residual(residual, inner)
             if differs(planes.beam, target):
                 smoothing = beam - covariance_pixels2(planes.beam, planes.to_sky)
                 found /= smoothing_cover(np.isfinite(residual[near]), smoothing)[middle]
             if model is None:
                 found += smooth((image - residual)[near], planes.beam, target, planes.to_sky, True)[middle]
             elif model[near].any():
-                found += convolved_part(model[near], gaussian, middle)
+                found += restore_model(model[near], middle)
             with np.errstate(invalid="ignore"):
                 given = (image * gain)[inner].copy()
                 parts.append((found * np.broadcast_to(gain, outer.shape)[inner] + 0 * residual[inner], given))
@@ -100,19 +116,23 @@ def restore_channels(observation: Observation, settings: Settings, scratch: Path
         check_disk_space(scratch, 4 * len(usable) * len(noise_factor) * int(np.prod(shape)), "Restoring the images")
         log.info("Correcting %s for the dirty beam, with the imager's PSFs.", ", ".join(usable))
 
-    def strips(stokes: str, targets: np.ndarray) -> Iterator[np.ndarray]:
-        for channel, (planes, target) in enumerate(zip(usable[stokes], targets, strict=True)):
-            ratios = []
-            memory_bytes = size_bytes(settings.memory_limit)
-            for strip, given in _restored_strips(planes, target, observation, memory_bytes, for_points):
-                if stokes == "Q" and np.isfinite(_size(strip)).any():
-                    ratios.append(np.nanmedian(_size(strip)) / np.nanmedian(_size(given)))
-                yield strip
-            noise_factor[channel] *= np.median(ratios or 1)
-
-    for stokes in usable:
-        own = observation.beams_of(stokes)
-        targets = own if for_points else np.broadcast_to(np.asarray(observation.beam), own.shape)
-        stacks[stokes] = replace(stacks[stokes].rewritten(strips(stokes, targets), shape, scratch), beams=targets)
+    filters, memory_bytes = (
+        _Filters(filter_reach(observation.beam_pixels, shape), for_points),
+        size_bytes(settings.memory_limit),
+    )
+    arrays = {stokes: DiskArray.create(scratch_file(scratch), (len(noise_factor), *shape)) for stokes in usable}
+    targets = {stokes: observation.beams_of(stokes) for stokes in usable}
+    if not for_points:
+        targets = {stokes: np.broadcast_to(np.asarray(observation.beam), own.shape) for stokes, own in targets.items()}
+    for channel, stokes in product(range(len(noise_factor)), usable):
+        ratios = []
+        for strip, given in _restored_strips(
+            usable[stokes][channel], targets[stokes][channel], shape, memory_bytes, filters
+        ):
+            arrays[stokes].append(strip)
+            if stokes == "Q" and np.isfinite(_size(strip)).any():
+                ratios.append(np.nanmedian(_size(strip)) / np.nanmedian(_size(given)))
+        noise_factor[channel] *= np.median(ratios or 1)
+    stacks |= {stokes: replace(stacks[stokes].stored_in(arrays[stokes]), beams=targets[stokes]) for stokes in usable}
     uncleaned = (observation.from_imager or bool(usable)) and len(usable) < len(stacks)
     return replace(observation, stacks=stacks, noise_factor=noise_factor, may_be_uncleaned=uncleaned)
