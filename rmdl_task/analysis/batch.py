@@ -12,8 +12,9 @@ from ..faraday.stokes_i import TotalIntensity, fit_total_intensity, with_stokes_
 
 
 def on_device(values: np.ndarray, device: torch.device) -> torch.Tensor:
-    """As a contiguous float32 tensor, without a copy where none is needed."""
-    return torch.from_numpy(np.require(values, np.float32, ["C", "W"])).to(device)
+    """As a float32 tensor whose last axis is contiguous, without a copy where none is needed."""
+    in_rows = values.ndim == 2 and values.strides[0] > values.strides[1] == values.itemsize
+    return torch.from_numpy(np.require(values, np.float32, ["W"] if in_rows else ["C", "W"])).to(device)
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,19 @@ The pixel axis is always last, so that every step is one long vector operation o
 A complex spectrum is a real tensor of shape (..., 2, channel, pixel).
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
 
-# Up to this many products, one operation on all of them beats a loop over rows: on a CPU while they fit its cache.
-_AT_ONCE = {"cpu": 2**19, "cuda": 2**28}
+from .vectorised import summed_product
+
+Result = TypeVar("Result")
+# Up to this many products, one operation on all of them beats a loop over rows, which needs only half of them.
+_AT_ONCE = {"cpu": 2**17, "cuda": 2**28}
+_CPU_BLOCK_VALUES = 2**17  # in one array: the dozens that a step makes then stay in the cache
 
 
 @dataclass(frozen=True)
@@ -20,11 +24,11 @@ class PerPixel:
     """A record whose tensors, its own and those of records within it, end in the pixel axis."""
 
     def take(self, pixels: Tensor | slice) -> Self:
-        return type(self)(**{field.name: _take_part(getattr(self, field.name), pixels) for field in fields(self)})
+        return type(self)(**{name: _take_part(part, pixels) for name, part in vars(self).items()})
 
     def put(self, pixels: Tensor, other: Self) -> None:
-        for field in fields(self):
-            mine, theirs = getattr(self, field.name), getattr(other, field.name)
+        for name, mine in vars(self).items():
+            theirs = getattr(other, name)
             if isinstance(mine, PerPixel):
                 mine.put(pixels, theirs)
             elif isinstance(mine, Tensor):
@@ -32,9 +36,37 @@ class PerPixel:
 
 
 def _take_part(part: Any, pixels: Tensor | slice) -> Any:
-    if isinstance(part, PerPixel):
-        return part.take(pixels)
-    return take(part, pixels) if isinstance(part, Tensor) else part
+    if isinstance(part, Tensor):
+        return take(part, pixels)
+    return part.take(pixels) if isinstance(part, PerPixel) else part
+
+
+def _side_by_side(parts: Sequence[Any]) -> Any:
+    """Tensors, records or tuples of those, joined along the pixel axis."""
+    first = parts[0]
+    if isinstance(first, Tensor):
+        return torch.cat(list(parts), -1)
+    if isinstance(first, tuple):
+        return tuple(map(_side_by_side, zip(*parts, strict=True)))
+    if not isinstance(first, PerPixel) or first is parts[-1]:
+        return first
+    return type(first)(**{name: _side_by_side([getattr(part, name) for part in parts]) for name in vars(first)})
+
+
+def in_blocks(work: Callable[..., Result], like: Tensor, *arguments: Tensor | PerPixel, copies: int = 1) -> Result:
+    """`work(*arguments)`, which a CPU does for a few pixels at a time, so that its arrays stay in the cache.
+
+    Args:
+        work: It treats each pixel by itself, and returns tensors or records that end in the pixel axis.
+        like: (..., pixel). The arrays that `work` makes are about `copies` times as large as this.
+        arguments: They end in the pixel axis.
+    """
+    pixels, blocks = like.shape[-1], round(copies * like.numel() / _CPU_BLOCK_VALUES)
+    if blocks < 2 or not like.is_cpu:
+        return work(*arguments)
+    size = -(-pixels // blocks)
+    cuts = (slice(start, start + size) for start in range(0, pixels, size))
+    return _side_by_side([work(*(_take_part(part, cut) for part in arguments)) for cut in cuts])
 
 
 def joined(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
@@ -119,19 +151,13 @@ def complex_gram(columns: Tensor) -> Tensor:
 
 def gram(columns: Tensor) -> Tensor:
     """Real inner products (column, column, pixel) of spectra shaped (column, 2, channel, pixel)."""
-    flat = columns.flatten(1, 2)
-    if len(flat) * flat.numel() <= _AT_ONCE[flat.device.type]:
+    flat, count = columns.flatten(1, 2), len(columns)
+    if count * flat.numel() <= _AT_ONCE[flat.device.type]:
         return (flat[:, None] * flat).sum(2)
-    products = flat.new_empty(len(flat), len(flat), flat.shape[-1])
-    for row in range(len(flat)):
-        products[row, row:] = products[row:, row] = (flat[row:] * flat[row]).sum(1)
+    products = flat.new_empty(count, count, flat.shape[-1])
+    for row in range(count):
+        products[row, row:] = products[row:, row] = summed_product(flat[row:], flat[row])
     return products
-
-
-def hermitian_gram(spectra: Tensor) -> tuple[Tensor, Tensor]:
-    """The real and imaginary parts (row, row, pixel) of the inner products of spectra (row, 2, channel, pixel)."""
-    crossed = (spectra[:, None, 0] * spectra[:, 1]).sum(2)
-    return gram(spectra), crossed - crossed.transpose(0, 1)
 
 
 def eliminate(matrix: Tensor, count: int) -> Tensor:

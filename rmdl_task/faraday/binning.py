@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .band import TYPICAL_INDEX
-from .batched import PerPixel
+from .batched import PerPixel, in_blocks
 from .noise.covariance import INDEPENDENT
 from .response import Response
 from .search import MatrixSearch, Peak
@@ -81,6 +81,9 @@ class Binning:
 
     def __call__(self, spectra: Spectra, depth: Tensor) -> Spectra:
         """Each bin is the projection onto a thin template at `depth` (pixel), so its noise is again 1."""
+        return in_blocks(self._binned, spectra.weight, spectra, depth)
+
+    def _binned(self, spectra: Spectra, depth: Tensor) -> Spectra:
         # Instrument terms are integrated out afresh: what they share with the sky within a bin is lost with it.
         spectra, columns = (spectra, None) if spectra.common is None else spectra.before_columns()
         real, imag = self._response.template(depth, spectra.weight)

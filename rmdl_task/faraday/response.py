@@ -15,6 +15,7 @@ from torch import Tensor
 from .band import TYPICAL_INDEX, Band
 from .batched import PerPixel, power, times
 from .noise.covariance import INDEPENDENT, ChannelCovariance
+from .vectorised import cos_sin, exp
 
 _SMALLEST_TURN_RAD = 0.02  # below it float32 cannot form j1(x) / x
 _MAX_LOG_SIZE = 18.0  # keeps depolarised channels clear of denormal numbers, which are slow
@@ -148,14 +149,14 @@ class Response(PerPixel):
         if variance is not None:
             log_size = log_size + self.log_screen(variance[:, None])
             tilt = torch.addcmul(tilt, self.tilt_per_variance, variance[:, None])
-        size = log_size.clamp(-_MAX_LOG_SIZE, _MAX_LOG_SIZE).exp() * weight
-        phase = depth * self.offset
-        centre = torch.stack([size * phase.cos(), size * phase.sin()], 1)
+        size = exp(log_size.clamp(-_MAX_LOG_SIZE, _MAX_LOG_SIZE)) * weight
+        centre = torch.stack(cos_sin(depth * self.offset), 1) * size[:, None]
 
         turn = depth * self.half_width
         safe = turn.abs().clamp_min(_SMALLEST_TURN_RAD)
-        j0 = safe.sin() / safe
-        j1_over_turn = (j0 - safe.cos()) / safe.square()
+        cos, sin = cos_sin(safe)
+        j0 = sin / safe
+        j1_over_turn = (j0 - cos) / safe.square()
         return centre, tilt, j0, j1_over_turn * turn, j1_over_turn
 
     def _thin_factor(self, j0: Tensor, j1_over_turn: Tensor) -> Tensor:

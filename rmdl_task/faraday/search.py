@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .batched import PerPixel, joined, power, times_i, without_common
 from .response import Response
+from .vectorised import ARGMAX_BLOCK, highest_cell
 
 _STEPS_PER_RESOLUTION = 5  # a peak between two loses 5% of its power, which interpolation restores
 _MAIN_LOBE = 0.8  # resolutions to either side, where the RMSF of a filled band has its first null
@@ -25,23 +26,25 @@ class Peak(PerPixel):
     snr: Tensor
 
 
-def _highest_cell(snr_sq: Tensor) -> Tensor:
-    """(pixel, 1). On a CPU numpy finds it ten times faster than torch."""
-    return snr_sq.argmax(1, True) if snr_sq.is_cuda else torch.from_numpy(snr_sq.numpy().argmax(1, keepdims=True))
-
-
 class DepthSearch(ABC):
     """Searches depths from -max_depth to max_depth, in units of the resolution.
 
     Its methods take `data`, `weight` and `common` as `Spectra` holds them.
     """
 
-    def __init__(self, response: Response, max_depth: float, half: int, cpu_cells: int) -> None:
-        """With `half` steps to either side. `cpu_cells` (pixels times depths) keeps the work in a CPU's cache."""
+    def __init__(self, response: Response, max_depth: float, half: int, cpu_cells: int, spare: int = 0) -> None:
+        """With `half` steps to either side. `cpu_cells` (pixels times depths) keeps the work in a CPU's cache.
+
+        The subclass gives `spare` further cells after the last depth, which hold no power.
+        """
         self.response, self.max_depth, self.step = response, max_depth, max_depth / half
-        self.depths = self.step * torch.arange(-half, half + 1, device=response.offset.device)
-        self._chunk = max(32, (2**26 if self.depths.is_cuda else cpu_cells) // len(self.depths))
-        self._variance = response.depth_variance(self.depths) if response.covariance.correlation else None
+        cell, last = torch.arange(2 * half + 1 + spare, device=response.offset.device), 2 * half
+        self._cells = self.step * (cell - half)
+        self.depths = self._cells[: last + 1]
+        self._chunk = max(32, (2**26 if cell.is_cuda else cpu_cells) // len(cell))
+        self._variance = response.depth_variance(self._cells) if response.covariance.correlation else None
+        # Each cell between its neighbours, which are mirrored at the ends.
+        self._neighbours = (last - (last - torch.stack([cell - 1, cell, cell + 1], 1).abs()).abs()).clamp_min(0)
 
     @abstractmethod
     def _power(self, weighted: Tensor) -> Tensor:
@@ -53,6 +56,9 @@ class DepthSearch(ABC):
 
     def snr_squared(self, data: Tensor, weight: Tensor, common: Tensor | None = None) -> Tensor:
         """(pixel, depth): how far chi^2 falls if a thin component is fitted at that depth."""
+        return self._in_all_cells(data, weight, common)[:, : len(self.depths)]
+
+    def _in_all_cells(self, data: Tensor, weight: Tensor, common: Tensor | None) -> Tensor:
         norm = self._template_power(weight.square())
         if common is not None:
             lost = sum((2 - power(column))[:, None] * self._power(column * weight) for column in common)
@@ -64,36 +70,35 @@ class DepthSearch(ABC):
     def _chunks(self, data: Tensor, weight: Tensor, common: Tensor | None) -> Iterator[Tensor]:
         for start in range(0, max(1, data.shape[-1]), self._chunk):
             part = (..., slice(start, start + self._chunk))
-            yield self.snr_squared(data[part], weight[part], None if common is None else common[part])
+            yield self._in_all_cells(data[part], weight[part], None if common is None else common[part])
 
-    def _around(self, snr_sq: Tensor, cell: Tensor) -> Tensor:
-        """(pixel, 4): these cells (pixel, 1), and the samples before, at and after each, mirrored at the ends."""
-        last, cells = snr_sq.shape[1] - 1, cell + torch.arange(-1, 2, device=cell.device)
-        return torch.cat([cell, snr_sq.gather(1, last - (last - cells.abs()).abs())], 1)
+    def _highest(self, snr_sq: Tensor) -> tuple[Tensor, Tensor]:
+        """The highest cell of each pixel, and (pixel, 3) the samples before, at and after it."""
+        cell = highest_cell(snr_sq)
+        return cell, snr_sq.gather(1, self._neighbours.index_select(0, cell))
 
-    def _summit(self, around: list[Tensor]) -> Peak:
+    def _summit(self, highest: list[tuple[Tensor, Tensor]]) -> Peak:
         """The top of a Gaussian through the three samples."""
-        found = torch.cat(around).T
-        left, best, right = found[1:].clamp_min(1e-20).log()
+        cell, samples = map(joined, zip(*highest, strict=True))
+        left, best, right = samples.T.contiguous().clamp_min(1e-20).log()
         # A neighbour in a null is no part of that Gaussian.
         left, right = left.clamp(best - 3, best), right.clamp(best - 3, best)
         shift = 0.5 * (right - left) / (2 * best - left - right).clamp_min(1e-6)
-        return Peak((found[0] + shift) * self.step - self.max_depth, (best / 2 + shift * (right - left) / 8).exp())
+        return Peak((cell + shift) * self.step - self.max_depth, (best / 2 + shift * (right - left) / 8).exp())
 
     def peak(self, data: Tensor, weight: Tensor, common: Tensor | None = None) -> Peak:
-        chunks = self._chunks(data, weight, common)
-        return self._summit([self._around(snr_sq, _highest_cell(snr_sq)) for snr_sq in chunks])
+        return self._summit([self._highest(snr_sq) for snr_sq in self._chunks(data, weight, common)])
 
     def peak_and_rival(self, data: Tensor, weight: Tensor, common: Tensor | None = None) -> tuple[Peak, Peak]:
         """The highest peak, and the highest point outside its main lobe."""
         reach, first, second = int(_MAIN_LOBE / self.step + 0.5), [], []
         lobe = torch.arange(-reach, reach + 1, device=data.device)
         for snr_sq in self._chunks(data, weight, common):
-            cell = _highest_cell(snr_sq)
-            first.append(self._around(snr_sq, cell))
-            outside = snr_sq.scatter(1, (cell + lobe).clamp_(0, len(self.depths) - 1), 0.0)
-            cell = _highest_cell(outside)
-            second.append(self._around(snr_sq, cell) * (outside.gather(1, cell) > 0))
+            first.append(self._highest(snr_sq))
+            outside = snr_sq.scatter(1, (first[-1][0][:, None] + lobe).clamp_(0, len(self.depths) - 1), 0.0)
+            cell = highest_cell(outside)
+            samples = snr_sq.gather(1, self._neighbours.index_select(0, cell))
+            second.append((cell, samples * outside.gather(1, cell[:, None]).sign()))
         return self._summit(first), self._summit(second)
 
 
@@ -102,21 +107,22 @@ class MatrixSearch(DepthSearch):
 
     def __init__(self, response: Response, max_depth: float) -> None:
         half = max(2, math.ceil(max_depth * _STEPS_PER_RESOLUTION))
-        super().__init__(response, max_depth, half, 2**17 if half < 256 else 2**20)
-        self._blocks = self.depths.split(max(1, _TEMPLATE_BLOCK // len(response.offset)))
+        super().__init__(response, max_depth, half, 2**17 if half < 256 else 2**20, -(2 * half + 1) % ARGMAX_BLOCK)
+        self._blocks = self._cells.split(max(1, _TEMPLATE_BLOCK // len(response.offset)))
         self._kept = [self._templates(block) for block in self._blocks[:_KEPT_BLOCKS]]
 
     def _templates(self, depths: Tensor) -> tuple[Tensor, Tensor]:
-        shape = self.response.template(depths, torch.ones_like(depths))
-        return torch.cat([shape, times_i(shape)], -1).flatten(0, 1), shape.square().sum(0).add_(1e-12)
+        shape = self.response.template(depths, (depths < self.max_depth + self.step / 2).to(depths.dtype))
+        return torch.stack([shape, times_i(shape)]).flatten(1, 2), shape.square().sum(0).add_(1e-12)
 
     def _all_templates(self) -> Iterator[tuple[Tensor, Tensor]]:
         yield from self._kept
         yield from map(self._templates, self._blocks[_KEPT_BLOCKS:])
 
     def _power(self, weighted: Tensor) -> Tensor:
-        parts = ((weighted.flatten(0, 1).T @ template).chunk(2, 1) for template, _ in self._all_templates())
-        return joined([(real * real).addcmul_(imag, imag) for real, imag in parts], 1)
+        rows = weighted.flatten(0, 1).T
+        parts = ((rows @ real, rows @ imag) for (real, imag), _ in self._all_templates())
+        return joined([real.square_().addcmul_(imag, imag) for real, imag in parts], 1)
 
     def _template_power(self, weight_sq: Tensor) -> Tensor:
         return joined([weight_sq.T @ size for _, size in self._all_templates()], 1)

@@ -41,8 +41,8 @@ class Spectra(PerPixel):
     @classmethod
     def whiten(cls, response: Response, q: Tensor, u: Tensor, sigma: Tensor) -> "Spectra":
         """From (channel, pixel) values in one flux unit. A voxel is flagged where Q, U or its noise is not finite."""
-        # x * 0 is NaN unless x is finite, which flags all three in one pass.
-        inverse_sigma = (1 / sigma).add(q * 0).add_(u * 0).nan_to_num_(0.0, 0.0, 0.0)
+        # 0 * Q * U is NaN unless both are finite, which flags all three in one pass.
+        inverse_sigma = torch.addcmul(sigma.reciprocal(), q * 0, u).nan_to_num_(0.0, 0.0, 0.0)
         data = torch.stack([q, u]).mul_(inverse_sigma).nan_to_num_(0.0, 0.0, 0.0)
         noise = inverse_sigma.square().sum(0).rsqrt()
         prior = q.new_tensor([[TYPICAL_INDEX], [TYPICAL_INDEX_SPREAD]]).repeat(1, q.shape[1])

@@ -1,17 +1,20 @@
 """Choosing a torch device and its precision, and fitting batches into its memory."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ..errors import InputError
+from .layers import with_context
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
-_SMALLEST_BATCH = 64
+_SMALLEST_BATCH, _SMALLEST_CHUNK = 64, 8
 
 
 def choose_device(name: str) -> torch.device:
@@ -75,8 +78,22 @@ def in_batches(work: Callable[[slice], Result], count: int, size: int) -> Iterat
 
 
 @torch.no_grad()
-def predict(network: nn.Module, inputs: Tensor) -> Tensor:
-    """Runs a trained network, in chunks whose activations stay in a CPU's cache or a GPU's memory."""
-    values_each = inputs.shape[1] * int(network.width)  # type: ignore[arg-type]
-    chunk = max(8, (2**26 if inputs.is_cuda else 2**20) // values_each)
-    return torch.cat([network(part) for part in inputs.split(chunk)])
+def predict(network: nn.Module, cells: Tensor, context: Tensor | None = None) -> Tensor:
+    """Runs a trained network, in chunks whose activations stay in a CPU's cache or a GPU's memory.
+
+    Args:
+        cells: Its inputs, (spectrum, cell, feature).
+        context: Further inputs (spectrum, feature), which are the same in all cells.
+    """
+    values_each = cells.shape[1] * int(network.width)  # type: ignore[arg-type]
+    most = max(_SMALLEST_CHUNK, 2 ** int(math.log2((2**26 if cells.is_cuda else 2**20) / values_each)))
+    found, start = [], 0
+    while start < len(cells):
+        # Each new size of input makes the libraries plan every layer afresh, so there are few: powers of 4.
+        left, size = len(cells) - start, most
+        while size > max(2 * left, 4 * _SMALLEST_CHUNK - 1):
+            size //= 4
+        rows = slice(start, start := start + size)
+        inputs = cells[rows] if context is None else with_context(cells[rows], context[rows])
+        found.append(network(inputs if left >= size else functional.pad(inputs, (0, 0, 0, 0, 0, size - left)))[:left])
+    return torch.cat(found)

@@ -3,20 +3,26 @@
 import torch
 from torch import Tensor
 
-from ..faraday.batched import times
+from ..faraday.batched import in_blocks, times
 from ..faraday.fitting.instrument import Instrument
 from ..faraday.fitting.thin_fit import ThinFit
 from ..faraday.spectra import TYPICAL_INDEX_SPREAD
+from ..faraday.vectorised import cos_sin
 
 
 def windows(instrument: Instrument, thin: ThinFit, stride: int = 1) -> tuple[Tensor, Tensor, Tensor]:
-    """The dirty spectrum, the residual and the RMSF, each (pixel, cell, 2), centred on a peak made real."""
-    weight, amplitude = thin.spectra.weight, thin.fit.amplitude[0]
-    weight = weight * weight.square().sum(0).rsqrt()
-    phase = torch.addcmul(amplitude[1].atan2(amplitude[0]), instrument.response.offset, thin.depth, value=2)
-    real, imag = weight * phase.cos(), -weight * phase.sin()
-    parts = times(thin.spectra.data, real, imag), times(thin.fit.residual, real, imag), weight.square()[None]
-    dirty, residual, rmsf = (instrument.window(part, stride) for part in parts)
+    """The dirty spectrum, the residual and the RMSF, each (cell, 2, pixel), centred on a peak made real."""
+
+    def block(weight: Tensor, data: Tensor, residual: Tensor, depth: Tensor, angle_rad: Tensor) -> tuple[Tensor, ...]:
+        weight = weight * weight.square().sum(0).rsqrt()
+        cos, sin = cos_sin(torch.addcmul(-angle_rad, instrument.response.offset, depth, value=-2))
+        real, imag = weight * cos, weight * sin
+        parts = times(data, real, imag), times(residual, real, imag), weight.square()[None]
+        return tuple(instrument.window(part, stride) for part in parts)
+
+    spectra, (real, imag) = thin.spectra, thin.fit.amplitude[0]
+    arguments = spectra.weight, spectra.data, thin.fit.residual, thin.depth, imag.atan2(real)
+    dirty, residual, rmsf = in_blocks(block, spectra.weight, *arguments)
     return dirty, residual, rmsf
 
 

@@ -102,6 +102,6 @@ class Instrument:
         return SPREADS_PER_RESOLUTION / spectra.lambda_sq_spread
 
     def window(self, spectrum: Tensor, stride: int = 1) -> Tensor:
-        """The Faraday spectrum near depth 0 of a (2 or 1, channel, pixel) spectrum, as (pixel, cell, 2)."""
+        """The Faraday spectrum near depth 0 of a (2 or 1, channel, pixel) spectrum, as (cell, 2, pixel)."""
         flat = spectrum.flatten(0, 1)
-        return (flat.T @ self._window[: len(flat), ::stride].flatten(1)).unflatten(1, (-1, 2))
+        return (self._window[: len(flat), ::stride].flatten(1).T @ flat).unflatten(0, (-1, 2))

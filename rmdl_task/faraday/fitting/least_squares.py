@@ -15,23 +15,25 @@ from ..batched import (
     diagonal,
     eliminate,
     gram,
-    hermitian_gram,
-    inner,
+    in_blocks,
     inverse,
     power,
     scaled,
+    solve,
     where,
     without_common,
 )
 from ..replay import launch_bound, replay
 from ..spectra import USUAL_INDEX_SCATTER, Spectra
 from ..terms.sky import Derivatives
+from ..vectorised import summed_product
 from .source_model import Ridge, SourceModel
 
 _UNSEEN_INDEX_SCATTER = 0.35  # of each component about the common index: 0.5 between two
 # After this many steps, a fit seldom gains more than so many times what its next step promises.
 _PATIENCE, _OPTIMISM = 3, 4.0
 _HOPELESS_CHI2 = 30.0  # above the best of a spectrum's starts: odds of e^-15
+_CARRIED_VALUES = 2**10
 
 
 @dataclass(frozen=True)
@@ -55,25 +57,32 @@ class _Descent(PerPixel):
     useful: Tensor
 
 
-def _amplitude_columns(shapes: Tensor) -> Tensor:
-    real, imag = shapes.unbind(1)
-    return torch.stack([real, imag, -imag, real], 1).unflatten(1, (2, 2)).flatten(0, 1)
+def _by_amplitude(shapes: Tensor, spectra: Tensor) -> Tensor:
+    """(2 x component, spectrum, pixel): the real inner products of each shape, and of i times it, with `spectra`."""
+    parts = summed_product(shapes[:, :, None, None], spectra)  # (component, 2, spectrum, 2, pixel)
+    (real_real, real_imag), (imag_real, imag_imag) = (half.unbind(2) for half in parts.unbind(1))
+    return torch.stack([real_real + imag_imag, real_imag - imag_real], 1).flatten(0, 1)
 
 
-def _normal_equations(shapes: Tensor, data: Tensor) -> Tensor:
-    """(2 x component, 2 x component + 1, pixel): those of `_amplitude_columns`, from half as many products."""
+def _amplitude_curvature(shapes: Tensor) -> Tensor:
+    """(2 x component, 2 x component, pixel): half the curvature of chi^2 in the real and imaginary parts."""
     if len(shapes) == 1:
-        size, (real, imag) = power(shapes[0]), inner(shapes[0], data)
+        size = power(shapes[0])
         zero = torch.zeros_like(size)
-        return torch.stack([size, zero, real, zero, size, imag]).unflatten(0, (2, 3))
-    real, imag = (part[:-1] for part in hermitian_gram(torch.cat([shapes, data[None]])))
-    rows = [torch.stack(pair, 2).flatten(1, 2)[:, :-1] for pair in ((real, -imag), (imag, real))]
-    return torch.stack(rows, 1).flatten(0, 1)
+        return torch.stack([size, zero, zero, size]).unflatten(0, (2, 2))
+    real, imag = _by_amplitude(shapes, shapes).unflatten(0, (-1, 2)).unbind(1)
+    return torch.stack([torch.stack(pair, 2) for pair in ((real, -imag), (imag, real))], 1).flatten(2, 3).flatten(0, 1)
 
 
-def _add_ridge(products: Tensor, ridge: Ridge, count: int) -> Tensor:
+def _whole_curvature(of_amplitudes: Tensor, shapes: Tensor, slopes: Tensor) -> Tensor:
+    """`_amplitude_curvature`, with a further row and column for each of the `slopes` (slope, 2, channel, pixel)."""
+    crossed = _by_amplitude(shapes, slopes)
+    return torch.cat([torch.cat([of_amplitudes, crossed], 1), torch.cat([crossed.transpose(0, 1), gram(slopes)], 1)])
+
+
+def _add_ridge(curvature: Tensor, ridge: Ridge) -> Tensor:
     """Adds the prior on the amplitudes to their curvature, and returns what it added."""
-    own = diagonal(products)[: 2 * count]
+    own = diagonal(curvature)
     added = own * ridge.share + ridge.level if ridge.level else own * ridge.share
     own += added
     return added
@@ -97,9 +106,11 @@ def solve_amplitudes(
     """At `parameters` (parameter, pixel). An amplitude whose modulus is over `largest` is cut back to that."""
     shapes, derivatives = model.shapes(parameters, spectra)
     seen = without_common(shapes, spectra.common)
-    products = _normal_equations(seen, spectra.data)
-    added = _add_ridge(products, ridge, model.count)
-    amplitude = eliminate(products, len(products))[:, 0].unflatten(0, (model.count, 2))
+    curvature = _amplitude_curvature(seen)
+    added = _add_ridge(curvature, ridge)
+    projection = _by_amplitude(seen, spectra.data[None])[:, 0]
+    amplitude = solve(curvature, projection) if model.count > 1 else projection / curvature[0, 0].clamp_min(1e-20)
+    amplitude = amplitude.unflatten(0, (model.count, 2))
     if largest < torch.inf:
         amplitude = amplitude / (amplitude.square().sum(1, keepdim=True).sqrt() / largest).clamp_min(1)
     parts = scaled(shapes, amplitude)
@@ -107,39 +118,48 @@ def solve_amplitudes(
     chi2 = power(residual)
     cost = chi2 + (added * amplitude.flatten(0, 1).square()).sum(0) if model.count > 1 or ridge.level else chi2
     fit = Fit(parameters, amplitude, residual, chi2, cost)
-    return LinearFit(fit, products[:, :-1], added, seen, parts, derivatives)
+    return LinearFit(fit, curvature, added, seen, parts, derivatives)
 
 
 def evaluate(model: SourceModel, spectra: Spectra, parameters: Tensor) -> Fit:
     """The fit at `parameters` (parameter, pixel), with the best amplitudes."""
-    fit = solve_amplitudes(model, spectra, parameters, model.ridge(spectra), model.largest_amplitude).fit
+
+    def block(spectra: Spectra, parameters: Tensor) -> Fit:
+        return solve_amplitudes(model, spectra, parameters, model.ridge(spectra), model.largest_amplitude).fit
+
+    fit = in_blocks(block, spectra.weight, spectra, parameters, copies=model.count)
     cost = fit.cost + model.prior(parameters, spectra.index_prior)[0]
     return Fit(parameters, fit.amplitude, fit.residual, fit.chi2, cost.nan_to_num(torch.inf))
 
 
 def on_channels(model: SourceModel, spectra: Spectra, fit: Fit) -> Fit:
     """A fit to the binned form of `spectra`, with its residual, chi^2 and cost on their own channels."""
-    parts = scaled(model.shapes(fit.parameters, spectra)[0], fit.amplitude)
-    residual = spectra.data - without_common(parts.sum(0) if model.count > 1 else parts[0], spectra.common)
-    chi2 = power(residual)
+
+    def block(spectra: Spectra, parameters: Tensor, amplitude: Tensor) -> tuple[Tensor, Tensor]:
+        parts = scaled(model.shapes(parameters, spectra)[0], amplitude)
+        residual = spectra.data - without_common(parts.sum(0) if model.count > 1 else parts[0], spectra.common)
+        return residual, power(residual)
+
+    residual, chi2 = in_blocks(block, spectra.weight, spectra, fit.parameters, fit.amplitude, copies=model.count)
     return Fit(fit.parameters.clone(), fit.amplitude.clone(), residual, chi2, fit.cost - fit.chi2 + chi2)
 
 
 def linearise(model: SourceModel, spectra: Spectra, parameters: Tensor) -> tuple[Tensor, Tensor]:
     """The cost, and the normal equations for a step in the parameters with the amplitudes following."""
-    ridge = model.ridge(spectra)
-    found = solve_amplitudes(model, spectra, parameters, ridge, model.largest_amplitude)
-    fit, columns = found.fit, _amplitude_columns(found.shapes)
-    slopes = found.derivatives(fit.amplitude, found.parts)
-    slopes = slopes if spectra.common is None else [without_common(torch.cat(slopes), spectra.common)]
-    products = gram(torch.cat([columns, *slopes, fit.residual[None]]))
-    _add_ridge(products, ridge, model.count)
-    products[: len(columns), -1].zero_()  # the amplitudes are at their optimum, ridge included
-    system = complement(products[:-1], len(columns))
+
+    def block(spectra: Spectra, parameters: Tensor) -> tuple[Tensor, Tensor]:
+        found = solve_amplitudes(model, spectra, parameters, model.ridge(spectra), model.largest_amplitude)
+        slopes = found.derivatives(found.fit.amplitude, found.parts)
+        slopes = slopes if spectra.common is None else [without_common(torch.cat(slopes), spectra.common)]
+        products = _whole_curvature(found.curvature, found.shapes, torch.cat([*slopes, found.fit.residual[None]]))
+        products[: 2 * model.count, -1].zero_()  # the amplitudes are at their optimum, ridge included
+        return found.fit.cost, complement(products[:-1], 2 * model.count)
+
+    fit_cost, system = in_blocks(block, spectra.weight, spectra, parameters, copies=model.count)
     cost, pull, stiffness = model.prior(parameters, spectra.index_prior)
     diagonal(system).clamp_min_(0).add_(stiffness)
     system[:, -1] += pull
-    return fit.cost + cost, system
+    return fit_cost + cost, system
 
 
 def _step(parameters: Tensor, system: Tensor, damping: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
@@ -157,7 +177,7 @@ def _step(parameters: Tensor, system: Tensor, damping: Tensor, bounds: Tensor) -
 def _descend(model: SourceModel, bounds: Tensor, tolerance: float, spectra: Spectra, last: _Descent) -> _Descent:
     """Tries the trial parameters, and makes the next. A fit that has stopped keeps its answer."""
     cost, system = linearise(model, spectra, last.trial)
-    better = cost < last.cost
+    better = last.going & (cost < last.cost)
     parameters, cost, system = (
         torch.where(better, new, old)
         for new, old in ((last.trial, last.parameters), (cost, last.cost), (system, last.system))
@@ -199,20 +219,27 @@ def minimise(
             steps_left = 0
         else:
             state, steps_left = descend(active, state), steps_left - 1
-        best.scatter_(1, pixel.expand_as(state.trial), torch.where(state.going, state.parameters, state.trial))
         if rivals is not None and lowest is not None:
             lowest.scatter_reduce_(0, rivals[pixel], state.cost, "amin")
             state = replace(state, useful=lowest[rivals[pixel]] + _HOPELESS_CHI2)
-        if steps_left and len(keep := where(state.going)) < len(pixel) and len(pixel := pixel[keep]):
-            state, active = state.take(keep), active.take(keep)
+        keep = where(state.going) if steps_left else pixel[:0]
+        # Picking out the fits that go on takes as long as a step of a few dozen, or a tenth as long as one of them all.
+        if not len(keep) or (len(pixel) - len(keep)) * len(active.weight) > _CARRIED_VALUES + active.weight.numel() / 10:
+            best.scatter_(1, pixel.expand_as(state.trial), torch.where(state.going, state.parameters, state.trial))
+            if len(pixel := pixel[keep]):
+                state, active = state.take(keep), active.take(keep)
     return evaluate(model, spectra, best)
 
 
 def covariance(model: SourceModel, spectra: Spectra, fit: Fit) -> tuple[Tensor, Tensor]:
     """Of the amplitudes (real and imaginary part of each in turn), then the parameters; and each component's S/N^2."""
+    return in_blocks(partial(_covariance, model), spectra.weight, spectra, fit, copies=model.count**2)
+
+
+def _covariance(model: SourceModel, spectra: Spectra, fit: Fit) -> tuple[Tensor, Tensor]:
     shapes, derivatives = model.shapes(fit.parameters, spectra)
     parts = scaled(shapes, fit.amplitude)
-    columns = [_amplitude_columns(shapes), *derivatives(fit.amplitude, parts)]
+    columns = [shapes, *derivatives(fit.amplitude, parts)]
     stiffness, unknowns = model.prior(fit.parameters, spectra.index_prior)[2], 2 * model.count + len(fit.parameters)
     if model.count > model.indices:
         # Indices that the data do not show to differ may yet do so, and the errors allow for that.
@@ -220,8 +247,11 @@ def covariance(model: SourceModel, spectra: Spectra, fit: Fit) -> tuple[Tensor, 
         stiffness = torch.cat([stiffness, torch.full_like(stiffness[: model.count], _UNSEEN_INDEX_SCATTER**-2)])
     every = without_common(torch.cat(columns), spectra.common)
     # Close components are too nearly degenerate for float32.
-    curvature = gram(every.double() if len(fit.parameters) > 3 else every)
-    _add_ridge(curvature, model.ridge(spectra), model.count)
+    every = every.double() if len(fit.parameters) > 3 else every
+    shapes, slopes = every[: model.count], every[model.count :]
+    curvature = _amplitude_curvature(shapes)
+    _add_ridge(curvature, model.ridge(spectra))
+    curvature = _whole_curvature(curvature, shapes, slopes)
     diagonal(curvature)[2 * model.count :] += stiffness
     found = inverse(curvature)[:unknowns, :unknowns]
     if model.index == "common":

@@ -1,6 +1,6 @@
 """From a fitted model to physical quantities with 1-sigma errors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
@@ -51,6 +51,13 @@ class Components(PerPixel):
     rm_dispersion_err: Tensor
     chi2: Tensor  # reduced, for the stated noise
     misfit: Tensor  # chi^2 as a Gaussian deviate
+
+    @classmethod
+    def blank(cls, pixels: int, device: torch.device) -> "Components":
+        """With NaN for every value."""
+        each = [field.name for field in fields(cls)].index("count")
+        shapes = [(MAX_COMPONENTS, pixels)] * each + [(pixels,)] * (len(fields(cls)) - each)
+        return cls(*(torch.full(shape, torch.nan, dtype=torch.float32, device=device) for shape in shapes))
 
 
 def _dispersion_error(variance: Tensor, variance_err: Tensor) -> Tensor:

@@ -112,30 +112,39 @@ class Selection:
             found.put(pixels, SkyFit.of(model, thin.spectra.take(pixels), fit))
         return found
 
+    def _counting(self) -> list[Tensor]:
+        """For each candidate, the rows in which it is measured: where it is the best, or lost its place narrowly."""
+        counts, found = torch.ones_like(self.wide), []
+        for candidate in self.candidates[:1:-1]:
+            there = counts[candidate.pixels]
+            found.append(where(there & (candidate.margin > 0)))
+            counts[candidate.pixels] = there & ~(candidate.margin >= _HANDOVER_CHI2)
+        return [where(counts & ~self.wide), where(counts & self.wide), *reversed(found)]
+
     def components(self, leakage_radm2: float) -> Components:
         """The best model of each pixel, measured."""
 
-        def measured(candidate: Candidate, rows: Tensor | slice) -> Components:
+        def measured(candidate: Candidate, rows: Tensor) -> Components:
             spectra, fit = candidate.spectra.take(rows), candidate.fit.take(rows)
             return measure(candidate.model, spectra, fit, leakage_radm2)
 
         # A width that is not significant only biases the intensity and widens the errors, so the thin fit gives those.
-        thin, screen = self.candidates[:2]
-        dispersion, error = screen_dispersion(screen.model, screen.spectra, screen.fit)
-        found = measured(thin, slice(None))
-        found.fwhm[0], found.fwhm_err[0] = dispersion * FWHM_PER_SIGMA, error * FWHM_PER_SIGMA
-        # A component that is taken as leakage has no moments.
-        found = replace(
-            found, rm_dispersion=dispersion + 0 * found.rm_mean, rm_dispersion_err=error + 0 * found.rm_mean
-        )
-        if len(wide := where(self.wide)):
-            found.put(wide, measured(screen, wide))
-        hidden = blend_variance(self.instrument, thin.spectra, thin.fit, self._excess, where(self.count == 1))
-        found = replace(
-            found, rm_mean_err=found.rm_mean_err.hypot(hidden.sqrt() * thin.spectra.response.resolution_radm2)
-        )
-        for candidate in self.candidates[2:]:
-            if not len(wins := where(candidate.margin > 0)):
+        (thin, screen), counting = self.candidates[:2], self._counting()
+        found = Components.blank(len(self.cost), self.instrument.device)
+        if len(rows := counting[0]):
+            spectra, fit = thin.spectra.take(rows), thin.fit.take(rows)
+            dispersion, error = screen_dispersion(screen.model, spectra, screen.fit.take(rows))
+            new = measure(thin.model, spectra, fit, leakage_radm2)
+            new.fwhm[0], new.fwhm_err[0] = dispersion * FWHM_PER_SIGMA, error * FWHM_PER_SIGMA
+            zero = 0 * new.rm_mean  # NaN for a component that is taken as leakage, which has no moments
+            found.put(rows, replace(new, rm_dispersion=dispersion + zero, rm_dispersion_err=error + zero))
+        if len(rows := counting[1]):
+            found.put(rows, measured(screen, rows))
+        if len(rows := where(self._best < 2)):
+            hidden = blend_variance(self.instrument, thin.spectra.take(rows), thin.fit.take(rows), self._excess[rows])
+            found.rm_mean_err[rows] = found.rm_mean_err[rows].hypot(hidden.sqrt() * self.instrument.band.resolution_radm2)
+        for candidate, wins in zip(self.candidates[2:], counting[2:], strict=True):
+            if not len(wins):
                 continue
             pixels, new = candidate.pixels[wins], measured(candidate, wins)
             # The moments pass gradually from the old model to the new, so that maps of them show no seams.

@@ -5,6 +5,7 @@ and a slight bend in the residual. Those features are compared with a sample of 
 the pairs' offsets are averaged over the posterior.
 """
 
+import math
 from dataclasses import replace
 from functools import lru_cache
 
@@ -85,11 +86,10 @@ def _samples(instrument: Instrument) -> tuple[Tensor, Tensor, Tensor]:
     return _features(spectra, fit)[0], offset.square(), apart.new_tensor(odds)
 
 
-def blend_variance(instrument: Instrument, spectra: Spectra, thin: Fit, excess: Tensor, pixels: Tensor) -> Tensor:
+def blend_variance(instrument: Instrument, spectra: Spectra, thin: Fit, excess: Tensor) -> Tensor:
     """(pixel): what possible blends add to the variance of the mean depth of one component, in resolutions squared.
 
     `thin` is the fit of a thin source to `spectra`, and `excess` the variance of their noise over the stated one.
-    It is 0 but at `pixels`.
     """
     samples, offset_sq, odds = _samples(instrument)
     features, per_index, snr_sq = _features(spectra, thin)
@@ -98,7 +98,7 @@ def blend_variance(instrument: Instrument, spectra: Spectra, thin: Fit, excess: 
     noise = excess / snr_sq
     slope_noise = noise + (USUAL_INDEX_SCATTER * spectra.index_prior[1] * per_index).square()
     bend_noise = noise + (_CURVATURE_SCATTER * per_index.square() / 2).square()
-    columns = torch.cat([features, slope_noise[None], bend_noise[None]]).T[pixels]
+    columns = torch.cat([features, slope_noise[None], bend_noise[None]]).T.contiguous()
     prior, found = torch.stack([offset_sq * odds, odds], 1), []
     for part in columns.split(max(1, len(columns)) if columns.is_cuda else _CHUNK_CELLS // len(odds)):
         per_slope, per_bend = (part[:, 5:6] + slope_blur).rsqrt_(), (part[:, 6:] + bend_blur).reciprocal_()
@@ -107,8 +107,7 @@ def blend_variance(instrument: Instrument, spectra: Spectra, thin: Fit, excess: 
         slope = (part[:, :1] - samples[0]).mul_(per_slope)
         distance.addcmul_(slope, slope)
         # Odds under e^-40 would become denormal numbers, which are slow.
-        chance = distance.sub_(distance.amin(1, keepdim=True)).clamp_max_(80).mul_(-0.5).exp_()
+        chance = distance.sub_(distance.amin(1, keepdim=True)).clamp_max_(80).mul_(-0.5 / math.log(2)).exp2_()
         found.append(chance.mul_(per_bend.square_()).mul_(per_slope) @ prior)
     moment, total = torch.cat(found).T
-    variance = torch.zeros_like(excess).index_copy_(0, pixels, moment / total)
-    return (variance * instrument.coarsening(spectra).square()).nan_to_num(0.0)
+    return (moment / total * instrument.coarsening(spectra).square()).nan_to_num(0.0)

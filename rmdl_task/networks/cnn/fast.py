@@ -10,9 +10,9 @@ from ...faraday.fitting.scores import goodness
 from ...faraday.fitting.thin_fit import ThinFit
 from ...faraday.noise.outliers import misfit_sigma
 from ...faraday.simulate.population import FREQUENCY_RATIOS, TRAINED_CHANNELS, Population
+from ...faraday.vectorised import asinh
 from ..device import predict
 from ..features import regime, windows
-from ..layers import with_context
 
 KIND = "fast CNN"
 CLASSES = {1: "thin", 2: "several thin", 3: "thick"}
@@ -43,11 +43,11 @@ def network_inputs(instrument: Instrument, thin: ThinFit) -> tuple[Tensor, Tenso
     """(spectrum, cell, feature) and (spectrum, feature), all of order 1 and free of units."""
     noise = (thin.snr / _SNR_CEILING).clamp_min(1)
     dirty, residual, rmsf = windows(instrument, thin, stride=2)
-    residual = residual / noise[:, None, None]
-    size = residual[..., :1].hypot(residual[..., 1:]).clamp_min(1e-6)
+    residual = residual / noise
+    size = residual.square().sum(1, keepdim=True).sqrt().clamp_min(1e-6)
     # Compressing the modulus alone keeps the phase.
-    compressed = (size / 3).asinh()
-    cells = torch.cat([residual * (compressed / size), compressed, dirty / thin.snr[:, None, None], rmsf], 2)
+    compressed = asinh(size / 3)
+    cells = torch.cat([residual * (compressed / size), compressed, dirty / thin.snr, rmsf], 1)
 
     log_trials = math.log(1 + 2 * instrument.max_depth)
     chi2, dof = goodness(thin.spectra, thin.fit)
@@ -61,10 +61,10 @@ def network_inputs(instrument: Instrument, thin: ThinFit) -> tuple[Tensor, Tenso
         noise.log().clamp_max(0.7),
         ((index - index_mean) / index_spread).asinh(),
         (index_spread.log() / 3).clamp_max(0),
-        (size.square().sum((1, 2)) / 40).log1p() / 2,
+        (size.square().sum((0, 1)) / 40).log1p() / 2,
         *regime(instrument, thin),
     ]
-    return cells, torch.stack(context, 1)
+    return cells.permute(2, 0, 1), torch.stack(context, 1)
 
 
 def complex_prior(snr: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ def probabilities(logits: Tensor, snr: Tensor) -> Tensor:
 
 def classify(network: nn.Module, instrument: Instrument, thin: ThinFit) -> tuple[Tensor, Tensor]:
     """The probability of being complex, and the class: thin, unless that probability is over one half."""
-    logits = predict(network, with_context(*network_inputs(instrument, thin)))
+    logits = predict(network, *network_inputs(instrument, thin))
     simple, several, thick = probabilities(logits, thin.snr).T
     p_complex = 1 - simple
     return p_complex, torch.where(p_complex > 0.5, 2.0 + (thick > several), 1.0)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ..layers import as_image, convolution
+from ..layers import FlatSpectra, HalvingMaximum, as_image, convolution
 
 
 class InceptionBlock(nn.Module):
@@ -20,7 +20,7 @@ class InceptionBlock(nn.Module):
         self.direct = layer(inputs, filters, 1, 2)
         self.bottleneck = layer(inputs, bottleneck, 1, 1)
         self.kernels = nn.ModuleList(layer(bottleneck, filters, kernel, 2) for kernel in kernels)
-        self.pooled = nn.Sequential(nn.MaxPool2d((1, 3), (1, 2), (0, 1)), layer(inputs, filters, 1, 1))
+        self.pooled = nn.Sequential(HalvingMaximum(), layer(inputs, filters, 1, 1))
 
     def forward(self, image: Tensor) -> Tensor:
         narrow = self.bottleneck(image)
@@ -49,7 +49,7 @@ class Inception(nn.Module):
             *(InceptionBlock(size, filters, bottleneck, kernels, normalise) for size in (inputs, joined, joined)),
             convolution(joined, summary, normalise=normalise),
             nn.ReLU(inplace=True),
-            nn.Flatten(),
+            FlatSpectra(),
             nn.Linear(summary * -(-cells // 8), dense),
             nn.Dropout(dropout),
             nn.ReLU(inplace=True),

@@ -55,8 +55,8 @@ class UNet(nn.Module):
     def forward(self, cells: Tensor) -> Tensor:
         image, skips = as_image(cells), []
         for level, block in enumerate(self.down):
-            image = block(functional.max_pool2d(image, (1, 2)) if level else image)
+            image = block(torch.maximum(image[:, :, ::2], image[:, :, 1::2]) if level else image)
             skips.append(image)
         for skip, gate, block in zip(reversed(skips[:-1]), self.gates, self.up, strict=True):
-            image = block(gate(skip, functional.interpolate(image, scale_factor=(1, 2), mode="nearest")))
+            image = block(gate(skip, functional.interpolate(image, scale_factor=(2, 1), mode="nearest")))
         return as_cells(self.head(image))

@@ -13,7 +13,6 @@ from ...faraday.fitting.proposals import POSITIONS, Proposals, Proposer
 from ...faraday.fitting.thin_fit import ThinFit
 from ..device import predict
 from ..features import regime, windows
-from ..layers import with_context
 
 KIND = "fast U-Net"
 ARCHITECTURE = {"inputs": 16, "outputs": POSITIONS + 1 + MAX_COMPONENTS, "widths": [16, 32, 48, 48]}
@@ -22,11 +21,11 @@ ARCHITECTURE = {"inputs": 16, "outputs": POSITIONS + 1 + MAX_COMPONENTS, "widths
 def network_inputs(instrument: Instrument, thin: ThinFit) -> tuple[Tensor, Tensor]:
     """(spectrum, cell, feature) and (spectrum, feature), all of order 1 and free of units."""
     dirty, residual, rmsf = windows(instrument, thin)
-    residual_snr = residual.square().sum(2).amax(1).sqrt().clamp_min(1)
-    cells = torch.cat([dirty / thin.snr[:, None, None], residual / residual_snr[:, None, None], rmsf], 2)
-    position = (instrument.cells / 2)[:, None].expand(len(cells), -1, 1)
+    residual_snr = residual.square().sum(1).amax(0).sqrt().clamp_min(1)
+    position = (instrument.cells / 2)[:, None, None].expand(-1, 1, len(residual_snr))
+    cells = torch.cat([dirty / thin.snr, residual / residual_snr, rmsf, position], 1)
     context = [(thin.snr / 50).log() / 2, (residual_snr / 10).log() / 2, *regime(instrument, thin)]
-    return torch.cat([cells, position], 2), torch.stack(context, 1)
+    return cells.permute(2, 0, 1), torch.stack(context, 1)
 
 
 def read_maps(output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -49,7 +48,7 @@ def proposer(network: nn.Module, instrument: Instrument) -> Proposer:
     """The function by which the fit asks this network where the components of some spectra lie."""
 
     def propose(thin: ThinFit) -> Proposals:
-        output = predict(network, with_context(*network_inputs(instrument, thin)))
+        output = predict(network, *network_inputs(instrument, thin))
         return decode(output, thin.depth, instrument.response.reference)
 
     return propose

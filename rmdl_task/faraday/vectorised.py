@@ -1,0 +1,46 @@
+"""The few operations for which torch's plain call is slow on a CPU, in forms that are two to ten times faster there.
+
+Where that form is numpy's, it works on the tensor's own memory. A GPU and training use torch's.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+ARGMAX_BLOCK = 64  # numpy searches a row so many values at a time, and what is left over one by one
+_MOST_PLAIN_TERMS = 128  # numpy adds the terms of a sum one after another, which loses digits in a longer one
+
+
+def _suits_numpy(*tensors: Tensor) -> bool:
+    return all(values.is_cpu and not values.requires_grad for values in tensors)
+
+
+def cos_sin(angle_rad: Tensor) -> tuple[Tensor, Tensor]:
+    if not _suits_numpy(angle_rad) or angle_rad.dtype != torch.float32:
+        return angle_rad.cos(), angle_rad.sin()
+    with np.errstate(invalid="ignore"):
+        return torch.from_numpy(np.cos(angle_rad.numpy())), torch.from_numpy(np.sin(angle_rad.numpy()))
+
+
+def exp(values: Tensor) -> Tensor:
+    return (values * math.log2(math.e)).exp2_()
+
+
+def asinh(values: Tensor) -> Tensor:
+    """Of values that are not negative, and under 1e19."""
+    square = values.square()
+    return (values + square / (1 + (1 + square).sqrt())).log1p()
+
+
+def highest_cell(values: Tensor) -> Tensor:
+    """(row): the place of the maximum in each row."""
+    return torch.from_numpy(values.numpy().argmax(1)) if _suits_numpy(values) else values.argmax(1)
+
+
+def summed_product(first: Tensor, second: Tensor) -> Tensor:
+    """(..., pixel): the sum over channels of the product of two (..., channel, pixel) tensors, which broadcast."""
+    if first.shape[-2] > _MOST_PLAIN_TERMS or not _suits_numpy(first, second):
+        return (first * second).sum(-2)
+    return torch.from_numpy(np.einsum("...cp,...cp->...p", first.numpy(), second.numpy()))
