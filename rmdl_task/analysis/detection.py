@@ -23,12 +23,14 @@ from .batch import Batch, on_device
 from .results import Results, all_on_host, on_host
 from .setup import Setup
 
-_CPU_BATCH_VOXELS = 2**18  # of those that are fitted: larger batches fall out of the cache
-_CPU_SURVEY_VOXELS = 2**18  # likewise
-_CPU_BINNED_VOXELS = 2**21  # before binning, where few steps touch them
-# The fit's peak memory for one spectrum: for each channel, for the networks, and for each depth of a dense spectrum.
-_CHANNEL_BYTES, _NETWORK_BYTES, _DEPTH_BYTES = 1500, 12_000, 200
-_BINNED_CHANNEL_BYTES = 300  # where few spectra are fitted on all their channels at once
+# A batch costs a tenth of a second however small it is, for the few spectra that need many steps. From this size on,
+# that no longer shows on a CPU.
+_CPU_BATCH_SPECTRA = 2**16
+_CPU_SURVEY_VOXELS = 2**18  # which stay in the cache
+# The fit's peak memory for one spectrum, measured on blends: for itself, for each channel or bin that is fitted, and
+# for each channel that is binned. A CPU needs less, since it makes each step's arrays for a few spectra at a time.
+_FIT_BYTES = {"cpu": (3000, 500, 160), "cuda": (12_000, 1500, 300)}
+_DEPTH_BYTES = 200  # for each depth of a dense spectrum
 
 
 @dataclass(frozen=True)
@@ -68,14 +70,13 @@ class Detector:
         self.explainer = Explainer(self.instrument, propose, setup.leakage_window_radm2, needs_components)
         self._noise_at_zero = self.instrument.response.variance_at_zero**0.5
         channels, dense = len(setup.band), setup.write_cubes or setup.presets["unet"] == "paper"
+        own_bytes, fitted_bytes, binned_bytes = _FIT_BYTES[self.device.type]
         fitted = BINS if self.instrument.binning else channels
-        bytes_each = max(_CHANNEL_BYTES * fitted, _BINNED_CHANNEL_BYTES * channels) + _NETWORK_BYTES
+        bytes_each = own_bytes + max(fitted_bytes * fitted, binned_bytes * channels)
         bytes_each += _DEPTH_BYTES * len(setup.depths_radm2) * dense
         self.batch_size = batch_size(self.device, bytes_each, setup.batch_bytes)
         if self.device.type == "cpu":
-            self.batch_size = min(
-                self.batch_size, _CPU_BATCH_VOXELS // fitted, max(512, _CPU_BINNED_VOXELS // channels)
-            )
+            self.batch_size = min(self.batch_size, _CPU_BATCH_SPECTRA)
 
     def _maps(self, batch: Batch) -> dict[str, np.ndarray]:
         spectra = batch.whitened(self.instrument.response).with_artefact()

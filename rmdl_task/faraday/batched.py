@@ -24,11 +24,11 @@ class PerPixel:
     """A record whose tensors, its own and those of records within it, end in the pixel axis."""
 
     def take(self, pixels: Tensor | slice) -> Self:
-        return type(self)(**{name: _take_part(part, pixels) for name, part in vars(self).items()})
+        return type(self)(**{name: _take_part(getattr(self, name), pixels) for name in self.__dataclass_fields__})
 
     def put(self, pixels: Tensor, other: Self) -> None:
-        for name, mine in vars(self).items():
-            theirs = getattr(other, name)
+        for name in self.__dataclass_fields__:
+            mine, theirs = getattr(self, name), getattr(other, name)
             if isinstance(mine, PerPixel):
                 mine.put(pixels, theirs)
             elif isinstance(mine, Tensor):
@@ -50,10 +50,11 @@ def _side_by_side(parts: Sequence[Any]) -> Any:
         return tuple(map(_side_by_side, zip(*parts, strict=True)))
     if not isinstance(first, PerPixel) or first is parts[-1]:
         return first
-    return type(first)(**{name: _side_by_side([getattr(part, name) for part in parts]) for name in vars(first)})
+    names = first.__dataclass_fields__
+    return type(first)(**{name: _side_by_side([getattr(part, name) for part in parts]) for name in names})
 
 
-def in_blocks(work: Callable[..., Result], like: Tensor, *arguments: Tensor | PerPixel, copies: int = 1) -> Result:
+def in_blocks(work: Callable[..., Result], like: Tensor, *arguments: Tensor | PerPixel, copies: float = 1) -> Result:
     """`work(*arguments)`, which a CPU does for a few pixels at a time, so that its arrays stay in the cache.
 
     Args:
@@ -104,7 +105,8 @@ def scaled(spectra: Tensor, amplitude: Tensor) -> Tensor:
 
 
 def power(spectrum: Tensor) -> Tensor:
-    return spectrum.square().flatten(-3, -2).sum(-2)
+    """(..., pixel): |Q + iU|^2 of spectra (..., 2, channel, pixel), summed over the channels."""
+    return in_blocks(lambda some: some.square().sum((-3, -2)), spectrum, spectrum, copies=1 / 4)
 
 
 def channel_power(spectrum: Tensor) -> Tensor:

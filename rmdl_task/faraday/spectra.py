@@ -1,12 +1,14 @@
 """A batch of polarisation spectra, whitened so that every later step is free of flux units."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from .band import TYPICAL_INDEX
-from .batched import PerPixel, complex_gram, pixels_first, power, without_common
+from .batched import PerPixel, complex_gram, in_blocks, pixels_first, power, without_common
 from .response import Response
 
 TYPICAL_INDEX_SPREAD = 1.5  # holds everything from inverted cores to relics within 1.5 sigma
@@ -51,17 +53,26 @@ class Spectra(PerPixel):
     def __len__(self) -> int:
         return len(self.noise)
 
-    @property
+    def put(self, pixels: Tensor, other: Self) -> None:
+        super().put(pixels, other)
+        for derived in ("channels", "lambda_sq_spread"):
+            vars(self).pop(derived, None)
+
+    @cached_property
     def channels(self) -> Tensor:
         """How many are not flagged, in each pixel."""
-        return self.weight.sign().abs_().sum(0)
+        return in_blocks(lambda weight: weight.sign().abs_().sum(0), self.weight, self.weight, copies=1 / 4)
 
-    @property
+    @cached_property
     def lambda_sq_spread(self) -> Tensor:
         """(pixel): the weighted standard deviation of lambda^2, in inverse resolutions."""
-        share, offset = self.weight.square(), self.response.offset
-        share = share / share.sum(0)
-        return (share * (offset - (share * offset).sum(0)).square()).sum(0).sqrt()
+
+        def block(weight: Tensor, response: Response) -> Tensor:
+            share, offset = weight.square(), response.offset
+            total = share.sum(0)
+            return ((offset - (share * offset).sum(0) / total).square_().mul_(share).sum(0) / total).sqrt()
+
+        return in_blocks(block, self.weight, self.weight, self.response)
 
     @property
     def reference(self) -> Tensor:

@@ -22,6 +22,8 @@ from .scores import shown_excess
 _FREE_AMPLITUDE, _SLOPE, _BEND_PER_VARIANCE = 10.0, 0.4, 2.0
 _ROUNDING = 1e-6  # of float32, as a share of a column's power
 _RULED_OUT = 1e9
+# At once. Each pixel has dozens of columns, and several trials with a matrix of some kilobytes each.
+_CPU_CONTEST_PIXELS, _CPU_CONTEST_VOXELS = 2**9, 2**16
 
 
 @dataclass(frozen=True)
@@ -223,8 +225,8 @@ def choose_terms(terms: list[InstrumentTerm], plain: Spectra, clues: Clues, riva
     size = sum(offer.possible * len(offer.columns) for offer in offers) // 8
     group, won = (rivals.present.sum(0).clamp_max(3) + 4 * size) * optional, possible.clone()
     barred = torch.zeros_like(optional)
-    for number in group[optional].unique().tolist():
-        rows = where(group == number)
+    most = min(_CPU_CONTEST_PIXELS, 1 + _CPU_CONTEST_VOXELS // len(spectra.weight)) if group.is_cpu else len(group)
+    for rows in (rows for number in group[optional].unique().tolist() for rows in where(group == number).split(most)):
         entered, some = where(take(possible, rows).any(1)), rivals.take(rows)
         count = int(some.present.sum(0).max())
         some = Rivals(*(part[:count] for part in vars(some).values()))

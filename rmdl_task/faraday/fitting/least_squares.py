@@ -224,7 +224,10 @@ def minimise(
             state = replace(state, useful=lowest[rivals[pixel]] + _HOPELESS_CHI2)
         keep = where(state.going) if steps_left else pixel[:0]
         # Picking out the fits that go on takes as long as a step of a few dozen, or a tenth as long as one of them all.
-        if not len(keep) or (len(pixel) - len(keep)) * len(active.weight) > _CARRIED_VALUES + active.weight.numel() / 10:
+        if (
+            not len(keep)
+            or (len(pixel) - len(keep)) * len(active.weight) > _CARRIED_VALUES + active.weight.numel() / 10
+        ):
             best.scatter_(1, pixel.expand_as(state.trial), torch.where(state.going, state.parameters, state.trial))
             if len(pixel := pixel[keep]):
                 state, active = state.take(keep), active.take(keep)

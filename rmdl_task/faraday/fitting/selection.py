@@ -142,7 +142,9 @@ class Selection:
             found.put(rows, measured(screen, rows))
         if len(rows := where(self._best < 2)):
             hidden = blend_variance(self.instrument, thin.spectra.take(rows), thin.fit.take(rows), self._excess[rows])
-            found.rm_mean_err[rows] = found.rm_mean_err[rows].hypot(hidden.sqrt() * self.instrument.band.resolution_radm2)
+            found.rm_mean_err[rows] = found.rm_mean_err[rows].hypot(
+                hidden.sqrt() * self.instrument.band.resolution_radm2
+            )
         for candidate, wins in zip(self.candidates[2:], counting[2:], strict=True):
             if not len(wins):
                 continue

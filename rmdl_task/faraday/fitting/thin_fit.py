@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..batched import PerPixel, power, take, where
+from ..batched import PerPixel, in_blocks, power, take, where
 from ..binning import too_coarse
 from ..noise.outliers import misfit_sigma
 from ..search import Peak
@@ -77,9 +77,9 @@ def fit_thin(instrument: Instrument, spectra: Spectra) -> ThinFit:
         if binned and second_binned:
             binned.put(close[wins], second_binned.take(wins))
 
-    snr = power(spectra.data - fit.residual).sqrt().clamp_min(1e-3)
+    snr_sq = in_blocks(lambda data, left: power(data - left), spectra.weight, spectra.data, fit.residual)
     leftover = instrument.peak(spectra, fit.residual)
-    return ThinFit(spectra, fit, binned, peak.snr, snr, leftover, ambiguous)
+    return ThinFit(spectra, fit, binned, peak.snr, snr_sq.sqrt().clamp_min(1e-3), leftover, ambiguous)
 
 
 def beyond_range(instrument: Instrument, first: ThinFit) -> Tensor:
