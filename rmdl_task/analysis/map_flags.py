@@ -33,14 +33,18 @@ def map_flags(setup: Setup, images: Images, maps: ProductMaps) -> Iterator[tuple
 
         sampled, found = read("snr"), np.zeros(outer.shape, FLAG_DTYPE)
         if has_stokes_i:
-            phase = np.zeros_like(sampled)
+            there = np.flatnonzero(sampled >= setup.threshold)
+            phase, phasor = np.zeros(len(there), np.float32), np.zeros(outer.shape, np.complex64)
             if "unet_rm" in maps:
-                phase = 2 * (np.radians(read("unet_pol_angle")) + read("unet_rm") * setup.band.lambda0_sq_m2)
-            phasor = np.nan_to_num(np.exp(1j * phase)) * (sampled >= setup.threshold)
+                angle_deg, rm = (read(name).take(there) for name in ("unet_pol_angle", "unet_rm"))
+                phase = 2 * (np.radians(angle_deg) + rm * setup.band.lambda0_sq_m2)
+            phasor.put(there, np.nan_to_num(np.cos(phase) + 1j * np.sin(phase)))
             maps_there = sampled, read("noise"), read("stokes_i_mean"), phasor
             found[doubts.among_residuals(*maps_there, raised_snr, beam)] |= Flag.RESIDUALS
         if images.may_be_uncleaned:
             found[doubts.extended_and_faint(sampled, raised_snr, len(setup.band), beam)] |= Flag.UNCLEANED
+        if not found.any():
+            continue
         y, x = np.nonzero(detected)
         nearest = (
             np.minimum((at + step // 2) // step + part.start, length - 1)

@@ -76,8 +76,9 @@ def joined(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 
 def take(values: Tensor, pixels: Tensor | slice) -> Tensor:
+    """A copy of these pixels; or a view, for a slice."""
     if isinstance(pixels, slice):
-        return values[..., pixels].contiguous()
+        return values[..., pixels]
     # On a CPU this is several times faster than index_select along the last axis.
     return values.gather(-1, pixels.expand(*values.shape[:-1], -1))
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .batched import PerPixel, joined, power, times_i, without_common
 from .response import Response
-from .vectorised import ARGMAX_BLOCK, highest_cell
+from .vectorised import ROW_BLOCK, highest_cell
 
 _STEPS_PER_RESOLUTION = 5  # a peak between two loses 5% of its power, which interpolation restores
 _MAIN_LOBE = 0.8  # resolutions to either side, where the RMSF of a filled band has its first null
@@ -107,7 +107,7 @@ class MatrixSearch(DepthSearch):
 
     def __init__(self, response: Response, max_depth: float) -> None:
         half = max(2, math.ceil(max_depth * _STEPS_PER_RESOLUTION))
-        super().__init__(response, max_depth, half, 2**17 if half < 256 else 2**20, -(2 * half + 1) % ARGMAX_BLOCK)
+        super().__init__(response, max_depth, half, 2**17 if half < 256 else 2**20, -(2 * half + 1) % ROW_BLOCK)
         self._blocks = self._cells.split(max(1, _TEMPLATE_BLOCK // len(response.offset)))
         self._kept = [self._templates(block) for block in self._blocks[:_KEPT_BLOCKS]]
 

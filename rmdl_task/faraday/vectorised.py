@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-ARGMAX_BLOCK = 64  # numpy searches a row so many values at a time, and what is left over one by one
+ROW_BLOCK = 32  # torch works through a row so many values at a time, and through what is left over one by one
+_SHORT_ROW = 128  # a power of 2
 _MOST_PLAIN_TERMS = 128  # numpy adds the terms of a sum one after another, which loses digits in a longer one
 
 
@@ -35,8 +36,25 @@ def asinh(values: Tensor) -> Tensor:
 
 
 def highest_cell(values: Tensor) -> Tensor:
-    """(row): the place of the maximum in each row."""
-    return torch.from_numpy(values.numpy().argmax(1)) if _suits_numpy(values) else values.argmax(1)
+    """(row): the place of the maximum in each row of float32 values that are not negative, to 1 part in 65,000."""
+    if not _suits_numpy(values):
+        return values.argmax(1)
+    if values.shape[1] > _SHORT_ROW:
+        return torch.from_numpy(values.numpy().argmax(1))
+    # Such floats are ordered as their bits are. With the place in the last bits, the maximum itself says where it is.
+    places = torch.arange(values.shape[1], dtype=torch.int32, device=values.device)
+    highest = (values.view(torch.int32) | (_SHORT_ROW - 1)).sub_(places).amax(1)
+    return (~highest & (_SHORT_ROW - 1)).long()
+
+
+def lower_median(values: Tensor, axis: int) -> Tensor:
+    """Along that axis, without the NaNs. Of an even number of values, it is the lower of the middle two."""
+    if not _suits_numpy(values) or not values.numel():
+        return values.nanmedian(axis).values
+    ordered = np.array(values.movedim(axis, -1).numpy(), order="C")
+    ordered.sort()  # NaNs sort last
+    middle = (np.count_nonzero(ordered == ordered, -1, keepdims=True) - 1) // 2
+    return torch.from_numpy(np.take_along_axis(ordered, middle, -1))[..., 0]
 
 
 def summed_product(first: Tensor, second: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..batched import channel_power, take, where
+from ..batched import channel_power, in_blocks, take, where
 from ..flags import Flag
 from ..noise.outliers import FALSE_OUTLIER_RATE, isolated_outliers, outlier_chi2
 from ..spectra import Spectra
@@ -38,10 +38,15 @@ class Spike(InstrumentTerm):
     rejects_channels = True
 
     def suspected(self, spectra: Spectra, residual: Tensor) -> Tensor | bool:
-        threshold, brightness = outlier_chi2(residual.shape[1]), channel_power(spectra.data)
-        found = brightness.amax(0) > (_TOWERING * brightness.mean(0)).clamp_min(2 * threshold)
+        def extremes(data: Tensor, residual: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            brightness = channel_power(data)
+            return brightness.amax(0), brightness.mean(0), channel_power(residual).amax(0)
+
+        threshold = outlier_chi2(channels := residual.shape[1])
+        brightest, mean, worst = in_blocks(extremes, spectra.weight, spectra.data, residual, copies=1 / 2)
+        found = brightest > (_TOWERING * mean).clamp_min(2 * threshold)
         # A cheap bound first: a channel's leverage is under 8 times the mean share.
-        rows = where(channel_power(residual).amax(0) > threshold * (1 - min(_MAX_LEVERAGE, 8 / len(brightness))))
+        rows = where(worst > threshold * (1 - min(_MAX_LEVERAGE, 8 / channels)))
         found[rows] |= _deletion_chi2(spectra.take(rows), take(residual, rows)).amax(0) > threshold
         return found
 

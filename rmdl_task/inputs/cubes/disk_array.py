@@ -1,7 +1,7 @@
 """An image on disk, read piece by piece in any axis order."""
 
 from dataclasses import dataclass
-from itertools import product
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -46,39 +46,44 @@ class DiskArray:
             mapped, stride = min(span, len(wanted) * (mapped + _PAGE_GROUP_BYTES)), stride * length
         return mapped
 
-    def _read_rows(self, spans: list[range]) -> np.ndarray:
-        """Rows or long parts of them, by plain reads: mapping the file costs more, and counts as memory."""
-        raw, (rows, columns), width = np.empty([len(span) for span in spans], self.dtype), spans[-2:], self.shape[-1]
-        # Where little lies between the parts of two rows, it is faster to read that too.
-        at_once = len(rows) if width - len(columns) <= _SKIPPED_VALUES else 1
-        lines = np.empty((at_once, width), self.dtype) if at_once > 1 and len(columns) < width else None
+    def _read_rows(self, positions: list[np.ndarray]) -> np.ndarray:
+        """By plain reads of rows or long parts of them: mapping the file costs more, and counts as memory."""
+        (*outer, rows, columns), width = positions, self.shape[-1]
+        first, span = int(columns.min()), int(np.ptp(columns)) + 1
+        # Where little lies between the parts of two neighbouring rows, it is faster to read that too.
+        joins_rows = width - span <= _SKIPPED_VALUES
+        ends = [0, *np.flatnonzero((np.diff(rows) != 1) | (not joins_rows)) + 1, len(rows)]
+        lines = np.empty((len(rows), width if joins_rows else span), self.dtype)
+        reads = [
+            (self.offset + (int(rows[start]) * width + first) * lines.itemsize, part.data)
+            for start, stop in pairwise(ends)
+            for part in [lines[start:stop].ravel()[: (stop - start - 1) * width + span]]
+        ]
+        wanted = slice(span) if (np.diff(columns) == 1).all() else columns - first
+        values = np.empty([len(part) for part in positions], np.float32)
+        planes = np.ravel_multi_index(np.ix_(*outer), self.shape[:-2]).ravel().tolist() if outer else [0]
         with self.path.open("rb", buffering=0) as file:
-            for plane, place in zip(raw.reshape(-1, *raw.shape[-2:]), product(*spans[:-2]), strict=True):
-                number = 0
-                for position, length in zip((*place, rows.start, columns.start), self.shape, strict=True):
-                    number = number * length + position
-                for row in range(0, len(rows), at_once):
-                    part = (
-                        plane[row : row + at_once]
-                        if lines is None
-                        else lines.ravel()[: lines.size - width + len(columns)]
-                    )
-                    file.seek(self.offset + (number + row * width) * raw.itemsize)
-                    if file.readinto(part.data) < part.nbytes:
+            for number, plane in zip(planes, values.reshape(-1, len(rows), len(columns)), strict=True):
+                for place, part in reads:
+                    file.seek(place + number * self.shape[-2] * width * lines.itemsize)
+                    if file.readinto(part) < part.nbytes:
                         raise OSError(f"{self.path} ends before its data do")
-                if lines is not None:
-                    plane[:] = lines[:, : len(columns)]
-        return self._values(raw)
+                self._values(lines[:, wanted] if isinstance(wanted, slice) else lines.take(wanted, 1), plane)
+        return values
+
+    def _suits_plain_reads(self, positions: list[np.ndarray]) -> bool:
+        """Whether the reads would be long, and hold little that is not wanted."""
+        if len(positions) < 2 or not all(map(len, positions)):
+            return False
+        span = int(np.ptp(positions[-1])) + 1
+        long = span >= min(self.shape[-1], _LEAST_ROW_VALUES) and span <= _SKIPPED_VALUES + 4 * len(positions[-1])
+        return long and _LEAST_READ_VALUES <= len(positions[-2]) * span <= _MOST_READ_VALUES
 
     def read(self, index: tuple[Index, ...]) -> np.ndarray:
         """Float32 values at all crossings of the indices, one for each axis."""
-        spans = [range(length)[part] for length, part in zip(self.shape, index, strict=True) if isinstance(part, slice)]
-        if len(spans) == len(index) > 1 and all(spans) and spans[-1].step == spans[-2].step == 1:
-            rows, columns = map(len, spans[-2:])
-            long = columns >= min(self.shape[-1], _LEAST_ROW_VALUES)
-            if long and _LEAST_READ_VALUES <= rows * columns <= _MOST_READ_VALUES:
-                return self._read_rows(spans)
         positions = [np.arange(length)[part] for length, part in zip(self.shape, index, strict=True)]
+        if self._suits_plain_reads(positions):
+            return self._read_rows(positions)
         if (pieces := -(-self._mapped_bytes(positions) // _MAX_MAPPED_BYTES)) > 1:
             axis = next(axis for axis, wanted in enumerate(positions) if len(wanted) > 1)
             whole, parts = index[axis], np.array_split(positions[axis], min(pieces, len(positions[axis])))
@@ -101,10 +106,11 @@ class DiskArray:
                 stored[start:].take(offsets, out=raw[row], mode="clip")  # any other mode copies `out`
         return self._values(raw)
 
-    def _values(self, raw: np.ndarray) -> np.ndarray:
+    def _values(self, raw: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        values = np.empty_like(raw, np.float32) if out is None else out
         scaled = raw if (self.scale, self.zero) == (1, 0) else raw * self.scale + self.zero
         with np.errstate(over="ignore", invalid="ignore"):
-            values = scaled.astype(np.float32)
+            values[...] = scaled
         if self.blank is not None:
             values[raw == self.blank] = np.nan
         return values

@@ -19,6 +19,7 @@ from .image import Axes, Image, Planes, scratch_file
 
 log = logging.getLogger(__name__)
 ALL = slice(None)
+_CACHED_VALUES = 2**16
 
 
 def written_unit(image: Image) -> str:
@@ -67,9 +68,12 @@ class Stack:
             yield self.files[self.file[run[0]]], self.plane[run]
 
     def _joined(self, parts: list[np.ndarray]) -> np.ndarray:
-        values = np.ascontiguousarray(parts[0]) if len(parts) == 1 else np.concatenate(parts)
+        values = np.ascontiguousarray(parts[0] if len(parts) == 1 else np.concatenate(parts))
         with_zeros = self.zeros_are_blank and not self.is_integer
-        np.copyto(values, np.nan, where=np.isinf(values) | (values == 0) if with_zeros else np.isinf(values))
+        for start in range(0, values.size, _CACHED_VALUES):
+            some = values.ravel()[start : start + _CACHED_VALUES]
+            if (blank := np.isinf(some) | (some == 0) if with_zeros else np.isinf(some)).any():
+                some[blank] = np.nan
         if (self.factor != 1).any():
             values *= self.factor.reshape(-1, *[1] * (values.ndim - 1))
         return values
