@@ -100,12 +100,12 @@ class _Copies(TorchFunctionMode):
         return function(*arguments, **keywords or {})
 
 
-def count(band, spectra):
+def count(band, spectra, stages="unet, cnn"):
     """The operations and the waits of one batch of detected spectra with Stokes I, each by line."""
     data = lit_spectra(band, spectra, Draw(0, torch.device("cpu")))[0].numpy()
     total = 5 * np.abs(data).mean(0) + np.random.default_rng(0).standard_normal(data.shape)
     source = open_arrays(band.freq_hz, band.width_hz, {"q": data.real, "u": data.imag, "noise": 1.0, "i": total})
-    settings = read_settings(None, {"stages": "unet, cnn", "device": "cpu", "workers": 1, "galactic_rm": "none"})
+    settings = read_settings(None, {"stages": stages, "device": "cpu", "workers": 1, "galactic_rm": "none"})
     with tempfile.TemporaryDirectory() as scratch:
         recipe = Recipe(with_models(make_plan(settings, source, Path(scratch))).setups[0])
     recipe(source.batches[0].take(slice(100)))  # tables that are built at first use do not count

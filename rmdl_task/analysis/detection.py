@@ -145,9 +145,10 @@ class Detector:
                 Flag.STOKES_I_TEMPLATE: total.is_template,
             }
         results.store(rows, maps)
-        results.flag(places, {flag: mask & source for flag, mask in flags.items()})
+        flags = {flag: mask & source for flag, mask in flags.items()}
         for name, term in INSTRUMENT_TERMS.items() if choice is not None else ():
-            results.flag(places, {term.flag: part.has(name) & (source | term.rejects_channels)})
+            flags[term.flag] = part.has(name) & (source | term.rejects_channels) | flags.get(term.flag, False)
+        results.flag(places, flags)
 
     def fit(self, batch: Batch, results: Results) -> list[Detections]:
         """The explanations of the detected spectra, in parts that suit the device.

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 
 from ..analysis.recipe import Recipe
+from ..faraday.replay import forget_graphs
 from ..networks.device import use_full_precision
 
 # A run's own token, which tells its recipes from those that a long-lived worker has built before; and a band's number.
@@ -26,3 +27,4 @@ def forget_recipes() -> None:
     """Frees the networks and tables, on the GPU too."""
     with _lock:
         _latest.clear()
+    forget_graphs()

@@ -15,7 +15,7 @@ from .vectorised import summed_product
 
 Result = TypeVar("Result")
 # Up to this many products, one operation on all of them beats a loop over rows, which needs only half of them.
-_AT_ONCE = {"cpu": 2**17, "cuda": 2**28}
+_CPU_AT_ONCE, _GPU_AT_ONCE = 2**17, 2**28
 _CPU_BLOCK_VALUES = 2**17  # in one array: the dozens that a step makes then stay in the cache
 
 
@@ -63,7 +63,7 @@ def in_blocks(work: Callable[..., Result], like: Tensor, *arguments: Tensor | Pe
         arguments: They end in the pixel axis.
     """
     pixels, blocks = like.shape[-1], round(copies * like.numel() / _CPU_BLOCK_VALUES)
-    if blocks < 2 or not like.is_cpu:
+    if blocks < 2 or like.is_cuda:
         return work(*arguments)
     size = -(-pixels // blocks)
     cuts = (slice(start, start + size) for start in range(0, pixels, size))
@@ -85,6 +85,11 @@ def take(values: Tensor, pixels: Tensor | slice) -> Tensor:
 
 def where(condition: Tensor) -> Tensor:
     return condition.nonzero()[:, 0]
+
+
+def anywhere(mask: Tensor) -> bool:
+    """Whether work that matters only where `mask` is true should be done. A GPU is faster to do it than to be asked."""
+    return mask.is_cuda or bool(mask.any())
 
 
 def times_i(spectrum: Tensor) -> Tensor:
@@ -155,7 +160,7 @@ def complex_gram(columns: Tensor) -> Tensor:
 def gram(columns: Tensor) -> Tensor:
     """Real inner products (column, column, pixel) of spectra shaped (column, 2, channel, pixel)."""
     flat, count = columns.flatten(1, 2), len(columns)
-    if count * flat.numel() <= _AT_ONCE[flat.device.type]:
+    if count * flat.numel() <= (_GPU_AT_ONCE if flat.is_cuda else _CPU_AT_ONCE):
         return (flat[:, None] * flat).sum(2)
     products = flat.new_empty(count, count, flat.shape[-1])
     for row in range(count):

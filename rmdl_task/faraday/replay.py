@@ -1,27 +1,46 @@
-"""Repeating one step of an iteration on a GPU as a CUDA graph: one launch a step, in place of hundreds."""
+"""Repeating one step of an iteration on a GPU as a CUDA graph: one launch a step, in place of hundreds.
+
+A graph works on fixed tensors. So it keeps its own, into which the inputs of each later fit of that shape are copied.
+"""
 
 import threading
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from .batched import PerPixel
 
+Given = TypeVar("Given", bound=PerPixel)
 State = TypeVar("State", bound=PerPixel)
 # Under this many values a kernel takes less time than its launch, so finished pixels may as well be carried along.
 _LAUNCH_BOUND_VALUES = 2**20
+_FEWEST_PIXELS = 2**8  # fits are padded to this times a power of 4, so that few graphs serve them all
 _STEPS_A_LOOK = 3  # each look at the result leaves the GPU idle
-_RECORDING = threading.Lock()  # torch records one graph at a time
+_KEPT_GRAPHS = 128  # a run needs one for each model, size and number of instrument terms that it meets
+_LOCK = threading.Lock()  # torch records one graph at a time
 # For each device, the stream that records, and the latest graph, whose working memory all share. They can, because
 # they run one after the other on the default stream, and keep nothing in it.
 _latest: dict[torch.device, tuple[torch.cuda.Stream, torch.cuda.CUDAGraph]] = {}
 
 
+@dataclass(frozen=True)
+class _Graph:
+    launch: Callable[[], None]
+    step: Callable  # it keeps alive the tensors that the kernels read
+    given: Any
+    state: Any
+
+
+# By all that their kernels depend on, the most recently used last. A thread takes one out while it uses it.
+_idle: dict[Hashable, _Graph] = {}
+
+
 def _recorded(work: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """A function that launches all the kernels of `work`. `torch.cuda.graph` would empty the allocator's cache."""
-    with _RECORDING, torch.cuda.device(device):
+    with _LOCK, torch.cuda.device(device):
         stream, last = _latest.get(device) or (torch.cuda.Stream(), None)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(stream):
@@ -34,24 +53,73 @@ def _recorded(work: Callable[[], None], device: torch.device) -> Callable[[], No
     return graph.replay
 
 
+def _contents(part: Any) -> Iterator[Any]:
+    """The tensors and the other values in a record, or in a tuple of records."""
+    if isinstance(part, PerPixel):
+        part = (type(part), *(getattr(part, name) for name in part.__dataclass_fields__))
+    if isinstance(part, tuple):
+        for inner in part:
+            yield from _contents(inner)
+    else:
+        yield part
+
+
+def _cloned(part: Any) -> Any:
+    if isinstance(part, PerPixel):
+        return type(part)(**{name: _cloned(getattr(part, name)) for name in part.__dataclass_fields__})
+    if isinstance(part, tuple):
+        return tuple(map(_cloned, part))
+    return part.clone() if isinstance(part, Tensor) else part
+
+
+def _copy(target: Any, source: Any) -> None:
+    for old, new in zip(_contents(target), _contents(source), strict=True):
+        if isinstance(old, Tensor) and new is not old:
+            old.copy_(new)
+
+
 def launch_bound(values: Tensor) -> bool:
     """Whether work on tensors of this size waits for the launches of its kernels, and not for the kernels."""
     return values.is_cuda and values.numel() <= _LAUNCH_BOUND_VALUES
 
 
-def replay(step: Callable[[State], State], state: State, going: Tensor, most_steps: int) -> None:
-    """Applies `step` to `state` in place, until none of `going`, which is one of its tensors, is true.
+def replay(name: Hashable, step: Callable[[Given, State], State], given: Given, state: State, most_steps: int) -> State:
+    """Applies `step` until `state.going` (pixel) is false everywhere, and returns the last state.
 
-    `step` must keep all shapes, must not wait for the device, and may be applied a few times more than is needed.
+    Args:
+        name: Steps with the same name must do the same.
+        step: From what is `given` and a state to the next state. It must keep all shapes, must not wait for the device
+            or cache anything in `given`, and may be applied a few times more than is needed.
     """
-
-    def in_place() -> None:
-        for old, new in zip(vars(state).values(), vars(step(state)).values(), strict=True):
-            if new is not old:
-                old.copy_(new)
-
-    one_step = _recorded(in_place, going.device)
+    going: Tensor = vars(state)["going"]
+    size = _FEWEST_PIXELS
+    while size < len(going):
+        size *= 4
+    pixels = torch.arange(size, device=going.device).clamp_max(len(going) - 1)
+    padded = given.take(pixels), state.take(pixels)
+    layout = tuple((part.shape, part.dtype) if isinstance(part, Tensor) else repr(part) for part in _contents(padded))
+    key = name, going.device, torch.is_inference_mode_enabled(), layout
+    with _LOCK:
+        graph = _idle.pop(key, None)
+    if graph is None:
+        own_given, own_state = _cloned(padded)
+        launch = _recorded(lambda: _copy(own_state, step(own_given, own_state)), going.device)
+        graph = _Graph(launch, step, own_given, own_state)
+    else:
+        _copy((graph.given, graph.state), padded)
     for done in range(1, most_steps + 1):
-        one_step()
-        if done % _STEPS_A_LOOK == 0 and not going.any():
+        graph.launch()
+        if done % _STEPS_A_LOOK == 0 and done < most_steps and not graph.state.going.any():
             break
+    found: State = graph.state.take(pixels[: len(going)])
+    with _LOCK:
+        _idle[key] = graph
+        if len(_idle) > _KEPT_GRAPHS:
+            del _idle[next(iter(_idle))]
+    return found
+
+
+def forget_graphs() -> None:
+    """Frees their tensors."""
+    with _LOCK:
+        _idle.clear()

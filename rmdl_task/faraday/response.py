@@ -195,15 +195,17 @@ class Response(PerPixel):
             complex envelope at those, (3, component, channel, pixel), to the spectra.
         """
         centre, tilt, j0, j1, j1_over_turn = self._centre_and_bessel(depth, None, index, weight)
-        j2 = 3 * j1_over_turn - j0
-        by_level = torch.complex(self._thin_factor(j0, j1_over_turn), tilt * j1)
-        by_slope = torch.complex(tilt * (j0 - 2 * j2) / 3, j1) / (2 * _NODE)
+        j2, real, imag = 3 * j1_over_turn - j0, self._thin_factor(j0, j1_over_turn), tilt * j1
+        by_level = torch.complex(real, imag)
+        by_slope = torch.complex(tilt * j0.sub(j2, alpha=2) / (6 * _NODE), j1 / (2 * _NODE))
+        by_bend = torch.complex(real.sub(j2, alpha=2) * (5 / 18), imag * (5 / 18))
+        thin = torch.complex(*centre.unbind(1))
 
         def average(envelope: Tensor) -> Tensor:
             short, middle, long = envelope
-            bend = short + long - 2 * middle
-            factor = (middle + 5 / 18 * bend) * by_level + (long - short) * by_slope - bend * (j2 / 1.8)
-            return times(centre, factor.real, factor.imag)
+            bend = (short + long).sub(middle, alpha=2)
+            spectra = (middle * by_level + (long - short) * by_slope + bend * by_bend) * thin
+            return torch.stack([spectra.real, spectra.imag], 1)
 
         middle, step = self.offset + self.reference, _NODE * self.half_width
         return torch.stack([middle - step, middle, middle + step])[:, None], average

@@ -15,7 +15,7 @@ _MOST_PLAIN_TERMS = 128  # numpy adds the terms of a sum one after another, whic
 
 
 def _suits_numpy(*tensors: Tensor) -> bool:
-    return all(values.is_cpu and not values.requires_grad for values in tensors)
+    return all(values.dim() and not (values.is_cuda or values.requires_grad) for values in tensors)
 
 
 def cos_sin(angle_rad: Tensor) -> tuple[Tensor, Tensor]:
@@ -27,6 +27,18 @@ def cos_sin(angle_rad: Tensor) -> tuple[Tensor, Tensor]:
 
 def exp(values: Tensor) -> Tensor:
     return (values * math.log2(math.e)).exp2_()
+
+
+def log(values: Tensor) -> Tensor:
+    if not _suits_numpy(values):
+        return values.log()
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return torch.from_numpy(np.log(values.numpy()))
+
+
+def expm1(values: Tensor) -> Tensor:
+    """Of values that are not positive."""
+    return torch.from_numpy(np.expm1(values.numpy())) if _suits_numpy(values) else values.expm1()
 
 
 def asinh(values: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""One-dimensional layers, as 2-D ones on a single channels-last image whose rows are cells and whose columns are spectra.
+"""One-dimensional layers, as 2-D ones on a single channels-last image: its rows are cells, its columns spectra.
 
 A row then holds many spectra, which suits the kernels of CPUs and GPUs far better than many images of a few cells do.
 """
@@ -12,7 +12,7 @@ class _AlongCells(nn.Conv2d):
     """Its weights have the shape that model files store, (outputs, inputs, 1, kernel)."""
 
     def forward(self, image: Tensor) -> Tensor:
-        # A dilation across one column changes nothing, but makes torch use oneDNN for a 1x1 kernel too, which is faster.
+        # A dilation across one column changes nothing, but makes torch use the faster oneDNN for a 1x1 kernel too.
         dilation = (1, 2) if image.is_cpu else (1, 1)
         return functional.conv2d(image, self.weight.mT, self.bias, self.stride[::-1], self.padding[::-1], dilation)
 
@@ -24,7 +24,7 @@ def convolution(inputs: int, outputs: int, kernel: int = 1, stride: int = 1, nor
 
 
 class HalvingMaximum(nn.Module):
-    """The maximum of each even cell and its two neighbours. `nn.MaxPool2d` is slower, since it also finds their places."""
+    """The maximum of each even cell and its two neighbours. `nn.MaxPool2d` is slower, as it finds the places too."""
 
     def forward(self, image: Tensor) -> Tensor:
         even, odd = image[:, :, ::2], image[:, :, 1::2]

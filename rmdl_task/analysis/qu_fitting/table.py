@@ -8,7 +8,7 @@ from scipy import special
 from ...faraday.fitting.scores import POOR_FIT_SIGMA
 from ...faraday.noise.outliers import misfit_sigma
 from ...faraday.sampling.draws import quantiles
-from ..results import on_host
+from ..results import all_on_host, on_host
 from .choices import QUChoices
 from .fitter import Group, ModelFit
 
@@ -51,20 +51,28 @@ def blank_rows(choices: QUChoices, count: int) -> np.ndarray:
     return rows
 
 
-def _fill(rows: np.ndarray, group: Group, fit: ModelFit) -> None:
-    """All of one model's rows (pixel that was sampled) that does not depend on the other models."""
-    spectra, posterior, draws = group.likelihood.spectra.take(fit.rows), fit.posterior, fit.draws
+def _scores(group: Group, fit: ModelFit) -> dict[str, np.ndarray]:
+    """For each pixel that was sampled: the columns that rate the fit, and `misfit_sigma`, `seen_share` and `row`."""
+    spectra, posterior = group.likelihood.spectra, fit.posterior
     redundancy = spectra.response.covariance.redundancy
-    values = 2 * spectra.channels / redundancy
-    chi2, dof = posterior.chi2 * spectra.noise_factor**2 / redundancy, (values - fit.model.unknowns).clamp_min(1)
+    values = 2 * spectra.channels[fit.rows] / redundancy
+    chi2 = posterior.chi2 * spectra.noise_factor[fit.rows] ** 2 / redundancy
+    dof = (values - fit.model.unknowns).clamp_min(1)
     columns = {"ln_evidence": posterior.ln_evidence, "ln_evidence_err": posterior.ln_evidence_err}
     columns |= {"chi2": chi2, "dof": dof, "effective_samples": posterior.effective}
-    for name, column in (columns | {"bic": posterior.chi2 + fit.model.unknowns * values.log()}).items():
-        rows[name] = on_host(column)
+    columns |= {"bic": posterior.chi2 + fit.model.unknowns * values.log(), "misfit_sigma": misfit_sigma(chi2, dof)}
+    return all_on_host(columns | {"seen_share": posterior.seen_share, "row": fit.rows})
+
+
+def _fill(rows: np.ndarray, group: Group, fit: ModelFit, scores: dict[str, np.ndarray]) -> None:
+    """All of one model's rows (pixel that was sampled) that does not depend on the other models."""
+    draws = fit.draws
+    for name in scores.keys() & set(rows.dtype.names or ()):
+        rows[name] = scores[name]
     flags = {
         QUFlag.NOT_CONVERGED: ~(rows["effective_samples"] >= CONVERGED_SAMPLES) | ~np.isfinite(rows["ln_evidence"]),
         QUFlag.PRIOR_EDGE: draws.at_edge,
-        QUFlag.POOR_FIT: on_host(misfit_sigma(chi2, dof)) > POOR_FIT_SIGMA,
+        QUFlag.POOR_FIT: scores["misfit_sigma"] > POOR_FIT_SIGMA,
         QUFlag.NO_STOKES_I: not group.has_stokes_i,
         QUFlag.FREE_INDEX: group.freed_index,
     }
@@ -90,10 +98,11 @@ class Tabulation:
         self._numbers = {name: number for number, name in enumerate(choices.models)}
 
     def add(self, name: str, fit: ModelFit) -> None:
-        where = on_host(fit.rows), self._numbers[name]
+        scores = _scores(self.group, fit)
+        where = scores["row"], self._numbers[name]
         rows = self.rows[where]
-        _fill(rows, self.group, fit)
-        share = np.nan_to_num(on_host(fit.posterior.seen_share)).clip(_LEAST_SEEN_SHARE)
+        _fill(rows, self.group, fit, scores)
+        share = np.nan_to_num(scores["seen_share"]).clip(_LEAST_SEEN_SHARE)
         self.rows[where] = rows
         self._ln_seen[where] = np.nan_to_num(rows["ln_evidence"], nan=-1e300, neginf=-1e300) + np.log(share)
         for total, draws in fit.draws.totals.items():

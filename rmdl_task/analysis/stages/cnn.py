@@ -12,7 +12,7 @@ from ...networks.cnn import fast, paper
 from ...networks.store import load_stage_model
 from ..batch import Batch
 from ..detection import Detections
-from ..results import Results, on_host
+from ..results import Results, all_on_host
 from ..setup import Setup
 from .stage import Stage, on_each
 
@@ -40,5 +40,6 @@ class ClassifierStage(Stage):
         for place, p_complex, kind, untrained in on_each(
             lambda part: (part.place, *self._classify(part, batch, results)), detections
         ):
-            results.store_detected(on_host(place), {"cnn_p_complex": p_complex, "cnn_class": kind})
-            results.flag(on_host(place), {Flag.CNN_UNTRAINED: untrained})
+            found = all_on_host({"place": place, "untrained": untrained, "cnn_p_complex": p_complex, "cnn_class": kind})
+            results.flag(places := found.pop("place"), {Flag.CNN_UNTRAINED: found.pop("untrained")})
+            results.store_detected(places, found)

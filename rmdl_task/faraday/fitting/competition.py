@@ -23,7 +23,7 @@ _FREE_AMPLITUDE, _SLOPE, _BEND_PER_VARIANCE = 10.0, 0.4, 2.0
 _ROUNDING = 1e-6  # of float32, as a share of a column's power
 _RULED_OUT = 1e9
 # At once. Each pixel has dozens of columns, and several trials with a matrix of some kilobytes each.
-_CPU_CONTEST_PIXELS, _CPU_CONTEST_VOXELS = 2**9, 2**16
+_CPU_CONTEST_PIXELS, _CPU_CONTEST_VOXELS, _GPU_CONTEST_VOXELS = 2**9, 2**15, 2**19
 
 
 @dataclass(frozen=True)
@@ -186,14 +186,16 @@ class _Contest:
     def survivors(self, pixel: Tensor, droppable: Tensor) -> tuple[Tensor, Tensor]:
         """The entrants (pixel, entrant) that are left by backward elimination, and their score."""
         active, going = self.possible[pixel], torch.ones_like(pixel, dtype=torch.bool)
+        if not len(pixel):
+            return active, self._total[pixel]
         score = self._score(pixel, active)
-        while going.any():
-            row, entrant, fewer = self._without_each(active, droppable & going[:, None])
+        while len((trials := self._without_each(active, droppable & going[:, None]))[0]):
+            row, entrant, fewer = trials
             scores = torch.full_like(self.threshold[pixel], torch.inf)
             scores[row, entrant] = self._score(pixel[row], fewer)
             best, dropped = scores.min(1)
             going, score = best < score, torch.minimum(best, score)
-            active[going, dropped[going]] = False
+            active &= ~torch.zeros_like(active).scatter_(1, dropped[:, None], going[:, None])
         return active, score
 
 
@@ -215,34 +217,40 @@ def _winning_offers(spectra: Spectra, rivals: Rivals, offers: list[Offer]) -> tu
     return winners[:, contest.components :].T, torch.zeros_like(winners[:, 0]).index_copy_(0, pixel, barred.any(1))
 
 
+def _alike(pixels: Tensor, columns_each: Tensor, channels: int) -> tuple[Tensor, ...]:
+    """These pixels in groups, by their number of columns, so that few pay for the many of a blend or of ripple."""
+    size = (
+        _GPU_CONTEST_VOXELS // channels if pixels.is_cuda else min(_CPU_CONTEST_PIXELS, _CPU_CONTEST_VOXELS // channels)
+    )
+    return pixels[columns_each[pixels].argsort(stable=True)].split(size) if len(pixels) else ()
+
+
 def choose_terms(terms: list[InstrumentTerm], plain: Spectra, clues: Clues, rivals: Rivals) -> Choice:
     """Those of the `terms` that explain each spectrum best, together with some or all of the sky's components."""
     spectra = clues.spectra
     offers = [offer for term in terms for offer in term.offers(clues)]
     possible = torch.stack([offer.possible for offer in offers])
     optional = possible[[not offer.term.is_known for offer in offers]].any(0)
-    # Pixels are solved in groups, so that few pay for the many columns of a blend or of ripple.
-    size = sum(offer.possible * len(offer.columns) for offer in offers) // 8
-    group, won = (rivals.present.sum(0).clamp_max(3) + 4 * size) * optional, possible.clone()
-    barred = torch.zeros_like(optional)
-    most = min(_CPU_CONTEST_PIXELS, 1 + _CPU_CONTEST_VOXELS // len(spectra.weight)) if group.is_cpu else len(group)
-    for rows in (rows for number in group[optional].unique().tolist() for rows in where(group == number).split(most)):
-        entered, some = where(take(possible, rows).any(1)), rivals.take(rows)
-        count = int(some.present.sum(0).max())
+    won, barred = possible.clone(), torch.zeros_like(optional)
+    columns_each = sum(offer.possible * len(offer.columns) for offer in offers) + 3 * rivals.present.sum(0)
+    for rows in _alike(where(optional), columns_each, len(spectra.weight)):
+        some = rivals.take(rows)
+        count, *offered = torch.cat([some.present.sum(0).amax(0, keepdim=True), take(possible, rows).any(1)]).tolist()
+        entered = [k for k, is_offered in enumerate(offered) if is_offered]
         some = Rivals(*(part[:count] for part in vars(some).values()))
-        won[entered[:, None], rows], barred[rows] = _winning_offers(
-            spectra.take(rows), some, [offers[k].take(rows) for k in entered.tolist()]
+        won[rows.new_tensor(entered)[:, None], rows], barred[rows] = _winning_offers(
+            spectra.take(rows), some, [offers[k].take(rows) for k in entered]
         )
 
     names, rejected = list(INSTRUMENT_TERMS), torch.zeros_like(clues.rejected)
     accepted, threshold = won.new_zeros(len(names), len(spectra)), torch.zeros_like(spectra.noise)
     columns, owners = [clues.sky[None][:0]], []
-    for offer, wins in zip(offers, won, strict=True):
+    for offer, wins, wins_anywhere in zip(offers, won, won.any(1).tolist(), strict=True):
         accepted[names.index(offer.term.name)] |= wins
         threshold += offer.delta_chi2_threshold * wins
         if offer.term.rejects_channels:
             rejected |= offer.columns.flatten(0, 1).any(0) & wins
-        elif wins.any():
+        elif wins_anywhere:
             columns.append(offer.columns * wins)
             owners += [offer.term.name] * len(offer.columns)
     scatter = torch.ones_like(threshold) if spectra.scatter is None else spectra.scatter

@@ -203,7 +203,7 @@ def minimise(
     """Descend from `start` (parameter, pixel) until the cost would fall by less than `tolerance`.
 
     A fit is given up once it is clear that it will not get under the cost `useful` (pixel), or near that of its
-    rivals: those with the same number in `rivals` (pixel), which are other starts on the same spectrum.
+    rivals, which are other starts on the same spectrum. `rivals` (pixel) numbers those groups from 0.
     """
     bounds = model.bounds(start.device)
     best, pixel = start.clamp(bounds[0], bounds[1]), torch.arange(len(spectra), device=start.device)
@@ -212,11 +212,10 @@ def minimise(
     useful = endless.clone() if useful is None else useful
     state = _Descent(best.clone(), endless, flat, damping, best.clone(), going, torch.zeros_like(endless), useful)
     descend, active, steps_left = partial(_descend, model, bounds, tolerance), spectra, max_steps + 1
-    lowest = None if rivals is None else endless.new_full((int(rivals.max()) + 1,), torch.inf)
+    lowest = None if rivals is None else endless.clone()
     while steps_left and len(pixel):
         if launch_bound(active.data) and all(term.replayable for term in model.terms):
-            replay(partial(descend, active), state, state.going, steps_left)
-            steps_left = 0
+            state, steps_left = replay((model, tolerance), descend, active, state, steps_left), 0
         else:
             state, steps_left = descend(active, state), steps_left - 1
         if rivals is not None and lowest is not None:

@@ -10,6 +10,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ..batched import anywhere
+from ..vectorised import log
+
 # Within this many sigma of 0 the prior is replaced by its mean there. That bounds the weights, and moves ln Z by 0.003.
 _CORE_SIGMA = 0.3
 _FAR_TAIL_SIGMA = 6.0  # beyond which a Gaussian's tail is drawn as an exponential
@@ -17,6 +20,13 @@ _FAR_TAIL_SIGMA = 6.0  # beyond which a Gaussian's tail is drawn as an exponenti
 
 def _modulus(values: Tensor) -> Tensor:
     return (values.real.square() + values.imag.square()).sqrt()
+
+
+def _ln_far_tail(deviate: Tensor) -> Tensor:
+    """The ln of the Gaussian's area below `deviate`, by its asymptotic series: to 6e-5 from `_FAR_TAIL_SIGMA` on."""
+    small = deviate.square().reciprocal()
+    series = 1 - small * (1 - 3 * small * (1 - 5 * small))
+    return log(series / (-((2 * torch.pi) ** 0.5) * deviate)) - deviate.square() / 2
 
 
 class Amplitudes:
@@ -62,15 +72,15 @@ class Amplitudes:
             rim = (1 - side.square()).clamp_min(0).sqrt()
             room = (rim - size) / spread
             inside = torch.special.ndtr(room.clamp(-_FAR_TAIL_SIGMA, _FAR_TAIL_SIGMA))
-            step, ln_inside = 2**0.5 * (2 * along[k] * inside - 1).erfinv(), inside.log()
-            if (far := room < -_FAR_TAIL_SIGMA).any():
+            step, ln_inside = 2**0.5 * (2 * along[k] * inside - 1).erfinv(), log(inside)
+            if anywhere(far := room < -_FAR_TAIL_SIGMA):
                 step = torch.where(far, room - along[k].log() / room, step)
-                ln_inside[far] = torch.special.log_ndtr(room[far])
+                ln_inside = torch.where(far, _ln_far_tail(room), ln_inside)
             forward = size + step * spread
             chosen.insert(0, torch.complex(forward / size, side / size) * mean)
             modulus_sq, core = forward.square() + side.square(), _CORE_SIGMA * spread
             modulus = torch.where(modulus_sq < core.square(), core / 2, modulus_sq.sqrt())
-            ln_weight = ln_weight + ln_inside + 0.5 * self._ridge[k] * modulus_sq - (norm * modulus).log()
+            ln_weight = ln_weight + ln_inside + 0.5 * self._ridge[k] * modulus_sq - log(norm * modulus)
             ln_weight = ln_weight.masked_fill((forward < -rim) | (rim == 0), -torch.inf)
         return torch.stack(chosen, 1), ln_weight
 

@@ -1,6 +1,7 @@
 """How few bins can stand in for a spectrum's channels while it is sampled."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -18,6 +19,9 @@ _SNR_FOR_THOSE_BINS = 150.0
 _CHANNELS_A_BIN = 2  # with fewer, little is saved
 _CLEAR_LEAD_CHI2 = 12.0  # the next peak then has a quarter of a per cent of the evidence
 CLEAR_SNR = 12.0  # from here on a lone component cannot be anywhere but at a peak
+# A group costs a GPU thousands of launches however small it is. Spectra that would be fewer voxels than this in the
+# next finer bins join that group: at a thousand points each, they do not fill one of the likelihood's arrays.
+_GPU_GROUP_VOXELS = 2**15
 
 
 class Compressor:
@@ -54,10 +58,10 @@ class Compressor:
         found_peak = thin.snr.square() > thin.leftover.snr.square() + _CLEAR_LEAD_CHI2
         span = span.where(found_peak & ~thin.ambiguous & (not whole_range), instrument.max_depth + peak.abs())
         needed = _BINS_A_RESOLUTION * span * (thin.snr / _SNR_FOR_THOSE_BINS).clamp_min(1).sqrt()
-        left = torch.ones_like(thin.ambiguous)
-        for bins in self.counts:
-            if len(rows := where(left & (needed <= bins))):
+        left, fewest_voxels = torch.ones_like(thin.ambiguous), _GPU_GROUP_VOXELS * needed.is_cuda
+        for bins, next_bins in pairwise([*self.counts, len(instrument.band)]):
+            if len(rows := where(left & (needed <= bins))) * next_bins > fewest_voxels:
                 rows = rows[~too_coarse(self(thin.spectra.take(rows), peak[rows], bins))]
-                left[rows] = False
+                left.index_fill_(0, rows, False)
                 yield bins, rows
         yield None, where(left)

@@ -64,14 +64,14 @@ def _told_apart(model: QUModel, features: np.ndarray) -> np.ndarray:
     return orders[choice].swapaxes(1, 2)
 
 
-def _dispersion(model: QUModel, values: Values) -> np.ndarray:
+def _dispersion(model: QUModel, values: Values) -> torch.Tensor:
     """(pixel, component, draw): the standard deviation in depth."""
     own = (term.own(values.sigma[:, k], values.delta[:, k]) for k, term in enumerate(model.terms))
     variance = torch.stack([term.variance(part)[0] for term, part in zip(model.terms, own, strict=True)], 1)
-    return (variance + values.screen.square()).sqrt().cpu().numpy()
+    return (variance + values.screen.square()).sqrt()
 
 
-def _surviving_offset(model: QUModel, values: Values, scales: Scales) -> np.ndarray:
+def _surviving_offset(model: QUModel, values: Values, scales: Scales) -> torch.Tensor:
     """(pixel, component, draw): the mean depth of the emission that survives in the band, from each one's centre.
 
     It is half the slope of the envelope's phase against lambda^2, weighted by power.
@@ -87,7 +87,7 @@ def _surviving_offset(model: QUModel, values: Values, scales: Scales) -> np.ndar
                 power = power * SCREEN.envelope(values.screen[:, k], values.screen[:, k], lambda_sq).abs().square()
             turn = (here.conj() * beside + 0j).imag / (2 * _STEP * lambda_sq)
             offset[:, k] = (power * turn).sum(0) / (power * here.abs().square()).sum(0).clamp_min(1e-100)
-    return offset.cpu().numpy()
+    return offset
 
 
 @dataclass(frozen=True)
@@ -105,8 +105,10 @@ class Draws:
     @classmethod
     def of(cls, model: QUModel, posterior: Posterior, scales: Scales) -> "Draws":
         radm2, own = scales.resolution_radm2, model.values(posterior.points)
-        depth, sigma, delta, index, screen = (part.cpu().numpy() for part in vars(own).values())
-        amplitude, snr = posterior.amplitude.cpu().numpy(), posterior.snr.cpu().numpy()
+        derived = _surviving_offset(model, own, scales), _dispersion(model, own), posterior.snr
+        every = torch.stack([*vars(own).values(), *derived, posterior.amplitude.real, posterior.amplitude.imag])
+        depth, sigma, delta, index, screen, offset, dispersion, snr, real, imag = every.cpu().numpy()
+        amplitude = real + 1j * imag
         size, max_depth = np.abs(amplitude), model.limits.depth
         at_reference = size * np.exp(index * scales.reference_log_freq[:, None, None])
         # An even spread of deviates, in an order that has nothing to do with that of the draws.
@@ -122,7 +124,6 @@ class Draws:
             "index": index + scales.index[:, None, None],
             "snr": snr,
         }
-        offset, dispersion = _surviving_offset(model, own, scales), _dispersion(model, own)
         totals = _totals(values, offset * radm2, dispersion * radm2, scales.window_radm2)
 
         # Each is a share of its prior, whose end is at 1.

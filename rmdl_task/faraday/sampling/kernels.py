@@ -6,13 +6,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..batched import anywhere
 from ..fitting.source_model import SHARED
+from ..vectorised import exp, log
 from .model import QUModel
 
 DOF = 4  # tails this heavy forgive a kernel that is half as wide as it should be
 _UNIFORM_SHARE = 0.35  # of a free depth's density
 _HIGHEST_SNR_SQ = 20.0  # a residual's spectrum is flattened to this peak: a higher one has a kernel of its own
-_AT_ONCE = {"cpu": 2**17, "cuda": 2**26}
+_CPU_AT_ONCE, _GPU_AT_ONCE = 2**17, 2**26
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,15 @@ def ln_gaussian_prior(model: QUModel, points: Tensor, component: int | None = No
     return -0.5 * (points[:, rows].square().sum(1) + len(rows) * math.log(2 * math.pi))
 
 
+def relative_density(offsets: Tensor, precision: Tensor) -> Tensor:
+    """(..., point): that of a kernel with no free component, but for a factor that depends on the rows alone.
+
+    `offsets` (..., point, row) are from its centre, and `precision` (..., row, row) is the inverse of its covariance.
+    """
+    height = torch.linalg.cholesky_ex(precision).L.diagonal(dim1=-2, dim2=-1).prod(-1, keepdim=True)
+    return height * (1 + ((offsets @ precision) * offsets).sum(-1) / DOF) ** (-(DOF + offsets.shape[-1]) / 2)
+
+
 def _quadratic_terms(points: Tensor) -> Tensor:
     """(pixel, term, point): the upper triangle of the outer product of (point, 1)."""
     rows = torch.cat([points, torch.ones_like(points[:, :1])], 1)
@@ -90,24 +101,27 @@ class Kernels:
         count = self.centre.shape[1]
         deviates = (gaussian * stretch).unflatten(1, (count, -1)).transpose(0, 1)
         points = (self.centre[..., None] + self._factor @ deviates).transpose(1, 2).flatten(2)
-        if not self._loose.any():
+        if not anywhere(self._loose):
             return points
-        anywhere = gaussian.repeat(len(points), 1, 1)
+        loose = gaussian.repeat(len(points), 1, 1)
         for row in self.model.rows_of("depth"):
-            anywhere[:, row] = depths.draw(torch.special.ndtr(gaussian[row]))
-        return torch.where(self._loose.mT.repeat_interleave(points.shape[2] // count, 2), anywhere, points)
+            loose[:, row] = depths.draw(torch.special.ndtr(gaussian[row]))
+        return torch.where(self._loose.mT.repeat_interleave(points.shape[2] // count, 2), loose, points)
 
 
 def density(model: QUModel, table: Tensor, points: Tensor, depths: FreeDepths) -> Tensor:
     """(pixel, point): the sum of the densities of the kernels in `table`, at points (pixel, row, point)."""
     exponent, given, terms = table[..., :1], table[..., 1 : 2 + model.count], table[..., 2 + model.count :]
     factors = torch.ones_like(points[:, :1])
-    if given[..., 1:].any():
+    if anywhere(given[..., 1:]):
         rows = enumerate(model.rows_of("depth"))
         free = [depths.ln_density(points[:, row]) + ln_gaussian_prior(model, points, k) for k, row in rows]
         factors = torch.cat([factors, torch.stack(free, 1)], 1)
-    total, size = [], max(1, _AT_ONCE[points.device.type] // (max(table.shape[1:]) * points.shape[2]))
+    total, size = (
+        [],
+        max(1, (_GPU_AT_ONCE if points.is_cuda else _CPU_AT_ONCE) // (max(table.shape[1:]) * points.shape[2])),
+    )
     for part in (slice(start, start + size) for start in range(0, len(points), size)):
-        ln_density = (terms[part] @ _quadratic_terms(points[part])).clamp_min_(1).log_().mul_(-exponent[part])
-        total.append(ln_density.baddbmm_(given[part, :, : factors.shape[1]], factors[part]).exp_().sum(1))
+        ln_density = log((terms[part] @ _quadratic_terms(points[part])).clamp_min_(1)).mul_(-exponent[part])
+        total.append(exp(ln_density.baddbmm_(given[part, :, : factors.shape[1]], factors[part])).sum(1))
     return torch.cat(total)

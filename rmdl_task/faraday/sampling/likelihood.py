@@ -12,7 +12,7 @@ from ..spectra import Spectra
 from .amplitudes import Amplitudes
 from .model import QUModel
 
-_AT_ONCE = {"cpu": 2**17, "cuda": 2**25}  # values in each array: on a CPU, what stays in its cache
+_CPU_AT_ONCE, _GPU_AT_ONCE = 2**17, 2**25  # values in each array: on a CPU, what stays in its cache
 _DESCENT_VALUES = 4  # times as many in a descent, whose later steps have few points left
 _MOST_COPIED_COLUMNS = 2  # beyond which the copies cost more than a call for each spectrum
 _TOLERANCE_CHI2 = 0.1
@@ -34,6 +34,10 @@ class Modes:
     def best(self) -> Tensor:
         """(pixel, row)."""
         return self.points.take_along_dim(self.cost.argmin(1)[:, None, None], 1)[:, 0]
+
+
+def _at_once(like: Tensor) -> int:
+    return _GPU_AT_ONCE if like.is_cuda else _CPU_AT_ONCE
 
 
 def _as_pixels(points: Tensor) -> Tensor:
@@ -60,7 +64,7 @@ class Likelihood(PerPixel):
         self, model: QUModel, points: Tensor, pixel: Tensor, share: int = 1
     ) -> Iterator[tuple[Spectra, Tensor]]:
         """For points (row, point) of these `pixel` (point): a few at a time, with a copy of its spectrum for each."""
-        size = max(1, share * _AT_ONCE[pixel.device.type] // (len(self.compressed.weight) * model.count))
+        size = max(1, share * _at_once(pixel) // (len(self.compressed.weight) * model.count))
         for some, own in zip(points.split(size, 1), pixel.split(size), strict=True):
             yield self.compressed.take(own), some
 
@@ -100,7 +104,10 @@ class Likelihood(PerPixel):
             pieces, first = self._pieces(model, points[:, moving], pixel[moving], _DESCENT_VALUES), 0
             for spectra, some in pieces:
                 own = moving[first : (first := first + len(spectra))]
-                tolerance, rivals = least_gain or _TOLERANCE_CHI2, None if least_gain else own // count
+                tolerance, rivals = (
+                    least_gain or _TOLERANCE_CHI2,
+                    None if least_gain else own // count - own[:1] // count,
+                )
                 points[:, own] = minimise(model, spectra, some, tolerance, max_steps, rivals=rivals).parameters
             cost[moving], system[..., moving] = self._linearised(model, points[:, moving], pixel[moving])
         parts = points.T, cost, _positive_definite(system[:, :-1].permute(2, 0, 1).double())
@@ -116,7 +123,7 @@ class Likelihood(PerPixel):
     def signals(self, model: QUModel, points: Tensor, amplitude: Tensor) -> Tensor:
         """For one spectrum: the complex whitened sky (point, channel) at points and amplitudes (1, row, point)."""
         found = []
-        size = max(1, _AT_ONCE[points.device.type] // len(self.spectra.weight))
+        size = max(1, _at_once(points) // len(self.spectra.weight))
         for some, own in zip(_as_pixels(points).split(size, 1), amplitude[0].split(size, 1), strict=True):
             spectra = replace(self.spectra, common=None).take(torch.zeros_like(some[0], dtype=torch.long))
             parts = scaled(model.shapes(some, spectra)[0], torch.stack([own.real, own.imag], 1).float())

@@ -97,9 +97,8 @@ class QUModel(SourceModel):
     def relabelled_rows(self, order: tuple[int, ...]) -> list[int]:
         return [self.rows.index((name, k if k == SHARED else order[k])) for name, k in self.rows]
 
-    def _value(self, name: str, probit: Tensor) -> Tensor:
-        """A width, or an index over that of the template."""
-        place = torch.special.ndtr(probit)
+    def _value(self, name: str, place: Tensor) -> Tensor:
+        """A width, or an index over that of the template, from its place in the prior, from 0 to 1."""
         return self.index_reach * (2 * place - 1) if name == "index" else self.max_width * place
 
     def values(self, points: Tensor) -> Values:
@@ -107,7 +106,7 @@ class QUModel(SourceModel):
         found = points.new_zeros(5, *points.shape[:-2], self.count, points.shape[-1])
         values = Values(*found)
         for (name, k), row in zip(self.rows, points.unbind(-2), strict=True):
-            row = row if name == "depth" else self._value(name, row)
+            row = row if name == "depth" else self._value(name, torch.special.ndtr(row))
             getattr(values, name)[..., slice(None) if k == SHARED else slice(k, k + 1), :] = row.unsqueeze(-2)
         return values
 
@@ -126,16 +125,24 @@ class QUModel(SourceModel):
 
     def shapes(self, parameters: Tensor, spectra: Spectra) -> tuple[Tensor, Derivatives]:
         """As for `SourceModel`, but `parameters` (row, pixel) are points, and the derivatives are by their rows."""
-        physical, slopes = parameters.clone(), torch.ones_like(parameters)
-        for row in range(self.count, len(self.rows)):
-            name, probit = self.rows[row][0], parameters[row]
-            value, span = self._value(name, probit), 2 * self.index_reach if name == "index" else self.max_width
-            slopes[row] = span * (-0.5 * probit.square()).exp() / (2 * torch.pi) ** 0.5
-            if name in ("sigma", "screen"):
-                value, slopes[row] = value.square(), 2 * value * slopes[row]
-            physical[row] = value + spectra.index_prior[0] if name == "index" else value
-        shapes, derivatives = super().shapes(physical, spectra)
-        return shapes, lambda amplitude, parts: [torch.cat(derivatives(amplitude, parts)) * slopes[:, None, None]]
+        if len(self.rows) == self.count:
+            return super().shapes(parameters, spectra)
+        depths, probits, names = parameters[: self.count], parameters[self.count :], self.rows[self.count :]
+        physical, by_place = [*depths], []
+        for (name, _), place in zip(names, torch.special.ndtr(probits), strict=True):
+            value, squared = self._value(name, place), name in ("sigma", "screen")
+            physical.append(value + spectra.index_prior[0] if name == "index" else value.square() if squared else value)
+            span = 2 * self.index_reach if name == "index" else self.max_width
+            by_place.append(2 * span * value if squared else torch.full_like(value, span))
+        shapes, derivatives = super().shapes(torch.stack(physical), spectra)
+
+        def by_rows(amplitude: Tensor, parts: Tensor) -> list[Tensor]:
+            slopes = torch.stack(by_place) * (-0.5 * probits.square()).exp() / (2 * torch.pi) ** 0.5
+            columns = torch.cat(derivatives(amplitude, parts))
+            columns[self.count :].mul_(slopes[:, None, None])
+            return [columns]
+
+        return shapes, by_rows
 
     def ridge(self, spectra: Spectra) -> Ridge:
         return _RIDGE if self.count > 1 else _RIDGE._replace(share=0.0)

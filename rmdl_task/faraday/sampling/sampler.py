@@ -13,9 +13,10 @@ from scipy import special
 from torch import Tensor
 
 from ..batched import where
+from ..vectorised import exp, log
 from .compression import CLEAR_SNR
 from .deviates import uniform
-from .kernels import DOF, FreeDepths, Kernels, density, ln_gaussian_prior
+from .kernels import DOF, FreeDepths, Kernels, density, ln_gaussian_prior, relative_density
 from .model import QUModel
 from .modes import ModeFinder
 
@@ -73,6 +74,11 @@ def _stretch(seed: int, device: torch.device) -> Tensor:
     return place.new_tensor(DOF / 2 / special.gammaincinv(DOF / 2, place.cpu().numpy())).sqrt()
 
 
+def _inverse(matrices: Tensor) -> Tensor:
+    """Without a check, for which a GPU would wait: `Modes.curvature` is positive definite."""
+    return torch.linalg.inv_ex(matrices).inverse
+
+
 def _resampled(weight: Tensor, count: int) -> Tensor:
     """(pixel, count): points in proportion to their weight (pixel, point), by systematic resampling."""
     upper = weight.cumsum(1)
@@ -122,11 +128,12 @@ class _Run:
         at_modes = self._evaluated(modes.points.mT, 0 * middle, middle)
         ln_target, held = at_modes.ln_target, pixel.new_zeros(len(pixel), 1, model.count, dtype=torch.bool)
         parts, covered, score = [], torch.zeros_like(ln_target), -modes.cost
+        relabelled = modes.points[..., pixel.new_tensor([model.relabelled_rows(order) for order in model.relabellings])]
         for scale in _MODE_SCALES * self._sets:
             chosen = score.argmax(1)
-            covariance = scale**2 * torch.linalg.inv(modes.curvature[pixel, chosen])
-            parts.append((modes.points[pixel, chosen, None], covariance[:, None], held))
-            covered += density(model, Kernels(model, *parts[-1]).table, modes.points.mT, self.depths)
+            centre, precision = modes.points[pixel, chosen, None], modes.curvature[pixel, chosen, None] / scale**2
+            parts.append((centre, _inverse(precision), held))
+            covered += relative_density(relabelled - centre[:, None], precision).sum(2)
             score = ln_target - covered.log()
         if model.count == 1:
             faint = self.finder.data_snr_sq.amax(1) < CLEAR_SNR**2
@@ -135,7 +142,7 @@ class _Run:
             found, rows = self.finder.modes(smaller), pixel.new_tensor(model.rows_without(*gone))
             centre, covariance, free = (torch.zeros_like(part) for part in parts[0])
             centre[:, 0, rows], free[..., gone] = found.best, True
-            covariance[:, 0, rows[:, None], rows] = torch.linalg.inv(found.curvature[pixel, found.cost.argmin(1)])
+            covariance[:, 0, rows[:, None], rows] = _inverse(found.curvature[pixel, found.cost.argmin(1)])
             parts += [(centre, scale**2 * covariance, free) for scale in _MODE_SCALES[-3:]]
         return Kernels(model, *(torch.cat(part, 1) for part in zip(*parts, strict=True))), at_modes.chi2.amin(1)
 
@@ -148,7 +155,7 @@ class _Run:
         near = self.likelihood.descend(self.model, starts, self.pixel, 6, 10 + 3 * len(self.model.rows))
         last = torch.arange(len(scale), device=scale.device) % len(_SCALES) == len(_SCALES) - 1
         free = (samples.snr.take_along_dim(chosen, 2).mT < _FAINT_SNR) & last[:, None]
-        return Kernels(self.model, near.points, scale[:, None, None] ** 2 * torch.linalg.inv(near.curvature), free)
+        return Kernels(self.model, near.points, scale[:, None, None] ** 2 * _inverse(near.curvature), free)
 
     def _posterior(self, samples: _Samples, weight: Tensor, ln_scale: Tensor, least_chi2: Tensor) -> Posterior:
         total, chosen = weight.sum(1), _resampled(weight, self.effort.draws)[:, None]
@@ -165,9 +172,9 @@ class _Run:
         samples, table = self._draw(kernels, effort.blocks, 0), _weighted(kernels.table, effort.blocks)
         mixture = density(model, table, samples.points, self.depths)
         for blocks in (*_BLOCKS_A_KERNEL, 0):
-            ln_weight = samples.ln_target - mixture.log()
+            ln_weight = samples.ln_target - log(mixture)
             ln_scale = ln_weight.amax(1)
-            weight = (ln_weight - ln_scale[:, None]).nan_to_num(_LOG_FLOOR).clamp_min(_LOG_FLOOR).exp()
+            weight = exp((ln_weight - ln_scale[:, None]).nan_to_num(_LOG_FLOOR).clamp_min(_LOG_FLOOR))
             enough = weight.sum(1).square() >= effort.effective * weight.square().sum(1)
             done = enough | (not blocks)
             if len(rows := where(done)):
@@ -175,8 +182,9 @@ class _Run:
                 finished.append(
                     self._posterior(samples.take(rows), weight[rows], ln_scale[rows], least_chi2[order[-1]])
                 )
-                if not len(rows := where(~done)):
+                if len(rows) == len(done):
                     break
+                rows = where(~done)
                 self.pixel, self.depths, samples = self.pixel[rows], self.depths.take(rows), samples.take(rows)
                 table, mixture, weight = table[rows], mixture[rows], weight[rows]
             kernels = self._next_kernels(samples, weight)

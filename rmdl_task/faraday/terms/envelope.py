@@ -41,9 +41,9 @@ class EnvelopeTerm(SkyTerm):
         here = envelope(own)
 
         def derivatives(amplitude: Tensor, parts: Tensor) -> list[Tensor]:
-            slopes = [2j * (lambda_sq - response.reference) * here]
-            slopes += [(envelope(moved) - here) / step[:, None] for moved, step in self._moved(own, response.reference)]
-            return [scaled(average(slope), amplitude) for slope in slopes]
+            by_depth = scaled(average(2j * (lambda_sq - response.reference) * here), amplitude)
+            moves = self._moved(own, response.reference)
+            return [by_depth, *(scaled(average(envelope(to) - here), amplitude / step[:, None]) for to, step in moves)]
 
         return average(here), derivatives
 

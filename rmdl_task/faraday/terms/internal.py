@@ -7,6 +7,7 @@ back. Its amplitude is that before depolarisation, and its depth that of its cen
 import torch
 from torch import Tensor
 
+from ..vectorised import cos_sin, expm1
 from .envelope import EnvelopeTerm
 from .sky import Limits
 
@@ -25,10 +26,10 @@ class Internal(EnvelopeTerm):
         """exp(-i delta lambda^2) (1 - exp(-S)) / S, with S = 2 sigma^2 lambda^4 - 2i delta lambda^2."""
         # In real numbers, which are several times faster, and need no series where S is small.
         turn, loss = delta * lambda_sq, (2 * sigma.square() + _TINY) * lambda_sq.square()
-        lost = (-loss).clamp_min(-_OPAQUE).expm1()
-        even, odd, twice = -lost * turn.cos(), (2 + lost) * turn.sin(), 2 * turn
-        size = loss.square() + twice.square()
-        return torch.complex((even * loss + odd * twice) / size, (even * twice - odd * loss) / size)
+        lost, (cos, sin), twice = -expm1(-loss.clamp_max(_OPAQUE)), cos_sin(turn), 2 * turn
+        size = torch.addcmul(loss.square(), twice, twice)
+        even, odd = lost * cos / size, (2 - lost) * sin / size
+        return torch.complex(torch.addcmul(even * loss, odd, twice), torch.addcmul(even * twice, odd, loss, value=-1))
 
     def bounds(self, limits: Limits) -> list[tuple[float, float]]:
         return [super().bounds(limits)[0], (-2 * limits.depth, 2 * limits.depth)]
