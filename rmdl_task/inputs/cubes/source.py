@@ -9,7 +9,8 @@ import numpy as np
 from ...analysis.batch import Batch
 from ...faraday.band import Band
 from ...imaging.coarse_grid import CoarseGrid
-from ..foreground import Foreground
+from ..field_calibration import SolvedField
+from ..foreground import Foreground, check_cover
 from ..source import KnownLeakage, TileSize
 from .field import Field
 from .image import scratch_file
@@ -66,6 +67,10 @@ class CubeSource:
         return [self.field.calibration.known_leakage(self.field.band)]
 
     @property
+    def solved_fields(self) -> tuple[SolvedField, ...]:
+        return self.field.calibration.solved_fields
+
+    @property
     def has_stokes_i(self) -> bool:
         return self.field.total_excess is not None
 
@@ -79,6 +84,7 @@ class CubeSource:
 
     def with_foreground(self, foreground: Foreground, scratch: Path) -> Self:
         coarse, path = foreground.on_grid(self.field.grid), scratch_file(scratch)
+        check_cover(coarse.values)
         with path.open("wb") as file:
             np.save(file, coarse.values)
         return replace(self, foreground=(path, coarse.step))
