@@ -2,12 +2,12 @@
 
     python benchmarks/operations.py
 
-The fits of few pixels are counted as the CUDA graphs that they would be: once to record, and one launch a step.
+The CPU's tensors claim to be a GPU's, so the code takes the branches and the sizes that it would there. The fits of few
+pixels are counted as the CUDA graphs that they would be in any batch but the first: one launch a step.
 On a GPU each operation is at least one kernel launch, of some microseconds whatever its size, and each wait empties the
-queue. This prints the totals for detection, the fits and both networks, and the lines that cause most of each.
+queue. This prints the totals for whole recipes, detection included, and the lines that cause most of each.
 """
 
-import itertools
 import sys
 import tempfile
 from collections import Counter
@@ -24,13 +24,13 @@ import rmdl_task
 from rmdl_task.analysis.recipe import Recipe
 from rmdl_task.driver.plan import make_plan, with_models
 from rmdl_task.faraday import replay
-from rmdl_task.faraday.fitting import least_squares
 from rmdl_task.faraday.simulate.sources import Draw
 from rmdl_task.faraday.telescopes import MGCLS, POSSUM
 from rmdl_task.inputs.arrays import open_arrays
 from rmdl_task.parset.reader import read_settings
 
-BATCHES = ((MGCLS, 10_000), (POSSUM, 800))  # each is one batch on a CPU too
+# Each is one batch on a CPU too.
+BATCHES = ((MGCLS, 10_000, "unet, cnn"), (POSSUM, 800, "unet, cnn"), (MGCLS, 100, "qufit"), (POSSUM, 100, "qufit"))
 _PACKAGE = str(Path(rmdl_task.__file__).parent)
 # Their result, or its shape, or whether they raise, is needed on the host.
 _WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "bincount", "_linalg_check_errors"}
@@ -72,13 +72,11 @@ class _Operations(TorchDispatchMode):
 
     def recorded(self, work, device):
         """Stands in for a CUDA graph."""
-        launches = itertools.count()
 
         def launch():
             before = self.operations.copy()
             work()
-            if next(launches):
-                self.operations = before
+            self.operations = before
             self.operations[_line()] += 1
 
         return launch
@@ -100,36 +98,41 @@ class _Copies(TorchFunctionMode):
         return function(*arguments, **keywords or {})
 
 
-def count(band, spectra, stages="unet, cnn"):
+def count(band, spectra, stages):
     """The operations and the waits of one batch of detected spectra with Stokes I, each by line."""
     data = lit_spectra(band, spectra, Draw(0, torch.device("cpu")))[0].numpy()
     total = 5 * np.abs(data).mean(0) + np.random.default_rng(0).standard_normal(data.shape)
     source = open_arrays(band.freq_hz, band.width_hz, {"q": data.real, "u": data.imag, "noise": 1.0, "i": total})
-    settings = read_settings(None, {"stages": stages, "device": "cpu", "workers": 1, "galactic_rm": "none"})
+    keys = {"stages": stages, "device": "cpu", "workers": 1, "galactic_rm": "none"}
     with tempfile.TemporaryDirectory() as scratch:
-        recipe = Recipe(with_models(make_plan(settings, source, Path(scratch))).setups[0])
-    recipe(source.batches[0].take(slice(100)))  # tables that are built at first use do not count
+        setup = with_models(make_plan(read_settings(None, keys), source, Path(scratch))).setups[0]
+    counted = _Operations()
     with (
-        _Operations() as counted,
-        _Copies(counted.waits),
+        patch.object(torch.Tensor, "is_cuda", True),
+        patch.object(torch.cuda, "current_stream"),
         patch.object(replay, "_recorded", counted.recorded),
-        patch.object(least_squares, "launch_bound", lambda values: values.numel() <= replay._LAUNCH_BOUND_VALUES),
     ):
-        recipe(source.batches[0])
+        recipe = Recipe(setup)
+        recipe(source.batches[0])  # it builds the tables and records the graphs
+        counted.operations.clear()
+        with counted, _Copies(counted.waits):
+            recipe(source.batches[0])
+    replay.forget_graphs()
     return counted.operations, counted.waits
 
 
 def operations_table():
-    yield ["Channels", "Spectra", "Operations", "Waits for the device"]
-    for band, spectra in BATCHES:
-        yield [len(band), f"{spectra:,}", *(f"{lines.total():,}" for lines in count(band, spectra))]
+    yield ["Stages", "Channels", "Spectra", "Operations", "Waits for the device"]
+    for band, spectra, stages in BATCHES:
+        totals = (f"{lines.total():,}" for lines in count(band, spectra, stages))
+        yield [f"`[{stages}]`", len(band), f"{spectra:,}", *totals]
 
 
 def main():
     torch.set_num_threads(1)
-    for band, spectra in BATCHES:
-        for name, lines in zip(("operations", "waits"), count(band, spectra), strict=True):
-            print(f"{spectra} spectra of {len(band)} channels: {lines.total()} {name}")
+    for band, spectra, stages in BATCHES:
+        for name, lines in zip(("operations", "waits"), count(band, spectra, stages), strict=True):
+            print(f"{stages} on {spectra} spectra of {len(band)} channels: {lines.total()} {name}")
             print("".join(f"{number:8} {line}\n" for line, number in lines.most_common(10)))
 
 

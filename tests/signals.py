@@ -1,8 +1,12 @@
 """Spectra with known answers, written without any of the product's own simulators. Needs only numpy and torch."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import numpy as np
 import torch
 
+from rmdl_task.faraday import replay
 from rmdl_task.faraday.fitting.explainer import Explainer
 from rmdl_task.faraday.fitting.explanation import all_components
 from rmdl_task.faraday.fitting.instrument import Instrument
@@ -74,6 +78,19 @@ def classes(band, data, phi_max, device=CPU):
     return [
         part.cpu().numpy() for part in fast_cnn.classify(cnn(device).network, *first_look(band, data, phi_max, device))
     ]
+
+
+@contextmanager
+def as_on_a_gpu():
+    """The CPU's tensors claim to be a GPU's, and a plain call stands in for a CUDA graph. Yields its recorder."""
+    with (
+        mock.patch.object(torch.Tensor, "is_cuda", True),
+        mock.patch.object(torch.cuda, "current_stream"),
+        mock.patch.object(replay, "_FEWEST_PIXELS", 64),
+        mock.patch.object(replay, "_idle", {}),
+        mock.patch.object(replay, "_recorded", side_effect=lambda work, device: work) as recorded,
+    ):
+        yield recorded
 
 
 def angle_offset(found_deg, true_deg):

@@ -5,12 +5,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from signals import CPU, classes, cnn, component, components, deconvolve, first_look, observed, unet, whiten
+from signals import (
+    CPU,
+    as_on_a_gpu,
+    classes,
+    cnn,
+    component,
+    components,
+    deconvolve,
+    first_look,
+    observed,
+    unet,
+    whiten,
+)
 
 from rmdl_task import InputError
-from rmdl_task.faraday import replay
-from rmdl_task.faraday.band import depth_axis_radm2
-from rmdl_task.faraday.fitting import least_squares
+from rmdl_task.faraday.band import Band, depth_axis_radm2
 from rmdl_task.faraday.fitting.thin_fit import beyond_range
 from rmdl_task.faraday.operator import FaradayOperator
 from rmdl_task.faraday.simulate.sources import Draw
@@ -63,15 +73,18 @@ def test_no_tensor_is_made_on_the_default_device():
     assert {result.device for result in results} == {CPU}
 
 
-def test_fits_that_carry_finished_pixels_along_give_the_same(monkeypatch):
-    """As they do in a CUDA graph, for which a plain call stands in."""
-    data = mixed_sources(MGCLS, 300)
-    expected = components(MGCLS, data, 256)
-    monkeypatch.setattr(least_squares, "launch_bound", lambda values: values.shape[-1] < 200)
-    monkeypatch.setattr(replay, "_recorded", lambda work, device: work)
-    found = components(MGCLS, data, 256)
-    for name in ("rm", "rm_err", "pol_int"):
-        np.testing.assert_allclose(found[name], expected[name], rtol=1e-3, atol=0.01, err_msg=name)
+def test_a_gpus_branches_give_the_same_and_record_each_graph_once():
+    """Later batches have other spectra, and then another band, so a graph that kept any of the first would show."""
+    data, other_band = mixed_sources(MGCLS, 60), Band.of(MGCLS.freq_hz, MGCLS.width_hz, np.linspace(1, 2, len(MGCLS)))
+    batches = (MGCLS, data[:, ::-1].copy()), (MGCLS, data[:, :50]), (other_band, data)
+    expected, recordings = [components(band, some, 256) for band, some in batches], []
+    with as_on_a_gpu() as recorded:
+        for (band, some), there in zip(batches, expected, strict=True):
+            found = components(band, some, 256)
+            recordings.append(recorded.call_count)
+            for name in ("rm", "rm_err", "pol_int"):
+                np.testing.assert_allclose(found[name], there[name], rtol=1e-3, atol=0.01, err_msg=name)
+    assert 0 < recordings[0] == recordings[1] < recordings[2]
 
 
 def test_cuda_is_refused_where_there_is_none(monkeypatch):

@@ -4,15 +4,17 @@ import gc
 import os
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from fields import BAND, QUIET, assert_same_maps, busy_field, run, write
-from signals import component, observed
+from signals import as_on_a_gpu, component, observed
 
 import rmdl_task
 from rmdl_task import cli
+from rmdl_task.analysis.qu_fitting.fitter import Fitter
 from rmdl_task.analysis.setup import resolve
 from rmdl_task.analysis.stages.rmclean import RMCleanStage
 from rmdl_task.driver import execute, plan, process
@@ -56,6 +58,23 @@ def test_beside_a_gpu_rm_tools_runs_in_other_processes(monkeypatch):
     assert_same_maps(run(**keys, workers=5), serial)
     assert os.getpid() not in (cleaners := [int(path.stem) for path in Path().glob("*.pid")])
     assert cleaners
+
+
+def test_qu_fits_in_a_gpus_larger_groups_agree():
+    rng, rm = np.random.default_rng(0), np.linspace(-100, 100, 6)
+    data = observed(component(POSSUM, rm), np.geomspace(10, 400, len(rm)), rng)[0]
+    keys = {"stages": "qufit", "qufit_models": "thin, screen", "phi_max": 300, "device": "cpu"}
+
+    def fitted():
+        with mock.patch.object(Fitter, "group", autospec=True, side_effect=Fitter.group) as group:
+            return rmdl_task.analyse(POSSUM.freq_hz, data.real, data.imag, 1.0, **keys)["qufit"], group.call_count
+
+    expected, groups = fitted()
+    with as_on_a_gpu():
+        found, fewer_groups = fitted()
+    assert fewer_groups == 1 < groups
+    np.testing.assert_allclose(found["ln_evidence"], expected["ln_evidence"], atol=0.4)
+    assert (np.abs(found["rm_1"] - expected["rm_1"]) < 0.15 * (expected["rm_1_hi"] - expected["rm_1_lo"])).all()
 
 
 @pytest.mark.parametrize("spectra", [20, 100])

@@ -12,6 +12,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from importlib import import_module
 from itertools import islice
 from typing import TypeVar
 
@@ -20,7 +21,7 @@ from threadpoolctl import threadpool_limits
 from tqdm import tqdm
 
 from ..analysis.stages import STAGES, stage_class
-from ..networks.device import choose_device, use_full_precision
+from ..networks.device import choose_device, start_in_background, use_full_precision, wait_for_start
 from ..parset.options import Settings
 from ..parset.values import size_bytes
 from ..runtime.tuning import importing, tune_process
@@ -47,9 +48,9 @@ def feeds_gpu(settings: Settings) -> bool:
     return not settings.scheduler and choose_device(settings.device).type == "cuda"
 
 
-def jobs_at_once(settings: Settings) -> int:
+def jobs_at_once(settings: Settings, gpu_threads: int = _GPU_THREADS) -> int:
     """How many tiles this machine works on at a time."""
-    return _GPU_THREADS if feeds_gpu(settings) else worker_count(settings)
+    return gpu_threads if feeds_gpu(settings) else worker_count(settings)
 
 
 @contextmanager
@@ -70,14 +71,15 @@ def threads(count: int) -> Iterator[None]:
 @contextmanager
 def prepared(settings: Settings) -> Iterator[None]:
     """Readies the main process for a run, and leaves it afterwards as the calling program had it."""
-    with importing():  # once here, and not in each forked worker
-        for name in STAGES.keys() & settings.stages:
-            stage_class(name)
-    undo = use_full_precision()
-    try:
+    with ExitStack() as stack:
+        stack.callback(use_full_precision())
+        if feeds_gpu(settings):  # it starts while the stages are imported and the noise is measured
+            start_in_background(choose_device(settings.device))
+            stack.callback(wait_for_start)
+        with importing():  # once here, and not in each forked worker
+            for name in STAGES.keys() & settings.stages:
+                stage_class(name)
         yield
-    finally:
-        undo()
 
 
 def _start_worker(parent: int) -> None:
@@ -99,6 +101,7 @@ def _start_worker(parent: int) -> None:
 
 def process_pool(workers: int) -> Executor:
     """Local workers on one thread each. On Linux they are forked, and so start with torch already imported."""
+    wait_for_start()  # a fork must not copy the locks that the thread may hold
     if sys.platform != "linux":
         import loky
 
@@ -111,13 +114,15 @@ def process_pool(workers: int) -> Executor:
     return pool
 
 
-def _executor(settings: Settings, jobs: int, stack: ExitStack) -> tuple[Executor | None, Callable[[int], int]]:
+def _executor(
+    settings: Settings, jobs: int, gpu_threads: int, stack: ExitStack
+) -> tuple[Executor | None, Callable[[int], int]]:
     """With a function that gives how many jobs it should hold just now, of so many unfinished."""
     # Twice the workers keeps them busy, and bounds the results held in memory.
     if settings.scheduler:
         cluster = stack.enter_context(cluster_at(settings.scheduler))
         return cluster.client.get_executor(pure=False), lambda unfinished: 2 * cluster.threads(unfinished)
-    if (workers := min(jobs_at_once(settings), jobs)) <= 1:
+    if (workers := min(jobs_at_once(settings, gpu_threads), jobs)) <= 1:
         return None, lambda _: 1
     if feeds_gpu(settings):
         return stack.enter_context(ThreadPoolExecutor(workers)), lambda _: workers + 1
@@ -131,10 +136,14 @@ def _on_dask_worker(client_pid: int, function: Callable[[Job], Result], job: Job
 
 
 def _completed(
-    function: Callable[[Job], Result], jobs: Sequence[Job], settings: Settings
+    function: Callable[[Job], Result],
+    jobs: Sequence[Job],
+    settings: Settings,
+    gpu_threads: int,
+    later_modules: Sequence[str],
 ) -> Iterator[tuple[Job, Result]]:
     with ExitStack() as stack:
-        executor, capacity = _executor(settings, len(jobs), stack)
+        executor, capacity = _executor(settings, len(jobs), gpu_threads, stack)
         stack.enter_context(threads(1))
         if executor is None:
             yield from ((job, function(job)) for job in jobs)
@@ -148,19 +157,31 @@ def _completed(
         while unfinished:
             room = max(0, capacity(unfinished) - len(flying))
             flying |= {executor.submit(function, job): job for job in islice(waiting, room)}
+            for name in later_modules:  # at no cost after the first time
+                import_module(name)
             for future in wait(flying, _POLL_S, FIRST_COMPLETED).done:
                 unfinished -= 1
                 yield flying.pop(future), future.result()
 
 
 def execute(
-    function: Callable[[Job], Result], jobs: Sequence[Job], settings: Settings
+    function: Callable[[Job], Result],
+    jobs: Sequence[Job],
+    settings: Settings,
+    gpu_threads: int = _GPU_THREADS,
+    later_modules: Sequence[str] = (),
 ) -> Generator[tuple[Job, Result], None, None]:
-    """Results in the order in which they finish, with a progress bar on a terminal and log lines elsewhere."""
+    """Results in the order in which they finish, with a progress bar on a terminal and log lines elsewhere.
+
+    Args:
+        gpu_threads: How many threads of this process do the jobs, if they use its GPU.
+        later_modules: They are imported now if this thread would only wait for others.
+    """
     logged_at, on_terminal = time.monotonic(), sys.stderr.isatty()
     tqdm.monitor_interval = 0  # its thread must not be alive when workers are forked
     with tqdm(total=len(jobs), unit=" tiles", disable=not on_terminal, leave=False) as bar:
-        for done, pair in enumerate(_completed(function, jobs, settings) if jobs else (), 1):
+        completed = _completed(function, jobs, settings, gpu_threads, later_modules) if jobs else ()
+        for done, pair in enumerate(completed, 1):
             yield pair
             bar.update()
             if not on_terminal and (time.monotonic() - logged_at > _LOG_EVERY_S or done == len(jobs)):

@@ -58,7 +58,7 @@ def _write_products(stage: MapStage, journal: Journal[_Job], sink: MapSink, scra
 
 
 def run_map_stage(name: str, settings: Settings, sink: MapSink, folder: OutputFolder, seconds: Timings) -> None:
-    """Runs it on the CPUs, or the rest of it after an interruption. The earlier maps must be on the disk."""
+    """Runs it, or the rest of it after an interruption. The earlier maps must be on the disk."""
     with seconds.of(name), threads(1):
         stage = sink.map_stage(name)
         blocks, workers = stage.plan(
@@ -69,7 +69,7 @@ def run_map_stage(name: str, settings: Settings, sink: MapSink, folder: OutputFo
     log.info("The %s stage: %d of %d tiles to do.", name, len(remaining := journal.remaining()), len(jobs))
     with ExitStack() as stack:
         stack.callback(journal.sync)
-        finished = execute(_measure, remaining, replace(settings, device="cpu", workers=workers))
+        finished = execute(_measure, remaining, replace(settings, workers=workers), gpu_threads=workers)
         for job, (measured, spent) in stack.enter_context(closing(finished)):
             seconds.add(spent)
             journal.add(job, {"measured": measured})

@@ -16,14 +16,15 @@ from ..inputs.foreground import open_foreground
 from ..inputs.source import KnownLeakage, Source, Tile
 from ..inputs.source_list.source import ListSource
 from ..networks.cnn.paper import ClassifierTraining
-from ..networks.device import choose_device
+from ..networks.device import choose_device, wait_for_start
 from ..networks.store import ModelStore
 from ..networks.unet.paper_training import UNetTraining
 from ..outputs.products import Product, planned_products
 from ..parset.options import Settings
 from ..parset.values import size_bytes
 from .cluster import DASK_WORKERS
-from .execute import jobs_at_once, threads, worker_count
+from .execute import feeds_gpu, jobs_at_once, threads, worker_count
+from .gpu import CPU_STAGES
 from .training_sample import sample_spectra
 
 log = logging.getLogger(__name__)
@@ -124,9 +125,10 @@ def make_plan(settings: Settings, source: Source, scratch: Path, extras: tuple[s
             "Warning: without a Galactic RM there are no residual RMs, so only dispersions are given in the source's "
             "frame. Set galactic_rm to a map or a number; 0, if there is no foreground."
         )
-    # Half of each worker's share is for its tile, and half for the fit.
-    half_bytes = int(size_bytes(settings.memory_limit) / (1 if settings.scheduler else jobs_at_once(settings)) / 2)
-    setups = [replace(resolve(settings, band), extras=extras, batch_bytes=half_bytes) for band in source.bands]
+    # Half of each worker's share is for its tile, and half for the fit; unless all fitting is in a GPU's own memory.
+    parts = 1 if feeds_gpu(settings) and not set(CPU_STAGES) & set(settings.stages) else 2
+    tile_bytes = int(size_bytes(settings.memory_limit) / (1 if settings.scheduler else jobs_at_once(settings)) / parts)
+    setups = [replace(resolve(settings, band), extras=extras, batch_bytes=tile_bytes) for band in source.bands]
     setups = [_with_leakage(setup, known, settings) for setup, known in zip(setups, source.leakage, strict=True)]
     if isinstance(source, CubeSource | ListSource):
         setups = [replace(setup, whole_band_err=source.whole_band_err) for setup in setups]
@@ -166,6 +168,7 @@ def trains(settings: Settings) -> bool:
 def with_models(plan: Plan) -> Plan:
     """The plan with each band's model files, which are trained now if they must be."""
     settings, setups = plan.settings, []
+    wait_for_start()  # so that nothing else uses the GPU while training or a fit records a CUDA graph
     with threads(worker_count(settings) if trains(settings) else 1):
         for number, setup in enumerate(plan.setups):
             tiles = [tile for tile in plan.pieces if tile.band_number == number]

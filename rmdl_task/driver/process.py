@@ -25,6 +25,7 @@ from .plan import Plan, make_plan, with_models
 from .recipes import forget_recipes, recipe_for
 
 _WCS = threading.Lock()  # wcslib is not safe among threads
+_FIGURES = ("rmdl_task.outputs.figures.charts", "rmdl_task.outputs.figures.spectrum")  # and with them matplotlib
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +69,8 @@ def process(plan: Plan, tiles: Sequence[Tile], sink: Sink, seconds: Timings) -> 
             count = worker_count(settings)
             batch_bytes = int(size_bytes(settings.memory_limit) / 2 / count)
             workers = CPUWorkers(stack.enter_context(process_pool(count)), batch_bytes)
-        finished = execute(partial(analyse_tile, workers=workers), jobs, settings)
+        draws = settings.plots and not isinstance(sink, RowSink)
+        finished = execute(partial(analyse_tile, workers=workers), jobs, settings, later_modules=_FIGURES * draws)
         for job, results in stack.enter_context(closing(finished)):
             seconds.add(results.seconds)
             yield job.tile, sink.add(job.tile, results)

@@ -46,10 +46,10 @@ def _side_by_side(parts: Sequence[Any]) -> Any:
     first = parts[0]
     if isinstance(first, Tensor):
         return torch.cat(list(parts), -1)
+    if first is parts[-1] or not isinstance(first, PerPixel | tuple):
+        return first  # it is the same for all pixels
     if isinstance(first, tuple):
         return tuple(map(_side_by_side, zip(*parts, strict=True)))
-    if not isinstance(first, PerPixel) or first is parts[-1]:
-        return first
     names = first.__dataclass_fields__
     return type(first)(**{name: _side_by_side([getattr(part, name) for part in parts]) for name in names})
 

@@ -51,7 +51,7 @@ class RMSynthesis:
 
         The templates at minus the depths are the conjugates, so four real products serve both.
         """
-        templates = torch.from_numpy(np.hstack([self.templates.real, self.templates.imag]))
+        templates = torch.from_numpy(np.hstack([self.templates.real, self.templates.imag])).to(spectra.device)
         (q_real, q_imag), (u_real, u_imag) = ((part.T @ templates).chunk(2, 1) for part in spectra)
         found = q_real.new_empty(2, 2, *q_real.shape)
         for sign, (real, imag) in zip((1, -1), found, strict=True):
@@ -66,7 +66,7 @@ class RMSynthesis:
             weight_sq: (channel, spectrum): the square of `Spectra.weight`.
             common: As `prepare_common` leaves it. The part of each template along it is not counted.
         """
-        whole = weight_sq.T @ torch.from_numpy(self.templates.real**2 + self.templates.imag**2)
+        whole = weight_sq.T @ torch.from_numpy(self.templates.real**2 + self.templates.imag**2).to(weight_sq.device)
         if common is None:
             return [whole, whole]
         first, *others = (self.at_both_signs(one).square_().sum(1) for one in common.reshape(-1, *common.shape[-3:]))

@@ -2,7 +2,9 @@
 
 import logging
 import math
+import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import TypeVar
 
 import torch
@@ -15,6 +17,7 @@ from .layers import with_context
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 _SMALLEST_BATCH, _SMALLEST_CHUNK = 64, 8
+_starting: list[threading.Thread] = []
 
 
 def choose_device(name: str) -> torch.device:
@@ -27,6 +30,26 @@ def choose_device(name: str) -> torch.device:
             "Use device = auto or cpu, or install a CUDA build of torch on a machine with a GPU."
         )
     return device
+
+
+def _start(device: torch.device) -> None:
+    """Makes the device's context, and has it load the libraries for products, convolutions and transforms."""
+    with suppress(RuntimeError):  # the run meets the same fault, and reports it
+        image = torch.ones(1, 8, 8, 8, device=device)
+        torch.fft.rfft(functional.conv2d(image @ image, image)).cpu()
+
+
+def start_in_background(device: torch.device) -> None:
+    """A GPU takes seconds to start, which need not hold up work on the CPU."""
+    if device.type == "cuda":
+        torch.cuda.init()  # here: it loads libraries while it holds Python's lock, which could deadlock another thread
+        _starting.append(threading.Thread(target=_start, args=(device,)))
+        _starting[-1].start()
+
+
+def wait_for_start() -> None:
+    while _starting:
+        _starting.pop().join()
 
 
 def _precision_switches() -> list[tuple[object, str, object]]:

@@ -88,21 +88,29 @@ class Selection:
         whole = sum(term.rival_discount_chi2 for term in model.terms) + (model.indices - 1) * INDEX_CHI2
         # A discount never makes the winner easier to beat than the model that it replaced.
         discount = torch.where(more > 0, whole, (gain + best_discount).clamp(0, whole))
-        wins = where(margin > 0)
-        pixels = pixels[wins]
-        self.cost[pixels], self.count[pixels], self._best[pixels] = (
-            fit.cost[wins],
-            model.count,
-            len(self.candidates) - 1,
-        )
-        self._form_chi2[pixels], self._discount_chi2[pixels] = form, discount[wins]
-        return margin > 0
+        wins = margin > 0
+        for values, new in (
+            (self.cost, fit.cost),
+            (self.count, model.count),
+            (self._best, len(self.candidates) - 1),
+            (self._form_chi2, form),
+            (self._discount_chi2, discount),
+        ):
+            values[pixels] = torch.where(wins, new, values[pixels])
+        return wins
+
+    def _with_rows(self, masks: list[Tensor]) -> Iterator[tuple[Candidate, Tensor]]:
+        """The candidates whose mask (row) is true anywhere, with those rows. Few are, and a GPU is asked once which."""
+        counts = torch.stack([mask.sum() for mask in masks]).tolist()
+        for candidate, mask, count in zip(self.candidates, masks, counts, strict=True):
+            if count:
+                yield candidate, where(mask)
 
     def winners(self) -> Iterator[tuple[SourceModel, Tensor, Fit]]:
         """Each model but the thin one that is the best anywhere, with those pixels and its fit to them."""
-        for number, candidate in enumerate(self.candidates[1:], 1):
-            if len(rows := where(self._best[candidate.pixels] == number)):
-                yield candidate.model, candidate.pixels[rows], candidate.fit.take(rows)
+        best = self._best.where(self._best > 0, -1)
+        for candidate, rows in self._with_rows([best[one.pixels] == k for k, one in enumerate(self.candidates)]):
+            yield candidate.model, candidate.pixels[rows], candidate.fit.take(rows)
 
     def sky(self) -> SkyFit:
         """The best model of each pixel."""
@@ -112,47 +120,42 @@ class Selection:
             found.put(pixels, SkyFit.of(model, thin.spectra.take(pixels), fit))
         return found
 
-    def _counting(self) -> list[Tensor]:
-        """For each candidate, the rows in which it is measured: where it is the best, or lost its place narrowly."""
-        counts, found = torch.ones_like(self.wide), []
+    def _to_measure(self) -> list[Tensor]:
+        """For each candidate, whether (row) it is the best, or lost that place so narrowly that its moments count."""
+        counts, masks = torch.ones_like(self.wide), []
         for candidate in self.candidates[:1:-1]:
             there = counts[candidate.pixels]
-            found.append(where(there & (candidate.margin > 0)))
+            masks.append(there & (candidate.margin > 0))
             counts[candidate.pixels] = there & ~(candidate.margin >= _HANDOVER_CHI2)
-        return [where(counts & ~self.wide), where(counts & self.wide), *reversed(found)]
+        return [counts & ~self.wide, counts & self.wide, *reversed(masks)]
+
+    def _with_width(self, thin: Components, spectra: Spectra, rows: Tensor) -> Components:
+        """A width that is not significant only biases the intensity and widens the errors, so it is merely added."""
+        screen = self.candidates[1]
+        dispersion, error = screen_dispersion(screen.model, spectra, screen.fit.take(rows))
+        thin.fwhm[0], thin.fwhm_err[0] = dispersion * FWHM_PER_SIGMA, error * FWHM_PER_SIGMA
+        zero = 0 * thin.rm_mean  # NaN for a component that is taken as leakage, which has no moments
+        return replace(thin, rm_dispersion=dispersion + zero, rm_dispersion_err=error + zero)
 
     def components(self, leakage_radm2: float) -> Components:
         """The best model of each pixel, measured."""
-
-        def measured(candidate: Candidate, rows: Tensor) -> Components:
-            spectra, fit = candidate.spectra.take(rows), candidate.fit.take(rows)
-            return measure(candidate.model, spectra, fit, leakage_radm2)
-
-        # A width that is not significant only biases the intensity and widens the errors, so the thin fit gives those.
-        (thin, screen), counting = self.candidates[:2], self._counting()
-        found = Components.blank(len(self.cost), self.instrument.device)
-        if len(rows := counting[0]):
-            spectra, fit = thin.spectra.take(rows), thin.fit.take(rows)
-            dispersion, error = screen_dispersion(screen.model, spectra, screen.fit.take(rows))
-            new = measure(thin.model, spectra, fit, leakage_radm2)
-            new.fwhm[0], new.fwhm_err[0] = dispersion * FWHM_PER_SIGMA, error * FWHM_PER_SIGMA
-            zero = 0 * new.rm_mean  # NaN for a component that is taken as leakage, which has no moments
-            found.put(rows, replace(new, rm_dispersion=dispersion + zero, rm_dispersion_err=error + zero))
-        if len(rows := counting[1]):
-            found.put(rows, measured(screen, rows))
-        if len(rows := where(self._best < 2)):
-            hidden = blend_variance(self.instrument, thin.spectra.take(rows), thin.fit.take(rows), self._excess[rows])
-            found.rm_mean_err[rows] = found.rm_mean_err[rows].hypot(
-                hidden.sqrt() * self.instrument.band.resolution_radm2
-            )
-        for candidate, wins in zip(self.candidates[2:], counting[2:], strict=True):
-            if not len(wins):
-                continue
-            pixels, new = candidate.pixels[wins], measured(candidate, wins)
-            # The moments pass gradually from the old model to the new, so that maps of them show no seams.
-            kept = (1 - candidate.margin[wins] / _HANDOVER_CHI2).clamp_min(0)
-            shift = kept * (found.rm_mean[pixels] - new.rm_mean).nan_to_num(0)
-            dispersion = new.rm_dispersion + kept * (found.rm_dispersion[pixels] - new.rm_dispersion).nan_to_num(0)
-            error = new.rm_mean_err.hypot(shift)
-            found.put(pixels, replace(new, rm_mean=new.rm_mean + shift, rm_mean_err=error, rm_dispersion=dispersion))
+        found, (thin, screen) = Components.blank(len(self.cost), self.instrument.device), self.candidates[:2]
+        for candidate, rows in self._with_rows(self._to_measure()):
+            pixels, spectra = candidate.pixels[rows], candidate.spectra.take(rows)
+            new = measure(candidate.model, spectra, candidate.fit.take(rows), leakage_radm2)
+            new = self._with_width(new, spectra, rows) if candidate is thin else new
+            if candidate is thin or candidate is screen:
+                hidden = blend_variance(self.instrument, spectra, thin.fit.take(rows), self._excess[rows])
+                new = replace(new, rm_mean_err=new.rm_mean_err.hypot(hidden.sqrt() * spectra.response.resolution_radm2))
+            else:
+                new = _handed_over(found.rm_mean[pixels], found.rm_dispersion[pixels], new, candidate.margin[rows])
+            found.put(pixels, new)
         return found
+
+
+def _handed_over(rm_mean: Tensor, rm_dispersion: Tensor, new: Components, margin: Tensor) -> Components:
+    """The moments pass gradually from the old model's to the `new` one's, so that maps of them show no seams."""
+    kept = (1 - margin / _HANDOVER_CHI2).clamp_min(0)
+    shift = kept * (rm_mean - new.rm_mean).nan_to_num(0)
+    dispersion = new.rm_dispersion + kept * (rm_dispersion - new.rm_dispersion).nan_to_num(0)
+    return replace(new, rm_mean=new.rm_mean + shift, rm_mean_err=new.rm_mean_err.hypot(shift), rm_dispersion=dispersion)

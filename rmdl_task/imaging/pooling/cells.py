@@ -86,13 +86,13 @@ class Cells:
     channels: np.ndarray
     had_spike: np.ndarray
     total_power: dict[float, np.ndarray]  # summed over the channels, by the FWHM of the smoothing before it
-    weighted: np.ndarray  # (2, channel, cell)
-    weight_sq: np.ndarray  # (channel, cell)
-    common: np.ndarray | None  # the artefact of each cell, as `prepare_common` leaves it
+    weighted: Tensor  # (2, channel, cell)
+    weight_sq: Tensor  # (channel, cell)
+    common: Tensor | None  # the artefact of each cell, as `prepare_common` leaves it
 
     @classmethod
-    def of(cls, sums: CellSums, response: Response, smoothings: tuple[float, ...]) -> "Cells":
-        """It takes over the arrays of `sums`."""
+    def of(cls, sums: CellSums, response: Response, smoothings: tuple[float, ...], device: str = "cpu") -> "Cells":
+        """It takes over the arrays of `sums`. The spectra go to that torch `device`; `response` is on the CPU."""
         lattice, count, channels = sums.lattice, sums.count, len(sums.weight)
         had_spike = _drop_spikes(sums, lattice.variance(count, 0).clip(1e-6))
         data, weight = sums.polarisation.reshape(2, channels, -1), sums.weight.reshape(channels, -1)
@@ -117,18 +117,18 @@ class Cells:
                 prepare_common(*(torch.from_numpy(part[..., piece]) for part in (data, weight, common)))
         data *= weight
         valid = np.count_nonzero(sums.weight, 0).astype(np.float32)
-        weight_sq = np.square(weight, out=weight)
-        return cls(response, count, noise.reshape(count.shape), valid, had_spike, total_power, data, weight_sq, common)
+        weighted, weight_sq = (torch.from_numpy(part).to(device) for part in (data, np.square(weight, out=weight)))
+        artefact = None if common is None else torch.from_numpy(common).to(device)
+        noise_map = noise.reshape(count.shape)
+        return cls(response, count, noise_map, valid, had_spike, total_power, weighted, weight_sq, artefact)
 
     def faraday_spectra(self, depths: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
         """For these depths and then for minus them: the depths; the spectra (2, y, x, depth), with phases at
         lambda0^2; and (y, x, depth), the S/N^2 of a source that is as bright as `noise`.
         """
         synthesis, shape = RMSynthesis.matched(self.response, depths), self.count.shape
-        inflation = self.response.depth_variance(torch.tensor(depths, dtype=torch.float32))
-        common = None if self.common is None else torch.from_numpy(self.common)
-        norms = synthesis.template_power(torch.from_numpy(self.weight_sq), common)
-        both = synthesis.at_both_signs(torch.from_numpy(self.weighted))
+        inflation = self.response.depth_variance(torch.tensor(depths, dtype=torch.float32)).to(self.weighted.device)
+        norms, both = synthesis.template_power(self.weight_sq, self.common), synthesis.at_both_signs(self.weighted)
         for sign, spectra, norm in zip((1, -1), both, norms, strict=True):
             spectra *= (norm * inflation).add_(1e-20).rsqrt_()
             yield sign * depths, spectra.unflatten(1, shape), (norm / inflation).unflatten(0, shape)

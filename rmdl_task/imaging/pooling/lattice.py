@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import linalg, signal
+import scipy  # it imports `signal`, which takes a third of a second, only when that is used
 from torch import Tensor
 from torch.nn import functional
 
@@ -19,7 +19,7 @@ _LEAST_COVARIANCE = 2e-3  # of the variance: a lag that adds less is left out of
 def _along_x(values: np.ndarray, kernel: np.ndarray, transposed: bool = False) -> np.ndarray:
     """As products with a banded matrix, which are several times faster than `ndimage`."""
     reach, result = len(kernel) // 2, np.empty_like(values)
-    band = linalg.convolution_matrix(kernel.astype(values.dtype), _BAND_ROWS)
+    band = scipy.linalg.convolution_matrix(kernel.astype(values.dtype), _BAND_ROWS)
     length = values.shape[-2 if transposed else -1]
     source, target = (values, result) if transposed else (values.reshape(-1, length), result.reshape(-1, length))
     for start in range(0, length, _BAND_ROWS):
@@ -113,7 +113,7 @@ class Lattice:
     @cached_property
     def _cell_covariance(self) -> np.ndarray:
         """By lag in cells, of sums over whole cells of pixels with unit variance."""
-        by_pixel = signal.convolve(
+        by_pixel = scipy.signal.convolve(
             self.correlation.by_lag, np.outer(*(size - np.abs(np.arange(1 - size, size)) for size in self.cell))
         )
         y, x = (length // 2 % size for length, size in zip(by_pixel.shape, self.cell, strict=True))
@@ -122,7 +122,7 @@ class Lattice:
     def covariance(self, beams: float) -> np.ndarray:
         """The same after smoothing by a kernel of this FWHM."""
         pairs = np.outer(*(np.convolve(part, part) for part in self.kernel(beams)))
-        return signal.convolve2d(self._cell_covariance, pairs)
+        return scipy.signal.convolve2d(self._cell_covariance, pairs)
 
     def variance(self, count: np.ndarray, beams: float) -> np.ndarray:
         """Of the smoothed sums over cells, where each has `count` pixels of unit variance and the others are 0."""
@@ -151,6 +151,6 @@ class Lattice:
         covariance = self.covariance(coherent_beams)
         correlation, kernel = covariance / covariance.max(), np.outer(*self.kernel(power_beams))
         first, second = (
-            1 / float((kernel * signal.fftconvolve(kernel, correlation**order, "same")).sum()) for order in (1, 2)
+            1 / float((kernel * scipy.signal.fftconvolve(kernel, correlation**order, "same")).sum()) for order in (1, 2)
         )
         return max(1.0, first), max(1.0, second)

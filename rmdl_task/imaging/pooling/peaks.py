@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...faraday.band import FWHM_PER_SIGMA
 from .cells import Cells
-from .scales import MIDDLE, NARROW, SCALES, WIDE, BlockNoise, Scale, power_threshold
+from .scales import MIDDLE, NARROW, SCALES, WIDE, BlockNoise, Scale, beside, power_threshold
 
 DEPTHS_AT_ONCE = 30  # enough for fast matrix products, and few enough for a block's cubes to stay in the cache
 _KEPT_SHARE = 0.15  # of the power of a cell's highest peak; most of what lies under it is sidelobes
@@ -56,13 +56,20 @@ class Peaks:
         )
 
 
+def _picked(values: Tensor, places: np.ndarray) -> np.ndarray:
+    """`values[places]`. From a GPU, only those are copied."""
+    if values.is_cuda:
+        return values[torch.from_numpy(places).to(values.device)].cpu().numpy()
+    return values.numpy()[places]
+
+
 class _Slab:
-    """Some depths of a block, as cubes (y, x, depth)."""
+    """Some depths of a block, as cubes (y, x, depth) on the device of the cells' spectra."""
 
     def __init__(self, noise: BlockNoise, depths: np.ndarray, spectra: Tensor, sensitivity: Tensor) -> None:
-        self.noise, self.depths, self.sensitivity = noise, depths, sensitivity.numpy()
+        self.noise, self.depths, self.sensitivity = noise, depths, sensitivity
         smoothed = noise.lattice.smoothed_cubes
-        wider = smoothed(spectra if noise.clear.all() else spectra * torch.from_numpy(noise.clear)[..., None], MIDDLE)
+        wider = smoothed(spectra if noise.clear.all() else spectra * beside(noise.clear, spectra), MIDDLE)
         self.spectra = {0: spectra, NARROW: smoothed(spectra, NARROW), MIDDLE: wider}
         self._powers: dict[Scale, Tensor] = {}
 
@@ -73,43 +80,44 @@ class _Slab:
             else:
                 real, imag = self.spectra[scale.coherent_beams]
                 found = (real * real).addcmul_(imag, imag)
-                found *= torch.from_numpy(self.noise.precision[scale.coherent_beams])[..., None]
+                found *= beside(self.noise.precision[scale.coherent_beams], found)
             self._powers[scale] = found
         return self._powers[scale]
 
     def over(self, scale: Scale, limit: np.ndarray, cells: np.ndarray) -> np.ndarray:
         """(cell, depth): where the power of these cells is above the map `limit`."""
-        return self.power(scale).numpy().reshape(limit.size, -1)[cells] > limit.ravel()[cells, None]
+        return _picked(self.power(scale).flatten(0, 1), cells) > limit.ravel()[cells, None]
 
     def _offset(self, scale: Scale, at: np.ndarray) -> np.ndarray:
         """Under a Gaussian kernel, the centroid is its variance times the slope of the log of the mean."""
-        power, lattice, slopes = self.power(scale).numpy(), self.noise.lattice, []
+        power, lattice, slopes = self.power(scale), self.noise.lattice, []
         flat, (*lengths, depths) = power.ravel(), power.shape
         places, strides = np.divmod(at // depths, lengths[1]), (lengths[1] * depths, depths)
         for place, length, stride, cells in zip(places, lengths, strides, lattice.beam_cells, strict=True):
             ahead, behind = (place < length - 1) * 1, (place > 0) * 1
-            rise = (flat[at + stride * ahead] - flat[at - stride * behind]) / np.maximum(ahead + behind, 1)
+            after, before = _picked(flat, at + stride * np.stack([ahead, -behind]))
+            rise = (after - before) / np.maximum(ahead + behind, 1)
             slopes.append(rise * cells * scale.kernel_sq**0.5 / FWHM_PER_SIGMA)
-        return np.hypot(*slopes) / (flat[at] - 2)
+        return np.hypot(*slopes) / (_picked(flat, at) - 2)
 
     def peaks(self, number: int, at: np.ndarray) -> Peaks:
         """Those among these flat places of the cubes that are higher than the depths to either side."""
         scale = SCALES[number]
-        flat = self.power(scale).numpy().ravel()
-        at = at[(flat[at] > flat[at - 1]) & (flat[at] >= flat[at + 1])]
-        around, (cell, sample) = at + np.arange(-1, 2)[:, None], np.divmod(at, len(self.depths))
-        excess = flat[around] - 2
+        power = _picked(self.power(scale).ravel(), around := at + np.arange(-1, 2)[:, None])
+        is_peak = (power[1] > power[0]) & (power[1] >= power[2])
+        at, around, excess = at[is_peak], around[:, is_peak], power[:, is_peak] - 2
+        cell, sample = np.divmod(at, len(self.depths))
         left, top, right = (excess / excess[1]).clip(0.02) ** _LOBE_ROOT
         bend = (2 * top - left - right).clip(1e-4)
         shift, step = 0.5 * (right - left) / bend, float(self.depths[1] - self.depths[0])
         lagrange = np.stack([shift * (shift - 1) / 2, 1 - shift**2, shift * (shift + 1) / 2])
 
         def at_top(cube: Tensor) -> np.ndarray:
-            return (cube.numpy().ravel()[around] * lagrange).sum(0)
+            return (_picked(cube.ravel(), around) * lagrange).sum(0)
 
         def power_at_top(coherent_beams: float, power_beams: float) -> np.ndarray:
-            cube = self.power(Scale(coherent_beams, power_beams)).numpy().ravel()
-            return np.maximum((cube[around].clip(0) ** 0.5 * lagrange).sum(0) ** 2, 0.5 * cube[at])
+            samples = _picked(self.power(Scale(coherent_beams, power_beams)).ravel(), around)
+            return np.maximum((samples.clip(0) ** 0.5 * lagrange).sum(0) ** 2, 0.5 * samples[1])
 
         narrow, middle = power_at_top(NARROW, 0), power_at_top(MIDDLE, 0)
         wider = (middle > narrow) & (scale.kernel_sq > NARROW**2)
@@ -126,7 +134,7 @@ class _Slab:
             (narrow + power_at_top(NARROW, MIDDLE)) / 2 + power_at_top(0, NARROW),
             power_at_top(0, scale.intensity_beams),
             *(power_at_top(coherent, beams) for beams in (MIDDLE, WIDE) for coherent in (0, NARROW)),
-            self.sensitivity.ravel()[at],
+            _picked(self.sensitivity.ravel(), at),
             np.arctan2(imag, real),
             np.where(wider, middle, narrow),
         )
@@ -194,7 +202,8 @@ class Sweep:
         for start in range(0, len(self.depths) - 2, DEPTHS_AT_ONCE):
             for spectra in self.cells.faraday_spectra(self.depths[start : start + DEPTHS_AT_ONCE + 2]):
                 slab = _Slab(self.noise, *spectra)
-                here = {scale: slab.power(scale).amax(-1).numpy() for scale in highest}
+                tops = torch.stack([slab.power(scale).amax(-1) for scale in highest]).cpu().numpy()
+                here = dict(zip(highest, tops, strict=True))
                 for scale, top in highest.items():
                     np.maximum(top, here[scale], out=top)
                 parts += self._search(slab, here, highest)

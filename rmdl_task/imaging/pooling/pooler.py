@@ -56,6 +56,7 @@ class Pooler:
     leakage_limit: float = 0.0  # as a share of Stokes I
     leakage_window_radm2: float = 0.0
     instrumental_rm_radm2: float = 0.0
+    device: str = "cpu"  # of torch, on which the cubes of Faraday depth are made and smoothed
 
     @property
     def response(self) -> Response:
@@ -157,7 +158,7 @@ class Pooler:
             bright: (y, x): the cells that hold a pixel so bright that its wings must not be pooled.
             stokes_i: (y, x): the mean of each cell over all its pixels, bright ones too; 0 without Stokes I.
         """
-        cells = Cells.of(sums, self.response, (0, NARROW))
+        cells = Cells.of(sums, self.response, (0, NARROW), self.device)
         y, x = np.ogrid[-1 : 1 : (2 * self._wing_cells[0] + 1) * 1j, -1 : 1 : (2 * self._wing_cells[1] + 1) * 1j]
         noise = BlockNoise(self.lattice, sums.count, ~ndimage.binary_dilation(bright, np.hypot(y, x) < 1.2))
         wanted = np.zeros_like(bright)

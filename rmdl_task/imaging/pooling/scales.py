@@ -43,6 +43,11 @@ SCALES = (
 )
 
 
+def beside(values: np.ndarray, cubes: Tensor) -> Tensor:
+    """A map (y, x) as a tensor that broadcasts against `cubes` (..., y, x, depth), on their device."""
+    return torch.from_numpy(values).to(cubes.device)[..., None]
+
+
 def _gamma_law(samples: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The shape and scale of the shifted gamma law with the first three moments of a mean power (Pearson 1959).
 
@@ -105,9 +110,9 @@ class BlockNoise:
 
     def mean_cube(self, cube: Tensor, beams: float) -> Tensor:
         """The same for (y, x, depth)."""
-        weight, cover = (torch.from_numpy(part)[..., None] for part in (self.weight(beams), self._cover[beams]))
-        found = self.lattice.smoothed_cubes((cube if weight.min() == 1 else cube * weight)[None], beams)[0]
-        return found.mul_(1 / cover.clamp_min(1e-6))
+        weight = self.weight(beams)
+        found = self.lattice.smoothed_cubes((cube if weight.min() == 1 else cube * beside(weight, cube))[None], beams)
+        return found[0].mul_(beside(1 / self._cover[beams].clip(1e-6), cube))
 
     def samples(self, coherent_beams: float, power_beams: float) -> np.ndarray:
         """(2, y, x): as `Lattice.samples`, where blanks and edges have taken their share."""
