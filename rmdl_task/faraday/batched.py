@@ -16,7 +16,8 @@ from .vectorised import summed_product
 Result = TypeVar("Result")
 # Up to this many products, one operation on all of them beats a loop over rows, which needs only half of them.
 _CPU_AT_ONCE, _GPU_AT_ONCE = 2**17, 2**28
-_CPU_BLOCK_VALUES = 2**17  # in one array: the dozens that a step makes then stay in the cache
+_LAPACK_PIXELS = 64  # measured on one x86 core, as are the sizes beside it
+_CPU_BLOCK_VALUES = 3 * 2**15  # in one array: the dozens that a step makes then stay in the cache
 
 
 @dataclass(frozen=True)
@@ -100,14 +101,14 @@ def times(spectrum: Tensor, real: Tensor, imag: Tensor) -> Tensor:
     """The complex product with real + i imag, each of which broadcasts against (..., channel, pixel)."""
     re, im = spectrum.unbind(-3)
     product = spectrum * real.unsqueeze(-3)
-    product[..., 0, :, :].addcmul_(im, imag, value=-1)
-    product[..., 1, :, :].addcmul_(re, imag)
+    product.select(-3, 0).addcmul_(im, imag, value=-1)
+    product.select(-3, 1).addcmul_(re, imag)
     return product
 
 
 def scaled(spectra: Tensor, amplitude: Tensor) -> Tensor:
     """Spectra (component, 2, channel, pixel) times complex amplitudes (component, 2, pixel)."""
-    return times(spectra, amplitude[:, :1], amplitude[:, 1:])
+    return times(spectra, *amplitude.unsqueeze(2).unbind(1))
 
 
 def power(spectrum: Tensor) -> Tensor:
@@ -159,13 +160,23 @@ def complex_gram(columns: Tensor) -> Tensor:
 
 def gram(columns: Tensor) -> Tensor:
     """Real inner products (column, column, pixel) of spectra shaped (column, 2, channel, pixel)."""
-    flat, count = columns.flatten(1, 2), len(columns)
+    flat, count = columns.flatten(1, 2), columns.shape[0]
     if count * flat.numel() <= (_GPU_AT_ONCE if flat.is_cuda else _CPU_AT_ONCE):
-        return (flat[:, None] * flat).sum(2)
+        return (flat.unsqueeze(1) * flat).sum(2)
     products = flat.new_empty(count, count, flat.shape[-1])
     for row in range(count):
         products[row, row:] = products[row:, row] = summed_product(flat[row:], flat[row])
     return products
+
+
+def _suits_lapack(matrix: Tensor, count: int) -> bool:
+    """For few pixels, a library that takes them one by one beats several operations for each unknown."""
+    return count > 2 and matrix.shape[-1] <= _LAPACK_PIXELS and not matrix.is_cuda
+
+
+def _solved(matrices: Tensor, columns: Tensor) -> Tensor:
+    """Here the pixel axis is first."""
+    return torch.linalg.solve_ex(matrices, columns).result.nan_to_num_(0.0, 0.0, 0.0)
 
 
 def eliminate(matrix: Tensor, count: int) -> Tensor:
@@ -173,6 +184,8 @@ def eliminate(matrix: Tensor, count: int) -> Tensor:
 
     For [[A, B], [C, D]] with A of size `count`, this returns [[inv(A) B], [D - C inv(A) B]].
     """
+    if count == matrix.shape[0] and _suits_lapack(matrix, count):
+        return _solved(*matrix.permute(2, 0, 1).tensor_split([count], 2)).permute(1, 2, 0)
     for row in range(count):
         pivot = matrix[row, 1:] / matrix[row, 0].clamp_min(1e-20)
         matrix = torch.addcmul(matrix[:, 1:], matrix[:, :1], pivot, value=-1)
@@ -182,6 +195,9 @@ def eliminate(matrix: Tensor, count: int) -> Tensor:
 
 def complement(matrix: Tensor, count: int) -> Tensor:
     """The lower part alone of what `eliminate` gives: the Schur complement."""
+    if _suits_lapack(matrix, count):
+        (a, b), (c, d) = (rows.tensor_split([count], 2) for rows in matrix.permute(2, 0, 1).tensor_split([count], 1))
+        return torch.baddbmm(d, c, _solved(a, b), alpha=-1).permute(1, 2, 0)
     for _ in range(count):
         pivot = matrix[0, 1:] / matrix[0, 0].clamp_min(1e-20)
         matrix = torch.addcmul(matrix[1:, 1:], matrix[1:, :1], pivot, value=-1)
@@ -189,7 +205,7 @@ def complement(matrix: Tensor, count: int) -> Tensor:
 
 
 def solve(matrix: Tensor, vector: Tensor) -> Tensor:
-    return eliminate(torch.cat([matrix, vector[:, None]], 1), len(matrix))[:, 0]
+    return eliminate(torch.cat([matrix, vector.unsqueeze(1)], 1), matrix.shape[0]).squeeze(1)
 
 
 def inverse(matrix: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 ROW_BLOCK = 32  # torch works through a row so many values at a time, and through what is left over one by one
+_FEW_VALUES, _FEW_PIXELS = 2**11, 2**7  # under which the call through numpy costs more than it saves
 _SHORT_ROW = 128  # a power of 2
 _MOST_PLAIN_TERMS = 128  # numpy adds the terms of a sum one after another, which loses digits in a longer one
 
@@ -19,7 +20,7 @@ def _suits_numpy(*tensors: Tensor) -> bool:
 
 
 def cos_sin(angle_rad: Tensor) -> tuple[Tensor, Tensor]:
-    if not _suits_numpy(angle_rad) or angle_rad.dtype != torch.float32:
+    if angle_rad.numel() < _FEW_VALUES or not _suits_numpy(angle_rad) or angle_rad.dtype != torch.float32:
         return angle_rad.cos(), angle_rad.sin()
     with np.errstate(invalid="ignore"):
         return torch.from_numpy(np.cos(angle_rad.numpy())), torch.from_numpy(np.sin(angle_rad.numpy()))
@@ -71,6 +72,6 @@ def lower_median(values: Tensor, axis: int) -> Tensor:
 
 def summed_product(first: Tensor, second: Tensor) -> Tensor:
     """(..., pixel): the sum over channels of the product of two (..., channel, pixel) tensors, which broadcast."""
-    if first.shape[-2] > _MOST_PLAIN_TERMS or not _suits_numpy(first, second):
+    if first.shape[-2] > _MOST_PLAIN_TERMS or first.shape[-1] < _FEW_PIXELS or not _suits_numpy(first, second):
         return (first * second).sum(-2)
     return torch.from_numpy(np.einsum("...cp,...cp->...p", first.numpy(), second.numpy()))

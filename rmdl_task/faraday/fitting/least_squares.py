@@ -57,26 +57,15 @@ class _Descent(PerPixel):
     useful: Tensor
 
 
-def _by_amplitude(shapes: Tensor, spectra: Tensor) -> Tensor:
-    """(2 x component, spectrum, pixel): the real inner products of each shape, and of i times it, with `spectra`."""
-    parts = summed_product(shapes[:, :, None, None], spectra)  # (component, 2, spectrum, 2, pixel)
-    (real_real, real_imag), (imag_real, imag_imag) = (half.unbind(2) for half in parts.unbind(1))
-    return torch.stack([real_real + imag_imag, real_imag - imag_real], 1).flatten(0, 1)
+def _amplitude_columns(shapes: Tensor) -> Tensor:
+    """(2 x component, 2, channel, pixel): each of the `shapes`, and i times it."""
+    real, imag = shapes.unbind(1)
+    return torch.stack([real, imag, -imag, real], 1).view(2 * shapes.shape[0], *shapes.shape[1:])
 
 
-def _amplitude_curvature(shapes: Tensor) -> Tensor:
-    """(2 x component, 2 x component, pixel): half the curvature of chi^2 in the real and imaginary parts."""
-    if len(shapes) == 1:
-        size = power(shapes[0])
-        zero = torch.zeros_like(size)
-        return torch.stack([size, zero, zero, size]).unflatten(0, (2, 2))
-    real, imag = _by_amplitude(shapes, shapes).unflatten(0, (-1, 2)).unbind(1)
-    return torch.stack([torch.stack(pair, 2) for pair in ((real, -imag), (imag, real))], 1).flatten(2, 3).flatten(0, 1)
-
-
-def _whole_curvature(of_amplitudes: Tensor, shapes: Tensor, slopes: Tensor) -> Tensor:
-    """`_amplitude_curvature`, with a further row and column for each of the `slopes` (slope, 2, channel, pixel)."""
-    crossed = _by_amplitude(shapes, slopes)
+def _whole_curvature(of_amplitudes: Tensor, columns: Tensor, slopes: Tensor) -> Tensor:
+    """The `gram` of the amplitudes' `columns` and the `slopes` together, given that of the columns alone."""
+    crossed = summed_product(columns.flatten(1, 2).unsqueeze(1), slopes.flatten(1, 2))
     return torch.cat([torch.cat([of_amplitudes, crossed], 1), torch.cat([crossed.transpose(0, 1), gram(slopes)], 1)])
 
 
@@ -95,7 +84,7 @@ class LinearFit:
     fit: Fit
     curvature: Tensor  # (2 x component, 2 x component, pixel): half that of the cost, by real and imaginary parts
     ridge: Tensor  # (2 x component, pixel): the prior's part of its diagonal
-    shapes: Tensor  # (component, 2, channel, pixel): each at unit amplitude, with the instrument terms integrated out
+    columns: Tensor  # as `_amplitude_columns` gives them, with the instrument terms integrated out
     parts: Tensor  # (component, 2, channel, pixel): each component's spectrum
     derivatives: Derivatives
 
@@ -105,10 +94,10 @@ def solve_amplitudes(
 ) -> LinearFit:
     """At `parameters` (parameter, pixel). An amplitude whose modulus is over `largest` is cut back to that."""
     shapes, derivatives = model.shapes(parameters, spectra)
-    seen = without_common(shapes, spectra.common)
-    curvature = _amplitude_curvature(seen)
+    columns = _amplitude_columns(without_common(shapes, spectra.common))
+    curvature = gram(columns)
     added = _add_ridge(curvature, ridge)
-    projection = _by_amplitude(seen, spectra.data[None])[:, 0]
+    projection = summed_product(columns.flatten(1, 2), spectra.data.flatten(0, 1))
     amplitude = solve(curvature, projection) if model.count > 1 else projection / curvature[0, 0].clamp_min(1e-20)
     amplitude = amplitude.unflatten(0, (model.count, 2))
     if largest < torch.inf:
@@ -118,7 +107,7 @@ def solve_amplitudes(
     chi2 = power(residual)
     cost = chi2 + (added * amplitude.flatten(0, 1).square()).sum(0) if model.count > 1 or ridge.level else chi2
     fit = Fit(parameters, amplitude, residual, chi2, cost)
-    return LinearFit(fit, curvature, added, seen, parts, derivatives)
+    return LinearFit(fit, curvature, added, columns, parts, derivatives)
 
 
 def evaluate(model: SourceModel, spectra: Spectra, parameters: Tensor) -> Fit:
@@ -151,24 +140,24 @@ def linearise(model: SourceModel, spectra: Spectra, parameters: Tensor) -> tuple
         found = solve_amplitudes(model, spectra, parameters, model.ridge(spectra), model.largest_amplitude)
         slopes = found.derivatives(found.fit.amplitude, found.parts)
         slopes = slopes if spectra.common is None else [without_common(torch.cat(slopes), spectra.common)]
-        products = _whole_curvature(found.curvature, found.shapes, torch.cat([*slopes, found.fit.residual[None]]))
+        products = _whole_curvature(found.curvature, found.columns, torch.cat([*slopes, found.fit.residual[None]]))
         products[: 2 * model.count, -1].zero_()  # the amplitudes are at their optimum, ridge included
         return found.fit.cost, complement(products[:-1], 2 * model.count)
 
     fit_cost, system = in_blocks(block, spectra.weight, spectra, parameters, copies=model.count)
     cost, pull, stiffness = model.prior(parameters, spectra.index_prior)
     diagonal(system).clamp_min_(0).add_(stiffness)
-    system[:, -1] += pull
+    system.select(1, -1).add_(pull)
     return fit_cost + cost, system
 
 
 def _step(parameters: Tensor, system: Tensor, damping: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
     """The next parameters, and how far the cost should fall on the way."""
-    gradient, (lowest, highest, longest_step) = system[:, -1], bounds
+    gradient, (lowest, highest, longest_step) = system.select(1, -1), bounds.unbind()
     held = torch.where(gradient < 0, parameters <= lowest, parameters >= highest)
     system = system.clone()
     diagonal(system).mul_(torch.where(held, 1e12, 1 + damping))
-    step = eliminate(system, len(system))[:, 0].nan_to_num(0.0, 0.0, 0.0)
+    step = eliminate(system, system.shape[0]).squeeze(1).nan_to_num(0.0, 0.0, 0.0)
     gain = (step * gradient).sum(0)
     too_long = (step.abs() / longest_step).amax(0).clamp_min(1)
     return torch.addcdiv(parameters, step, too_long).clamp(lowest, highest), gain.abs()
@@ -250,10 +239,10 @@ def _covariance(model: SourceModel, spectra: Spectra, fit: Fit) -> tuple[Tensor,
     every = without_common(torch.cat(columns), spectra.common)
     # Close components are too nearly degenerate for float32.
     every = every.double() if len(fit.parameters) > 3 else every
-    shapes, slopes = every[: model.count], every[model.count :]
-    curvature = _amplitude_curvature(shapes)
+    of_amplitudes, slopes = _amplitude_columns(every[: model.count]), every[model.count :]
+    curvature = gram(of_amplitudes)
     _add_ridge(curvature, model.ridge(spectra))
-    curvature = _whole_curvature(curvature, shapes, slopes)
+    curvature = _whole_curvature(curvature, of_amplitudes, slopes)
     diagonal(curvature)[2 * model.count :] += stiffness
     found = inverse(curvature)[:unknowns, :unknowns]
     if model.index == "common":

@@ -58,11 +58,11 @@ class SourceModel:
     behind_screen: bool = False
     largest_amplitude: ClassVar[float] = torch.inf
 
-    @property
+    @cached_property
     def count(self) -> int:
         return len(self.terms)
 
-    @property
+    @cached_property
     def indices(self) -> int:
         return {"tied": 0, "common": 1, "own": self.count}[self.index]
 
@@ -84,7 +84,7 @@ class SourceModel:
         rows += [("screen", SHARED)] * self.behind_screen
         return rows + [("index", k if self.index == "own" else SHARED) for k in range(self.indices)]
 
-    @property
+    @cached_property
     def index_rows(self) -> slice:
         return slice(len(self.rows) - self.indices, None)
 
@@ -138,7 +138,7 @@ class SourceModel:
             if self.behind_screen:
                 columns.append(parts.sum(0, keepdim=True) * response.log_depolarisation)
             if self.indices:
-                columns.append((parts.sum(0, keepdim=True) if len(parts) > self.indices else parts) * response.log_freq)
+                columns.append((parts.sum(0, keepdim=True) if self.count > self.indices else parts) * response.log_freq)
             return columns
 
         return joined(shapes), derivatives
@@ -150,11 +150,11 @@ class SourceModel:
     def prior(self, parameters: Tensor, index_prior: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """What the other priors add to chi^2 (pixel), with half its downhill gradient and half its curvature."""
         pull, stiffness = torch.zeros_like(parameters), torch.full_like(parameters, _WEAK_STIFFNESS)
-        rows, (mean, spread) = self.index_rows, index_prior
-        stiffness[rows] = (spread.clamp_min(_OWN_INDEX_SPREAD) if self.index == "own" else spread) ** -2
+        rows, (mean, spread) = self.index_rows, index_prior.unbind()
+        stiffness[rows] = of_index = (spread.clamp_min(_OWN_INDEX_SPREAD) if self.index == "own" else spread) ** -2
         distance = mean - parameters[rows]
-        pull[rows] = distance * stiffness[rows]
-        cost = (distance * pull[rows]).sum(0)
+        pull[rows] = on_index = distance * of_index
+        cost = (distance * on_index).sum(0)
         for run, own in self.each_run(parameters):
             if found := run.term.prior(own, in_blend=self.count > 1):
                 cost = cost + found[0]

@@ -68,7 +68,8 @@ class SkyTerm(ABC):
             return None
         variance, gradient = self.variance(own)
         scale = variance + _NARROW_VARIANCE
-        return 2 * (scale / _NARROW_VARIANCE).log().sum(0), -gradient / scale, (gradient / scale).square()
+        slope = gradient / scale
+        return 2 * (scale / _NARROW_VARIANCE).log().sum(0), -slope, slope.square()
 
     def with_variance(self, variance: Tensor) -> Tensor:
         """Own parameters that give this variance in depth (component, pixel)."""
