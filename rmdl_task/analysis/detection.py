@@ -155,7 +155,7 @@ class Detector:
 
         It sets their flags in `results`, and drops from `results.detected` those that were no more than a spike.
         """
-        parts = self.explained(batch.take(results.detected))
+        parts = self.explained(batch if len(results.detected) == len(batch) else batch.take(results.detected))
         for part in parts:
             self._record(part, results)
         kept = results.everywhere["snr"][results.detected] >= self.setup.threshold

@@ -24,6 +24,7 @@ from .gpu import CPU_STAGES, CPUWorkers
 from .plan import Plan, make_plan, with_models
 from .recipes import forget_recipes, recipe_for
 
+_PIECE_VOXELS = {"cpu": 2**22, "cuda": 2**26}  # read at once: more would take memory, and save no time
 _WCS = threading.Lock()  # wcslib is not safe among threads
 _FIGURES = ("rmdl_task.outputs.figures.charts", "rmdl_task.outputs.figures.spectrum")  # and with them matplotlib
 
@@ -47,7 +48,8 @@ def analyse_tile(job: Job, workers: CPUWorkers | None = None) -> Results:
         with seconds.of("reading"):
             return piece.read()
 
-    pieces = job.tile.pieces(job.setup.spectra_in_memory)
+    most_voxels = _PIECE_VOXELS[recipe.detector.device.type]
+    pieces = job.tile.pieces(min(job.setup.spectra_in_memory, most_voxels // len(job.setup.band)))
     results = recipe(read(job.tile)) if len(pieces) == 1 else recipe.on_pieces(map(read, pieces))
     results.seconds.add(seconds)
     for rows in filter(len, results.tables.values()):

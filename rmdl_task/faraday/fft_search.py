@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .band import SPEED_OF_LIGHT_M_S, TYPICAL_INDEX, Band
+from .batched import anywhere
 from .response import Response
 from .search import DepthSearch, MatrixSearch
 
@@ -17,6 +18,7 @@ _TAPS, _OVERSAMPLING = 4, 1.4
 _BETA = math.pi * ((_TAPS / _OVERSAMPLING * (_OVERSAMPLING - 0.5)) ** 2 - 0.8) ** 0.5  # Beatty et al. (2005), Eq. 5
 _STEPS_PER_RESOLUTION = 2.4  # at the least; the interpolated S/N is then good to 2%
 _WIDTH_GROUPS = 12  # of channels that lose signal alike, which gives each template's norm to 1%
+_SAME_WEIGHT = 1e-5  # the rounding of float32 sums
 # From these channels and resolutions on, the transform is faster than the matrix product on one x86 core.
 _MANY_CHANNELS, _WIDE_RANGE = 48, 8.0
 
@@ -67,7 +69,10 @@ class FFTSearch(DepthSearch):
         return squares[..., 0] + squares[..., 1]
 
     def _template_power(self, weight_sq: Tensor) -> Tensor:
-        return (self._groups.T @ weight_sq).T @ self._group_power
+        groups = self._groups.T @ weight_sq
+        # Neighbours in a cube mostly have the same weights, once their own noise is taken out.
+        differ = anywhere((groups - groups[:, :1]).abs_() > _SAME_WEIGHT * groups)
+        return (groups if differ else groups[:, :1]).T @ self._group_power
 
 
 def depth_search(band: Band, response: Response, max_depth: float) -> DepthSearch:

@@ -52,7 +52,7 @@ class DepthSearch(ABC):
 
     @abstractmethod
     def _template_power(self, weight_sq: Tensor) -> Tensor:
-        """(pixel, depth): the squared norm of each weighted template."""
+        """(pixel or 1, depth): the squared norm of each weighted template."""
 
     def snr_squared(self, data: Tensor, weight: Tensor, common: Tensor | None = None) -> Tensor:
         """(pixel, depth): how far chi^2 falls if a thin component is fitted at that depth."""

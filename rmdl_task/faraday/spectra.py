@@ -48,8 +48,10 @@ class Spectra(PerPixel):
     def whiten(cls, response: Response, q: Tensor, u: Tensor, sigma: Tensor) -> "Spectra":
         """From (channel, pixel) values in one flux unit. A voxel is flagged where Q, U or its noise is not finite."""
         # 0 * Q * U is NaN unless both are finite, which flags all three in one pass.
-        inverse_sigma = torch.addcmul(sigma.reciprocal(), q * 0, u).nan_to_num_(0.0, 0.0, 0.0)
-        data = torch.stack([q, u]).mul_(inverse_sigma).nan_to_num_(0.0, 0.0, 0.0)
+        inverse_sigma = torch.addcmul(sigma.reciprocal(), q, u, value=0).nan_to_num_(0.0, 0.0, 0.0)
+        data = q.new_empty(2, *q.shape)
+        for values, whitened in zip((q, u), data, strict=True):
+            torch.mul(values, inverse_sigma, out=whitened).nan_to_num_(0.0, 0.0, 0.0)
         noise = inverse_sigma.square().sum(0).rsqrt()
         prior = q.new_tensor([[TYPICAL_INDEX], [TYPICAL_INDEX_SPREAD]]).repeat(1, q.shape[1])
         return cls(response, data, inverse_sigma.mul_(noise.nan_to_num(0.0, 0.0)), noise, prior)

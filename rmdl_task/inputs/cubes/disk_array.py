@@ -10,6 +10,7 @@ Index = slice | np.ndarray
 _MAX_MAPPED_BYTES = 2**26
 _LEAST_READ_VALUES, _MOST_READ_VALUES = 2**8, 2**27  # a read costs a microsecond, and ends at 2 GB
 _LEAST_ROW_VALUES, _SKIPPED_VALUES = 2**5, 2**11  # copying the second takes as long as a read
+_CACHED_VALUES = 2**16  # that are read before they are converted
 _PAGE_GROUP_BYTES = 2**21  # touching one page can map this many bytes around it
 
 
@@ -53,23 +54,27 @@ class DiskArray:
         # Where little lies between the parts of two neighbouring rows, it is faster to read that too.
         joins_rows = width - span <= _SKIPPED_VALUES
         ends = [0, *np.flatnonzero((np.diff(rows) != 1) | (not joins_rows)) + 1, len(rows)]
-        lines = np.empty((len(rows), width if joins_rows else span), self.dtype)
+        line, size = width if joins_rows else span, np.dtype(self.dtype).itemsize
+        # For each read in a plane: where it begins in the file and in the buffer, and its length, in bytes.
         reads = [
-            (self.offset + (int(rows[start]) * width + first) * lines.itemsize, part.data)
-            for start, stop in pairwise(ends)
-            for part in [lines[start:stop].ravel()[: (stop - start - 1) * width + span]]
+            ((int(rows[start]) * width + first) * size, start * line * size, ((stop - start - 1) * width + span) * size)
+            for start, stop in pairwise(map(int, ends))
         ]
-        wanted = slice(span) if (np.diff(columns) == 1).all() else columns - first
-        values = np.empty([len(part) for part in positions], np.float32)
         planes = np.ravel_multi_index(np.ix_(*outer), self.shape[:-2]).ravel().tolist() if outer else [0]
+        lines = np.empty((min(len(planes), 1 + _CACHED_VALUES // (len(rows) * line)), len(rows), line), self.dtype)
+        buffer, in_a_row = lines.view(np.uint8).ravel().data, (np.diff(columns) == 1).all()
+        values = np.empty((len(planes), len(rows), len(columns)), np.float32)
         with self.path.open("rb", buffering=0) as file:
-            for number, plane in zip(planes, values.reshape(-1, len(rows), len(columns)), strict=True):
-                for place, part in reads:
-                    file.seek(place + number * self.shape[-2] * width * lines.itemsize)
-                    if file.readinto(part) < part.nbytes:
-                        raise OSError(f"{self.path} ends before its data do")
-                self._values(lines[:, wanted] if isinstance(wanted, slice) else lines.take(wanted, 1), plane)
-        return values
+            for done in range(0, len(planes), len(lines)):
+                for number, plane in enumerate(some := planes[done : done + len(lines)]):
+                    start, target = self.offset + plane * self.shape[-2] * width * size, number * len(rows) * line * size
+                    for in_file, in_buffer, length in reads:
+                        file.seek(start + in_file)
+                        if file.readinto(buffer[target + in_buffer :][:length]) < length:
+                            raise OSError(f"{self.path} ends before its data do")
+                raw = lines[: len(some), :, :span] if in_a_row else lines[: len(some)].take(columns - first, 2)
+                self._values(raw, values[done : done + len(some)])
+        return values.reshape([len(part) for part in positions])
 
     def _suits_plain_reads(self, positions: list[np.ndarray]) -> bool:
         """Whether the reads would be long, and hold little that is not wanted."""
