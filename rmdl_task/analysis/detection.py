@@ -29,7 +29,7 @@ _CPU_BATCH_SPECTRA = 2**16
 _CPU_SURVEY_VOXELS = 2**18  # which stay in the cache
 # The fit's peak memory for one spectrum, measured on blends: for itself, for each channel or bin that is fitted, and
 # for each channel that is binned. A CPU needs less, since it makes each step's arrays for a few spectra at a time.
-_FIT_BYTES = {"cpu": (3000, 500, 160), "cuda": (12_000, 1500, 300)}
+_FIT_BYTES = {"cpu": (2000, 450, 125), "cuda": (12_000, 1500, 300)}
 _DEPTH_BYTES = 200  # for each depth of a dense spectrum
 
 

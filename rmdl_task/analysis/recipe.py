@@ -65,6 +65,7 @@ class Recipe:
     def on_pieces(self, pieces: Iterable[Batch]) -> Results:
         """The same for a batch that is too large to hold. The detections of several pieces are fitted together."""
         seconds, rows, start = Timings(), [], 0
+        most_held = min(self.detector.setup.spectra_in_memory, self.detector.batch_size)
         parts: list[tuple[np.ndarray, Results]] = []
         held: list[tuple[np.ndarray, Batch, dict[str, np.ndarray]]] = []
 
@@ -78,7 +79,7 @@ class Recipe:
         for piece in pieces:
             batch, results = self._survey(piece, seconds)
             found, results.detected = results.detected, results.detected[:0]
-            if held and len(found) + sum(len(places) for places, *_ in held) > self.detector.setup.spectra_in_memory:
+            if held and len(found) + sum(len(places) for places, *_ in held) > most_held:
                 finish_held()
             held.append(
                 (start + found, batch.take(found), {name: at[found] for name, at in results.everywhere.items()})

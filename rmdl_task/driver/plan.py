@@ -31,8 +31,8 @@ log = logging.getLogger(__name__)
 _TILES_WANTED = 32  # so that workers share the load, and a killed run loses little
 _TILES_A_WORKER = 4  # so that few stand idle while the last tiles finish
 _LEAST_TILE_VOXELS = 2**17  # below it, the cost of each step's call shows
-# Spectra whose detections fill a batch. A fit to fewer takes little less time, so a small field has fewer tiles.
-_FULL_BATCH_TILE, _FEWEST_FAST_TILES = {"cpu": 2**19, "cuda": 2**23}, 4
+# Spectra whose detections fill a batch. A fit to fewer takes little less time, so a small field has one tile a worker.
+_FULL_BATCH_TILE = {"cpu": 2**19, "cuda": 2**23}
 _USUAL_WORKERS = 8  # up to so many share the same tiles of RMCLEAN
 _SLOW_STAGE_TILE = {"cpu": 2**15, "cuda": 2**18}  # spectra, which take RMCLEAN or QU-fitting long enough
 # Spectra. RMCLEAN takes a millisecond for each, so the first are worth a worker. Under the second, fits are slower.
@@ -64,7 +64,10 @@ def _spectra_that_fit(setup: Setup, products: list[Product], channels: int) -> i
 
 
 def tile_size(settings: Settings, setup: Setup, products: list[Product], spectra: int) -> int:
-    """How many of a band's `spectra` a tile holds. On up to 4 local workers, only their memory makes a difference."""
+    """How many of a band's `spectra` a tile holds.
+
+    With RMCLEAN or QU-fitting on up to 8 local workers, only their memory makes a difference.
+    """
     device, slow = choose_device(setup.device).type, "rmclean" in setup.stages or bool(setup.qufit)
     smallest, largest = _LEAST_TILE_VOXELS / len(setup.band), (_SLOW_STAGE_TILE if slow else _FULL_BATCH_TILE)[device]
     workers = settings.workers or DASK_WORKERS if settings.scheduler else jobs_at_once(settings)
@@ -74,12 +77,9 @@ def tile_size(settings: Settings, setup: Setup, products: list[Product], spectra
         )
     if setup.qufit:
         smallest = min(smallest, _QUFIT_TILE_FITS / sum(model.count**2 for model in setup.qufit.models.values()))
-    if device == "cuda":
-        tiles = workers  # its batches should be large, but not so that it waits while the only tile is read
-    elif slow or settings.scheduler:
-        tiles = max(_TILES_WANTED, _TILES_A_WORKER * workers)
-    else:
-        tiles = max(_FEWEST_FAST_TILES, workers)
+    tiles = (
+        max(_TILES_WANTED, _TILES_A_WORKER * workers) if device == "cpu" and (slow or settings.scheduler) else workers
+    )
     # A tile is read piece by piece, so only its products need fit.
     return int(max(1, min(_spectra_that_fit(setup, products, 0), np.clip(spectra / tiles, smallest, largest))))
 

@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from .vectorised import summed_product
 
@@ -34,6 +35,20 @@ class PerPixel:
                 mine.put(pixels, theirs)
             elif isinstance(mine, Tensor):
                 mine.scatter_(-1, pixels.expand_as(theirs), theirs)
+
+
+class SparseRows:
+    """A matrix (row, channel) that is mostly 0. Called on (channel, pixel) values, it gives its product with them."""
+
+    def __init__(self, matrix: Tensor) -> None:
+        rows, self._channels = matrix.nonzero().T.contiguous()
+        self._starts = torch.searchsorted(rows, torch.arange(len(matrix), device=rows.device))
+        self._factors = matrix[rows, self._channels]
+
+    def __call__(self, values: Tensor) -> Tensor:
+        return functional.embedding_bag(
+            self._channels, values, self._starts, mode="sum", per_sample_weights=self._factors.to(values.dtype)
+        )
 
 
 def _take_part(part: Any, pixels: Tensor | slice) -> Any:

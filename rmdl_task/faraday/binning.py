@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .band import TYPICAL_INDEX
-from .batched import PerPixel, in_blocks
+from .batched import PerPixel, SparseRows, in_blocks
 from .noise.covariance import INDEPENDENT
 from .response import Response
 from .search import MatrixSearch, Peak
@@ -43,18 +43,19 @@ class Binning:
         wavelength = (response.offset[:, 0] + response.reference).sqrt()
         place = (wavelength.max() - wavelength) / (wavelength.max() - wavelength.min())
         number = (place * bins).long().clamp_max(bins - 1)
-        self.member = (number.unique()[:, None] == number).float()
-        self._centre = self.member @ response.offset / self.member.sum(1, keepdim=True)
-        within = response.offset - self.member.T @ self._centre
+        member = (number.unique()[:, None] == number).float()
+        self._centre = member @ response.offset / member.sum(1, keepdim=True)
+        within = response.offset - member.T @ self._centre
         spread = 3 * within.square() + response.half_width.square()
         columns = [within**0, within, spread, response.log_freq, response.log_depolarisation, response.half_width]
-        self._moments = torch.cat([self.member * column.T for column in columns])
+        self._moments = SparseRows(torch.cat([member * column.T for column in columns]))
+        self._sums = SparseRows(member)
         self._response = response
         self._search = MatrixSearch(self._binned_response(weight_sq, weight_sq.new_zeros(1))[0], REACH)
 
     def _binned_response(self, power: Tensor, depth: Tensor) -> tuple[BinnedResponse, Tensor]:
         """For templates at `depth` with this power in each channel. Also their power in each bin."""
-        sums = (self._moments @ power).unflatten(0, (6, -1))
+        sums = self._moments(power).unflatten(0, (6, -1))
         within, spread, log_freq, log_depolarisation, channel_half = sums[1:] / sums[0].clamp_min(1e-20)
         offset, half = self._centre + within, (spread - 3 * within.square()).clamp_min(1e-12).sqrt()
         middle = offset + self._response.reference
@@ -92,7 +93,7 @@ class Binning:
 
         def project(values: Tensor) -> Tensor:
             along, across = (real * values[0]).addcmul_(imag, values[1]), real * values[1]
-            return torch.stack([self.member @ along, self.member @ across.addcmul_(imag, values[0], value=-1)]) * scale
+            return torch.stack([self._sums(along), self._sums(across.addcmul_(imag, values[0], value=-1))]) * scale
 
         weight = power * scale * (-TYPICAL_INDEX * response.log_freq).exp()
         binned = replace(spectra, response=response, data=project(spectra.data), weight=weight, inflation=None)

@@ -27,7 +27,7 @@ def tune_process() -> None:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """In a tuned process, no garbage is collected within the block.
+    """In a tuned process, no garbage is collected within the block, and what it makes is never searched for any.
 
     Torch, astropy and scipy define a million lasting objects, which set off many collections that find nothing.
     """
@@ -38,6 +38,5 @@ def importing() -> Iterator[None]:
     try:
         yield
     finally:
-        gc.freeze()  # with the next line, this makes them all old at once
-        gc.unfreeze()
+        gc.freeze()  # or each later full collection would take a quarter of a second to go through them
         gc.enable()
