@@ -143,8 +143,8 @@ def test_small_blocks_on_two_workers_and_a_resume_give_the_same_maps(field, monk
     monkeypatch.setattr(pool, "_SIDES_IN_MARGINS", (1, 2))
     monkeypatch.setattr(pool, "_SIDE_PIXELS", 60)
 
-    def interrupted(function, jobs, settings):
-        yield from execute(function, jobs[:3], settings)
+    def interrupted(function, jobs, settings, **keys):
+        yield from execute(function, jobs[:3], settings, **keys)
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):

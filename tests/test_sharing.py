@@ -96,7 +96,7 @@ def test_a_callers_low_precision_changes_nothing_and_is_kept():
     def analysed():
         return rmdl_task.analyse(BAND.freq_hz, data.real, data.imag, 1.0, stages="unet, cnn", device="cpu")
 
-    expected, environment = analysed(), dict(os.environ)
+    frozen, expected, environment = gc.get_freeze_count(), analysed(), dict(os.environ)
     torch.set_float32_matmul_precision("medium")
     try:
         found = analysed()
@@ -105,7 +105,7 @@ def test_a_callers_low_precision_changes_nothing_and_is_kept():
         torch.set_float32_matmul_precision("highest")
     for name in ("snr", "unet_rm", "cnn_p_complex"):
         np.testing.assert_array_equal(found[name], expected[name])
-    assert (gc.isenabled(), gc.get_freeze_count(), dict(os.environ)) == (True, 0, environment)
+    assert gc.isenabled() and gc.get_freeze_count() <= frozen and dict(os.environ) == environment
 
 
 def test_only_the_command_tunes_the_heap_and_the_garbage_collector(monkeypatch):

@@ -6,6 +6,7 @@ Neither can be put back as it was, so a program that calls `run` or `analyse` is
 import ctypes
 import gc
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -27,7 +28,7 @@ def tune_process() -> None:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """In a tuned process, no garbage is collected within the block, and what it makes is never searched for any.
+    """In a tuned process, no garbage is collected within the block, and what it imports is never searched for any.
 
     Torch, astropy and scipy define a million lasting objects, which set off many collections that find nothing.
     """
@@ -35,8 +36,10 @@ def importing() -> Iterator[None]:
         yield
         return
     gc.disable()
+    modules = len(sys.modules)
     try:
         yield
     finally:
-        gc.freeze()  # or each later full collection would take a quarter of a second to go through them
+        if len(sys.modules) > modules:
+            gc.freeze()  # or each later full collection would take a quarter of a second to go through them
         gc.enable()
