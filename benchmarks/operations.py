@@ -28,6 +28,7 @@ from rmdl_task.faraday.simulate.sources import Draw
 from rmdl_task.faraday.telescopes import MGCLS, POSSUM
 from rmdl_task.inputs.arrays import open_arrays
 from rmdl_task.parset.reader import read_settings
+from rmdl_task.runtime.tuning import tune_process
 
 # Each is one batch on a CPU too.
 BATCHES = ((MGCLS, 10_000, "unet, cnn"), (POSSUM, 800, "unet, cnn"), (MGCLS, 100, "qufit"), (POSSUM, 100, "qufit"))
@@ -130,6 +131,7 @@ def operations_table():
 
 def main():
     torch.set_num_threads(1)
+    tune_process()
     for band, spectra, stages in BATCHES:
         for name, lines in zip(("operations", "waits"), count(band, spectra, stages), strict=True):
             print(f"{stages} on {spectra} spectra of {len(band)} channels: {lines.total()} {name}")
