@@ -35,7 +35,8 @@ DETAILS: dict[str, tuple[Any, str]] = {
     "leakage_err": (np.nan, ""),  # see `Batch`
     "cross_hand_removed": (np.nan, ""),  # the mean mirror image. Blank unless the row's field has been solved
     "ionosphere_rm": (np.nan, "rad/m2"),  # the mean of what was removed
-    "confusion": (np.nan, ""),
+    **dict.fromkeys(("confusion", "area_ratio"), (np.nan, "")),
+    **dict.fromkeys(("neighbours", "unlisted_neighbours"), (0, "")),
     "extraction_flags": (0, ""),
 }
 

@@ -32,7 +32,8 @@ if TYPE_CHECKING:
     from .catalogue import Entries
     from .figures.saving import Gallery
 Columns = dict[str, np.ndarray]
-_SHOWN_DETAILS = ("beamdist", "leakage_removed", "leakage_err", "ionosphere_rm", "confusion")
+_SHOWN_DETAILS = ["beamdist", "leakage_removed", "leakage_err", "ionosphere_rm", "confusion"]
+_SHOWN_DETAILS += ["area_ratio", "neighbours", "unlisted_neighbours"]
 _SUMMARISED = ["snr", "threshold", "resolution", "noise", "flags", "qufit_model", "qufit_flags"]
 _SUMMARISED += ["group", "primary", "unet_rm", "unet_rm_err", "phiPeakPIfit_rm2", "dPhiPeakPIfit_rm2"]
 _ROWS_AT_ONCE = 5000  # whose catalogue takes about 30 MB to write

@@ -30,6 +30,7 @@ from .listed import ListedSources, nearest_pixels, open_listed
 
 log = logging.getLogger(__name__)
 _POSITIONS_AT_ONCE = 2**15
+_MEASURED_DETAILS = ("confusion", "neighbours", "unlisted_neighbours", "area_ratio")  # of `Extracted`
 # Calls a function on each group, perhaps in workers, and yields each group with its result.
 Mapper = Callable[[Callable[[Group], list[Extracted]], Sequence[Group]], Iterable[tuple[Group, list[Extracted]]]]
 
@@ -89,15 +90,15 @@ def _details(listed: ListedSources, north_deg: np.ndarray, corrections: dict[str
     major, minor, angle = np.asarray(observation.beam)
     shared = observation.details | {name: values[0] for name, values in corrections.items()}
     shared |= {"beam_maj": major, "beam_min": minor, "aperture": listed.aperture.diameter_deg}
-    shared["flux_type"] = b"Gaussian fit - Peak"
     found = {name: np.broadcast_to(value, count) for name, value in shared.items()} | {
         "beam_pa": (angle + north_deg) % 180,
         "beamdist": observation.grid.centre.separation(listed.positions).deg,
         "extraction_flags": listed.flags(),
         # These are filled in as the rows are extracted.
+        "flux_type": np.full(count, b"Gaussian fit - Peak"),
         **{
-            name: np.full(count, np.nan)
-            for name in ("confusion", *{"leakage_removed", "leakage_err"} & set(corrections))
+            name: np.full(count, DETAILS[name][0])
+            for name in (*_MEASURED_DETAILS, *{"leakage_removed", "leakage_err"} & set(corrections))
         },
     }
     return {name: found[name] for name in DETAILS if name in found}
@@ -136,7 +137,8 @@ def extract_list(
     for group, found in mapper(extract, listed.groups()):
         batch, rows, places = as_batch(group, found), group.rows, tuple(group.pixel.T)
         if stated_noise:
-            if np.isfinite(ratio := batch.sigma / (stated := stated_noise(rows))).any():
+            stated = stated_noise(rows) * np.array([one.noise_gain for one in found], np.float32)
+            if np.isfinite(ratio := batch.sigma / stated).any():
                 noise_ratios.append(float(np.nanmedian(ratio)))
             batch = _with_noise_floor(batch, stated)
         # The leakage is that of the cubes' own Q and U, so the angles are turned last.
@@ -145,7 +147,9 @@ def extract_list(
         )
         spectra.put(rows, (Spectrum.in_batch("", batch, place, band) for place in range(len(rows))))
         details["extraction_flags"][rows] |= [one.flags for one in found]
-        details["confusion"][rows] = [one.confusion for one in found]
+        for name in _MEASURED_DETAILS:
+            details[name][rows] = [getattr(one, name) for one in found]
+        details["flux_type"][rows[details["area_ratio"][rows] > 1]] = b"Integrated"
         for name, values in calibration.details(band, places, len(rows)).items():
             if name in ("leakage_removed", "leakage_err"):
                 details[name][rows] = values
@@ -154,7 +158,7 @@ def extract_list(
     if not spectra.usable.any():
         raise InputError(
             f"No position of sources = {settings.sources} has {MIN_CHANNELS} valid channels: the cubes are blank at "
-            "each, or in its ring of 2 to 5 beams. If they are too small to hold a ring, set background = none and "
+            "each, or in its ring of 2 to 4 beams. If they are too small to hold a ring, set background = none and "
             "give noise_file."
         )
     unit = "Jy" if observation.unit else ""
