@@ -71,15 +71,21 @@ class Explainer:
     def _suspected(found: Hypothesis, terms: list[InstrumentTerm]) -> Tensor:
         """(pixel): whether the thin fit's residual, or a component of the sky, hints at any of these terms."""
         thin = found.thin
-        spectra, residual, hinted = thin.spectra, thin.fit.residual, torch.zeros_like(thin.ambiguous)
+
+        def in_residual(spectra: Spectra, residual: Tensor) -> Tensor:
+            hinted = torch.zeros_like(spectra.noise, dtype=torch.bool)
+            for term in terms:
+                hinted |= term.suspected(spectra, residual)
+            return hinted
+
+        spectra, residual = thin.spectra, thin.fit.residual
         residual = residual if spectra.inflation is None else residual * spectra.inflation.sqrt()
-        # What a thin fit leaves of a blend is in all channels, and counts as noise here.
-        if len(rows := where(thin.fit.chi2 > 4 * spectra.channels)):
-            poor = take(residual, rows)
-            level = typical_variance(channel_power(poor), take(spectra.weight, rows) != 0)
-            residual = residual.index_copy(2, rows, poor * level.rsqrt())
+        hinted = in_residual(spectra, residual)
+        # What a thin fit leaves of a blend is in all channels, and counts as noise here, which can only clear a pixel.
+        if len(rows := where(hinted & (thin.fit.chi2 > 4 * spectra.channels))):
+            some, poor = spectra.take(rows), take(residual, rows)
+            hinted[rows] = in_residual(some, poor * typical_variance(channel_power(poor), some.weight != 0).rsqrt())
         for term in terms:
-            hinted |= term.suspected(spectra, residual)
             hinted |= term.could_make(spectra, thin.leftover, Peak(thin.depth, thin.snr))
         return hinted | found.could_be_made_by(terms).any(0) if (found.sky.count > 1).any() else hinted
 
