@@ -67,7 +67,10 @@ class DiskArray:
         with self.path.open("rb", buffering=0) as file:
             for done in range(0, len(planes), len(lines)):
                 for number, plane in enumerate(some := planes[done : done + len(lines)]):
-                    start, target = self.offset + plane * self.shape[-2] * width * size, number * len(rows) * line * size
+                    start, target = (
+                        self.offset + plane * self.shape[-2] * width * size,
+                        number * len(rows) * line * size,
+                    )
                     for in_file, in_buffer, length in reads:
                         file.seek(start + in_file)
                         if file.readinto(buffer[target + in_buffer :][:length]) < length:
