@@ -33,7 +33,8 @@ _UNSEEN_INDEX_SCATTER = 0.35  # of each component about the common index: 0.5 be
 # After this many steps, a fit seldom gains more than so many times what its next step promises.
 _PATIENCE, _OPTIMISM = 3, 4.0
 _HOPELESS_CHI2 = 30.0  # above the best of a spectrum's starts: odds of e^-15
-_CARRIED_VALUES = 2**10
+# Picking out the fits that go on takes as long as a step on so many voxels, plus this share of a step on all of them.
+_PICKING_VOXELS, _PICKING_SHARE = 2**10, 0.1
 
 
 @dataclass(frozen=True)
@@ -211,11 +212,8 @@ def minimise(
             lowest.scatter_reduce_(0, rivals[pixel], state.cost, "amin")
             state = replace(state, useful=lowest[rivals[pixel]] + _HOPELESS_CHI2)
         keep = where(state.going) if steps_left else pixel[:0]
-        # Picking out the fits that go on takes as long as a step of a few dozen, or a tenth as long as one of them all.
-        if (
-            not len(keep)
-            or (len(pixel) - len(keep)) * len(active.weight) > _CARRIED_VALUES + active.weight.numel() / 10
-        ):
+        stopped_voxels = (len(pixel) - len(keep)) * len(active.weight)
+        if not len(keep) or stopped_voxels > _PICKING_VOXELS + _PICKING_SHARE * active.weight.numel():
             best.scatter_(1, pixel.expand_as(state.trial), torch.where(state.going, state.parameters, state.trial))
             if len(pixel := pixel[keep]):
                 state, active = state.take(keep), active.take(keep)
