@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 import torch
-from scipy import special
+from scipy import ndimage, special
 from signals import classes, cnn, component, components, observed, whiten
 from torch import nn
 
 from rmdl_task.faraday import batched, vectorised
 from rmdl_task.faraday.sampling.amplitudes import _ln_far_tail
 from rmdl_task.faraday.telescopes import MGCLS, POSSUM
+from rmdl_task.imaging.doubts import _box_maximum
 from rmdl_task.inputs.cubes.disk_array import DiskArray
 from rmdl_task.networks.device import predict
 from rmdl_task.networks.layers import HalvingMaximum, as_cells, as_image, convolution, with_context
@@ -94,3 +95,9 @@ def test_any_rows_and_columns_are_read_from_disk(width, tmp_path):
             index.append(forms[rng.integers(len(forms))])
         places = (np.arange(length)[part] for length, part in zip(values.shape, index, strict=True))
         np.testing.assert_array_equal(array.read(tuple(index)), values[np.ix_(*places)])
+
+
+@pytest.mark.parametrize("side", [1, 3, 9, 31])
+def test_box_maximum(side):
+    values = uniform(12, 50).numpy()
+    np.testing.assert_array_equal(_box_maximum(values, side), ndimage.maximum_filter(values, side))

@@ -24,6 +24,17 @@ def _side(beams: float, beam: float) -> int:
     return 2 * round(beams * beam / 2) + 1
 
 
+def _box_maximum(values: np.ndarray, side: int) -> np.ndarray:
+    """As `ndimage.maximum_filter`, but several times faster: each pass doubles the length that is covered."""
+    values = np.pad(values, side // 2, "edge")
+    for _ in range(2):
+        covered = 1
+        while step := min(covered, side - covered):
+            values, covered = np.maximum(values[:-step], values[step:]), covered + step
+        values = values.T
+    return values
+
+
 def among_residuals(
     snr: np.ndarray, noise: np.ndarray, stokes_i: np.ndarray, phasor: np.ndarray, raised_snr: float, beam: float
 ) -> np.ndarray:
@@ -45,10 +56,10 @@ def among_residuals(
     power, count = (ndimage.uniform_filter((total < 0) * part, _side(_CROWD_BEAMS, beam)) for part in (total**2, 1.0))
     noise_i = np.maximum(noise, np.sqrt(power.clip(0) / count.clip(0.1)))
     counterpart = total > np.maximum(COUNTERPART_SNR * noise_i, pol_int - COUNTERPART_SNR * noise)
-    polarised = ndimage.maximum_filter(pol_int, side) > LEAST_FRACTION * ndimage.maximum_filter(total, side)
+    polarised = _box_maximum(pol_int, side) > LEAST_FRACTION * _box_maximum(total, side)
     # Any box that holds the pixel will do, so that the rim of smooth emission counts with it.
-    smooth = ndimage.maximum_filter(np.abs(ndimage.uniform_filter(phasor, side)) > 2 * _FILLED, side)
-    near_bright = pol_int < _RESIDUAL_SHARE * ndimage.maximum_filter(total, _side(2 * REACH_BEAMS, beam))
+    smooth = _box_maximum(np.abs(ndimage.uniform_filter(phasor, side)) > 2 * _FILLED, side)
+    near_bright = pol_int < _RESIDUAL_SHARE * _box_maximum(total, _side(2 * REACH_BEAMS, beam))
     raised, empty = (
         ndimage.uniform_filter((mask & valid & ~counterpart).astype(np.float32), _side(_CROWD_BEAMS, beam))
         for mask in (snr > raised_snr, True)
@@ -59,5 +70,5 @@ def among_residuals(
 def extended_and_faint(snr: np.ndarray, raised_snr: float, channels: int, beam: float) -> np.ndarray:
     """Where emission is wider than the beam, and too faint in each of so many channels to have been cleaned."""
     power, side = np.nan_to_num(snr**2 - raised_snr**2).clip(0), _side(_SOURCE_BEAMS, beam)
-    wide = ndimage.uniform_filter(power, side) > _FILLED / 2 * ndimage.maximum_filter(power, side)
-    return ndimage.maximum_filter(wide & (power > 0), _side(1, beam)) & (snr < CLEANED_CHANNEL_SNR * channels**0.5)
+    wide = ndimage.uniform_filter(power, side) > _FILLED / 2 * _box_maximum(power, side)
+    return _box_maximum(wide & (power > 0), _side(1, beam)) & (snr < CLEANED_CHANNEL_SNR * channels**0.5)

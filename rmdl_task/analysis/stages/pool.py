@@ -1,6 +1,7 @@
 """The `pool` stage: each faint pixel is measured together with as few neighbours as it needs."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from ...imaging.pooling.cells import CellSums
 from ...imaging.pooling.lattice import Lattice
 from ...imaging.pooling.peaks import DEPTHS_AT_ONCE
 from ...imaging.pooling.pooler import CELL_VALUES, Pooler
+from ...networks.device import choose_device
 from ..corrections import for_whole_band, in_rest_frame
 from ..images import Images, ProductMaps, read_strips
 from ..setup import Setup
@@ -22,6 +24,7 @@ _READ_BYTES = 35e6  # what reading a strip and the templates take at the peak
 # For each cell: a channel's sums and flags, an artefact's shape, a depth's cubes, and its peaks where all are detected.
 _CHANNEL_BYTES, _ARTEFACT_BYTES, _DEPTH_BYTES, _PEAK_BYTES = 14, 8, 130, 3000
 _SIDES_IN_MARGINS = (1.5, 12)  # the first costs 5 times the work; beyond the second the cubes fall out of the cache
+_GPU_SIDE_CELLS = 240  # the cubes of a block then take about 300 MB of its memory
 _SIDE_PIXELS = 360  # with 300 bytes a pixel, a block of products stays under half of the least memory limit
 _FROM_UNET = ("rm", "rm_err", "pol_int", "pol_int_err", "pol_angle", "pol_angle_err", "frac_pol", "frac_pol_err")
 
@@ -44,8 +47,10 @@ class PoolStage(MapStage):
     def plan(self, memory_bytes: float, workers: int) -> tuple[list[Block], int]:
         band, cells, margin = self.images.band, self.shape[1:], int(self.pooler.margin.max())
         cell_bytes = len(band) * (_CHANNEL_BYTES + _ARTEFACT_BYTES * bool(band.covariance.artefact))
-        cell_bytes += _DEPTH_BYTES * DEPTHS_AT_ONCE + _PEAK_BYTES
+        on_gpu = choose_device(self.setup.device).type == "cuda"  # which then holds the cubes
+        cell_bytes += _DEPTH_BYTES * DEPTHS_AT_ONCE * (not on_gpu) + _PEAK_BYTES
         least, most = (int(margin * count) for count in _SIDES_IN_MARGINS)
+        most = max(most, _GPU_SIDE_CELLS) if on_gpu else most
         # Fewer workers on larger blocks do less work twice.
         workers = int(np.clip(memory_bytes // (_READ_BYTES + cell_bytes * (4 * margin) ** 2), 1, workers))
         side = int(np.sqrt((memory_bytes / workers - _READ_BYTES) / cell_bytes)) - 2 * margin
@@ -68,7 +73,8 @@ class PoolStage(MapStage):
             sums.add(slice(rows.start // high, -(-rows.stop // high)), response, q, u, sigma, tuple(total))
         mean_i = np.nan_to_num(maps.read("stokes_i_mean", *pixels)) if "stokes_i_mean" in maps else np.zeros_like(snr)
         bright = lattice.binned(snr > _WING_FACTOR * self.bright_snr) > 0
-        return self.pooler.measure(sums, bright, lattice.binned(mean_i) / lattice.cell_pixels, inner)
+        pooler = replace(self.pooler, device=str(choose_device(self.setup.device)))
+        return pooler.measure(sums, bright, lattice.binned(mean_i) / lattice.cell_pixels, inner)
 
     def products(
         self, measured: Callable[[Block], np.ndarray], maps: ProductMaps

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
+import scipy  # it imports `signal`, which takes a third of a second, only when that is used
 import torch
-from scipy import fft, signal
+from scipy import fft
 
 from ...faraday.band import FWHM_PER_SIGMA, Band
 from ...faraday.response import Response
@@ -55,7 +56,7 @@ class PixelCorrelation:
 
     def variance_of_sum(self, errors: np.ndarray, inner: Block) -> float:
         """The share of the `inner` pixels in the variance of a sum over a map whose terms have these (y, x) errors."""
-        return float((errors * signal.fftconvolve(errors, self.by_lag, "same"))[inner].sum())
+        return float((errors * scipy.signal.fftconvolve(errors, self.by_lag, "same"))[inner].sum())
 
 
 def _residual(values: np.ndarray, channels: np.ndarray, remover: EmissionRemover) -> np.ndarray:

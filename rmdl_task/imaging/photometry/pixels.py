@@ -1,8 +1,8 @@
 """Each pixel's own polarised intensity, however faint, in a form whose sum over a region has no noise bias."""
 
 import numpy as np
+import scipy  # it imports `signal`, which takes a third of a second, only when that is used
 import torch
-from scipy import signal
 
 from ...faraday.batched import inner, power, without_common
 from ...faraday.noise.outliers import outlier_chi2, typical_variance
@@ -59,7 +59,7 @@ def unbiased_intensity(
         snr = np.nan_to_num(amplitude / noise, posinf=0, neginf=0)
     size, reach = np.abs(snr), ring_reach(correlation)
     radius = np.hypot(*np.ogrid[-reach : reach + 1, -reach : reach + 1]) / reach * _RING[1]
-    ring = signal.fftconvolve(
+    ring = scipy.signal.fftconvolve(
         snr / np.maximum(1, size / _MOST_PULL), (radius >= _RING[0]) & (radius <= _RING[1]), "same"
     )
     along = (snr * np.exp(-1j * np.angle(ring))).real
