@@ -4,15 +4,17 @@ import gc
 import os
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 from fields import BAND, QUIET, assert_same_maps, busy_field, run, write
-from signals import component, observed
+from signals import as_on_a_gpu, component, observed
 
 import rmdl_task
 from rmdl_task import cli
+from rmdl_task.analysis.qu_fitting.fitter import Fitter
 from rmdl_task.analysis.setup import resolve
 from rmdl_task.analysis.stages.rmclean import RMCleanStage
 from rmdl_task.driver import execute, plan, process
@@ -58,6 +60,23 @@ def test_beside_a_gpu_rm_tools_runs_in_other_processes(monkeypatch):
     assert cleaners
 
 
+def test_qu_fits_in_a_gpus_larger_groups_agree():
+    rng, rm = np.random.default_rng(0), np.linspace(-100, 100, 6)
+    data = observed(component(POSSUM, rm), np.geomspace(10, 400, len(rm)), rng)[0]
+    keys = {"stages": "qufit", "qufit_models": "thin, screen", "phi_max": 300, "device": "cpu"}
+
+    def fitted():
+        with mock.patch.object(Fitter, "group", autospec=True, side_effect=Fitter.group) as group:
+            return rmdl_task.analyse(POSSUM.freq_hz, data.real, data.imag, 1.0, **keys)["qufit"], group.call_count
+
+    expected, groups = fitted()
+    with as_on_a_gpu():
+        found, fewer_groups = fitted()
+    assert fewer_groups == 1 < groups
+    np.testing.assert_allclose(found["ln_evidence"], expected["ln_evidence"], atol=0.4)
+    assert (np.abs(found["rm_1"] - expected["rm_1"]) < 0.15 * (expected["rm_1_hi"] - expected["rm_1_lo"])).all()
+
+
 @pytest.mark.parametrize("spectra", [20, 100])
 def test_a_tile_read_in_pieces_gives_the_same(spectra, monkeypatch):
     """The pieces are parts of a row, or whole rows, and their detections are fitted in several goes."""
@@ -77,7 +96,7 @@ def test_a_callers_low_precision_changes_nothing_and_is_kept():
     def analysed():
         return rmdl_task.analyse(BAND.freq_hz, data.real, data.imag, 1.0, stages="unet, cnn", device="cpu")
 
-    expected, environment = analysed(), dict(os.environ)
+    frozen, expected, environment = gc.get_freeze_count(), analysed(), dict(os.environ)
     torch.set_float32_matmul_precision("medium")
     try:
         found = analysed()
@@ -86,7 +105,7 @@ def test_a_callers_low_precision_changes_nothing_and_is_kept():
         torch.set_float32_matmul_precision("highest")
     for name in ("snr", "unet_rm", "cnn_p_complex"):
         np.testing.assert_array_equal(found[name], expected[name])
-    assert (gc.isenabled(), gc.get_freeze_count(), dict(os.environ)) == (True, 0, environment)
+    assert gc.isenabled() and gc.get_freeze_count() <= frozen and dict(os.environ) == environment
 
 
 def test_only_the_command_tunes_the_heap_and_the_garbage_collector(monkeypatch):

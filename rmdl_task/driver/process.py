@@ -24,7 +24,9 @@ from .gpu import CPU_STAGES, CPUWorkers
 from .plan import Plan, make_plan, with_models
 from .recipes import forget_recipes, recipe_for
 
+_PIECE_VOXELS = {"cpu": 2**22, "cuda": 2**26}  # read at once: more would take memory, and save no time
 _WCS = threading.Lock()  # wcslib is not safe among threads
+_FIGURES = ("rmdl_task.outputs.figures.charts", "rmdl_task.outputs.figures.spectrum")  # and with them matplotlib
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +48,8 @@ def analyse_tile(job: Job, workers: CPUWorkers | None = None) -> Results:
         with seconds.of("reading"):
             return piece.read()
 
-    pieces = job.tile.pieces(job.setup.spectra_in_memory)
+    most_voxels = _PIECE_VOXELS[recipe.detector.device.type]
+    pieces = job.tile.pieces(min(job.setup.spectra_in_memory, most_voxels // len(job.setup.band)))
     results = recipe(read(job.tile)) if len(pieces) == 1 else recipe.on_pieces(map(read, pieces))
     results.seconds.add(seconds)
     for rows in filter(len, results.tables.values()):
@@ -68,7 +71,8 @@ def process(plan: Plan, tiles: Sequence[Tile], sink: Sink, seconds: Timings) -> 
             count = worker_count(settings)
             batch_bytes = int(size_bytes(settings.memory_limit) / 2 / count)
             workers = CPUWorkers(stack.enter_context(process_pool(count)), batch_bytes)
-        finished = execute(partial(analyse_tile, workers=workers), jobs, settings)
+        draws = settings.plots and not isinstance(sink, RowSink)
+        finished = execute(partial(analyse_tile, workers=workers), jobs, settings, later_modules=_FIGURES * draws)
         for job, results in stack.enter_context(closing(finished)):
             seconds.add(results.seconds)
             yield job.tile, sink.add(job.tile, results)

@@ -15,6 +15,7 @@ from torch import Tensor
 from .band import TYPICAL_INDEX, Band
 from .batched import PerPixel, power, times
 from .noise.covariance import INDEPENDENT, ChannelCovariance
+from .vectorised import cos_sin, exp
 
 _SMALLEST_TURN_RAD = 0.02  # below it float32 cannot form j1(x) / x
 _MAX_LOG_SIZE = 18.0  # keeps depolarised channels clear of denormal numbers, which are slow
@@ -148,14 +149,14 @@ class Response(PerPixel):
         if variance is not None:
             log_size = log_size + self.log_screen(variance[:, None])
             tilt = torch.addcmul(tilt, self.tilt_per_variance, variance[:, None])
-        size = log_size.clamp(-_MAX_LOG_SIZE, _MAX_LOG_SIZE).exp() * weight
-        phase = depth * self.offset
-        centre = torch.stack([size * phase.cos(), size * phase.sin()], 1)
+        size = exp(log_size.clamp(-_MAX_LOG_SIZE, _MAX_LOG_SIZE)) * weight
+        centre = torch.stack(cos_sin(depth * self.offset), 1) * size[:, None]
 
         turn = depth * self.half_width
         safe = turn.abs().clamp_min(_SMALLEST_TURN_RAD)
-        j0 = safe.sin() / safe
-        j1_over_turn = (j0 - safe.cos()) / safe.square()
+        cos, sin = cos_sin(safe)
+        j0 = sin / safe
+        j1_over_turn = (j0 - cos) / safe.square()
         return centre, tilt, j0, j1_over_turn * turn, j1_over_turn
 
     def _thin_factor(self, j0: Tensor, j1_over_turn: Tensor) -> Tensor:
@@ -194,15 +195,17 @@ class Response(PerPixel):
             complex envelope at those, (3, component, channel, pixel), to the spectra.
         """
         centre, tilt, j0, j1, j1_over_turn = self._centre_and_bessel(depth, None, index, weight)
-        j2 = 3 * j1_over_turn - j0
-        by_level = torch.complex(self._thin_factor(j0, j1_over_turn), tilt * j1)
-        by_slope = torch.complex(tilt * (j0 - 2 * j2) / 3, j1) / (2 * _NODE)
+        j2, real, imag = 3 * j1_over_turn - j0, self._thin_factor(j0, j1_over_turn), tilt * j1
+        by_level = torch.complex(real, imag)
+        by_slope = torch.complex(tilt * j0.sub(j2, alpha=2) / (6 * _NODE), j1 / (2 * _NODE))
+        by_bend = torch.complex(real.sub(j2, alpha=2) * (5 / 18), imag * (5 / 18))
+        thin = torch.complex(*centre.unbind(1))
 
         def average(envelope: Tensor) -> Tensor:
             short, middle, long = envelope
-            bend = short + long - 2 * middle
-            factor = (middle + 5 / 18 * bend) * by_level + (long - short) * by_slope - bend * (j2 / 1.8)
-            return times(centre, factor.real, factor.imag)
+            bend = (short + long).sub(middle, alpha=2)
+            spectra = (middle * by_level + (long - short) * by_slope + bend * by_bend) * thin
+            return torch.stack([spectra.real, spectra.imag], 1)
 
         middle, step = self.offset + self.reference, _NODE * self.half_width
         return torch.stack([middle - step, middle, middle + step])[:, None], average

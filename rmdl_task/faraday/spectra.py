@@ -1,12 +1,14 @@
 """A batch of polarisation spectra, whitened so that every later step is free of flux units."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from .band import TYPICAL_INDEX
-from .batched import PerPixel, complex_gram, pixels_first, power, without_common
+from .batched import PerPixel, complex_gram, in_blocks, pixels_first, power, without_common
 from .response import Response
 
 TYPICAL_INDEX_SPREAD = 1.5  # holds everything from inverted cores to relics within 1.5 sigma
@@ -45,9 +47,11 @@ class Spectra(PerPixel):
     @classmethod
     def whiten(cls, response: Response, q: Tensor, u: Tensor, sigma: Tensor) -> "Spectra":
         """From (channel, pixel) values in one flux unit. A voxel is flagged where Q, U or its noise is not finite."""
-        # x * 0 is NaN unless x is finite, which flags all three in one pass.
-        inverse_sigma = (1 / sigma).add(q * 0).add_(u * 0).nan_to_num_(0.0, 0.0, 0.0)
-        data = torch.stack([q, u]).mul_(inverse_sigma).nan_to_num_(0.0, 0.0, 0.0)
+        # 0 * Q * U is NaN unless both are finite, which flags all three in one pass.
+        inverse_sigma = torch.addcmul(sigma.reciprocal(), q, u, value=0).nan_to_num_(0.0, 0.0, 0.0)
+        data = q.new_empty(2, *q.shape)
+        for values, whitened in zip((q, u), data, strict=True):
+            torch.mul(values, inverse_sigma, out=whitened).nan_to_num_(0.0, 0.0, 0.0)
         noise = inverse_sigma.square().sum(0).rsqrt()
         prior = q.new_tensor([[TYPICAL_INDEX], [TYPICAL_INDEX_SPREAD]]).repeat(1, q.shape[1])
         return cls(response, data, inverse_sigma.mul_(noise.nan_to_num(0.0, 0.0)), noise, prior)
@@ -55,17 +59,26 @@ class Spectra(PerPixel):
     def __len__(self) -> int:
         return len(self.noise)
 
-    @property
+    def put(self, pixels: Tensor, other: Self) -> None:
+        super().put(pixels, other)
+        for derived in ("channels", "lambda_sq_spread"):
+            vars(self).pop(derived, None)
+
+    @cached_property
     def channels(self) -> Tensor:
         """How many are not flagged, in each pixel."""
-        return self.weight.sign().abs_().sum(0)
+        return in_blocks(lambda weight: weight.sign().abs_().sum(0), self.weight, self.weight, copies=1 / 4)
 
-    @property
+    @cached_property
     def lambda_sq_spread(self) -> Tensor:
         """(pixel): the weighted standard deviation of lambda^2, in inverse resolutions."""
-        share, offset = self.weight.square(), self.response.offset
-        share = share / share.sum(0)
-        return (share * (offset - (share * offset).sum(0)).square()).sum(0).sqrt()
+
+        def block(weight: Tensor, response: Response) -> Tensor:
+            share, offset = weight.square(), response.offset
+            total = share.sum(0)
+            return ((offset - (share * offset).sum(0) / total).square_().mul_(share).sum(0) / total).sqrt()
+
+        return in_blocks(block, self.weight, self.weight, self.response)
 
     @property
     def reference(self) -> Tensor:

@@ -15,23 +15,26 @@ from ..batched import (
     diagonal,
     eliminate,
     gram,
-    hermitian_gram,
-    inner,
+    in_blocks,
     inverse,
     power,
     scaled,
+    solve,
     where,
     without_common,
 )
 from ..replay import launch_bound, replay
 from ..spectra import USUAL_INDEX_SCATTER, Spectra
 from ..terms.sky import Derivatives
+from ..vectorised import summed_product
 from .source_model import Ridge, SourceModel
 
 _UNSEEN_INDEX_SCATTER = 0.35  # of each component about the common index: 0.5 between two
 # After this many steps, a fit seldom gains more than so many times what its next step promises.
 _PATIENCE, _OPTIMISM = 3, 4.0
 _HOPELESS_CHI2 = 30.0  # above the best of a spectrum's starts: odds of e^-15
+# Picking out the fits that go on takes as long as a step on so many voxels, plus this share of a step on all of them.
+_PICKING_VOXELS, _PICKING_SHARE = 2**10, 0.1
 
 
 @dataclass(frozen=True)
@@ -56,24 +59,20 @@ class _Descent(PerPixel):
 
 
 def _amplitude_columns(shapes: Tensor) -> Tensor:
+    """(2 x component, 2, channel, pixel): each of the `shapes`, and i times it."""
     real, imag = shapes.unbind(1)
-    return torch.stack([real, imag, -imag, real], 1).unflatten(1, (2, 2)).flatten(0, 1)
+    return torch.stack([real, imag, -imag, real], 1).view(2 * shapes.shape[0], *shapes.shape[1:])
 
 
-def _normal_equations(shapes: Tensor, data: Tensor) -> Tensor:
-    """(2 x component, 2 x component + 1, pixel): those of `_amplitude_columns`, from half as many products."""
-    if len(shapes) == 1:
-        size, (real, imag) = power(shapes[0]), inner(shapes[0], data)
-        zero = torch.zeros_like(size)
-        return torch.stack([size, zero, real, zero, size, imag]).unflatten(0, (2, 3))
-    real, imag = (part[:-1] for part in hermitian_gram(torch.cat([shapes, data[None]])))
-    rows = [torch.stack(pair, 2).flatten(1, 2)[:, :-1] for pair in ((real, -imag), (imag, real))]
-    return torch.stack(rows, 1).flatten(0, 1)
+def _whole_curvature(of_amplitudes: Tensor, columns: Tensor, slopes: Tensor) -> Tensor:
+    """The `gram` of the amplitudes' `columns` and the `slopes` together, given that of the columns alone."""
+    crossed = summed_product(columns.flatten(1, 2).unsqueeze(1), slopes.flatten(1, 2))
+    return torch.cat([torch.cat([of_amplitudes, crossed], 1), torch.cat([crossed.transpose(0, 1), gram(slopes)], 1)])
 
 
-def _add_ridge(products: Tensor, ridge: Ridge, count: int) -> Tensor:
+def _add_ridge(curvature: Tensor, ridge: Ridge) -> Tensor:
     """Adds the prior on the amplitudes to their curvature, and returns what it added."""
-    own = diagonal(products)[: 2 * count]
+    own = diagonal(curvature)
     added = own * ridge.share + ridge.level if ridge.level else own * ridge.share
     own += added
     return added
@@ -86,7 +85,7 @@ class LinearFit:
     fit: Fit
     curvature: Tensor  # (2 x component, 2 x component, pixel): half that of the cost, by real and imaginary parts
     ridge: Tensor  # (2 x component, pixel): the prior's part of its diagonal
-    shapes: Tensor  # (component, 2, channel, pixel): each at unit amplitude, with the instrument terms integrated out
+    columns: Tensor  # as `_amplitude_columns` gives them, with the instrument terms integrated out
     parts: Tensor  # (component, 2, channel, pixel): each component's spectrum
     derivatives: Derivatives
 
@@ -96,10 +95,12 @@ def solve_amplitudes(
 ) -> LinearFit:
     """At `parameters` (parameter, pixel). An amplitude whose modulus is over `largest` is cut back to that."""
     shapes, derivatives = model.shapes(parameters, spectra)
-    seen = without_common(shapes, spectra.common)
-    products = _normal_equations(seen, spectra.data)
-    added = _add_ridge(products, ridge, model.count)
-    amplitude = eliminate(products, len(products))[:, 0].unflatten(0, (model.count, 2))
+    columns = _amplitude_columns(without_common(shapes, spectra.common))
+    curvature = gram(columns)
+    added = _add_ridge(curvature, ridge)
+    projection = summed_product(columns.flatten(1, 2), spectra.data.flatten(0, 1))
+    amplitude = solve(curvature, projection) if model.count > 1 else projection / curvature[0, 0].clamp_min(1e-20)
+    amplitude = amplitude.unflatten(0, (model.count, 2))
     if largest < torch.inf:
         amplitude = amplitude / (amplitude.square().sum(1, keepdim=True).sqrt() / largest).clamp_min(1)
     parts = scaled(shapes, amplitude)
@@ -107,48 +108,57 @@ def solve_amplitudes(
     chi2 = power(residual)
     cost = chi2 + (added * amplitude.flatten(0, 1).square()).sum(0) if model.count > 1 or ridge.level else chi2
     fit = Fit(parameters, amplitude, residual, chi2, cost)
-    return LinearFit(fit, products[:, :-1], added, seen, parts, derivatives)
+    return LinearFit(fit, curvature, added, columns, parts, derivatives)
 
 
 def evaluate(model: SourceModel, spectra: Spectra, parameters: Tensor) -> Fit:
     """The fit at `parameters` (parameter, pixel), with the best amplitudes."""
-    fit = solve_amplitudes(model, spectra, parameters, model.ridge(spectra), model.largest_amplitude).fit
+
+    def block(spectra: Spectra, parameters: Tensor) -> Fit:
+        return solve_amplitudes(model, spectra, parameters, model.ridge(spectra), model.largest_amplitude).fit
+
+    fit = in_blocks(block, spectra.weight, spectra, parameters, copies=model.count)
     cost = fit.cost + model.prior(parameters, spectra.index_prior)[0]
     return Fit(parameters, fit.amplitude, fit.residual, fit.chi2, cost.nan_to_num(torch.inf))
 
 
 def on_channels(model: SourceModel, spectra: Spectra, fit: Fit) -> Fit:
     """A fit to the binned form of `spectra`, with its residual, chi^2 and cost on their own channels."""
-    parts = scaled(model.shapes(fit.parameters, spectra)[0], fit.amplitude)
-    residual = spectra.data - without_common(parts.sum(0) if model.count > 1 else parts[0], spectra.common)
-    chi2 = power(residual)
+
+    def block(spectra: Spectra, parameters: Tensor, amplitude: Tensor) -> tuple[Tensor, Tensor]:
+        parts = scaled(model.shapes(parameters, spectra)[0], amplitude)
+        residual = spectra.data - without_common(parts.sum(0) if model.count > 1 else parts[0], spectra.common)
+        return residual, power(residual)
+
+    residual, chi2 = in_blocks(block, spectra.weight, spectra, fit.parameters, fit.amplitude, copies=model.count)
     return Fit(fit.parameters.clone(), fit.amplitude.clone(), residual, chi2, fit.cost - fit.chi2 + chi2)
 
 
 def linearise(model: SourceModel, spectra: Spectra, parameters: Tensor) -> tuple[Tensor, Tensor]:
     """The cost, and the normal equations for a step in the parameters with the amplitudes following."""
-    ridge = model.ridge(spectra)
-    found = solve_amplitudes(model, spectra, parameters, ridge, model.largest_amplitude)
-    fit, columns = found.fit, _amplitude_columns(found.shapes)
-    slopes = found.derivatives(fit.amplitude, found.parts)
-    slopes = slopes if spectra.common is None else [without_common(torch.cat(slopes), spectra.common)]
-    products = gram(torch.cat([columns, *slopes, fit.residual[None]]))
-    _add_ridge(products, ridge, model.count)
-    products[: len(columns), -1].zero_()  # the amplitudes are at their optimum, ridge included
-    system = complement(products[:-1], len(columns))
+
+    def block(spectra: Spectra, parameters: Tensor) -> tuple[Tensor, Tensor]:
+        found = solve_amplitudes(model, spectra, parameters, model.ridge(spectra), model.largest_amplitude)
+        slopes = found.derivatives(found.fit.amplitude, found.parts)
+        slopes = slopes if spectra.common is None else [without_common(torch.cat(slopes), spectra.common)]
+        products = _whole_curvature(found.curvature, found.columns, torch.cat([*slopes, found.fit.residual[None]]))
+        products[: 2 * model.count, -1].zero_()  # the amplitudes are at their optimum, ridge included
+        return found.fit.cost, complement(products[:-1], 2 * model.count)
+
+    fit_cost, system = in_blocks(block, spectra.weight, spectra, parameters, copies=model.count)
     cost, pull, stiffness = model.prior(parameters, spectra.index_prior)
     diagonal(system).clamp_min_(0).add_(stiffness)
-    system[:, -1] += pull
-    return fit.cost + cost, system
+    system.select(1, -1).add_(pull)
+    return fit_cost + cost, system
 
 
 def _step(parameters: Tensor, system: Tensor, damping: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
     """The next parameters, and how far the cost should fall on the way."""
-    gradient, (lowest, highest, longest_step) = system[:, -1], bounds
+    gradient, (lowest, highest, longest_step) = system.select(1, -1), bounds.unbind()
     held = torch.where(gradient < 0, parameters <= lowest, parameters >= highest)
     system = system.clone()
     diagonal(system).mul_(torch.where(held, 1e12, 1 + damping))
-    step = eliminate(system, len(system))[:, 0].nan_to_num(0.0, 0.0, 0.0)
+    step = eliminate(system, system.shape[0]).squeeze(1).nan_to_num(0.0, 0.0, 0.0)
     gain = (step * gradient).sum(0)
     too_long = (step.abs() / longest_step).amax(0).clamp_min(1)
     return torch.addcdiv(parameters, step, too_long).clamp(lowest, highest), gain.abs()
@@ -157,7 +167,7 @@ def _step(parameters: Tensor, system: Tensor, damping: Tensor, bounds: Tensor) -
 def _descend(model: SourceModel, bounds: Tensor, tolerance: float, spectra: Spectra, last: _Descent) -> _Descent:
     """Tries the trial parameters, and makes the next. A fit that has stopped keeps its answer."""
     cost, system = linearise(model, spectra, last.trial)
-    better = cost < last.cost
+    better = last.going & (cost < last.cost)
     parameters, cost, system = (
         torch.where(better, new, old)
         for new, old in ((last.trial, last.parameters), (cost, last.cost), (system, last.system))
@@ -183,7 +193,7 @@ def minimise(
     """Descend from `start` (parameter, pixel) until the cost would fall by less than `tolerance`.
 
     A fit is given up once it is clear that it will not get under the cost `useful` (pixel), or near that of its
-    rivals: those with the same number in `rivals` (pixel), which are other starts on the same spectrum.
+    rivals, which are other starts on the same spectrum. `rivals` (pixel) numbers those groups from 0.
     """
     bounds = model.bounds(start.device)
     best, pixel = start.clamp(bounds[0], bounds[1]), torch.arange(len(spectra), device=start.device)
@@ -192,27 +202,33 @@ def minimise(
     useful = endless.clone() if useful is None else useful
     state = _Descent(best.clone(), endless, flat, damping, best.clone(), going, torch.zeros_like(endless), useful)
     descend, active, steps_left = partial(_descend, model, bounds, tolerance), spectra, max_steps + 1
-    lowest = None if rivals is None else endless.new_full((int(rivals.max()) + 1,), torch.inf)
+    lowest = None if rivals is None else endless.clone()
     while steps_left and len(pixel):
         if launch_bound(active.data) and all(term.replayable for term in model.terms):
-            replay(partial(descend, active), state, state.going, steps_left)
-            steps_left = 0
+            state, steps_left = replay((model, tolerance), descend, active, state, steps_left), 0
         else:
             state, steps_left = descend(active, state), steps_left - 1
-        best.scatter_(1, pixel.expand_as(state.trial), torch.where(state.going, state.parameters, state.trial))
         if rivals is not None and lowest is not None:
             lowest.scatter_reduce_(0, rivals[pixel], state.cost, "amin")
             state = replace(state, useful=lowest[rivals[pixel]] + _HOPELESS_CHI2)
-        if steps_left and len(keep := where(state.going)) < len(pixel) and len(pixel := pixel[keep]):
-            state, active = state.take(keep), active.take(keep)
+        keep = where(state.going) if steps_left else pixel[:0]
+        stopped_voxels = (len(pixel) - len(keep)) * len(active.weight)
+        if not len(keep) or stopped_voxels > _PICKING_VOXELS + _PICKING_SHARE * active.weight.numel():
+            best.scatter_(1, pixel.expand_as(state.trial), torch.where(state.going, state.parameters, state.trial))
+            if len(pixel := pixel[keep]):
+                state, active = state.take(keep), active.take(keep)
     return evaluate(model, spectra, best)
 
 
 def covariance(model: SourceModel, spectra: Spectra, fit: Fit) -> tuple[Tensor, Tensor]:
     """Of the amplitudes (real and imaginary part of each in turn), then the parameters; and each component's S/N^2."""
+    return in_blocks(partial(_covariance, model), spectra.weight, spectra, fit, copies=model.count**2)
+
+
+def _covariance(model: SourceModel, spectra: Spectra, fit: Fit) -> tuple[Tensor, Tensor]:
     shapes, derivatives = model.shapes(fit.parameters, spectra)
     parts = scaled(shapes, fit.amplitude)
-    columns = [_amplitude_columns(shapes), *derivatives(fit.amplitude, parts)]
+    columns = [shapes, *derivatives(fit.amplitude, parts)]
     stiffness, unknowns = model.prior(fit.parameters, spectra.index_prior)[2], 2 * model.count + len(fit.parameters)
     if model.count > model.indices:
         # Indices that the data do not show to differ may yet do so, and the errors allow for that.
@@ -220,8 +236,11 @@ def covariance(model: SourceModel, spectra: Spectra, fit: Fit) -> tuple[Tensor, 
         stiffness = torch.cat([stiffness, torch.full_like(stiffness[: model.count], _UNSEEN_INDEX_SCATTER**-2)])
     every = without_common(torch.cat(columns), spectra.common)
     # Close components are too nearly degenerate for float32.
-    curvature = gram(every.double() if len(fit.parameters) > 3 else every)
-    _add_ridge(curvature, model.ridge(spectra), model.count)
+    every = every.double() if len(fit.parameters) > 3 else every
+    of_amplitudes, slopes = _amplitude_columns(every[: model.count]), every[model.count :]
+    curvature = gram(of_amplitudes)
+    _add_ridge(curvature, model.ridge(spectra))
+    curvature = _whole_curvature(curvature, of_amplitudes, slopes)
     diagonal(curvature)[2 * model.count :] += stiffness
     found = inverse(curvature)[:unknowns, :unknowns]
     if model.index == "common":

@@ -1,7 +1,7 @@
 """An image on disk, read piece by piece in any axis order."""
 
 from dataclasses import dataclass
-from itertools import product
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,7 @@ Index = slice | np.ndarray
 _MAX_MAPPED_BYTES = 2**26
 _LEAST_READ_VALUES, _MOST_READ_VALUES = 2**8, 2**27  # a read costs a microsecond, and ends at 2 GB
 _LEAST_ROW_VALUES, _SKIPPED_VALUES = 2**5, 2**11  # copying the second takes as long as a read
+_CACHED_VALUES = 2**16  # that are read before they are converted
 _PAGE_GROUP_BYTES = 2**21  # touching one page can map this many bytes around it
 
 
@@ -46,39 +47,51 @@ class DiskArray:
             mapped, stride = min(span, len(wanted) * (mapped + _PAGE_GROUP_BYTES)), stride * length
         return mapped
 
-    def _read_rows(self, spans: list[range]) -> np.ndarray:
-        """Rows or long parts of them, by plain reads: mapping the file costs more, and counts as memory."""
-        raw, (rows, columns), width = np.empty([len(span) for span in spans], self.dtype), spans[-2:], self.shape[-1]
-        # Where little lies between the parts of two rows, it is faster to read that too.
-        at_once = len(rows) if width - len(columns) <= _SKIPPED_VALUES else 1
-        lines = np.empty((at_once, width), self.dtype) if at_once > 1 and len(columns) < width else None
+    def _read_rows(self, positions: list[np.ndarray]) -> np.ndarray:
+        """By plain reads of rows or long parts of them: mapping the file costs more, and counts as memory."""
+        (*outer, rows, columns), width = positions, self.shape[-1]
+        first, span = int(columns.min()), int(np.ptp(columns)) + 1
+        # Where little lies between the parts of two neighbouring rows, it is faster to read that too.
+        joins_rows = width - span <= _SKIPPED_VALUES
+        ends = [0, *np.flatnonzero((np.diff(rows) != 1) | (not joins_rows)) + 1, len(rows)]
+        line, size = width if joins_rows else span, np.dtype(self.dtype).itemsize
+        # For each read in a plane: where it begins in the file and in the buffer, and its length, in bytes.
+        reads = [
+            ((int(rows[start]) * width + first) * size, start * line * size, ((stop - start - 1) * width + span) * size)
+            for start, stop in pairwise(map(int, ends))
+        ]
+        planes = np.ravel_multi_index(np.ix_(*outer), self.shape[:-2]).ravel().tolist() if outer else [0]
+        lines = np.empty((min(len(planes), 1 + _CACHED_VALUES // (len(rows) * line)), len(rows), line), self.dtype)
+        buffer, in_a_row = lines.view(np.uint8).ravel().data, (np.diff(columns) == 1).all()
+        values = np.empty((len(planes), len(rows), len(columns)), np.float32)
         with self.path.open("rb", buffering=0) as file:
-            for plane, place in zip(raw.reshape(-1, *raw.shape[-2:]), product(*spans[:-2]), strict=True):
-                number = 0
-                for position, length in zip((*place, rows.start, columns.start), self.shape, strict=True):
-                    number = number * length + position
-                for row in range(0, len(rows), at_once):
-                    part = (
-                        plane[row : row + at_once]
-                        if lines is None
-                        else lines.ravel()[: lines.size - width + len(columns)]
+            for done in range(0, len(planes), len(lines)):
+                for number, plane in enumerate(some := planes[done : done + len(lines)]):
+                    start, target = (
+                        self.offset + plane * self.shape[-2] * width * size,
+                        number * len(rows) * line * size,
                     )
-                    file.seek(self.offset + (number + row * width) * raw.itemsize)
-                    if file.readinto(part.data) < part.nbytes:
-                        raise OSError(f"{self.path} ends before its data do")
-                if lines is not None:
-                    plane[:] = lines[:, : len(columns)]
-        return self._values(raw)
+                    for in_file, in_buffer, length in reads:
+                        file.seek(start + in_file)
+                        if file.readinto(buffer[target + in_buffer :][:length]) < length:
+                            raise OSError(f"{self.path} ends before its data do")
+                raw = lines[: len(some), :, :span] if in_a_row else lines[: len(some)].take(columns - first, 2)
+                self._values(raw, values[done : done + len(some)])
+        return values.reshape([len(part) for part in positions])
+
+    def _suits_plain_reads(self, positions: list[np.ndarray]) -> bool:
+        """Whether the reads would be long, and hold little that is not wanted."""
+        if len(positions) < 2 or not all(map(len, positions)):
+            return False
+        span = int(np.ptp(positions[-1])) + 1
+        long = span >= min(self.shape[-1], _LEAST_ROW_VALUES) and span <= _SKIPPED_VALUES + 4 * len(positions[-1])
+        return long and _LEAST_READ_VALUES <= len(positions[-2]) * span <= _MOST_READ_VALUES
 
     def read(self, index: tuple[Index, ...]) -> np.ndarray:
         """Float32 values at all crossings of the indices, one for each axis."""
-        spans = [range(length)[part] for length, part in zip(self.shape, index, strict=True) if isinstance(part, slice)]
-        if len(spans) == len(index) > 1 and all(spans) and spans[-1].step == spans[-2].step == 1:
-            rows, columns = map(len, spans[-2:])
-            long = columns >= min(self.shape[-1], _LEAST_ROW_VALUES)
-            if long and _LEAST_READ_VALUES <= rows * columns <= _MOST_READ_VALUES:
-                return self._read_rows(spans)
         positions = [np.arange(length)[part] for length, part in zip(self.shape, index, strict=True)]
+        if self._suits_plain_reads(positions):
+            return self._read_rows(positions)
         if (pieces := -(-self._mapped_bytes(positions) // _MAX_MAPPED_BYTES)) > 1:
             axis = next(axis for axis, wanted in enumerate(positions) if len(wanted) > 1)
             whole, parts = index[axis], np.array_split(positions[axis], min(pieces, len(positions[axis])))
@@ -101,10 +114,11 @@ class DiskArray:
                 stored[start:].take(offsets, out=raw[row], mode="clip")  # any other mode copies `out`
         return self._values(raw)
 
-    def _values(self, raw: np.ndarray) -> np.ndarray:
+    def _values(self, raw: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+        values = np.empty_like(raw, np.float32) if out is None else out
         scaled = raw if (self.scale, self.zero) == (1, 0) else raw * self.scale + self.zero
         with np.errstate(over="ignore", invalid="ignore"):
-            values = scaled.astype(np.float32)
+            values[...] = scaled
         if self.blank is not None:
             values[raw == self.blank] = np.nan
         return values
