@@ -12,6 +12,7 @@ from .band import SPEED_OF_LIGHT_M_S, TYPICAL_INDEX, Band
 from .batched import anywhere
 from .response import Response
 from .search import DepthSearch, MatrixSearch
+from .vectorised import squared_modulus
 
 # A Kaiser-Bessel kernel of 4 taps, on a grid 1.4 times finer than the range needs, aliases about 1% of a peak.
 _TAPS, _OVERSAMPLING = 4, 1.4
@@ -65,18 +66,21 @@ class FFTSearch(DepthSearch):
         pairs = torch.view_as_real(torch.complex(weighted[0], weighted[1])).flatten(1)
         grid = functional.embedding_bag(self._channels, pairs, self._starts, mode="sum", per_sample_weights=self._taps)
         spectrum = torch.fft.fft(torch.view_as_complex(grid.unflatten(1, (-1, 2))).T, self._length, 1)
-        squares = torch.view_as_real(spectrum)[:, self._range].square_()
-        return squares[..., 0] + squares[..., 1]
+        return squared_modulus(spectrum[:, self._range])
 
     def _template_power(self, weight_sq: Tensor) -> Tensor:
-        groups = self._groups.T @ weight_sq
+        return weight_sq.T @ self._groups @ self._group_power
+
+    def _shared_template_power(self, weight_sq: Tensor) -> Tensor | None:
         # Neighbours in a cube mostly have the same weights, once their own noise is taken out.
-        differ = anywhere((groups - groups[:, :1]).abs_() > _SAME_WEIGHT * groups)
-        return (groups if differ else groups[:, :1]).T @ self._group_power
+        groups = self._groups.T @ weight_sq
+        if not groups.numel() or anywhere((groups - groups[:, :1]).abs_() > _SAME_WEIGHT * groups):
+            return None
+        return groups[:, :1].T @ self._group_power
 
 
 def depth_search(band: Band, response: Response, max_depth: float) -> DepthSearch:
-    """The faster search for this band, out to `max_depth` resolutions."""
+    """Makes the faster kind of search for this band, from minus to plus `max_depth` resolutions."""
     if len(band) > _MANY_CHANNELS and max_depth > _WIDE_RANGE:
         return FFTSearch(band, response, max_depth)
     return MatrixSearch(response, max_depth)

@@ -22,8 +22,10 @@ LEAST_SHARE_LEFT = 0.01
 
 @dataclass(frozen=True)
 class Peak(PerPixel):
-    depth: Tensor
-    snr: Tensor
+    """A peak of each pixel's Faraday spectrum."""
+
+    depth: Tensor  # (pixel), in resolutions
+    snr: Tensor  # (pixel)
 
 
 class DepthSearch(ABC):
@@ -52,33 +54,37 @@ class DepthSearch(ABC):
 
     @abstractmethod
     def _template_power(self, weight_sq: Tensor) -> Tensor:
-        """(pixel or 1, depth): the squared norm of each weighted template."""
+        """(pixel, depth): the squared norm of each weighted template."""
+
+    def _shared_template_power(self, weight_sq: Tensor) -> Tensor | None:
+        """(1, depth): `_template_power`, if all the pixels have the same and that is quick to tell."""
+        return None
 
     def snr_squared(self, data: Tensor, weight: Tensor, common: Tensor | None = None) -> Tensor:
         """(pixel, depth): how far chi^2 falls if a thin component is fitted at that depth."""
-        return self._in_all_cells(data, weight, common)[:, : len(self.depths)]
-
-    def _in_all_cells(self, data: Tensor, weight: Tensor, common: Tensor | None) -> Tensor:
-        norm = self._template_power(weight.square())
-        if common is not None:
-            lost = sum((2 - power(column))[:, None] * self._power(column * weight) for column in common)
-            norm = torch.maximum(norm - lost, LEAST_SHARE_LEFT * norm)
-        if self._variance is not None:
-            norm *= self._variance
-        return self._power(without_common(data, common) * weight).div_(norm.clamp_min_(1e-20))
+        return joined(list(self._chunks(data, weight, common)))[:, : len(self.depths)]
 
     def _chunks(self, data: Tensor, weight: Tensor, common: Tensor | None) -> Iterator[Tensor]:
+        """The squared S/N (pixel, cell) of as many pixels at a time as stay in the cache."""
+        weighted, weight_sq = without_common(data, common) * weight, weight.square()
+        shared = self._shared_template_power(weight_sq)
         for start in range(0, max(1, data.shape[-1]), self._chunk):
             part = (..., slice(start, start + self._chunk))
-            yield self._in_all_cells(data[part], weight[part], None if common is None else common[part])
+            norm = self._template_power(weight_sq[part]) if shared is None else shared
+            if common is not None:
+                lost = sum((2 - power(column))[:, None] * self._power(column * weight[part]) for column in common[part])
+                norm = torch.maximum(norm - lost, LEAST_SHARE_LEFT * norm)
+            if self._variance is not None:
+                norm = norm * self._variance
+            yield self._power(weighted[part]).div_(norm.clamp_min_(1e-20))
 
     def _highest(self, snr_sq: Tensor) -> tuple[Tensor, Tensor]:
         """The highest cell of each pixel, and (pixel, 3) the samples before, at and after it."""
         cell = highest_cell(snr_sq)
         return cell, snr_sq.gather(1, self._neighbours.index_select(0, cell))
 
-    def _summit(self, highest: list[tuple[Tensor, Tensor]]) -> Peak:
-        """The top of a Gaussian through the three samples."""
+    def _interpolated_peak(self, highest: list[tuple[Tensor, Tensor]]) -> Peak:
+        """The top of a Gaussian through each pixel's three samples."""
         cell, samples = map(joined, zip(*highest, strict=True))
         left, best, right = samples.T.contiguous().clamp_min(1e-20).log()
         # A neighbour in a null is no part of that Gaussian.
@@ -87,7 +93,14 @@ class DepthSearch(ABC):
         return Peak((cell + shift) * self.step - self.max_depth, (best / 2 + shift * (right - left) / 8).exp())
 
     def peak(self, data: Tensor, weight: Tensor, common: Tensor | None = None) -> Peak:
-        return self._summit([self._highest(snr_sq) for snr_sq in self._chunks(data, weight, common)])
+        """Finds the depth at which a thin component fits each spectrum best, and the S/N of that component.
+
+        Args:
+            data: (2, channel, pixel): Q and U over their noise.
+            weight: (channel, pixel): `Spectra.weight`.
+            common: (column, 2, channel, pixel): the instrument terms that are allowed for, if any.
+        """
+        return self._interpolated_peak([self._highest(snr_sq) for snr_sq in self._chunks(data, weight, common)])
 
     def peak_and_rival(self, data: Tensor, weight: Tensor, common: Tensor | None = None) -> tuple[Peak, Peak]:
         """The highest peak, and the highest point outside its main lobe."""
@@ -99,7 +112,7 @@ class DepthSearch(ABC):
             cell = highest_cell(outside)
             samples = snr_sq.gather(1, self._neighbours.index_select(0, cell))
             second.append((cell, samples * outside.gather(1, cell[:, None]).sign()))
-        return self._summit(first), self._summit(second)
+        return self._interpolated_peak(first), self._interpolated_peak(second)
 
 
 class MatrixSearch(DepthSearch):

@@ -48,6 +48,13 @@ def asinh(values: Tensor) -> Tensor:
     return (values + square / (1 + (1 + square).sqrt())).log1p()
 
 
+def squared_modulus(values: Tensor) -> Tensor:
+    """Of complex values."""
+    if not _suits_numpy(values):
+        return values.real.square() + values.imag.square()
+    return torch.from_numpy(np.abs(values.numpy())).square_()
+
+
 def highest_cell(values: Tensor) -> Tensor:
     """(row): the place of the maximum in each row of float32 values that are not negative, to 1 part in 65,000."""
     if not _suits_numpy(values):
