@@ -34,7 +34,10 @@ def run(parset: str | Path | None = None, **keys: Any) -> dict[str, Path]:
 
 def run_settings(settings: "Settings") -> dict[str, Path]:
     """The same as `run`, from settings that have been read."""
-    from .driver.job import run_job
+    from .runtime.tuning import importing
+
+    with importing():
+        from .driver.job import run_job
 
     return run_job(settings)
 

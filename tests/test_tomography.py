@@ -48,7 +48,9 @@ def test_noise_is_measured_at_the_depths_without_emission(band, layers, taps):
     rng, taps = np.random.default_rng(0), np.array(taps) / np.linalg.norm(taps)
     cube = sheets(band, rng, *layers) + ndimage.convolve1d(noise(rng, len(band), SIDE, SIDE), taps, 0, mode="wrap")
     grid = SampleGrid.of((SIDE, SIDE), len(band), 1.0)
-    samples = grid.samples(cube[:, *np.ix_(*grid.to_read)].astype(np.complex64), np.ones(1, np.float32))
+    samples = grid.samples(
+        (read := cube[:, *np.ix_(*grid.to_read)].astype(np.complex64)).real, read.imag, np.ones(1, np.float32)
+    )
     found = measure_noise(samples, band, (SIDE, SIDE), 1.0, 0)
     assert np.median(found.sigma_at(*np.diag_indices(SIDE))) == pytest.approx(1, abs=0.04)
     assert (*found.covariance.correlation, 0)[0] == pytest.approx(taps[1:] @ taps[:-1], abs=0.07)

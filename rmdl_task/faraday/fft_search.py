@@ -14,8 +14,8 @@ from .response import Response
 from .search import DepthSearch, MatrixSearch
 from .vectorised import squared_modulus
 
-# A Kaiser-Bessel kernel of 4 taps, on a grid 1.4 times finer than the range needs, aliases about 1% of a peak.
-_TAPS, _OVERSAMPLING = 4, 1.4
+# A Kaiser-Bessel kernel of 6 taps, on a grid 1.17 times finer than the range needs, aliases about 1% of a peak.
+_TAPS, _OVERSAMPLING = 6, 1.17
 _BETA = math.pi * ((_TAPS / _OVERSAMPLING * (_OVERSAMPLING - 0.5)) ** 2 - 0.8) ** 0.5  # Beatty et al. (2005), Eq. 5
 _STEPS_PER_RESOLUTION = 2.4  # at the least; the interpolated S/N is then good to 2%
 _WIDTH_GROUPS = 12  # of channels that lose signal alike, which gives each template's norm to 1%
@@ -69,14 +69,10 @@ class FFTSearch(DepthSearch):
         return squared_modulus(spectrum[:, self._range])
 
     def _template_power(self, weight_sq: Tensor) -> Tensor:
-        return weight_sq.T @ self._groups @ self._group_power
-
-    def _shared_template_power(self, weight_sq: Tensor) -> Tensor | None:
-        # Neighbours in a cube mostly have the same weights, once their own noise is taken out.
         groups = self._groups.T @ weight_sq
-        if not groups.numel() or anywhere((groups - groups[:, :1]).abs_() > _SAME_WEIGHT * groups):
-            return None
-        return groups[:, :1].T @ self._group_power
+        # Neighbours in a cube mostly have the same weights, once their own noise is taken out.
+        differ = anywhere((groups - groups[:, :1]).abs_() > _SAME_WEIGHT * groups)
+        return (groups if differ else groups[:, :1]).T @ self._group_power
 
 
 def depth_search(band: Band, response: Response, max_depth: float) -> DepthSearch:

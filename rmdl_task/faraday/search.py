@@ -54,11 +54,7 @@ class DepthSearch(ABC):
 
     @abstractmethod
     def _template_power(self, weight_sq: Tensor) -> Tensor:
-        """(pixel, depth): the squared norm of each weighted template."""
-
-    def _shared_template_power(self, weight_sq: Tensor) -> Tensor | None:
-        """(1, depth): `_template_power`, if all the pixels have the same and that is quick to tell."""
-        return None
+        """(pixel or 1, depth): the squared norm of each weighted template."""
 
     def snr_squared(self, data: Tensor, weight: Tensor, common: Tensor | None = None) -> Tensor:
         """(pixel, depth): how far chi^2 falls if a thin component is fitted at that depth."""
@@ -66,17 +62,18 @@ class DepthSearch(ABC):
 
     def _chunks(self, data: Tensor, weight: Tensor, common: Tensor | None) -> Iterator[Tensor]:
         """The squared S/N (pixel, cell) of as many pixels at a time as stay in the cache."""
-        weighted, weight_sq = without_common(data, common) * weight, weight.square()
-        shared = self._shared_template_power(weight_sq)
         for start in range(0, max(1, data.shape[-1]), self._chunk):
             part = (..., slice(start, start + self._chunk))
-            norm = self._template_power(weight_sq[part]) if shared is None else shared
-            if common is not None:
-                lost = sum((2 - power(column))[:, None] * self._power(column * weight[part]) for column in common[part])
-                norm = torch.maximum(norm - lost, LEAST_SHARE_LEFT * norm)
-            if self._variance is not None:
-                norm = norm * self._variance
-            yield self._power(weighted[part]).div_(norm.clamp_min_(1e-20))
+            yield self._in_all_cells(data[part], weight[part], None if common is None else common[part])
+
+    def _in_all_cells(self, data: Tensor, weight: Tensor, common: Tensor | None) -> Tensor:
+        norm = self._template_power(weight.square())
+        if common is not None:
+            lost = sum((2 - power(column))[:, None] * self._power(column * weight) for column in common)
+            norm = torch.maximum(norm - lost, LEAST_SHARE_LEFT * norm)
+        if self._variance is not None:
+            norm *= self._variance
+        return self._power(without_common(data, common) * weight).div_(norm.clamp_min_(1e-20))
 
     def _highest(self, snr_sq: Tensor) -> tuple[Tensor, Tensor]:
         """The highest cell of each pixel, and (pixel, 3) the samples before, at and after it."""

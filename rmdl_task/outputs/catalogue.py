@@ -12,10 +12,10 @@ from rmtable import RMTable
 
 from ..analysis.corrections import in_rest_frame
 from ..analysis.results import COMPONENT_DTYPE
-from ..faraday.band import FWHM_PER_SIGMA, MIN_CHANNELS, SPEED_OF_LIGHT_M_S, Band
+from ..faraday.band import FWHM_PER_SIGMA, MIN_CHANNELS, SPEED_OF_LIGHT_M_S, SPREADS_PER_RESOLUTION
 from ..faraday.flags import FLAG_DTYPE, Flag
 from ..inputs.polspectra import DETAILS
-from ..inputs.quick_median import quick_median
+from ..inputs.spectrum_file import SpectrumFile
 from ..version import VERSION
 from .file_sink import Delivery
 from .growing_table import growing_table
@@ -63,7 +63,7 @@ _ALWAYS = {
 _SAME_FLUX = 0.2  # a mean over the band and a value at its reference frequency differ by less
 _LIMITS = {"polint_limit": "pol_int_limit", "fracpol_limit": "frac_pol_limit"}
 _FROM_POLSPECTRA = {"integration_time": "int_time", "interval": "obs_interval"}  # where the standards differ
-_BAND_COLUMNS = ("minfreq", "maxfreq", "channelwidth", "Nchan", "reffreq_pol", "reffreq_I", "rmsf_fwhm", "noise_chan")
+_VOXELS_AT_ONCE = 2**18
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,20 +80,48 @@ class Entries:
     north_deg: np.ndarray | float = 0.0  # the position angle, from ICRS north, of the north that the products use
 
 
-def band_columns(channels: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Columns:
-    """The standard's columns that follow from each source's unflagged channels: centres and widths in Hz, and rms."""
-    rows = []
-    for freq_hz, width_hz, sigma in channels:
-        row = dict.fromkeys(_BAND_COLUMNS, np.nan) | {"Nchan": len(freq_hz)}
-        if len(freq_hz) >= MIN_CHANNELS:
-            band = Band.of(freq_hz, width_hz, sigma)
-            row.update(minfreq=freq_hz[0], maxfreq=freq_hz[-1], channelwidth=quick_median(width_hz))
-            row.update(reffreq_pol=band.reference_hz, reffreq_I=band.reference_hz, rmsf_fwhm=band.resolution_radm2)
-            row.update(noise_chan=quick_median(sigma))
-        rows.append(row)
-    return {
-        name: np.array([row[name] for row in rows], np.int32 if name == "Nchan" else float) for name in _BAND_COLUMNS
-    }
+def _median_of_valid(values: np.ndarray, count: np.ndarray) -> np.ndarray:
+    """Of each row, whose `count` values that are not NaN sort first. It is much faster than numpy's nanmedian."""
+    middle = np.stack([(count - 1).clip(0) // 2, count // 2], 1)
+    return np.take_along_axis(np.sort(values, 1), middle, 1).mean(1)
+
+
+def band_columns(freq_hz: np.ndarray, width_hz: np.ndarray, sigma: np.ndarray) -> Columns:
+    """Computes the standard's columns that follow from each source's unflagged channels.
+
+    Args:
+        freq_hz, width_hz: The channels' centres and widths, which broadcast against `sigma`.
+        sigma: (source, channel): the rms of Q or U, with NaN for flagged channels.
+    """
+    valid = sigma > 0
+    count, lambda_sq_m2 = valid.sum(1), np.nan_to_num((SPEED_OF_LIGHT_M_S / freq_hz) ** 2)
+    with np.errstate(all="ignore"):
+        weight = np.where(valid, 1 / np.square(sigma, dtype=float), 0)
+        weight /= weight.sum(1, keepdims=True)
+        mean_m2 = (weight * lambda_sq_m2).sum(1)
+        spread_m2 = np.sqrt((weight * lambda_sq_m2**2).sum(1) - mean_m2**2)
+        columns = {
+            "minfreq": np.where(valid, freq_hz, np.inf).min(1),
+            "maxfreq": np.where(valid, freq_hz, 0).max(1),
+            "channelwidth": _median_of_valid(np.where(valid, width_hz, np.nan), count),
+            **dict.fromkeys(("reffreq_pol", "reffreq_I"), SPEED_OF_LIGHT_M_S / mean_m2**0.5),
+            "rmsf_fwhm": SPREADS_PER_RESOLUTION / spread_m2,
+            "noise_chan": _median_of_valid(np.where(valid, sigma, np.nan), count).astype(float),
+        }
+    columns = {name: np.where(count >= MIN_CHANNELS, values, np.nan) for name, values in columns.items()}
+    return columns | {"Nchan": count.astype(np.int32)}
+
+
+def band_columns_of(spectra: SpectrumFile, rows: slice) -> Columns:
+    """`band_columns` for these rows of a table, each of which has its own channels."""
+    most, parts = max(1, spectra.entries["channels"][rows].max(initial=0)), []
+    every, step = np.arange(len(spectra))[rows], 1 + _VOXELS_AT_ONCE // most
+    for some in (every[start : start + step] for start in range(0, len(every), step)):
+        padded = np.full((3, len(some), most), np.nan)
+        for place, spectrum in enumerate(spectra.each(some)):
+            padded[:, place, : len(spectrum)] = spectrum.freq_hz, spectrum.width_hz, spectrum.values[2]
+        parts.append(band_columns(*padded))
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def _components_of(entries: Entries, parts: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

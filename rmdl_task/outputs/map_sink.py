@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _COMPARED_SIDE_PIXELS = 700
-_ROWS_AT_ONCE, _VOXELS_AT_ONCE = 5000, 2**22  # of the catalogue, and of its sources' noise
+_ROWS_AT_ONCE, _VOXELS_AT_ONCE = 5000, 2**20  # of the catalogue, and of its sources' noise
 
 
 class MapSink(FileSink):
@@ -190,9 +190,7 @@ class MapSink(FileSink):
         from .catalogue import Entries, band_columns
 
         field, band, observation = self.field, self.field.band, self.field.observation
-        columns: dict = band_columns(
-            (band.freq_hz[sigma > 0], band.width_hz[sigma > 0], sigma[sigma > 0]) for sigma in field.sigma_at(y, x).T
-        )
+        columns: dict = band_columns(band.freq_hz, band.width_hz, field.sigma_at(y, x).T)
         # All pixels' values are given at the band's reference frequency, whatever their own flags.
         columns.update(reffreq_pol=band.reference_hz, reffreq_I=band.reference_hz)
         columns.update(x=x, y=y, flux_type="Peak", aperture=0.0, beamdist=observation.grid.centre.separation(where).deg)

@@ -135,14 +135,14 @@ class TableSink(FileSink):
         write_table(self.delivery.path("spectra_faraday.fits"), dtype, units, parts(), self.delivery.history)
 
     def _entries(self, table: Table, rows: slice) -> "Entries":
-        from .catalogue import Entries, band_columns
+        from .catalogue import Entries, band_columns_of
 
         def value(name: str) -> np.ndarray:
             check_declared([name])
             return np.asarray(table[name], float) if name in table.colnames else np.full(len(table), np.nan)
 
         source, x = self.source, rows.start + np.arange(len(table))
-        columns = band_columns((own.freq_hz, own.width_hz, own.values[2]) for own in source.spectra.each(rows))
+        columns = band_columns_of(source.spectra, rows)
         columns |= {name: values[rows] for name, values in source.details.items() if name != "extraction_flags"}
         columns |= {name: values[rows] for name, values in self.repeats.items()}
         if "beam_maj" in columns:

@@ -88,16 +88,19 @@ class SampleGrid:
         """The rows, and the columns with their neighbours, for one reading: most of its cost is in reaching a row."""
         return self.rows.ravel(), np.ravel([self.columns, *self.neighbours]).clip(0)
 
-    def samples(self, values: np.ndarray, relative_noise: np.ndarray) -> Samples:
-        """From Q + iU (channel, y, x) at `to_read`, divided by any known pattern of the noise, which broadcasts."""
+    def samples(self, q: np.ndarray, u: np.ndarray, relative_noise: np.ndarray) -> Samples:
+        """From Q and U (channel, y, x) at `to_read`, divided by any known pattern of the noise, which broadcasts."""
 
         def in_blocks(values: np.ndarray) -> np.ndarray:
             values = values.reshape(-1, *self.rows.shape, *self.columns.shape).swapaxes(2, 3)
             return values.reshape(len(values), len(self.rows), len(self.columns), -1)
 
         on_image = (self.rows.reshape(-1, 1) >= 0) & (np.ravel([self.columns, *self.neighbours]) >= 0)
-        values = values * (1 / np.where(on_image & (relative_noise > 0), relative_noise, np.float32(np.nan)))
-        middle, left, right = map(in_blocks, np.split(values, 3, -1))
+        scale = 1 / np.where(on_image & (relative_noise > 0), relative_noise, np.float32(np.nan))
         y, x = (in_blocks(at)[0] for at in np.meshgrid(self.rows.ravel(), self.columns.ravel(), indexing="ij"))
-        differences = (left - 2 * middle + right) * np.float32(6**-0.5)
-        return Samples(middle, differences, self.block_pixels, y, x, self.beams_a_block)
+        values, differences = np.empty((2, len(q), *y.shape), np.complex64)
+        # One channel at a time, since fresh memory for the whole sample costs more than the arithmetic.
+        for channel, (own_q, own_u, own_scale) in enumerate(zip(q, u, np.broadcast_to(scale, q.shape), strict=True)):
+            middle, left, right = map(in_blocks, np.split((own_q + 1j * own_u) * own_scale, 3, -1))
+            values[channel], differences[channel] = middle, (left - 2 * middle + right) * np.float32(6**-0.5)
+        return Samples(values, differences, self.block_pixels, y, x, self.beams_a_block)

@@ -30,7 +30,7 @@ from .smoothing import smooth_channels
 from .whole_band import whole_band_error, with_spectral_index
 
 _STRIP_VOXELS = 2**18  # which stay in a CPU's cache
-_PIXELS_AT_ONCE = 32  # all crossings of their rows and columns are read
+_PIXELS_AT_ONCE = 12  # the noise is computed at all crossings of their rows and columns
 _CHECKED_SIDE = 64  # pixels, of the sample on which a leakage map is tried
 
 
@@ -84,8 +84,10 @@ class Field:
             pixels = inside[start : start + _PIXELS_AT_ONCE]
             ys, row = np.unique(y[pixels] + self.box[0].start, return_inverse=True)
             xs, column = np.unique(x[pixels] + self.box[1].start, return_inverse=True)
-            q, u = (values[:, row, column] for values in self.observation.read(ys, xs))
-            found[:, pixels] = np.where(np.isfinite(q + u), self.sigma(ys, xs)[:, row, column], np.nan)
+            found[:, pixels] = self.sigma(ys, xs)[:, row, column]
+        if len(inside):
+            q, u = self.observation.read_points(y[inside] + self.box[0].start, x[inside] + self.box[1].start)
+            found[:, inside] += 0 * (q + u)  # which is NaN where either is flagged
         return found * self.calibration.noise_gain(self.band)[:, None].astype(np.float32)
 
     def beam_and_correlation(self, phi_max_radm2: float) -> tuple[np.ndarray, PixelCorrelation]:

@@ -43,7 +43,7 @@ def _read_samples(observation: Observation, noise_map: NoiseMap | None) -> Sampl
     relative = noise_map.relative(observation.number, ys, xs) if noise_map else np.ones(1, np.float32)
     if observation.edge_noise:
         relative = relative * observation.edge_noise.read(slice(1), ys, xs)
-    return grid.samples(q + 1j * u, relative)
+    return grid.samples(q, u, relative)
 
 
 def _read_stokes_i(observation: Observation, y: np.ndarray, x: np.ndarray) -> np.ndarray | None:
