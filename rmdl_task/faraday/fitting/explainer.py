@@ -85,8 +85,10 @@ class Explainer:
         if len(rows := where(hinted & (thin.fit.chi2 > 4 * spectra.channels))):
             some, poor = spectra.take(rows), take(residual, rows)
             hinted[rows] = in_residual(some, poor * typical_variance(channel_power(poor), some.weight != 0).rsqrt())
+        # Once a blend is fitted, its components say better than the thin fit's residual where the other peaks lie.
+        single = found.sky.count < 2
         for term in terms:
-            hinted |= term.could_make(spectra, thin.leftover, Peak(thin.depth, thin.snr))
+            hinted |= single & term.could_make(spectra, thin.leftover, Peak(thin.depth, thin.snr))
         return hinted | found.could_be_made_by(terms).any(0) if (found.sky.count > 1).any() else hinted
 
     def _unsettled(self, found: Hypothesis) -> Tensor:
