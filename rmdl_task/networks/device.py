@@ -1,17 +1,23 @@
 """Choosing a torch device and its precision, and fitting batches into its memory."""
 
 import logging
+import math
+import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from ..errors import InputError
+from .layers import with_context
 
 log = logging.getLogger(__name__)
 Result = TypeVar("Result")
-_SMALLEST_BATCH = 64
+_SMALLEST_BATCH, _SMALLEST_CHUNK = 64, 8
+_starting: list[threading.Thread] = []
 
 
 def choose_device(name: str) -> torch.device:
@@ -24,6 +30,26 @@ def choose_device(name: str) -> torch.device:
             "Use device = auto or cpu, or install a CUDA build of torch on a machine with a GPU."
         )
     return device
+
+
+def _start(device: torch.device) -> None:
+    """Makes the device's context, and has it load the libraries for products, convolutions and transforms."""
+    with suppress(RuntimeError):  # the run meets the same fault, and reports it
+        image = torch.ones(1, 8, 8, 8, device=device)
+        torch.fft.rfft(functional.conv2d(image @ image, image)).cpu()
+
+
+def start_in_background(device: torch.device) -> None:
+    """A GPU takes seconds to start, which need not hold up work on the CPU."""
+    if device.type == "cuda":
+        torch.cuda.init()  # here: it loads libraries while it holds Python's lock, which could deadlock another thread
+        _starting.append(threading.Thread(target=_start, args=(device,)))
+        _starting[-1].start()
+
+
+def wait_for_start() -> None:
+    while _starting:
+        _starting.pop().join()
 
 
 def _precision_switches() -> list[tuple[object, str, object]]:
@@ -75,8 +101,22 @@ def in_batches(work: Callable[[slice], Result], count: int, size: int) -> Iterat
 
 
 @torch.no_grad()
-def predict(network: nn.Module, inputs: Tensor) -> Tensor:
-    """Runs a trained network, in chunks whose activations stay in a CPU's cache or a GPU's memory."""
-    values_each = inputs.shape[1] * int(network.width)  # type: ignore[arg-type]
-    chunk = max(8, (2**26 if inputs.is_cuda else 2**20) // values_each)
-    return torch.cat([network(part) for part in inputs.split(chunk)])
+def predict(network: nn.Module, cells: Tensor, context: Tensor | None = None) -> Tensor:
+    """Runs a trained network, in chunks whose activations stay in a CPU's cache or a GPU's memory.
+
+    Args:
+        cells: Its inputs, (spectrum, cell, feature).
+        context: Further inputs (spectrum, feature), which are the same in all cells.
+    """
+    values_each = cells.shape[1] * int(network.width)  # type: ignore[arg-type]
+    most = max(_SMALLEST_CHUNK, 2 ** int(math.log2((2**26 if cells.is_cuda else 2**20) / values_each)))
+    found, start = [], 0
+    while start < len(cells):
+        # Each new size of input makes the libraries plan every layer afresh, so there are few: powers of 4.
+        left, size = len(cells) - start, most
+        while size > max(2 * left, 4 * _SMALLEST_CHUNK - 1):
+            size //= 4
+        rows = slice(start, start := start + size)
+        inputs = cells[rows] if context is None else with_context(cells[rows], context[rows])
+        found.append(network(inputs if left >= size else functional.pad(inputs, (0, 0, 0, 0, 0, size - left)))[:left])
+    return torch.cat(found)
