@@ -85,7 +85,7 @@ def compare_methods(gallery: Gallery, values: dict[str, np.ndarray]) -> dict[str
             )
     scatter.axline((rm[0], rm[0]), slope=1, color=DIRTY, lw=0.8)
     scatter.set(xlabel=f"RMCLEAN RM ({DEPTH_LABEL})", ylabel=f"U-Net RM ({DEPTH_LABEL})")
-    scatter.legend(frameon=False, markerscale=3, loc="upper left")
+    figure.legend(frameon=False, markerscale=3, loc="upper center", ncols=2)
     histogram.set(xlabel="(U-Net \u2212 RMCLEAN) / RMCLEAN's error, clipped at 5", ylabel="Spectra")
     histogram.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     gallery.save(

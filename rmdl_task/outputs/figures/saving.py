@@ -26,6 +26,7 @@ _PNG_DPI, PRINT_DPI, _MARGIN_INCH = 130, 200, 0.1
 _STYLE = {
     "axes.titley": 1.0,  # or each drawing would measure all labels to find room for the title
     "axes.titlesize": 11,
+    "pdf.compression": 1,
 }
 
 

@@ -71,10 +71,11 @@ def _draw_pooled(gallery: Gallery, atlas: Atlas) -> None:
     for figure, product in (("pool_rm", rm), ("pool_frac_pol", "frac_pol")):
         if f"pool_{product}" in atlas.maps:
             titles = {f"unet_{product}": "Each pixel alone", f"pool_{product}": "Pooled"}
-            caption = f"unet_{product}, and pool_{product}, in which faint pixels are measured with their neighbours."
+            caption = f"On the left, each pixel is measured alone (unet_{product}). "
+            caption += f"On the right, faint pixels are measured with their neighbours (pool_{product})."
             _draw_pair(gallery, atlas, figure, titles, caption, shared=True)
     titles = {"pool_pol_int": "Pooled intensity", "pool_scale": "Resolution reached"}
-    caption = "pool_pol_int, and the resolution of all pooled maps, pool_scale."
+    caption = "The pooled intensity (pool_pol_int), and the resolution of all pooled maps (pool_scale)."
     _draw_pair(gallery, atlas, "pool_scale", titles, caption, shared=False)
 
 

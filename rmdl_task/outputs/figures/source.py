@@ -92,8 +92,8 @@ def _text(values: dict) -> str:
     for words, name, scale in _LINES:
         if np.isfinite(value := scale * values.get(name, np.nan)):
             error = scale * values.get("dPhiPeakPIfit_rm2" if name.startswith("phi") else f"{name}_err", np.nan)
-            lines.append(f"{words:<19}{with_error(value, error) or f'{value:.4g}'}")
-    return "\n".join([*lines, *(f"{'Flag':<19}{flag.name}" for flag in Flag(int(values["flags"])))])
+            lines.append(f"{words:<20}{with_error(value, error) or f'{value:.4g}'}")
+    return "\n".join([*lines, *(f"{'Flag':<20}{flag.name}" for flag in Flag(int(values["flags"])))])
 
 
 def draw_source(gallery: Gallery, name: str, source: ListSource, row: int, values: dict) -> None:
