@@ -127,7 +127,9 @@ def test_axes_have_true_numbers_that_fit_in_the_figure(scale, low, high):
     *numbers, label = axes.texts
     assert len(numbers) >= 2
     for text in numbers:
-        assert float(text.get_text().replace("\u2212", "-")) == pytest.approx(text.get_position()[1], abs=1e-6 * (high - low))
+        assert float(text.get_text().replace("\u2212", "-")) == pytest.approx(
+            text.get_position()[1], abs=1e-6 * (high - low)
+        )
         assert 0 <= label.get_window_extent().x0 < label.get_window_extent().x1 <= text.get_window_extent().x0
 
 

@@ -22,7 +22,7 @@ LAMBDA_SQ_LABEL = "\u03bb\u00b2 (m\u00b2)"
 SHOWN_RMS = ("unet_rm_residual", "unet_rm", "rmclean_rm_residual", "phiPeakPIfit_rm2")
 _ANGLE_UNITS = ((3600, "deg"), (60, "arcmin"), (1, "arcsec"))
 HOURS_MINUTES_SECONDS = ("\u02b0", "\u1d50", "\u02e2")  # raised letters; astropy's own are slow mathtext
-_PNG_DPI, PRINT_DPI, _MARGIN_INCH = 130, 200, 0.1
+_PNG_DPI, PRINT_DPI, _MARGIN_INCH = 100, 200, 0.1
 _STYLE = {
     "axes.titley": 1.0,  # or each drawing would measure all labels to find room for the title
     "axes.titlesize": 11,
@@ -49,7 +49,7 @@ def angle_scale(largest_arcsec: float) -> tuple[float, str]:
     return next((1 / size, unit) for size, unit in _ANGLE_UNITS if largest_arcsec >= 3 * size or size == 1)
 
 
-def _write(figure: Figure, path: Path, dpi: int, **options: Any) -> None:
+def _write(figure: Figure, path: Path, dpi: float, **options: Any) -> None:
     # The fastest compression of a PNG takes under half the time of the default, for a file a quarter larger.
     by_format: dict = {".pdf": {"metadata": {"CreationDate": None}}, ".png": {"pil_kwargs": {"compress_level": 1}}}
     figure.savefig(path, dpi=dpi, **by_format.get(path.suffix, {}), **options)
@@ -86,6 +86,6 @@ class Gallery:
     def save(self, name: str, figure: Figure, caption: str) -> None:
         path = self.folder / f"{self.prefix}fig_{name}.png"
         arrange(figure)
-        _write(figure, path, _PNG_DPI)
+        _write(figure, path, figure.dpi)
         _write(figure, path.with_suffix(".pdf"), PRINT_DPI)
         self.entries.append((path, caption, figure.get_figwidth() > 8))
