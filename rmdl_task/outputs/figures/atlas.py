@@ -17,7 +17,6 @@ from matplotlib.figure import Figure
 from scipy import ndimage
 
 from ...imaging.noise.stokes_i import rms_below_zero
-from ...inputs.cubes.sky import SkyGrid
 from ..cosmology import kpc_an_arcsec
 from ..maps import SECURE_SNR, Maps
 from ..vectors import MAX_ANGLE_ERR_DEG, field_vectors

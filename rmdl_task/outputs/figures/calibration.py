@@ -6,7 +6,7 @@ from matplotlib.axes import Axes
 from ...imaging.repeats import Agreement
 from ...inputs.field_calibration import SolvedField
 from .layout import add_colour_bar
-from .saving import DEPTH_LABEL, DIRTY, RMCLEAN, UNET, Gallery, new_figure
+from .saving import DEPTH_LABEL, DIRTY, RMCLEAN, UNET, Gallery, is_crowded, new_figure
 
 _CELLS_A_SIDE = 80
 _SHOWN_SIGMA = 6  # the ends of the histogram
@@ -62,7 +62,7 @@ def draw_field_solution(gallery: Gallery, name: str, field: SolvedField) -> None
 def draw_repeats(gallery: Gallery, agreement: Agreement) -> None:
     figure = new_figure(9, 3.8)
     by_error, histogram = figure.subplots(1, 2)
-    by_error.scatter(agreement.error, agreement.difference, 10, UNET, linewidths=0, rasterized=True)
+    by_error.scatter(agreement.error, agreement.difference, 10, UNET, linewidths=0, rasterized=is_crowded(agreement))
     ends = np.geomspace(agreement.error.min() / 1.2, agreement.error.max() * 1.2)
     by_error.fill_between(ends, -3 * ends, 3 * ends, color=DIRTY, alpha=0.25, lw=0, label="3 sigma", zorder=0)
     by_error.set(xlabel=f"Error of the difference ({DEPTH_LABEL})", ylabel=f"Repeat less the best RM ({DEPTH_LABEL})")

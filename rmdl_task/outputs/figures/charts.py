@@ -5,7 +5,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ...faraday.band import Band
 from ...faraday.synthesis import RMSynthesis
-from .saving import DEPTH_LABEL, DIRTY, RMCLEAN, UNET, Gallery, flux_scale, new_figure
+from .saving import DEPTH_LABEL, DIRTY, RMCLEAN, UNET, Gallery, flux_scale, is_crowded, new_figure
 
 COMPARED = ("unet_rm", "unet_rm_err", "unet_n_components", "phiPeakPIfit_rm2", "dPhiPeakPIfit_rm2")
 
@@ -74,7 +74,7 @@ def compare_methods(gallery: Gallery, values: dict[str, np.ndarray]) -> dict[str
     agreement = {}
     for chosen, label, colour in ((single, "One component", UNET), (~single, "Several components", RMCLEAN)):
         if chosen.any():
-            scatter.plot(classical[chosen], rm[chosen], ".", ms=3, color=colour, label=label, rasterized=True)
+            scatter.plot(classical[chosen], rm[chosen], ".", ms=3, color=colour, label=label, rasterized=is_crowded(rm))
             histogram.hist(
                 (difference / error)[chosen].clip(-5, 5), np.linspace(-5, 5, 41), histtype="step", color=colour
             )

@@ -1,5 +1,7 @@
 """Figures of many sources together: the RM grid on the sky, and the two charts that show its faults."""
 
+from typing import Any
+
 import numpy as np
 from astropy.coordinates import SkyCoord
 from astropy.wcs import WCS
@@ -9,7 +11,7 @@ from ...faraday.flags import Flag
 from ..maps import SECURE_SNR
 from .layers import layer_of
 from .layout import add_colour_bar
-from .saving import DEPTH_LABEL, DIRTY, HOURS_MINUTES_SECONDS, RMCLEAN, SHOWN_RMS, UNET, Gallery, new_figure
+from .saving import DEPTH_LABEL, DIRTY, HOURS_MINUTES_SECONDS, RMCLEAN, SHOWN_RMS, UNET, Gallery, is_crowded, new_figure
 
 Columns = dict[str, np.ndarray]
 _MIN_SOURCES = 3
@@ -41,11 +43,11 @@ def _draw_sky(gallery: Gallery, where: SkyCoord, name: str, rm: np.ndarray, secu
     (x, y), found = wcs.world_to_pixel(where), np.isfinite(rm)
     figure = new_figure(7, 6)
     axes = figure.add_subplot(projection=wcs)
-    axes.scatter(x[~found], y[~found], _size(len(x)) / 4, DIRTY, marker="x", linewidths=0.5, rasterized=True)
+    axes.scatter(x[~found], y[~found], _size(len(x)) / 4, DIRTY, marker="x", linewidths=0.5, rasterized=is_crowded(x))
     if found.any():
         layer = layer_of(name, rm, secure, "", None, "")
         style = {"cmap": layer.colours, "norm": layer.norm, "edgecolors": "#444444", "linewidths": 0.3}
-        dots = axes.scatter(x[found], y[found], _size(len(x)), rm[found], rasterized=True, **style)  # type: ignore[arg-type]
+        dots = axes.scatter(x[found], y[found], _size(len(x)), rm[found], rasterized=is_crowded(x), **style)  # type: ignore[arg-type]
         add_colour_bar(axes, dots, layer.label, extend=layer.clipped)
     axes.coords[0].set_separator(HOURS_MINUTES_SECONDS)  # type: ignore[attr-defined]
     axes.set_aspect("equal", "datalim")
@@ -60,7 +62,7 @@ def _draw_against_snr(gallery: Gallery, values: Columns, rm: np.ndarray, error: 
     axes = figure.subplots()
     for chosen, colour, name in ((~doubtful, UNET, "sound"), (doubtful, RMCLEAN, "in doubt")):
         if (chosen := chosen & np.isfinite(rm)).any():
-            style = {"fmt": "o", "ms": 0.5 * _size(len(rm)) ** 0.5, "elinewidth": 0.5, "rasterized": True}
+            style = {"fmt": "o", "ms": 0.5 * _size(len(rm)) ** 0.5, "elinewidth": 0.5, "rasterized": is_crowded(rm)}
             axes.errorbar(values["snr"][chosen], rm[chosen], error[chosen], color=colour, label=name, **style)  # type: ignore[arg-type]
     axes.axvline(float(np.nanmedian(values["threshold"])), color=DIRTY, ls="--", lw=0.8, label="threshold")
     axes.set(xscale="log", xlabel="Polarised S/N", ylabel=label)
@@ -90,14 +92,14 @@ def _draw_against_distance(gallery: Gallery, values: Columns, distance_deg: np.n
     if not (percent > 0).any() and not (limits > 0).any():
         return
     figure, size, leaks = new_figure(7, 4.5), _size(len(found)) / 3, values["flags"] & Flag.LEAKAGE > 0
-    axes = figure.subplots()
-    axes.scatter(distance_deg, limits, size, DIRTY, marker="v", linewidths=0, label="upper limits", rasterized=True)
+    axes, style = figure.subplots(), dict[str, Any](linewidths=0, rasterized=is_crowded(found))
+    axes.scatter(distance_deg, limits, size, DIRTY, marker="v", label="upper limits", **style)
     for chosen, colour, name in ((~leaks, UNET, "detections"), (leaks, RMCLEAN, "detections flagged LEAKAGE")):
         if chosen.any():
-            axes.scatter(distance_deg[chosen], percent[chosen], size, colour, linewidths=0, label=name, rasterized=True)
+            axes.scatter(distance_deg[chosen], percent[chosen], size, colour, label=name, **style)
     if "leakage_removed" in values:
         removed = 100 * values["leakage_removed"]
-        axes.scatter(distance_deg, removed, size / 3, "#009e73", linewidths=0, label="leakage removed", rasterized=True)
+        axes.scatter(distance_deg, removed, size / 3, "#009e73", label="leakage removed", **style)
     _draw_medians(axes, distance_deg, percent)
     axes.set(yscale="log", xlabel="Distance from the field centre (deg)", ylabel="Polarised fraction (%)")
     figure.legend(frameon=False, loc="upper center", ncols=3, fontsize=8)

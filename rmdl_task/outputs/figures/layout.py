@@ -27,7 +27,7 @@ _INCHES_A_NUMBER = {"x": 0.5, "y": 0.28}  # at least
 # A logarithmic axis that spans up to this factor is numbered at these multiples of the powers of ten.
 _LOG_MULTIPLES = {12: (1, 2, 3, 5, 7), 100: (1, 2, 5), 3000: (1, 3), np.inf: (1,)}
 # For each side of a panel: its tick mark, the direction outwards, and how its numbers are aligned.
-_SIDES: dict[str, tuple[int, tuple[int, int], dict[str, Any]]] = {
+_SIDES: dict[str, tuple[Any, tuple[int, int], dict[str, Any]]] = {
     "left": (TICKLEFT, (-1, 0), {"ha": "right", "va": "center_baseline"}),
     "right": (TICKRIGHT, (1, 0), {"ha": "left", "va": "center_baseline"}),
     "bottom": (TICKDOWN, (0, -1), {"ha": "center", "va": "top"}),
@@ -88,14 +88,15 @@ def _replace_axis(axes: Axes, axis: Axis, length_inch: float) -> float:
     def shift(inches: float) -> ScaledTranslation:
         return ScaledTranslation(inches * outwards[0], inches * outwards[1], axes.figure.dpi_scale_trans)
 
-    common, beside = {"clip_on": False, "parse_math": False}, along + shift(_TICK)
+    common: dict[str, Any] = {"clip_on": False, "parse_math": False}
+    beside = along + shift(_TICK)
     for x, y, text in zip(*points, texts, strict=True):
         axes.add_artist(Text(x, y, text, transform=beside, **aligned, **common))
     longest = max((len(line) for text in texts for line in text.splitlines()), default=0)
     depth, height = _TICK + (_DIGIT * longest if upright else 0.8 * _LINE), _LINE * len(label.splitlines())
-    middle, transform = (edge, 0.5) if upright else (0.5, edge), axes.transAxes + shift(depth + _LABEL_GAP + height / 2)
-    style = {"ha": "center", "va": "center", "rotation": 90 * upright, "color": axis.label.get_color()}
-    axes.add_artist(Text(*middle, label, transform=transform, size=axis.label.get_size(), **style, **common))  # type: ignore[arg-type]
+    (x, y), beside = (edge, 0.5) if upright else (0.5, edge), axes.transAxes + shift(depth + _LABEL_GAP + height / 2)
+    common |= {"ha": "center", "va": "center", "color": axis.label.get_color(), "size": axis.label.get_fontsize()}
+    axes.add_artist(Text(x, y, label, transform=beside, rotation=90 * upright, **common))
     return depth + _LABEL_GAP + height
 
 
@@ -128,13 +129,13 @@ def arrange(figure: Figure) -> None:
     figure.subplotpars.update(0, foot / size[1], 1, 1 - head / size[1], 0, 0)
     cells = {axes: spec.get_position(figure) for axes in figure.axes if (spec := axes.get_subplotspec())}
     edges = {
-        axes: list(zip(("left", "bottom", "right", "top"), cell.extents.round(6), strict=True))
+        axes: list(zip(("left", "bottom", "right", "top"), np.round(cell.extents, 6), strict=True))
         for axes, cell in cells.items()
     }
     # Panels whose cells share an edge get the same margin there, so that they line up.
     widest: dict[tuple[str, float], float] = defaultdict(float)
     for axes, cell in cells.items():
-        margins = _margins(axes, cell.size * size - 3 * _LINE)
+        margins = _margins(axes, size * cell.size - 3 * _LINE)
         widest |= {edge: max(widest[edge], _GAP + margins[edge[0]]) for edge in edges[axes]}
     for axes, cell in cells.items():
         inwards = np.reshape([widest[edge] for edge in edges[axes]], (2, 2)) * [[1], [-1]] / size

@@ -1,7 +1,7 @@
 """Where figures go, and their common style."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,11 +23,12 @@ SHOWN_RMS = ("unet_rm_residual", "unet_rm", "rmclean_rm_residual", "phiPeakPIfit
 _ANGLE_UNITS = ((3600, "deg"), (60, "arcmin"), (1, "arcsec"))
 HOURS_MINUTES_SECONDS = ("\u02b0", "\u1d50", "\u02e2")  # raised letters; astropy's own are slow mathtext
 _PNG_DPI, PRINT_DPI, _MARGIN_INCH = 100, 200, 0.1
-_STYLE = {
+_STYLE: Any = {
     "axes.titley": 1.0,  # or each drawing would measure all labels to find room for the title
     "axes.titlesize": 11,
     "pdf.compression": 1,
 }
+_MOST_VECTOR_POINTS = 1000  # a PDF has more points of one kind as a raster, which costs a second drawing
 
 
 def new_figure(width_inch: float, height_inch: float) -> Figure:
@@ -37,15 +38,20 @@ def new_figure(width_inch: float, height_inch: float) -> Figure:
     return figure
 
 
+def is_crowded(points: Sized) -> bool:
+    """Returns whether so many points are better drawn as a raster, in a format that has vectors."""
+    return len(points) > _MOST_VECTOR_POINTS
+
+
 def flux_scale(typical: float, unit: str) -> tuple[float, str]:
-    """A factor that brings values near `typical` to order 1 to 1000, and the unit that results."""
+    """Returns a factor that brings values near `typical` to order 1 to 1000, and the unit that results."""
     if unit not in ("Jy", "Jy/beam", "Jy/pixel", "K") or not typical < 1:
         return 1.0, unit
     return (1e3, f"m{unit}") if typical >= 1e-3 else (1e6, f"\u00b5{unit}")
 
 
 def angle_scale(largest_arcsec: float) -> tuple[float, str]:
-    """A factor from arcseconds to a unit that suits angles up to this one, and that unit."""
+    """Returns a factor from arcseconds to a unit that suits angles up to this one, and that unit."""
     return next((1 / size, unit) for size, unit in _ANGLE_UNITS if largest_arcsec >= 3 * size or size == 1)
 
 

@@ -108,7 +108,7 @@ def draw_source(gallery: Gallery, name: str, source: ListSource, row: int, value
     )
     extracted = extract(listed.group(np.array([row])))[0] if images else None
     figure, top = new_figure(10.5, 6.6), [*images, "text"]
-    panels = figure.subplot_mosaic([top, ["spectrum"] * len(top)], height_ratios=[1.25, 1])  # type: ignore[call-overload]
+    panels = figure.subplot_mosaic([top, ["spectrum"] * len(top)], height_ratios=[1.25, 1])  # type: ignore[list-item]
     for title, image in images.items():
         assert extracted is not None
         _draw_cutout(panels[title], image, extent, listed, row, extracted)
