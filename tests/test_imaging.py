@@ -53,12 +53,6 @@ def test_rm_synthesis_finds_a_thin_source_with_its_phase():
     assert found[depths == RM] == pytest.approx(np.exp(2j * (0.3 + RM * band.lambda0_sq_m2)), abs=1e-3)
 
 
-def test_summed_power_is_the_sum_of_the_powers():
-    rng, synthesis = np.random.default_rng(0), RMSynthesis.plain(MGCLS, np.arange(-90.0, 91, 30))
-    values, weight = noise(rng, 12, 40), rng.uniform(1, 2, 12)
-    np.testing.assert_allclose(synthesis.summed_power(values, weight), (np.abs(synthesis(values, weight)) ** 2).sum(1))
-
-
 @pytest.mark.parametrize("artefact", [0.0, 3.0])
 def test_a_cell_of_one_pixel_has_the_faraday_spectrum_that_detection_sees(artefact):
     rng, response = (

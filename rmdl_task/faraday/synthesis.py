@@ -42,10 +42,6 @@ class RMSynthesis:
         """The Faraday spectra (depth, ...) of Q + iU (channel) or (channel, spectrum), with a `weight` (channel)."""
         return (self._kernel if weight is None else self._kernel * weight) @ values
 
-    def summed_power(self, values: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        """(depth): |F|^2 summed over many spectra (channel, spectrum), from the covariance of their channels."""
-        return (self(values @ values.conj().T, weight) * self.templates.T * weight).sum(1).real
-
     def at_both_signs(self, spectra: Tensor) -> Tensor:
         """The Faraday spectra (sign, 2, spectrum, depth) at the depths and at minus them, of (2, channel, spectrum).
 
