@@ -2,7 +2,7 @@
 
     python benchmarks/gpu.py [--device cuda] [--batch 20000 1000000]
 
-Every spectrum is lit, and a third hold two components. The time includes the copies to the device and back.
+Every spectrum has a source, and a third hold two components. The time includes the copies to the device and back.
 A batch of POSSUM has a quarter as many spectra.
 """
 
@@ -11,7 +11,7 @@ import statistics
 import time
 
 import torch
-from lit_spectra import lit_spectra
+from polarised_spectra import polarised_spectra
 
 from rmdl_task.faraday.fitting.explainer import Explainer
 from rmdl_task.faraday.fitting.explanation import all_components
@@ -54,7 +54,7 @@ def measure(band, count, device, repeats):
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
     for _ in range(repeats + 1):
-        data, rm = lit_spectra(band, count, draw)
+        data, rm = polarised_spectra(band, count, draw)
         q, u = data.real.cpu().contiguous(), data.imag.cpu().contiguous()
         times = [clock(device)]
         spectra = Spectra.whiten(

@@ -42,13 +42,13 @@ def main():
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         wall_s(**write_field(MGCLS, 48), device="auto")
         print("| Field | Settings | All cores, s | GPU, s |\n|---|---|---|---|")
-        for name, band, side, lit_share, runs in RUNS:
-            files = write_field(band, side := int(scale * side), lit_share)
+        for name, band, side, source_share, runs in RUNS:
+            files = write_field(band, side := int(scale * side), source_share)
             for keys in runs:
                 times = (f"{wall_s(**files, **keys, device=device):.1f}" for device in ("cpu", "auto"))
                 settings = "; ".join(f"`{key} = {value}`" for key, value in keys.items())
                 print(
-                    f"| {name}, {side} x {side}, {lit_share:.0%} lit",
+                    f"| {name}, {side} x {side}, {source_share:.0%} with sources",
                     settings,
                     *times,
                     sep=" | ",

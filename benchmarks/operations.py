@@ -16,7 +16,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from lit_spectra import lit_spectra
+from polarised_spectra import polarised_spectra
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -101,7 +101,7 @@ class _Copies(TorchFunctionMode):
 
 def count(band, spectra, stages):
     """The operations and the waits of one batch of detected spectra with Stokes I, each by line."""
-    data = lit_spectra(band, spectra, Draw(0, torch.device("cpu")))[0].numpy()
+    data = polarised_spectra(band, spectra, Draw(0, torch.device("cpu")))[0].numpy()
     total = 5 * np.abs(data).mean(0) + np.random.default_rng(0).standard_normal(data.shape)
     source = open_arrays(band.freq_hz, band.width_hz, {"q": data.real, "u": data.imag, "noise": 1.0, "i": total})
     keys = {"stages": stages, "device": "cpu", "workers": 1, "galactic_rm": "none"}

@@ -152,14 +152,17 @@ def row(effect, band, count, snr, seed):
     effect(sky)
     data, total = sky.signal + sky.noise, sky.total + rng.standard_normal(shape)
     found = rmdl_task.analyse(band.freq_hz, data.real, data.imag, 1.0, total, stages=["unet", "cnn"], phi_max=500)
-    lit = {name: values[:count] for name, values in found.items() if values.shape == (2 * count,)}
+    of_sources = {name: values[:count] for name, values in found.items() if values.shape == (2 * count,)}
     offset, thin = (np.broadcast_to(part, 2 * count)[:count] for part in (sky.mean_offset, sky.thin))
-    off, silent = np.abs(lit["unet_rm_mean"] - rm - offset) / lit["unet_rm_mean_err"], found["flags"] & WARNINGS == 0
+    off, silent = (
+        np.abs(of_sources["unet_rm_mean"] - rm - offset) / of_sources["unet_rm_mean_err"],
+        found["flags"] & WARNINGS == 0,
+    )
     shares = [
-        (np.abs(lit["unet_rm"] - rm) < lit["unet_rm_err"])[thin],
+        (np.abs(of_sources["unet_rm"] - rm) < of_sources["unet_rm_err"])[thin],
         ~(off < 4) & silent[:count],
-        ((lit["unet_n_components"] != 1) & silent[:count])[thin],
-        (~(lit["cnn_p_complex"] <= 0.5) & silent[:count])[thin],
+        ((of_sources["unet_n_components"] != 1) & silent[:count])[thin],
+        (~(of_sources["cnn_p_complex"] <= 0.5) & silent[:count])[thin],
         (np.isfinite(found["unet_rm"]) & silent)[count:],
         ~silent[:count],
     ]

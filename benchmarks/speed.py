@@ -72,8 +72,8 @@ def spectra(side):
 def skies(_):
     """CPU seconds, on a field small enough for the peers."""
     yield ["32 x 32 pixels of POSSUM", *PEERS_AND_OURS]
-    for name, lit_share in (("Empty", 0), ("Sparse", 0.1), ("Filled", 1)):
-        keys = write_field(POSSUM, 32, lit_share)
+    for name, source_share in (("Empty", 0), ("Sparse", 0.1), ("Filled", 1)):
+        keys = write_field(POSSUM, 32, source_share)
         peers_s = [cpu_s(peer, POSSUM) for peer in (jobs.rm_tools, jobs.rm_lite)]
         yield [name, *(f"{spent_s:.1f}" for spent_s in (*peers_s, ours(keys, ALL), ours(keys, LEARNED)))]
 

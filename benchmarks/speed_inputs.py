@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from astropy.io import fits
-from lit_spectra import lit_spectra
+from polarised_spectra import polarised_spectra
 
 from rmdl_task.faraday.simulate.sources import Draw
 from rmdl_task.tools.mock_cubes import mock_header
@@ -20,20 +20,20 @@ _VOXELS_AT_ONCE = 2**20
 def _sources(band, count):
     """Q, U and I, each (channel, source) in units of the noise, which they include."""
     draw, sizes = Draw(0, torch.device("cpu")), np.diff(np.r_[0 : count : _VOXELS_AT_ONCE // len(band), count])
-    parts = [lit_spectra(band, int(size), draw)[0].numpy() for size in sizes]
+    parts = [polarised_spectra(band, int(size), draw)[0].numpy() for size in sizes]
     values = np.concatenate([np.zeros((len(band), 0), np.complex64), *parts], 1)
     total = 5 * np.abs(values).mean(0) * (band.freq_hz[:, None] / band.reference_hz).astype(np.float32) ** -0.7
     return {"Q": values.real, "U": values.imag, "I": total + draw.noise(len(band), count).real.numpy()}
 
 
-def write_field(band, side, lit_share=0.1):
-    """Cubes of Q, U and I in which round sources cover `lit_share` of the pixels, and freq.txt."""
+def write_field(band, side, source_share=0.1):
+    """Cubes of Q, U and I in which round sources cover `source_share` of the pixels, and freq.txt."""
     y, x = np.indices((side, side)) % _SPACING_PIXELS - (_SPACING_PIXELS - 1) / 2
     distance = np.hypot(x + 0.1, y + 0.2)  # off centre, so that few pixels are equally far
-    lit, rng = distance < np.quantile(distance, lit_share) + (lit_share == 1), np.random.default_rng(0)
-    for stokes, values in _sources(band, int(lit.sum())).items():
+    has_source, rng = distance < np.quantile(distance, source_share) + (source_share == 1), np.random.default_rng(0)
+    for stokes, values in _sources(band, int(has_source.sum())).items():
         cube = rng.standard_normal((1, len(band), side, side), np.float32)
-        cube[0][:, lit] = values
+        cube[0][:, has_source] = values
         cube *= SIGMA_JY
         header = mock_header(band, stokes, cube.shape)
         header["CTYPE3"] = "FREQ"  # RM-Tools cannot find Obit's axis

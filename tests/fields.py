@@ -40,16 +40,16 @@ def columns(rm=40.0, second=0.0, flux=0.05):
     return np.c_[BAND.freq_hz, np.full(len(BAND), 0.5), data.real, data.imag, np.full((len(BAND), 3), 1e-3)]
 
 
-def busy_field(size, lit_share=0.3, seed=0):
+def busy_field(size, source_share=0.3, seed=0):
     """MGCLS cubes with scattered single and double sources."""
     rng, count = np.random.default_rng(seed), size * size
     rm, angle = rng.uniform(-100, 100, count), rng.uniform(0, np.pi, count)
-    lit, spectra = rng.random(count) < lit_share, np.zeros((12, count), complex)
-    double = rng.random(lit.sum()) < 0.3
-    spectra[:, lit] = component(MGCLS, rm[lit], angle[lit], index=-0.7) + 0.5 * double * component(
-        MGCLS, rm[lit] + 70, index=-0.7
+    has_source, spectra = rng.random(count) < source_share, np.zeros((12, count), complex)
+    double = rng.random(has_source.sum()) < 0.3
+    spectra[:, has_source] = component(MGCLS, rm[has_source], angle[has_source], index=-0.7) + 0.5 * double * component(
+        MGCLS, rm[has_source] + 70, index=-0.7
     )
-    total = 40 * lit * (MGCLS.freq_hz[:, None] / MGCLS.reference_hz) ** -0.7 + rng.standard_normal((12, count))
+    total = 40 * has_source * (MGCLS.freq_hz[:, None] / MGCLS.reference_hz) ** -0.7 + rng.standard_normal((12, count))
     cubes = (
         SIGMA * values.reshape(12, size, size)
         for values in (10 * spectra + noise(rng, 12, count), total / 3 + 0.9 * rng.standard_normal((12, count)))

@@ -22,7 +22,7 @@ from rmdl_task.tools.mock_cubes import PIXEL_DEG, mock_header, write_mock_cubes
 BAND, BEAM, SIDE = even_band(900e6, 1500e6, 16), 4.0, 96
 Y, X = np.indices((SIDE, SIDE))
 NOISE = SIGMA / len(BAND) ** 0.5
-COLOUR = (BAND.freq_hz[:, None, None] / BAND.reference_hz) ** -0.7
+SPECTRAL_SHAPE = (BAND.freq_hz[:, None, None] / BAND.reference_hz) ** -0.7
 
 
 def gaussian(fwhm, y=SIDE // 2, x=SIDE // 2):
@@ -42,7 +42,7 @@ def observed(rng, polarisation=0, total=None, rms=1, side=SIDE):
 
 
 def screen(rm, angle_rad=0.3):
-    return component(BAND, rm, angle_rad)[..., None] * COLOUR
+    return component(BAND, rm, angle_rad)[..., None] * SPECTRAL_SHAPE
 
 
 def apertures(keys, *shapes, **more):
@@ -64,7 +64,7 @@ def imager_files(names="img-{channel:04}-{stokes}-{part}.fits", gain=1.0, rms=0.
     noise = rms * SIGMA * beam_noise(np.random.default_rng(0), 2, len(BAND), SIDE, SIDE)
     for stokes, spectrum, own in zip(
         "QUI",
-        (screen(40).real, screen(40).imag, 4 * COLOUR),
+        (screen(40).real, screen(40).imag, 4 * SPECTRAL_SHAPE),
         (noise[0].real, noise[0].imag, noise[1].real),
         strict=True,
     ):
@@ -100,7 +100,9 @@ def keys_of(pattern):
 def stokes_i(keys):
     """Its first channel as a run would read it, over its spectrum; and whether it may be uncleaned."""
     field = open_field(read_settings(None, keys), Path())
-    return field.observation.stacks["I"].read(slice(None), slice(None))[0] / (4 * COLOUR[0]), field.may_be_uncleaned
+    return field.observation.stacks["I"].read(slice(None), slice(None))[0] / (
+        4 * SPECTRAL_SHAPE[0]
+    ), field.may_be_uncleaned
 
 
 def test_uncleaned_emission_gets_its_flux_from_the_psf_or_else_an_error_that_says_so():
@@ -187,7 +189,7 @@ def test_true_centres_within_the_channels_are_accepted():
 @pytest.mark.parametrize("index", [None, -1.5, "index.fits"])
 def test_stokes_i_may_be_one_image_of_the_whole_band(index):
     rng, shape, ratio = np.random.default_rng(9), 0.02 * gaussian(BEAM), BAND.freq_hz[:, None, None] / 1.4e9
-    keys = observed(rng, 0.25 * shape * ratio**-1.5 * screen(40) / COLOUR) | {"stokes_i": "mfs.fits"}
+    keys = observed(rng, 0.25 * shape * ratio**-1.5 * screen(40) / SPECTRAL_SHAPE) | {"stokes_i": "mfs.fits"}
     header = mock_header(BAND, "I", shape.shape, BEAM)
     header["CRVAL3"] = 1.4e9
     fits.writeto("mfs.fits", (shape + 2 * NOISE * beam_noise(rng, SIDE, SIDE).real)[None, None], header)
@@ -230,7 +232,9 @@ def test_calibration_residuals_get_no_rm_and_smooth_emission_does():
     rng = np.random.default_rng(3)
     speckle = 5 * NOISE * gaussian(36, 24, 30) * beam_noise(rng, SIDE, SIDE) * screen(10)
     galactic = 3.5 * NOISE * (Y > 66) * screen(-80)
-    found = run(**observed(rng, speckle + galactic, 1e5 * NOISE * gaussian(BEAM, 24, 30) * COLOUR), stages="pool")
+    found = run(
+        **observed(rng, speckle + galactic, 1e5 * NOISE * gaussian(BEAM, 24, 30) * SPECTRAL_SHAPE), stages="pool"
+    )
     detected = found["snr"][:56] > 6
     assert detected.sum() > 100 and (found["flags"][:56][detected] & Flag.RESIDUALS > 0).mean() > 0.95
     assert np.isfinite(found["pool_rm"][:56]).mean() < 0.02
@@ -264,7 +268,7 @@ def test_noise_on_large_scales_is_no_flux():
 
 def test_a_negative_bowl_widens_the_errors_of_a_region():
     halo, bowl = 40 * NOISE * (np.hypot(X - 48, Y - 48) < 20), 10 * NOISE * np.linspace(0, 1, len(BAND))[:, None, None]
-    keys = observed(np.random.default_rng(8), 0.2 * halo * screen(40), halo * COLOUR - bowl)
+    keys = observed(np.random.default_rng(8), 0.2 * halo * screen(40), halo * SPECTRAL_SHAPE - bowl)
     (row,) = apertures(never_cleaned(keys, gaussian(BEAM)), "circle(49,49,25)")
     assert row["stokes_i_index"] < -1.2 and not row["flags"] & Flag.UNCLEANED
     assert row["stokes_i_index"] + row["stokes_i_index_err"] == pytest.approx(-0.7, abs=0.2)

@@ -104,9 +104,9 @@ def test_a_new_term_is_one_class_in_the_table(monkeypatch):
 
         name, flag, false_alarm_rate = "whistle", Flag.POOR_STOKES_I, 1e-3
 
-        def columns(self, clues):
+        def columns(self, current):
             whistle = torch.tensor(np.stack([shape.real, shape.imag]), dtype=torch.float32)
-            return 10 * whistle[None].expand(-1, -1, -1, len(clues.spectra))
+            return 10 * whistle[None].expand(-1, -1, -1, len(current.spectra))
 
     rng, shape = np.random.default_rng(2), np.exp(0.04j * np.arange(len(MANY))[:, None] ** 2)
     signal, _, rm = sky(MANY, rng, 40)

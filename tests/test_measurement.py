@@ -87,9 +87,9 @@ def test_smooth_emission_at_rm_zero_is_no_artefact(tmp_path):
 @pytest.mark.parametrize(("rm_rms", "with_stokes_i"), [(0.3, False), (0.0, True)])
 def test_faint_rough_emission_at_rm_zero_is_no_artefact(rm_rms, with_stokes_i, caplog):
     """Its RMs scatter by `rm_rms` resolutions, or else it shows in Stokes I."""
-    rng, lit = np.random.default_rng(2), np.arange(72)[:, None] < 45
+    rng, has_source = np.random.default_rng(2), np.arange(72)[:, None] < 45
     rm, angle = FEW.resolution_radm2 * rm_rms * rng.standard_normal(72**2), rng.uniform(0, np.pi, 72**2)
-    size = 2.5 / len(FEW) ** 0.5 * lit
+    size = 2.5 / len(FEW) ** 0.5 * has_source
     data = noise(rng, len(FEW), 72, 72) + size * component(FEW, rm, angle).reshape(-1, 72, 72)
     total = 2.5 * size + rng.standard_normal(data.shape) if with_stokes_i else None
     run(**write(data, total, FEW), stages="synthesis")
@@ -190,10 +190,12 @@ def test_structure_in_stokes_i_alone_is_not_followed():
 @each_band
 def test_a_core_and_a_lobe_get_their_own_indices(band):
     rng = np.random.default_rng(12)
-    angle, colour = rng.uniform(0, 3, (2, 100)), band.freq_hz[:, None] / band.reference_hz
+    angle, freq_ratio = rng.uniform(0, 3, (2, 100)), band.freq_hz[:, None] / band.reference_hz
     signal = component(band, -40, angle[0], index=-1.1) + 0.5 * component(band, 90, angle[1], index=0.3)
     scale = 400 / np.linalg.norm(signal, axis=0)
-    found = analyse(band, scale * signal + noise(rng, len(band), 100), 20 * scale * (colour**-1.1 + 0.5 * colour**0.3))
+    found = analyse(
+        band, scale * signal + noise(rng, len(band), 100), 20 * scale * (freq_ratio**-1.1 + 0.5 * freq_ratio**0.3)
+    )
     assert np.mean(found["unet_n_components"] == 2) > 0.97
     rows = found["unet_components"]
     np.testing.assert_allclose(

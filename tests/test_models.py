@@ -23,7 +23,7 @@ def unit_spectra(band):
 def test_spectrum_is_the_channel_average_of_the_envelope(term):
     model, radm2 = Instrument(MGCLS, 256, CPU).model(term), MGCLS.resolution_radm2
     parameters = model.start(torch.tensor([[3.0]]), VARIANCE, torch.tensor([-1.0]))
-    own, spectra = model.runs[0].own(parameters), unit_spectra(MGCLS)
+    own, spectra = model.runs[0].term_params(parameters), unit_spectra(MGCLS)
     found = torch.complex(*model.shapes(parameters, spectra)[0][0, ..., 0]).numpy() * len(MGCLS) ** 0.5
 
     hz = MGCLS.freq_hz + np.linspace(-0.5, 0.5, 201)[1::2, None] * MGCLS.width_hz

@@ -52,10 +52,10 @@ def complex_noise(rng, *shape, **keys):
 @pytest.fixture(scope="module")
 def field(tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp("pool"), np.random.default_rng(1)
-    colour = (MGCLS.freq_hz[:, None, None] / MGCLS.reference_hz) ** -0.7
-    signal = NOISE * SNR * component(MGCLS, RM.ravel(), 0.5).reshape(-1, *SHAPE) * colour
-    total = NOISE * SNR / FRACTION * colour
-    total[:, *LEAKY] += 700 * NOISE * colour
+    spectral_shape = (MGCLS.freq_hz[:, None, None] / MGCLS.reference_hz) ** -0.7
+    signal = NOISE * SNR * component(MGCLS, RM.ravel(), 0.5).reshape(-1, *SHAPE) * spectral_shape
+    total = NOISE * SNR / FRACTION * spectral_shape
+    total[:, *LEAKY] += 700 * NOISE * spectral_shape
     signal[:, *LEAKY] += 0.004 * total[:, *LEAKY]
     signal += SIGMA * complex_noise(rng, 12, *SHAPE)
     signal[:, *BLANK] = np.nan

@@ -11,7 +11,7 @@ from rmdl_task.imaging.blocks import Block
 from rmdl_task.imaging.noise.pixel_correlation import PixelCorrelation
 from rmdl_task.imaging.pooling.cells import Cells, CellSums
 from rmdl_task.imaging.pooling.lattice import Lattice
-from rmdl_task.imaging.pooling.peaks import _Slab
+from rmdl_task.imaging.pooling.peaks import _DepthRange
 from rmdl_task.imaging.pooling.pooler import Pooler
 from rmdl_task.imaging.pooling.scales import SCALES, BlockNoise
 
@@ -45,4 +45,4 @@ def test_the_cubes_stay_on_their_device():
     sums = faint_sheet()
     block_noise = BlockNoise(POOLER.lattice, sums.count, sums.count > 0)
     for spectra in Cells.of(sums, POOLER.response, (), "meta").faraday_spectra(POOLER.depths[:8]):
-        assert all(_Slab(block_noise, *spectra).power(scale).is_meta for scale in SCALES)
+        assert all(_DepthRange(block_noise, *spectra).power(scale).is_meta for scale in SCALES)

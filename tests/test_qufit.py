@@ -167,7 +167,7 @@ def test_warnings(monkeypatch):
     assert flags(*source("thin"), "thin") == QUFlag.NOT_CONVERGED
 
 
-def test_a_rival_that_has_not_converged_is_a_warning_for_the_winner_too(monkeypatch):
+def test_a_close_model_that_has_not_converged_flags_the_best_too(monkeypatch):
     def stalls(finder, model, effort):
         found = sampler.sample(finder, model, effort)
         return replace(found, effective=found.effective / 100) if model.terms == (SCREEN,) else found

@@ -14,7 +14,16 @@ _SIDE_SAMPLES, _SIDE_PIXELS = 400, 1200  # of a block, which then takes under ha
 
 
 def map_flags(setup: Setup, images: Images, maps: ProductMaps) -> Iterator[tuple[Block, np.ndarray]]:
-    """Yields blocks of the `flags` map (y, x) that gain `RESIDUALS` or `UNCLEANED`. A second pass changes nothing."""
+    """Finds the pixels that gain the flag `RESIDUALS` or `UNCLEANED`. A second pass changes nothing.
+
+    Args:
+        setup: The band, the search range and the detection threshold.
+        images: The field's shape and beam.
+        maps: The maps that the stages on spectra have made.
+
+    Returns:
+        Each block in which a flag is gained, with its new `flags` map (y, x).
+    """
     has_stokes_i, shape = "stokes_i_mean" in maps, images.box.shape
     if not (has_stokes_i or images.may_be_uncleaned):
         return
@@ -31,26 +40,26 @@ def map_flags(setup: Setup, images: Images, maps: ProductMaps) -> Iterator[tuple
         def read(name: str, around: Block = outer.scaled((step, step), shape)) -> np.ndarray:  # noqa: B008
             return maps.read(name, *around)[::step, ::step].copy()
 
-        sampled, found = read("snr"), np.zeros(outer.shape, FLAG_DTYPE)
+        sampled, new_flags = read("snr"), np.zeros(outer.shape, FLAG_DTYPE)
         if has_stokes_i:
-            there = np.flatnonzero(sampled >= setup.threshold)
-            phase, phasor = np.zeros(len(there), np.float32), np.zeros(outer.shape, np.complex64)
+            detected_samples = np.flatnonzero(sampled >= setup.threshold)
+            phase, phasor = np.zeros(len(detected_samples), np.float32), np.zeros(outer.shape, np.complex64)
             if "unet_rm" in maps:
-                angle_deg, rm = (read(name).take(there) for name in ("unet_pol_angle", "unet_rm"))
+                angle_deg, rm = (read(name).take(detected_samples) for name in ("unet_pol_angle", "unet_rm"))
                 phase = 2 * (np.radians(angle_deg) + rm * setup.band.lambda0_sq_m2)
-            phasor.put(there, np.nan_to_num(np.cos(phase) + 1j * np.sin(phase)))
-            maps_there = sampled, read("noise"), read("stokes_i_mean"), phasor
-            found[doubts.among_residuals(*maps_there, raised_snr, beam)] |= Flag.RESIDUALS
+            phasor.put(detected_samples, np.nan_to_num(np.cos(phase) + 1j * np.sin(phase)))
+            sampled_maps = sampled, read("noise"), read("stokes_i_mean"), phasor
+            new_flags[doubts.among_residuals(*sampled_maps, raised_snr, beam)] |= Flag.RESIDUALS
         if images.may_be_uncleaned:
-            found[doubts.extended_and_faint(sampled, raised_snr, len(setup.band), beam)] |= Flag.UNCLEANED
-        if not found.any():
+            new_flags[doubts.extended_and_faint(sampled, raised_snr, len(setup.band), beam)] |= Flag.UNCLEANED
+        if not new_flags.any():
             continue
         y, x = np.nonzero(detected)
         nearest = (
             np.minimum((at + step // 2) // step + part.start, length - 1)
             for at, part, length in zip((y, x), inner, outer.shape, strict=True)
         )
-        if (gained := found[*nearest]).any():
+        if (gained := new_flags[*nearest]).any():
             flags = maps.read("flags", *pixels).astype(FLAG_DTYPE)
             flags[y, x] |= gained
             yield pixels, flags

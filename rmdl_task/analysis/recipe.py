@@ -21,7 +21,7 @@ _FITTING = threading.Semaphore(2)
 
 
 class Recipe:
-    """Built once for a band, and then called on any number of its batches."""
+    """The steps from a batch of spectra to its results. It is built once for a band, and called on each batch."""
 
     def __init__(self, setup: Setup) -> None:
         self.detector = Detector(setup)
@@ -31,6 +31,7 @@ class Recipe:
 
     @staticmethod
     def corrected(batch: Batch) -> Batch:
+        """The batch after the corrections that come before detection."""
         for correction in CORRECTIONS:
             batch = correction.before(batch)
         return batch
@@ -51,19 +52,20 @@ class Recipe:
             add_limits(batch, self.detector.instrument.response, results)
         for correction in CORRECTIONS:
             correction.after(batch, results)
-        for found in (results.everywhere, results.at_detections):
-            found |= for_whole_band(found, self.whole_band_err)
+        for products in (results.everywhere, results.at_detections):
+            products |= for_whole_band(products, self.whole_band_err)
         results.at_detections |= in_rest_frame(results.at_detections, self.redshift)
         return results
 
     @torch.inference_mode()
     def __call__(self, batch: Batch) -> Results:
+        """Corrects a batch, detects its sources, and runs each stage. Returns the products by name."""
         seconds = Timings()
         return replace(self._finish(*self._survey(batch, seconds), seconds), seconds=seconds)
 
     @torch.inference_mode()
     def on_pieces(self, pieces: Iterable[Batch]) -> Results:
-        """The same for a batch that is too large to hold. The detections of several pieces are fitted together."""
+        """As a call, for a batch that is too large to hold. The detections of several pieces are fitted together."""
         seconds, rows, start = Timings(), [], 0
         most_held = min(self.detector.setup.spectra_in_memory, self.detector.batch_size)
         parts: list[tuple[np.ndarray, Results]] = []
@@ -78,13 +80,12 @@ class Recipe:
 
         for piece in pieces:
             batch, results = self._survey(piece, seconds)
-            found, results.detected = results.detected, results.detected[:0]
-            if held and len(found) + sum(len(places) for places, *_ in held) > most_held:
+            detected, results.detected = results.detected, results.detected[:0]
+            if held and len(detected) + sum(len(places) for places, *_ in held) > most_held:
                 finish_held()
-            held.append(
-                (start + found, batch.take(found), {name: at[found] for name, at in results.everywhere.items()})
-            )
-            results.everywhere["snr"][found] = np.nan  # so that synthesis too leaves them for later
+            detected_maps = {name: values[detected] for name, values in results.everywhere.items()}
+            held.append((start + detected, batch.take(detected), detected_maps))
+            results.everywhere["snr"][detected] = np.nan  # so that synthesis too leaves them for later
             parts.append((np.arange(start, start := start + len(batch)), self._finish(batch, results, seconds)))
             rows.append(batch.row)
             del piece, batch  # before the next is read

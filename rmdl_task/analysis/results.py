@@ -20,20 +20,21 @@ COMPONENT_DTYPE = np.dtype(
     + [(name, "f4") for name in (*COMPONENT_VALUES, "index", "index_err", "curvature")]
     + [("thin", "i2"), ("slab", "i2"), ("leakage", "i2"), ("term", _TERM_NAME), ("sigma", "f4"), ("delta", "f4")]
 )
-Found = Mapping[str, np.ndarray | Tensor]
+NamedArrays = Mapping[str, np.ndarray | Tensor]
 
 
 def on_host(values: np.ndarray | Tensor) -> np.ndarray:
+    """The values as a numpy array, copied from a GPU if they are on one."""
     return values.cpu().numpy() if isinstance(values, Tensor) else values
 
 
-def all_on_host(found: Found) -> dict[str, np.ndarray]:
-    """With one wait for a GPU, and not one for each."""
-    tensors = {name: values for name, values in found.items() if isinstance(values, Tensor)}
+def all_on_host(arrays: NamedArrays) -> dict[str, np.ndarray]:
+    """`on_host` for each of the arrays, with one wait for a GPU and not one for each."""
+    tensors = {name: values for name, values in arrays.items() if isinstance(values, Tensor)}
     copies = {name: values.to("cpu", non_blocking=True) for name, values in tensors.items()}
     for device in {values.device for values in tensors.values() if values.is_cuda}:
         torch.cuda.current_stream(device).synchronize()
-    return {name: copies[name].numpy() if isinstance(values, Tensor) else values for name, values in found.items()}
+    return {name: copies[name].numpy() if isinstance(values, Tensor) else values for name, values in arrays.items()}
 
 
 def complex_parts(pattern: str, values: np.ndarray) -> dict[str, np.ndarray]:
@@ -46,18 +47,20 @@ class Timings(dict[str, float]):
     """Seconds spent, by stage."""
 
     def add(self, spent: dict[str, float]) -> None:
+        """Adds these seconds, given by stage."""
         for stage, seconds in spent.items():
             self[stage] = self.get(stage, 0) + seconds
 
     @contextmanager
     def of(self, stage: str) -> Iterator[None]:
+        """Adds the wall time of a `with` block to this stage."""
         began = time.perf_counter()
         yield
         self.add({stage: time.perf_counter() - began})
 
 
-def _store(target: dict[str, np.ndarray], count: int, places: np.ndarray | slice, found: Found) -> None:
-    for name, values in all_on_host(found).items():
+def _store(target: dict[str, np.ndarray], count: int, places: np.ndarray | slice, arrays: NamedArrays) -> None:
+    for name, values in all_on_host(arrays).items():
         if name not in target:
             shape, flags = (count, *values.shape[1:]), values.dtype == FLAG_DTYPE
             target[name] = np.zeros(shape, FLAG_DTYPE) if flags else np.full(shape, np.nan, np.float32)
@@ -66,7 +69,10 @@ def _store(target: dict[str, np.ndarray], count: int, places: np.ndarray | slice
 
 @dataclass
 class Results:
-    """The first axis of each array is the spectrum. Those of detections alone are kept compact, to travel fast."""
+    """The products of one batch, by name. The first axis of each array is the spectrum.
+
+    Products that only detections have are stored for those alone, so that they pass quickly between processes.
+    """
 
     row: np.ndarray  # as in the batch
     everywhere: dict[str, np.ndarray]
@@ -78,7 +84,7 @@ class Results:
 
     @classmethod
     def merged(cls, row: np.ndarray, parts: Sequence[tuple[np.ndarray, "Results"]]) -> "Results":
-        """From the results at ascending places in `row`. Later parts overrule earlier ones, and detect other places."""
+        """Joins results, each with its ascending places in `row`. Later ones overrule, and detect other places."""
         whole, first = cls(row, {}, np.concatenate([places[part.detected] for places, part in parts])), 0
         tables: dict[str, list[np.ndarray]] = {}
         for places, part in parts:
@@ -94,13 +100,13 @@ class Results:
         """The products that have several rows for a spectrum."""
         return {"components": self.components} | ({} if self.qufit is None else {"qufit": self.qufit})
 
-    def store(self, places: np.ndarray, found: Found) -> None:
+    def store(self, places: np.ndarray, arrays: NamedArrays) -> None:
         """Values for these places in the batch. The others are NaN until they are given."""
-        _store(self.everywhere, len(self.row), places, found)
+        _store(self.everywhere, len(self.row), places, arrays)
 
-    def store_detected(self, detections: np.ndarray | slice, found: Found) -> None:
+    def store_detected(self, detections: np.ndarray | slice, arrays: NamedArrays) -> None:
         """Values for these places in `detected`."""
-        _store(self.at_detections, len(self.detected), detections, found)
+        _store(self.at_detections, len(self.detected), detections, arrays)
 
     def flag(self, detections: np.ndarray | slice, flags: Mapping[Flag, np.ndarray | Tensor]) -> None:
         """Sets each flag at those of these places in `detected` where its mask is true."""
@@ -109,14 +115,14 @@ class Results:
 
     @property
     def names(self) -> set[str]:
-        """Of all that has been stored."""
+        """The names of all products that have been stored."""
         return {*self.everywhere, *self.at_detections}
 
     def dense(self, name: str) -> np.ndarray:
-        """(spectrum, ...), with NaN where there is no value. Raises `KeyError` if none was stored under this name."""
+        """One product as (spectrum, ...), with NaN where it has no value. Raises `KeyError` for an unknown name."""
         if name in self.everywhere:
             return self.everywhere[name]
-        found = self.at_detections[name]
-        values = np.full((len(self.row), *found.shape[1:]), np.nan, np.float32)
-        values[self.detected] = found
+        compact = self.at_detections[name]
+        values = np.full((len(self.row), *compact.shape[1:]), np.nan, np.float32)
+        values[self.detected] = compact
         return values

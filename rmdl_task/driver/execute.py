@@ -44,7 +44,7 @@ def worker_count(settings: Settings) -> int:
 
 
 def feeds_gpu(settings: Settings) -> bool:
-    """Whether the tiles go through a GPU of this machine."""
+    """Whether the tiles are analysed on a GPU of this machine."""
     return not settings.scheduler and choose_device(settings.device).type == "cuda"
 
 
@@ -55,7 +55,7 @@ def jobs_at_once(settings: Settings, gpu_threads: int = _GPU_THREADS) -> int:
 
 @contextmanager
 def threads(count: int) -> Iterator[None]:
-    """Within the block, torch and the libraries under numpy and RM-Tools use this many."""
+    """Within the block, torch and the libraries under numpy and RM-Tools use `count` threads."""
     before, variable = torch.get_num_threads(), os.environ.get(_NUFFT_THREADS)
     torch.set_num_threads(count)
     os.environ[_NUFFT_THREADS] = str(count)
@@ -117,7 +117,7 @@ def process_pool(workers: int) -> Executor:
 def _executor(
     settings: Settings, jobs: int, gpu_threads: int, stack: ExitStack
 ) -> tuple[Executor | None, Callable[[int], int]]:
-    """With a function that gives how many jobs it should hold just now, of so many unfinished."""
+    """The executor, if any; and a function from the number of unfinished jobs to how many to keep submitted."""
     # Twice the workers keeps them busy, and bounds the results held in memory.
     if settings.scheduler:
         cluster = stack.enter_context(cluster_at(settings.scheduler))
@@ -151,17 +151,17 @@ def _completed(
         if settings.scheduler:
             function = partial(_on_dask_worker, os.getpid(), function)
         waiting = iter(jobs)
-        flying: dict[Future, Job] = {}
-        stack.callback(lambda: [future.cancel() for future in flying])
+        running: dict[Future, Job] = {}
+        stack.callback(lambda: [future.cancel() for future in running])
         unfinished = len(jobs)
         while unfinished:
-            room = max(0, capacity(unfinished) - len(flying))
-            flying |= {executor.submit(function, job): job for job in islice(waiting, room)}
+            room = max(0, capacity(unfinished) - len(running))
+            running |= {executor.submit(function, job): job for job in islice(waiting, room)}
             for name in later_modules:  # at no cost after the first time
                 import_module(name)
-            for future in wait(flying, _POLL_S, FIRST_COMPLETED).done:
+            for future in wait(running, _POLL_S, FIRST_COMPLETED).done:
                 unfinished -= 1
-                yield flying.pop(future), future.result()
+                yield running.pop(future), future.result()
 
 
 def execute(
@@ -171,11 +171,17 @@ def execute(
     gpu_threads: int = _GPU_THREADS,
     later_modules: Sequence[str] = (),
 ) -> Generator[tuple[Job, Result], None, None]:
-    """Results in the order in which they finish, with a progress bar on a terminal and log lines elsewhere.
+    """Applies a function to each job, with a progress bar on a terminal and log lines elsewhere.
 
     Args:
+        function: It is sent to the workers, as the jobs are.
+        jobs: Its arguments.
+        settings: They choose the workers.
         gpu_threads: How many threads of this process do the jobs, if they use its GPU.
-        later_modules: They are imported now if this thread would only wait for others.
+        later_modules: Modules that will be needed later, and are imported while this thread waits for the workers.
+
+    Returns:
+        Each job with its result, in the order in which they finish.
     """
     logged_at, on_terminal = time.monotonic(), sys.stderr.isatty()
     tqdm.monitor_interval = 0  # its thread must not be alive when workers are forked

@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from ..analysis.stages.synthesis import Chunk, RMToolsStage
 
 CPU_STAGES = ("synthesis", "rmclean")
-# A chunk of synthesis takes little longer than its journey, and one of RMCLEAN a tenth of a second or more.
+# Choices: a chunk of synthesis takes little longer than sending it to a worker, and one of RMCLEAN takes a tenth of a
+# second or more.
 _CHUNKS_A_JOB = {"synthesis": 16, "rmclean": 1}
 
 
@@ -26,7 +27,7 @@ def _products(key: RecipeKey, setup: Setup, stage: str, chunk: "Chunk") -> dict[
 
 @dataclass(frozen=True)
 class CPUWorkers:
-    """They never touch the GPU, so they hold none of its memory and may be forked after it is in use."""
+    """Processes for RM-Tools' stages. They never touch the GPU, so they may be forked after it is in use."""
 
     pool: Executor
     batch_bytes: int  # for each
@@ -35,10 +36,10 @@ class CPUWorkers:
         return self.pool.map(partial(_products, key, setup, stage), chunks, chunksize=_CHUNKS_A_JOB[stage])
 
     def recipe(self, key: RecipeKey, setup: Setup) -> Recipe:
-        """One whose RM-Tools stages hand their chunks to these workers."""
+        """A recipe whose RM-Tools stages hand their chunks to these workers."""
         recipe, stages = Recipe(setup), tuple(name for name in setup.stages if name in CPU_STAGES)
-        theirs = replace(setup, device="cpu", stages=stages, batch_bytes=self.batch_bytes)
+        cpu_setup = replace(setup, device="cpu", stages=stages, batch_bytes=self.batch_bytes)
         for name in stages:
             stage = cast("RMToolsStage", recipe.stages[name])
-            stage.setup, stage.map_chunks = theirs, partial(self._map, key, theirs, name)
+            stage.setup, stage.map_chunks = cpu_setup, partial(self._map, key, cpu_setup, name)
         return recipe

@@ -58,7 +58,7 @@ def _write_products(stage: MapStage, journal: Journal[_Job], sink: MapSink, scra
 
 
 def run_map_stage(name: str, settings: Settings, sink: MapSink, folder: OutputFolder, seconds: Timings) -> None:
-    """Runs it, or the rest of it after an interruption. The earlier maps must be on the disk."""
+    """Runs the stage of this `name`, or the rest of it after an interruption. The earlier maps must be on disk."""
     with seconds.of(name), threads(1):
         stage = sink.map_stage(name)
         blocks, workers = stage.plan(

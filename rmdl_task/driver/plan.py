@@ -30,12 +30,13 @@ from .training_sample import sample_spectra
 log = logging.getLogger(__name__)
 _TILES_WANTED = 32  # so that workers share the load, and a killed run loses little
 _TILES_A_WORKER = 4  # so that few stand idle while the last tiles finish
-_LEAST_TILE_VOXELS = 2**17  # below it, the cost of each step's call shows
+_LEAST_TILE_VOXELS = 2**17  # in a smaller tile, the overhead of each call is a noticeable share of the time
 # Spectra whose detections fill a batch. A fit to fewer takes little less time, so a small field has one tile a worker.
 _FULL_BATCH_TILE = {"cpu": 2**19, "cuda": 2**23}
 _USUAL_WORKERS = 8  # up to so many share the same tiles of RMCLEAN
 _SLOW_STAGE_TILE = {"cpu": 2**15, "cuda": 2**18}  # spectra, which take RMCLEAN or QU-fitting long enough
-# Spectra. RMCLEAN takes a millisecond for each, so the first are worth a worker. Under the second, fits are slower.
+# The range of the smallest tile, in spectra. RMCLEAN takes a millisecond for each, so the first number is worth a
+# worker. Below the second, fits are slower.
 _RMCLEAN_TILE = (2**11, 2**13)
 _QUFIT_TILE_FITS = 2**12  # of one component, which take a few seconds; a sum costs the square of its terms
 _LEAKAGE_MARGIN = 2.0  # a choice: an estimate of leakage is a typical value, and the limit must hold most sources'
@@ -44,6 +45,8 @@ _VOXEL_BYTES, _PRODUCT_COPIES = 64, 5  # at the peak of reading and detection, a
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """All that is fixed before a run's tiles are analysed."""
+
     settings: Settings  # with the band's defaults filled in, if there is one band
     source: Source
     setups: list[Setup]  # one for each of its bands
@@ -58,7 +61,7 @@ class Plan:
 
 
 def _spectra_that_fit(setup: Setup, products: list[Product], channels: int) -> int:
-    """Within a worker's memory: with their products, and with so many channels."""
+    """How many spectra fit in a worker's memory, with their products and with so many channels each."""
     product_bytes = sum(product.bytes_each(len(setup.depths_radm2)) for product in products)
     return max(1, setup.batch_bytes // max(1, _VOXEL_BYTES * channels + _PRODUCT_COPIES * product_bytes))
 
@@ -70,16 +73,15 @@ def tile_size(settings: Settings, setup: Setup, products: list[Product], spectra
     """
     device, slow = choose_device(setup.device).type, "rmclean" in setup.stages or bool(setup.qufit)
     smallest, largest = _LEAST_TILE_VOXELS / len(setup.band), (_SLOW_STAGE_TILE if slow else _FULL_BATCH_TILE)[device]
-    workers = settings.workers or DASK_WORKERS if settings.scheduler else jobs_at_once(settings)
+    workers = (settings.workers or DASK_WORKERS) if settings.scheduler else jobs_at_once(settings)
     if "rmclean" in setup.stages:
         smallest = np.clip(
             spectra / (2 * max(_USUAL_WORKERS, workers)), min(smallest, _RMCLEAN_TILE[0]), _RMCLEAN_TILE[1]
         )
     if setup.qufit:
         smallest = min(smallest, _QUFIT_TILE_FITS / sum(model.count**2 for model in setup.qufit.models.values()))
-    tiles = (
-        max(_TILES_WANTED, _TILES_A_WORKER * workers) if device == "cpu" and (slow or settings.scheduler) else workers
-    )
+    needs_balancing = device == "cpu" and (slow or settings.scheduler)
+    tiles = max(_TILES_WANTED, _TILES_A_WORKER * workers) if needs_balancing else workers
     # A tile is read piece by piece, so only its products need fit.
     return int(max(1, min(_spectra_that_fit(setup, products, 0), np.clip(spectra / tiles, smallest, largest))))
 
@@ -114,9 +116,16 @@ def _with_leakage(setup: Setup, known: KnownLeakage, settings: Settings) -> Setu
 
 
 def make_plan(settings: Settings, source: Source, scratch: Path, extras: tuple[str, ...] = ()) -> Plan:
-    """Everything but the models, which may take long to train: see `with_models`.
+    """Plans everything but the models, which may take long to train: see `with_models`.
 
-    `scratch` is a folder that lasts as long as the plan, and `extras` are the sink's. Raises `InputError`.
+    Args:
+        settings: The run's settings.
+        source: Its opened input.
+        scratch: A folder that lasts as long as the plan.
+        extras: The names of further products that the sink needs.
+
+    Raises:
+        InputError: If the settings do not suit the source or the kept models.
     """
     if foreground := open_foreground(settings, source.on_sky, scratch):
         source = source.with_foreground(foreground, scratch)

@@ -31,7 +31,7 @@ _FIGURES = ("rmdl_task.outputs.figures.charts", "rmdl_task.outputs.figures.spect
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """What travels to a worker, which reads its own tile."""
+    """What is sent to a worker, which reads its own tile."""
 
     run: str  # see `RecipeKey`
     setup: Setup
@@ -71,8 +71,8 @@ def process(plan: Plan, tiles: Sequence[Tile], sink: Sink, seconds: Timings) -> 
             count = worker_count(settings)
             batch_bytes = int(size_bytes(settings.memory_limit) / 2 / count)
             workers = CPUWorkers(stack.enter_context(process_pool(count)), batch_bytes)
-        draws = settings.plots and not isinstance(sink, RowSink)
-        finished = execute(partial(analyse_tile, workers=workers), jobs, settings, later_modules=_FIGURES * draws)
+        figure_modules = _FIGURES if settings.plots and not isinstance(sink, RowSink) else ()
+        finished = execute(partial(analyse_tile, workers=workers), jobs, settings, later_modules=figure_modules)
         for job, results in stack.enter_context(closing(finished)):
             seconds.add(results.seconds)
             yield job.tile, sink.add(job.tile, results)
@@ -81,10 +81,15 @@ def process(plan: Plan, tiles: Sequence[Tile], sink: Sink, seconds: Timings) -> 
 def process_in_memory(
     settings: Settings, source: Source, extras: tuple[str, ...] = ()
 ) -> tuple[Setup, dict[str, np.ndarray]]:
-    """Runs a source of one band, and writes nothing but a model that it trains.
+    """Runs the stages on a source, and writes nothing but a model that it trains.
+
+    Args:
+        settings: The run's settings.
+        source: An input with one band.
+        extras: The names of further products to compute.
 
     Returns:
-        Its setup; and the products by name, with the row as their first axis, and those of `Results.tables`.
+        The band's setup; and by name, the products, whose first axis is the row, and the `Results.tables`.
     """
     with TemporaryDirectory() as scratch, prepared(settings):
         plan = with_models(make_plan(settings, source, Path(scratch), extras))

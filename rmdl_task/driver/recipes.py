@@ -14,7 +14,7 @@ _lock = threading.Lock()
 
 
 def recipe_for(key: RecipeKey, build: Callable[[], Recipe]) -> Recipe:
-    """Built at the first call with this key."""
+    """This process's recipe for the `key`. `build` makes it at the first call."""
     with _lock:
         if key not in _latest:
             _latest.clear()

@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 
 class TileScaling(Adaptive):
-    """Dask calls it every second, within the bounds that the cluster file gives.
+    """Sizes the cluster for the tiles that are left. Dask calls it every second, within the cluster file's bounds.
 
     Dask's own rule grows with the tasks that are queued, and we queue only two a thread. It also replaces a job that
     has ended, as at its walltime, only if that job had a single process.

@@ -11,7 +11,7 @@ from .noise.covariance import INDEPENDENT, ChannelCovariance
 
 SPEED_OF_LIGHT_M_S = 299_792_458.0
 FWHM_PER_SIGMA = 2.354820045
-FALSE_ALARM_RATE = 1e-4  # of empty spectra that are detected
+FALSE_ALARM_RATE = 1e-4  # a choice: the share of empty spectra that are detected
 SPREADS_PER_RESOLUTION = 1.1  # the RMSF's FWHM of 3.8 over the range of lambda^2, which is sqrt(12) of its spread
 TYPICAL_INDEX = -0.7  # of optically thin synchrotron emission
 MIN_CHANNELS = 4  # twice the 4 unknowns of a thin source, in Q and U
@@ -31,7 +31,13 @@ class Band:
 
     @classmethod
     def of(cls, freq_hz: ArrayLike, width_hz: ArrayLike | None = None, noise: ArrayLike = 1.0) -> "Band":
-        """From channel centres, their widths (inferred if not given) and their rms noise in any unit."""
+        """Makes a band from its channels.
+
+        Args:
+            freq_hz: (channel): their centres, in ascending order.
+            width_hz: Their widths, one for all or (channel). They are inferred from the centres if not given.
+            noise: Their rms in any unit, one for all or (channel).
+        """
         freq = np.asarray(freq_hz, float)
         width = infer_widths_hz(freq) if width_hz is None else np.broadcast_to(np.asarray(width_hz, float), freq.shape)
         weight = np.broadcast_to(np.asarray(noise, float), freq.shape) ** -2.0
@@ -39,7 +45,7 @@ class Band:
 
     @classmethod
     def joined(cls, bands: Sequence["Band"]) -> "Band":
-        """The channels of several bands that were calibrated apart, with equal weights."""
+        """Joins bands that were calibrated separately into one, in which all channels have equal weights."""
         bands = sorted(bands, key=lambda band: band.freq_hz.mean())
         freq, width = np.concatenate([(band.freq_hz, band.width_hz) for band in bands], 1)
         receiver = np.repeat(np.arange(len(bands), dtype=np.int8), list(map(len, bands)))
@@ -55,6 +61,7 @@ class Band:
 
     @cached_property
     def lambda_sq_edges_m2(self) -> tuple[np.ndarray, np.ndarray]:
+        """The lambda^2 at the short and at the long edge of each channel."""
         short, long = ((SPEED_OF_LIGHT_M_S / (self.freq_hz + side * self.width_hz / 2)) ** 2 for side in (1, -1))
         return short, long
 
@@ -72,6 +79,7 @@ class Band:
 
     @cached_property
     def lambda0_sq_m2(self) -> float:
+        """The weighted mean of lambda^2, at which fluxes are quoted."""
         return float(self.inverse_variance @ self.lambda_sq_m2)
 
     @property
@@ -80,11 +88,12 @@ class Band:
 
     @cached_property
     def lambda_sq_spread_m2(self) -> float:
+        """The weighted standard deviation of lambda^2."""
         return float(self.inverse_variance @ (self.lambda_sq_m2 - self.lambda0_sq_m2) ** 2) ** 0.5
 
     @property
     def resolution_radm2(self) -> float:
-        """Near the RMSF's FWHM for a filled band, but it follows gaps and weights."""
+        """The unit of depth in all fits. It is near the RMSF's FWHM for a filled band, and follows gaps and weights."""
         return SPREADS_PER_RESOLUTION / self.lambda_sq_spread_m2
 
     @property
@@ -98,7 +107,12 @@ class Band:
         return float(np.clip(self.half_sensitivity_radm2, 5 * self.resolution_radm2, 500 * self.resolution_radm2))
 
     def false_alarm_snr(self, phi_max_radm2: float, rate: float = FALSE_ALARM_RATE) -> float:
-        """The S/N that noise exceeds somewhere in the range in `rate` of all spectra (Rice's level crossings)."""
+        """Computes the S/N that noise exceeds somewhere in a range of depths, from Rice's level crossings.
+
+        Args:
+            phi_max_radm2: The range runs from minus to plus this.
+            rate: The share of empty spectra in which noise may exceed the result.
+        """
         crossings = 2 * phi_max_radm2 * self.lambda_sq_spread_m2 * (2 / np.pi) ** 0.5
         snr = 5.0
         for _ in range(8):
@@ -106,7 +120,7 @@ class Band:
         return float(snr)
 
     def quadrature(self, phi_max_radm2: float) -> tuple[np.ndarray, np.ndarray]:
-        """Frequencies (node, channel) and weights (node) that average a signal over each channel, to about 1e-5."""
+        """Frequencies in Hz (node, channel) and weights (node) that average a signal over a channel, to about 1e-5."""
         short, long = self.lambda_sq_edges_m2
         half_turn_rad = phi_max_radm2 * float((long - short).max())
         count = 2 + int(0.6 * half_turn_rad + 2 * half_turn_rad ** (1 / 3) + 10 * (self.width_hz / self.freq_hz).max())
@@ -115,7 +129,7 @@ class Band:
 
 
 def infer_widths_hz(freq_hz: np.ndarray) -> np.ndarray:
-    """Channel widths from centres alone, taking the long steps to be gaps and not wide channels."""
+    """Infers the widths (channel) from the centres (channel) alone, taking long steps to be gaps in the band."""
     order = np.argsort(freq_hz)
     steps = np.diff(freq_hz[order])
     multiples = steps / steps.min()
@@ -129,6 +143,11 @@ def infer_widths_hz(freq_hz: np.ndarray) -> np.ndarray:
 
 
 def depth_axis_radm2(phi_max_radm2: float, phi_step_radm2: float) -> np.ndarray:
-    """Symmetric about zero, as RM-Tools needs."""
+    """Makes an axis of Faraday depths (depth) that is symmetric about zero, as RM-Tools needs.
+
+    Args:
+        phi_max_radm2: The last depth is the multiple of the step that is nearest to this.
+        phi_step_radm2: The spacing.
+    """
     half = round(phi_max_radm2 / phi_step_radm2)
     return phi_step_radm2 * np.arange(-half, half + 1.0)

@@ -26,15 +26,22 @@ class PerPixel:
     """A record whose tensors, its own and those of records within it, end in the pixel axis."""
 
     def take(self, pixels: Tensor | slice) -> Self:
+        """The record for these pixels alone: a copy for indices (pixel), and a view for a slice."""
         return type(self)(**{name: _take_part(getattr(self, name), pixels) for name in self.__dataclass_fields__})
 
     def put(self, pixels: Tensor, other: Self) -> None:
+        """Overwrites some pixels in place.
+
+        Args:
+            pixels: Their indices.
+            other: A record of the same kind, with one pixel for each index.
+        """
         for name in self.__dataclass_fields__:
-            mine, theirs = getattr(self, name), getattr(other, name)
-            if isinstance(mine, PerPixel):
-                mine.put(pixels, theirs)
-            elif isinstance(mine, Tensor):
-                mine.scatter_(-1, pixels.expand_as(theirs), theirs)
+            target, source = getattr(self, name), getattr(other, name)
+            if isinstance(target, PerPixel):
+                target.put(pixels, source)
+            elif isinstance(target, Tensor):
+                target.scatter_(-1, pixels.expand_as(source), source)
 
 
 class SparseRows:
@@ -100,20 +107,27 @@ def take(values: Tensor, pixels: Tensor | slice) -> Tensor:
 
 
 def where(condition: Tensor) -> Tensor:
+    """The indices at which a mask of one axis is true."""
     return condition.nonzero()[:, 0]
 
 
 def anywhere(mask: Tensor) -> bool:
-    """Whether work that matters only where `mask` is true should be done. A GPU is faster to do it than to be asked."""
+    """Whether to do work that matters only where `mask` is true. On a GPU always, as checking would take longer."""
     return mask.is_cuda or bool(mask.any())
 
 
 def times_i(spectrum: Tensor) -> Tensor:
+    """i times complex spectra (..., 2, channel, pixel)."""
     return torch.stack([-spectrum[..., 1, :, :], spectrum[..., 0, :, :]], -3)
 
 
 def times(spectrum: Tensor, real: Tensor, imag: Tensor) -> Tensor:
-    """The complex product with real + i imag, each of which broadcasts against (..., channel, pixel)."""
+    """Multiplies complex spectra by complex factors.
+
+    Args:
+        spectrum: (..., 2, channel, pixel), the shape of the result too.
+        real, imag: The parts of the factors, which broadcast against (..., channel, pixel).
+    """
     re, im = spectrum.unbind(-3)
     product = spectrum * real.unsqueeze(-3)
     product.select(-3, 0).addcmul_(im, imag, value=-1)
@@ -122,13 +136,18 @@ def times(spectrum: Tensor, real: Tensor, imag: Tensor) -> Tensor:
 
 
 def scaled(spectra: Tensor, amplitude: Tensor) -> Tensor:
-    """Spectra (component, 2, channel, pixel) times complex amplitudes (component, 2, pixel)."""
+    """Multiplies each complex spectrum by one complex amplitude.
+
+    Args:
+        spectra: (component, 2, channel, pixel), the shape of the result too.
+        amplitude: (component, 2, pixel).
+    """
     return times(spectra, *amplitude.unsqueeze(2).unbind(1))
 
 
 def power(spectrum: Tensor) -> Tensor:
     """(..., pixel): |Q + iU|^2 of spectra (..., 2, channel, pixel), summed over the channels."""
-    return in_blocks(lambda some: some.square().sum((-3, -2)), spectrum, spectrum, copies=1 / 4)
+    return in_blocks(lambda block: block.square().sum((-3, -2)), spectrum, spectrum, copies=1 / 4)
 
 
 def channel_power(spectrum: Tensor) -> Tensor:
@@ -137,13 +156,25 @@ def channel_power(spectrum: Tensor) -> Tensor:
 
 
 def inner(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """The real and imaginary parts (..., pixel) of the sum over channels of conj(first) * second."""
+    """Computes the sum over channels of conj(first) * second.
+
+    Args:
+        first, second: Complex spectra (..., 2, channel, pixel), which broadcast.
+
+    Returns:
+        The real and the imaginary part, each (..., pixel).
+    """
     (a, b), (c, d) = first.unbind(-3), second.unbind(-3)
     return (a * c).addcmul_(b, d).sum(-2), (a * d).addcmul_(b, c, value=-1).sum(-2)
 
 
 def without_common(spectrum: Tensor, common: Tensor | None) -> Tensor:
-    """(1 - V V^H) spectrum, where V is `common` (column, 2, channel, pixel or 1): see `Spectra.common`."""
+    """Multiplies spectra by 1 - V V^H, which integrates out the instrument terms: see `Spectra.common`.
+
+    Args:
+        spectrum: Whitened spectra (..., 2, channel, pixel), the shape of the result too.
+        common: V, as (column, 2, channel, pixel or 1); or None, which changes nothing.
+    """
     if common is None:
         return spectrum
     if len(common) == 1 or common.is_cuda:
@@ -190,7 +221,7 @@ def _suits_lapack(matrix: Tensor, count: int) -> bool:
 
 
 def _solved(matrices: Tensor, columns: Tensor) -> Tensor:
-    """Here the pixel axis is first."""
+    """Solves linear systems whose pixel axis is first, giving 0 where one is singular."""
     return torch.linalg.solve_ex(matrices, columns).result.nan_to_num_(0.0, 0.0, 0.0)
 
 
@@ -220,14 +251,16 @@ def complement(matrix: Tensor, count: int) -> Tensor:
 
 
 def solve(matrix: Tensor, vector: Tensor) -> Tensor:
+    """Solves positive definite systems (row, row, pixel) for right-hand sides (row, pixel)."""
     return eliminate(torch.cat([matrix, vector.unsqueeze(1)], 1), matrix.shape[0]).squeeze(1)
 
 
 def inverse(matrix: Tensor) -> Tensor:
+    """Inverts positive definite matrices (row, row, pixel)."""
     identity = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)[..., None].expand_as(matrix)
     return eliminate(torch.cat([matrix, identity], 1), len(matrix))
 
 
 def diagonal(matrix: Tensor) -> Tensor:
-    """A writable view, (row, pixel)."""
+    """A writable view (row, pixel) of the diagonal of matrices (row, column, pixel)."""
     return matrix.diagonal(dim1=0, dim2=1).T

@@ -13,9 +13,9 @@ from .response import Response
 from .search import MatrixSearch, Peak
 from .spectra import Spectra
 
-BINS = 24  # an RM's error grows by 0.1%
+BINS = 24  # a choice: with so many, an RM's error grows by 0.1%
 REACH = 3.5  # resolutions from the peak, where a bin keeps about 90% of a component's power
-_MAX_SMEARING_SLOPE = 0.3  # a resolution; it is steeper only in channels that have lost nearly all the signal
+_MAX_SMEARING_SLOPE = 0.3  # per resolution; it is steeper only in channels that have lost nearly all the signal
 # The share of the variance of lambda^2 that may lie within bins. An RM's error grows by half of it.
 _MAX_VARIANCE_LOST = 0.015
 
@@ -54,7 +54,7 @@ class Binning:
         self._search = MatrixSearch(self._binned_response(weight_sq, weight_sq.new_zeros(1))[0], REACH)
 
     def _binned_response(self, power: Tensor, depth: Tensor) -> tuple[BinnedResponse, Tensor]:
-        """For templates at `depth` with this power in each channel. Also their power in each bin."""
+        """The response of the bins to templates at `depth` with this power in each channel; and each bin's power."""
         sums = self._moments(power).unflatten(0, (6, -1))
         within, spread, log_freq, log_depolarisation, channel_half = sums[1:] / sums[0].clamp_min(1e-20)
         offset, half = self._centre + within, (spread - 3 * within.square()).clamp_min(1e-12).sqrt()
@@ -102,8 +102,8 @@ class Binning:
     def peak(self, binned: Spectra, data: Tensor) -> Peak:
         """The highest peak of binned `data` within reach. A typical pixel's bins serve for all."""
         assert isinstance(binned.response, BinnedResponse)
-        found = self._search.peak(data, binned.weight, binned.common)
-        return Peak(found.depth + binned.response.origin, found.snr)
+        peak = self._search.peak(data, binned.weight, binned.common)
+        return Peak(peak.depth + binned.response.origin, peak.snr)
 
 
 def too_coarse(binned: Spectra) -> Tensor:

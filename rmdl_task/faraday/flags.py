@@ -8,6 +8,8 @@ FLAG_DTYPE = np.int32  # of every array, map and column of flags
 
 
 class Flag(IntFlag):
+    """Warnings about one spectrum's results. `MEANINGS` says what each means."""
+
     NO_DATA = 1
     FEW_CHANNELS = 2
     POOR_FIT = 4

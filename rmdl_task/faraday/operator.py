@@ -18,7 +18,11 @@ def measurement_matrix(freq_hz: np.ndarray, depths_radm2: np.ndarray) -> np.ndar
 
 
 class FaradayOperator:
-    """Acts on (spectrum, depth) and (spectrum, channel) complex tensors, with phases at lambda^2 = `lambda0_sq_m2`."""
+    """The measurement matrix between a grid of Faraday depths and the channels.
+
+    It acts on complex tensors, (spectrum, depth) and (spectrum, channel). The phases of a Faraday spectrum are those at
+    lambda^2 = `lambda0_sq_m2`.
+    """
 
     def __init__(self, band: Band, depths_radm2: np.ndarray, device: torch.device, lambda0_sq_m2: float = 0.0) -> None:
         self.band, self.depths_radm2, self.lambda0_sq_m2 = band, depths_radm2, lambda0_sq_m2
@@ -36,19 +40,30 @@ class FaradayOperator:
         )
 
     def forward(self, faraday_spectrum: Tensor) -> Tensor:
+        """Q + iU (spectrum, channel), averaged over each channel, of Faraday spectra (spectrum, depth)."""
         return faraday_spectrum @ self._averaged.T
 
     def adjoint(self, polarisation: Tensor) -> Tensor:
+        """The conjugate transpose of `forward`."""
         return polarisation @ self._averaged.conj()
 
     def dirty(self, polarisation: Tensor, weight: Tensor) -> Tensor:
-        """Plain RM synthesis, which knows nothing of channel widths."""
+        """Computes dirty Faraday spectra (spectrum, depth) by plain RM synthesis, which ignores channel widths.
+
+        Args:
+            polarisation: Q + iU, (spectrum, channel), in the unit of the result.
+            weight: (spectrum or 1, channel), to any scale.
+        """
         return (polarisation * weight / weight.sum(1, keepdim=True)) @ self._centres.conj()
 
     def network_input(self, polarisation: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """What both `paper` networks see, in training and in use: the dirty spectrum over its peak. Also that peak.
+        """Computes what both `paper` networks see. A change to it needs a new `FORMAT_VERSION`.
 
-        Stored models depend on it, so a change needs a new `FORMAT_VERSION`.
+        Args:
+            polarisation, weight: As for `dirty`.
+
+        Returns:
+            The dirty spectra over their peak modulus, (spectrum, depth); and that modulus, (spectrum, 1).
         """
         dirty = self.dirty(polarisation, weight)
         peak = dirty.abs().amax(1, keepdim=True).clamp_min(1e-12)

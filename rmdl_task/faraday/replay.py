@@ -18,7 +18,7 @@ State = TypeVar("State", bound=PerPixel)
 # Under this many values a kernel takes less time than its launch, so finished pixels may as well be carried along.
 _LAUNCH_BOUND_VALUES = 2**20
 _FEWEST_PIXELS = 2**8  # fits are padded to this times a power of 4, so that few graphs serve them all
-_STEPS_A_LOOK = 3  # each look at the result leaves the GPU idle
+_STEPS_BETWEEN_CHECKS = 3  # each check for convergence leaves the GPU idle
 _KEPT_GRAPHS = 128  # a run needs one for each model, size and number of instrument terms that it meets
 _LOCK = threading.Lock()  # torch records one graph at a time
 # For each device, the stream that records, and the latest graph, whose working memory all share. They can, because
@@ -102,24 +102,24 @@ def replay(name: Hashable, step: Callable[[Given, State], State], given: Given, 
     with _LOCK:
         graph = _idle.pop(key, None)
     if graph is None:
-        own_given, own_state = _cloned(padded)
-        launch = _recorded(lambda: _copy(own_state, step(own_given, own_state)), going.device)
-        graph = _Graph(launch, step, own_given, own_state)
+        graph_given, graph_state = _cloned(padded)
+        launch = _recorded(lambda: _copy(graph_state, step(graph_given, graph_state)), going.device)
+        graph = _Graph(launch, step, graph_given, graph_state)
     else:
         _copy((graph.given, graph.state), padded)
     for done in range(1, most_steps + 1):
         graph.launch()
-        if done % _STEPS_A_LOOK == 0 and done < most_steps and not graph.state.going.any():
+        if done % _STEPS_BETWEEN_CHECKS == 0 and done < most_steps and not graph.state.going.any():
             break
-    found: State = graph.state.take(pixels[: len(going)])
+    final: State = graph.state.take(pixels[: len(going)])
     with _LOCK:
         _idle[key] = graph
         if len(_idle) > _KEPT_GRAPHS:
             del _idle[next(iter(_idle))]
-    return found
+    return final
 
 
 def forget_graphs() -> None:
-    """Frees their tensors."""
+    """Drops all recorded graphs, which frees their memory on the GPU."""
     with _LOCK:
         _idle.clear()

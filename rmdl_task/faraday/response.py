@@ -27,7 +27,11 @@ _NODE = 0.6**0.5  # of three-point Gauss-Legendre quadrature
 
 @dataclass(frozen=True)
 class Response(PerPixel):
-    """Tensors are (channel, 1). A tilt is the relative change of the signal from a channel's middle to its edge."""
+    """What the channels of a band see of a Faraday component.
+
+    Tensors are (channel, 1), and lambda^2 is in inverse resolutions. A tilt is the relative change of the signal from a
+    channel's middle to its edge.
+    """
 
     resolution_radm2: float
     reference: float  # lambda0^2
@@ -48,7 +52,12 @@ class Response(PerPixel):
 
     @classmethod
     def of(cls, band: Band, device: torch.device) -> "Response":
-        """The response of the band's channels, each flat in frequency."""
+        """Computes the response of channels that are each flat in frequency.
+
+        Args:
+            band: The channels.
+            device: Where the tensors are kept.
+        """
         reference = band.lambda0_sq_m2 * band.resolution_radm2
         short, long = (edge * band.resolution_radm2 for edge in band.lambda_sq_edges_m2)
         middle, half = (short + long) / 2, (long - short) / 2
@@ -75,7 +84,7 @@ class Response(PerPixel):
 
     @classmethod
     def monochromatic(cls, lambda_sq: Tensor, reference: float) -> "Response":
-        """Of channels without width at `lambda_sq` (channel, pixel)."""
+        """The response of channels without width at `lambda_sq` (channel, pixel)."""
         zero, log_freq = torch.zeros_like(lambda_sq), -0.5 * (lambda_sq / reference).log()
         log_depolarisation = -2 * (lambda_sq - reference) * (lambda_sq + reference)
         shapes = (lambda_sq - reference, zero, log_freq, log_depolarisation, zero, zero, zero)
@@ -91,7 +100,7 @@ class Response(PerPixel):
         return replace(response, variance_by_depth=(step, response.variance_along(shape)))
 
     def variance_along(self, spectra: Tensor) -> Tensor:
-        """(..., pixel): of the noise along spectra (..., 2, channel, pixel), over that for independent channels."""
+        """(..., pixel): the noise variance along spectra (..., 2, channel, pixel), over that of white noise."""
         if self.neighbour_correlation is None:
             return torch.ones_like(spectra[..., 0, 0, :])
         shared = sum(
@@ -105,9 +114,11 @@ class Response(PerPixel):
         return replace(self, log_depolarisation=self.log_depolarisation - 2 * self.reference**2)
 
     def take(self, pixels: Tensor | slice) -> Self:
+        """The same response, since all pixels share it."""
         return self
 
     def put(self, pixels: Tensor, other: Self) -> None:
+        """As `PerPixel.put`, but with nothing to copy if the two share one response."""
         if other is not self:
             super().put(pixels, other)
 
@@ -122,7 +133,7 @@ class Response(PerPixel):
         return 1.0 if self.variance_by_depth is None else self.variance_by_depth[1][0]
 
     def depth_variance(self, depth: Tensor) -> Tensor:
-        """The variance of the Faraday spectrum's noise at these depths, over that for independent channels."""
+        """The noise variance of the Faraday spectrum at `depth` (resolutions), over that for independent channels."""
         if self.variance_by_depth is None:
             return torch.ones_like(depth)
         step, table = self.variance_by_depth
@@ -166,15 +177,16 @@ class Response(PerPixel):
     def gaussians(
         self, depth: Tensor, variance: Tensor | None, index: Tensor, weight: Tensor
     ) -> tuple[Tensor, Callable[[], Tensor]]:
-        """Weighted spectra of Gaussians in depth that are 1 at lambda0^2, and a function for their slopes by depth.
+        """Computes the channel-averaged spectra of Gaussians in depth, normalised to 1 at lambda0^2.
 
         Args:
-            depth, variance: (component, pixel). No variance means thin.
+            depth: Their centres, (component, pixel), in resolutions.
+            variance: (component, pixel), in resolutions squared; or None for thin components.
             index: The spectral index, (component, pixel), or (1, pixel) for a common one.
-            weight: (channel, pixel).
+            weight: (channel, pixel), by which the spectra are multiplied.
 
         Returns:
-            Spectra and slopes are shaped (component, 2, channel, pixel).
+            The spectra, and a function that gives their derivatives by depth. Both are (component, 2, channel, pixel).
         """
         centre, tilt, j0, j1, j1_over_turn = self._centre_and_bessel(depth, variance, index, weight)
         real, imag = self._thin_factor(j0, j1_over_turn), tilt * j1
@@ -211,5 +223,10 @@ class Response(PerPixel):
         return torch.stack([middle - step, middle, middle + step])[:, None], average
 
     def template(self, depth: Tensor, weight: Tensor) -> Tensor:
-        """The weighted spectrum (2, channel, pixel) of a thin source with the typical index at `depth` (pixel)."""
+        """Computes the spectra (2, channel, pixel) of thin sources with the typical index, which are 1 at lambda0^2.
+
+        Args:
+            depth: (pixel), in resolutions.
+            weight: (channel, pixel or 1), by which the spectra are multiplied.
+        """
         return self.gaussians(depth[None], None, depth.new_full((1, 1), TYPICAL_INDEX), weight)[0][0]

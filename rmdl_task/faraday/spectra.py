@@ -17,7 +17,7 @@ TYPICAL_INDEX_SPREAD = 1.5  # holds everything from inverted cores to relics wit
 # coverage in benchmarks/deconvolution.py.
 USUAL_INDEX_SCATTER = 0.55
 STATED_INDEX_SPREAD = 0.005  # of an index that the user states: its error at S/N 1000 on a 2:1 band
-_LEAST_LEFT = 1e-6  # float32 cannot tell a wider prior from an infinite one
+_LEAST_LEFT = 1e-6  # the least share of the data kept along a column; float32 cannot tell less from none
 # The error of a field's leakage in each power of the place in the band, from -1 to 1, as a share of that of its mean.
 # They fall about as the priors of the solution do.
 _LEAKAGE_ERROR_BY_DEGREE = (1.0, 0.8, 0.4, 0.15)
@@ -26,6 +26,8 @@ _NEGLIGIBLE_SNR = 0.1  # of a column at its prior: it would change an error by 0
 
 @dataclass(frozen=True)
 class Spectra(PerPixel):
+    """Q and U of a batch of spectra in units of their noise, with all that a fit needs to know about each."""
+
     response: Response
     data: Tensor  # (2, channel, pixel): Q and U over their noise, 0 where flagged
     weight: Tensor  # (channel, pixel): what a flat source as bright as `noise` adds to `data`
@@ -46,7 +48,12 @@ class Spectra(PerPixel):
 
     @classmethod
     def whiten(cls, response: Response, q: Tensor, u: Tensor, sigma: Tensor) -> "Spectra":
-        """From (channel, pixel) values in one flux unit. A voxel is flagged where Q, U or its noise is not finite."""
+        """Divides Q and U by their noise. A voxel is flagged where any of the three is not finite.
+
+        Args:
+            response: That of the band.
+            q, u, sigma: Stokes Q and U and their rms, each (channel, pixel), in one flux unit.
+        """
         # 0 * Q * U is NaN unless both are finite, which flags all three in one pass.
         inverse_sigma = torch.addcmul(sigma.reciprocal(), q, u, value=0).nan_to_num_(0.0, 0.0, 0.0)
         data = q.new_empty(2, *q.shape)
@@ -60,13 +67,14 @@ class Spectra(PerPixel):
         return len(self.noise)
 
     def put(self, pixels: Tensor, other: Self) -> None:
+        """As `PerPixel.put`. It also forgets the cached values."""
         super().put(pixels, other)
         for derived in ("channels", "lambda_sq_spread"):
             vars(self).pop(derived, None)
 
     @cached_property
     def channels(self) -> Tensor:
-        """How many are not flagged, in each pixel."""
+        """(pixel): the number of channels that are not flagged."""
         return in_blocks(lambda weight: weight.sign().abs_().sum(0), self.weight, self.weight, copies=1 / 4)
 
     @cached_property
@@ -94,23 +102,23 @@ class Spectra(PerPixel):
 
     @property
     def noise_factor(self) -> Tensor:
-        """(pixel): by which the data were divided beyond the stated noise of their channels."""
+        """(pixel): the factor by which the noise has been raised above the stated one."""
         variances = [variance for variance in (self.inflation, self.scatter) if variance is not None]
         return torch.stack(variances).prod(0).sqrt() if variances else torch.ones_like(self.noise)
 
     def power_law(self, index: Tensor) -> Tensor:
-        """(channel, pixel): with this `index` (pixel), and 1 at each spectrum's reference frequency."""
+        """(channel, pixel): a power law with this `index` (pixel), which is 1 at each reference frequency."""
         return (index * (self.response.log_freq - self.reference_log_freq)).exp()
 
     def weight_for_own_indices(self) -> Tensor:
-        """Stokes I bends upwards where it is a sum of power laws, and the components do not share that."""
+        """`weight` without any upward curvature, which Stokes I has as a sum of power laws, but its parts lack."""
         if self.curvature is None:
             return self.weight
         log_freq = self.response.log_freq - self.reference_log_freq
         return self.weight * (-self.curvature.clamp_min(0) * log_freq.square()).exp()
 
     def without_channels(self, rejected: Tensor) -> "Spectra":
-        """With these voxels (channel, pixel) flagged. It must come before `with_columns`."""
+        """These spectra with the voxels `rejected` (channel, pixel) flagged. Call it before `with_columns`."""
         kept = ~rejected
         left = ((self.weight * kept).square().sum(0) / self.weight.square().sum(0)).sqrt().clamp_min(1e-6)
         return replace(self, data=self.data * kept, weight=self.weight * kept / left, noise=self.noise / left)
@@ -153,34 +161,36 @@ class Spectra(PerPixel):
         if self.leakage_error is not None:
             shape = (TYPICAL_INDEX * log_freq).exp() * self.weight * (self.leakage_error / self.noise).nan_to_num(0.0)
             for channels in self.response.calibrated_apart or [slice(None)]:
-                own, inside = log_freq[channels], torch.zeros_like(log_freq)
+                band_log_freq, inside = log_freq[channels], torch.zeros_like(log_freq)
                 inside[channels] = 1
-                place = (2 * log_freq - own[0] - own[-1]) / (own[-1] - own[0]).clamp_min(1e-6)
+                place = (2 * log_freq - band_log_freq[0] - band_log_freq[-1]) / (
+                    band_log_freq[-1] - band_log_freq[0]
+                ).clamp_min(1e-6)
                 shapes += [rms * inside * place**degree * shape for degree, rms in enumerate(_LEAKAGE_ERROR_BY_DEGREE)]
         return torch.stack([self.response.instrumental(shape) for shape in shapes]) if shapes else None
 
     def with_artefact(self) -> "Spectra":
-        """Allowing for the band's artefact, if it has one and no terms are allowed for yet."""
+        """These spectra with `artefact_columns` integrated out, unless terms have been integrated out already."""
         if self.common is not None or (columns := self.artefact_columns) is None:
             return self
         return self.with_columns(columns)
 
     def noisier(self, factor: Tensor) -> "Spectra":
-        """With `factor` (pixel) times the noise."""
+        """These spectra, whitened for `factor` (pixel) times the noise."""
         return replace(self, data=self.data / factor, noise=self.noise * factor)
 
     def with_scatter(self, variance: Tensor) -> "Spectra":
-        """With `variance` (pixel) times the stated variance, as the channels' scatter shows."""
+        """These spectra, whitened for `variance` (pixel) times the stated variance."""
         return replace(self.noisier(variance.sqrt()), scatter=variance)
 
     def at_depth(self, depth: Tensor) -> "Spectra":
-        """With the noise that correlated channels give at `depth` (pixel), unless that has been done."""
+        """These spectra, whitened for the noise that correlated channels give at `depth` (pixel, in resolutions)."""
         if not self.response.covariance.correlation or self.inflation is not None:
             return self
         inflation = self.response.depth_variance(depth)
         return replace(self.noisier(inflation.sqrt()), inflation=inflation)
 
     def with_index(self, index: float) -> "Spectra":
-        """These spectra, known to have this spectral index."""
+        """These spectra, with a prior that fixes their spectral index at this value."""
         prior = self.noise.new_tensor([[index], [STATED_INDEX_SPREAD]])
         return replace(self, index_prior=prior.repeat(1, len(self)))

@@ -13,9 +13,9 @@ from .spectra import TYPICAL_INDEX_SPREAD, Spectra
 from .terms.band_step import STEP_RMS
 
 MIN_SNR = 5.0  # a fraction is then good to 20%
-INDEX_MISMATCH = 0.7  # how far the polarised index may stray from that of Stokes I, 1 sigma
-_CALIBRATION_FLOOR = 0.01  # a channel: bandpasses are seldom better
-_CURVATURE_SPREAD = 0.7  # 1 sigma; a peaked source has about -1
+INDEX_MISMATCH = 0.7  # a chosen prior: how far the polarised index may stray from that of Stokes I, 1 sigma
+_CALIBRATION_FLOOR = 0.01  # a choice: the least relative error of a channel, as bandpasses are seldom better
+_CURVATURE_SPREAD = 0.7  # a chosen prior, 1 sigma; a peaked source has about -1
 _WORST_REDUCED_CHI2 = 25.0  # misses of 5 sigma, or of 5% on a bright source
 _ROUGH_SIGMA = 4.0  # of chi^2, from which outliers are sought and the measured spectrum is tried as a template
 _BLOCKS = 12  # across the band, in which a broad misfit is sought
@@ -52,10 +52,8 @@ class TotalIntensity(PerPixel):
 
 
 def _smooth_misfit(spectra: Spectra, residual: Tensor, model: Tensor) -> Tensor:
-    """(pixel): see `TotalIntensity`. Both arguments are (channel, pixel) over the noise, with 0 for flags.
-
-    It is the variance beyond what the steps between channels show, so that noise which is understated does not count.
-    """
+    """`TotalIntensity.smooth_misfit`, from a `residual` and a `model` (channel, pixel) over the noise."""
+    # Only the variance beyond what the steps between channels show counts, so understated noise does not.
     covariance, both = spectra.response.covariance, (model[1:] * model[:-1]).sign()
     count = model.sign().sum(0).clamp_min(1)
     white = (residual.diff(dim=0) * both).square().sum(0) / (2 * covariance.step_variance * both.sum(0))
@@ -65,7 +63,7 @@ def _smooth_misfit(spectra: Spectra, residual: Tensor, model: Tensor) -> Tensor:
 
 
 def _fit_power_law(spectra: Spectra, values: Tensor, sigma: Tensor) -> tuple[TotalIntensity, Tensor]:
-    """Gauss-Newton in linear space, so that negative channels count as they should. Also each channel's chi^2."""
+    """Fits by Gauss-Newton in flux, so that negative channels count. Returns the model and each channel's chi^2."""
     response = spectra.response
     weight = (sigma**-2.0 + values * 0).nan_to_num(0.0, 0.0, 0.0)
     values = values.nan_to_num(0.0, 0.0, 0.0)
@@ -82,30 +80,34 @@ def _fit_power_law(spectra: Spectra, values: Tensor, sigma: Tensor) -> tuple[Tot
     columns = torch.cat([response.log_freq.T ** torch.arange(3, device=values.device)[:, None], *steps])
     pairs = columns[:, None] * columns
     expected = values.new_tensor([0.0, TYPICAL_INDEX, 0.0, *[0.0] * len(steps)])[:, None]
-    stiffness = (
+    prior_curvature = (
         values.new_tensor([1e3, TYPICAL_INDEX_SPREAD, _CURVATURE_SPREAD, *[STEP_RMS] * len(steps)])[:, None] ** -2
     )
-    terms = expected.repeat(1, values.shape[1])
+    coefficients = expected.repeat(1, values.shape[1])
     for _ in range(_STEPS):
-        model = (columns.T @ terms).exp()
+        model = (columns.T @ coefficients).exp()
         curvature = pairs @ (weight * model.square())
-        diagonal(curvature).add_(stiffness)
-        gradient = columns @ (weight * model * (values - model)) + stiffness * (expected - terms)
-        terms = terms + solve(curvature, gradient).clamp(-2, 2)
+        diagonal(curvature).add_(prior_curvature)
+        gradient = columns @ (weight * model * (values - model)) + prior_curvature * (expected - coefficients)
+        coefficients = coefficients + solve(curvature, gradient).clamp(-2, 2)
 
     chi2, dof = weight * (values - model).square(), (weight.sign().sum(0) - 2).clamp_min(1)
     reduced = chi2.sum(0) / dof
-    # The terms move from the band's reference frequency to each spectrum's own.
+    # The coefficients move from the band's reference frequency to each spectrum's own.
     x, one = spectra.reference_log_freq, torch.ones_like(level)
-    move = torch.stack([torch.stack([one, x, x * x]), torch.stack([0 * x, one, 2 * x])])
-    errors = (((move[:, :, None] * inverse(curvature)[:3, :3]).sum(1) * move).sum(1) * reduced.clamp_min(1)).sqrt()
-    terms = torch.cat([(move * terms[:3]).sum(1), terms[2:3]])
-    flux = level * terms[0].exp()
-    found = torch.where(detected, torch.stack([flux, flux * errors[0], terms[1], errors[1], terms[2]]), torch.nan)
+    to_own_reference = torch.stack([torch.stack([one, x, x * x]), torch.stack([0 * x, one, 2 * x])])
+    covariance = inverse(curvature)[:3, :3]
+    variances = ((to_own_reference[:, :, None] * covariance).sum(1) * to_own_reference).sum(1)
+    errors = (variances * reduced.clamp_min(1)).sqrt()
+    coefficients = torch.cat([(to_own_reference * coefficients[:3]).sum(1), coefficients[2:3]])
+    flux = level * coefficients[0].exp()
+    fitted = torch.where(
+        detected, torch.stack([flux, flux * errors[0], coefficients[1], errors[1], coefficients[2]]), torch.nan
+    )
     per_noise = inverse_variance.sqrt() * level
     residual = per_noise * (values - detected * model)
-    missed, smooth = residual.square().sum(0), torch.zeros_like(level)
-    rows = where(detected & (misfit_sigma(missed, dof) > _ROUGH_SIGMA))
+    misfit_chi2, smooth = residual.square().sum(0), torch.zeros_like(level)
+    rows = where(detected & (misfit_sigma(misfit_chi2, dof) > _ROUGH_SIGMA))
     smooth[rows] = _smooth_misfit(spectra, take(residual, rows), take(per_noise, rows) * take(model, rows))
     poor, rough = reduced > _WORST_REDUCED_CHI2, misfit_sigma(reduced * dof, dof) > _ROUGH_SIGMA
     if len(values) >= 3 * _BLOCKS:
@@ -115,15 +117,19 @@ def _fit_power_law(spectra: Spectra, values: Tensor, sigma: Tensor) -> tuple[Tot
         information = member @ weight
         blocks = ((member @ (weight * (values - model))).square() / information.clamp_min(1e-20)).sum(0)
         rough |= misfit_sigma(blocks / response.variance_at_zero, information.sign().sum(0) - 2) > _ROUGH_SIGMA
-    flux, flux_err, index, index_err, curvature = found
-    confused = (missed - 2 * dof > _CONFUSING_SNR**2) & (rough | ~detected)
-    return TotalIntensity(
-        flux, flux_err, index, index_err, curvature, smooth, detected & poor, detected & rough, confused
-    ), chi2
+    flux, flux_err, index, index_err, curvature = fitted
+    confused = (misfit_chi2 - 2 * dof > _CONFUSING_SNR**2) & (rough | ~detected)
+    poor, rough = detected & poor, detected & rough
+    return TotalIntensity(flux, flux_err, index, index_err, curvature, smooth, poor, rough, confused), chi2
 
 
 def fit_total_intensity(spectra: Spectra, values: Tensor, sigma: Tensor) -> TotalIntensity:
-    """The model of Stokes I from its `values` and their rms, (channel, pixel), leaving out single bad channels."""
+    """Fits a curved power law to Stokes I, leaving out single bad channels.
+
+    Args:
+        spectra: Q and U of the same pixels, which give the channels and the reference frequencies.
+        values, sigma: Stokes I and its rms, (channel, pixel), in the flux unit, with NaN for flags.
+    """
     total, chi2 = _fit_power_law(spectra, values, sigma)
     if len(rows := where(total.rough)):
         values, sigma, chi2 = (take(part.expand_as(chi2), rows) for part in (values, sigma, chi2))
@@ -134,9 +140,13 @@ def fit_total_intensity(spectra: Spectra, values: Tensor, sigma: Tensor) -> Tota
 
 
 def with_stokes_i_prior(spectra: Spectra, total: TotalIntensity) -> Spectra:
-    """Centre the prior on the polarised index on that of Stokes I, and give the model its curvature.
+    """Returns the spectra with what Stokes I says about them.
 
-    The spectra also get what Stokes I says of leakage and of the gains.
+    That is the prior on the polarised index, the spectral curvature, the limit on leakage, and the gain errors.
+
+    Args:
+        spectra: Whitened Q and U.
+        total: The model of Stokes I for the same pixels.
     """
     usable = total.flux.isfinite() & ~total.poor
     spread = (total.index_err.square() + INDEX_MISMATCH**2).sqrt().clamp_max(TYPICAL_INDEX_SPREAD)

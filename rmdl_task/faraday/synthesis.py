@@ -19,18 +19,29 @@ from .search import LEAST_SHARE_LEFT
 
 @dataclass(frozen=True, eq=False)
 class RMSynthesis:
-    """Phases refer to the band's lambda0^2. Sums are not normalised: that is left to the weights."""
+    """RM synthesis at a fixed set of depths. Phases refer to lambda0^2, and the weights set the normalisation."""
 
     templates: np.ndarray  # (channel, depth): the spectrum of a thin source that is 1 at lambda0^2
 
     @classmethod
     def plain(cls, band: Band, depths_radm2: np.ndarray, dtype: DTypeLike = complex) -> "RMSynthesis":
-        """For a flat spectrum, sampled at the channels' centres."""
+        """Makes the synthesis for a flat spectrum, sampled at the channels' centres.
+
+        Args:
+            band: The channels.
+            depths_radm2: (depth).
+            dtype: The complex type of the templates.
+        """
         return cls(np.exp(2j * np.outer(depths_radm2, band.lambda_sq_m2 - band.lambda0_sq_m2)).astype(dtype).T)
 
     @classmethod
     def matched(cls, response: Response, depths: np.ndarray) -> "RMSynthesis":
-        """For the typical spectral index, averaged over each channel. `depths` are in resolutions."""
+        """Makes the synthesis for the typical spectral index, averaged over each channel.
+
+        Args:
+            response: That of the band, on the CPU.
+            depths: (depth), in resolutions.
+        """
         parts = response.template(torch.tensor(depths, dtype=torch.float32), torch.ones(1, 1))
         return cls(torch.complex(*parts).numpy())
 
@@ -39,7 +50,12 @@ class RMSynthesis:
         return self.templates.conj().T
 
     def __call__(self, values: np.ndarray, weight: np.ndarray | None = None) -> np.ndarray:
-        """The Faraday spectra (depth, ...) of Q + iU (channel) or (channel, spectrum), with a `weight` (channel)."""
+        """Computes complex Faraday spectra, (depth) or (depth, spectrum), in the unit of the weighted values.
+
+        Args:
+            values: Q + iU, (channel) or (channel, spectrum).
+            weight: (channel); 1 if not given.
+        """
         return (self._kernel if weight is None else self._kernel * weight) @ values
 
     def at_both_signs(self, spectra: Tensor) -> Tensor:
@@ -49,11 +65,11 @@ class RMSynthesis:
         """
         templates = torch.from_numpy(np.hstack([self.templates.real, self.templates.imag])).to(spectra.device)
         (q_real, q_imag), (u_real, u_imag) = ((part.T @ templates).chunk(2, 1) for part in spectra)
-        found = q_real.new_empty(2, 2, *q_real.shape)
-        for sign, (real, imag) in zip((1, -1), found, strict=True):
+        both = q_real.new_empty(2, 2, *q_real.shape)
+        for sign, (real, imag) in zip((1, -1), both, strict=True):
             torch.add(q_real, u_imag, alpha=sign, out=real)
             torch.sub(u_real, q_imag, alpha=sign, out=imag)
-        return found
+        return both
 
     def template_power(self, weight_sq: Tensor, common: Tensor | None) -> list[Tensor]:
         """The squared norm (spectrum, depth) of each whitened template, at the depths and at minus them.
@@ -70,10 +86,13 @@ class RMSynthesis:
 
 
 def prepare_common(data: Tensor, weight: Tensor, common: Tensor) -> None:
-    """Readies the arrays of `Spectra` that have a common term for RM synthesis, in place.
+    """Prepares spectra that have instrument terms for RM synthesis, in place.
 
-    The filter 1 - v v^H that belongs to the templates is applied to `data`, and `common` is scaled so that the power
-    of its own Faraday spectrum is what a template loses to that filter.
+    Args:
+        data: `Spectra.data`, (2, channel, pixel). The templates' filter 1 - V V^H is applied to it instead.
+        weight: `Spectra.weight`, (channel, pixel).
+        common: V, (column, 2, channel, pixel). It is scaled so that the power of its own Faraday spectrum is what a
+            template loses to that filter.
     """
     data.copy_(without_common(data, common))
     common *= (2 - common.square().sum((-3, -2), keepdim=True)).sqrt() * weight

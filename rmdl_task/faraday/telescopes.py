@@ -6,6 +6,12 @@ from .band import Band
 
 
 def even_band(low_hz: float, high_hz: float, channels: int) -> Band:
+    """Makes a band of adjacent channels with equal widths and equal noise.
+
+    Args:
+        low_hz, high_hz: The outer edges of the band.
+        channels: Their number.
+    """
     width_hz = (high_hz - low_hz) / channels
     return Band.of(low_hz + width_hz * (np.arange(channels) + 0.5), width_hz)
 

@@ -20,6 +20,7 @@ def _suits_numpy(*tensors: Tensor) -> bool:
 
 
 def cos_sin(angle_rad: Tensor) -> tuple[Tensor, Tensor]:
+    """The cosine and the sine of each value."""
     if angle_rad.numel() < _FEW_VALUES or not _suits_numpy(angle_rad) or angle_rad.dtype != torch.float32:
         return angle_rad.cos(), angle_rad.sin()
     with np.errstate(invalid="ignore"):
@@ -27,10 +28,12 @@ def cos_sin(angle_rad: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def exp(values: Tensor) -> Tensor:
+    """The exponential of each value."""
     return (values * math.log2(math.e)).exp2_()
 
 
 def log(values: Tensor) -> Tensor:
+    """The natural logarithm of each value."""
     if not _suits_numpy(values):
         return values.log()
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -38,12 +41,12 @@ def log(values: Tensor) -> Tensor:
 
 
 def expm1(values: Tensor) -> Tensor:
-    """Of values that are not positive."""
+    """exp(x) - 1, for values that are not positive."""
     return torch.from_numpy(np.expm1(values.numpy())) if _suits_numpy(values) else values.expm1()
 
 
 def asinh(values: Tensor) -> Tensor:
-    """Of values that are not negative, and under 1e19."""
+    """The inverse hyperbolic sine, for values from 0 to 1e19."""
     square = values.square()
     return (values + square / (1 + (1 + square).sqrt())).log1p()
 

@@ -21,6 +21,7 @@ _starting: list[threading.Thread] = []
 
 
 def choose_device(name: str) -> torch.device:
+    """The torch device of this name; `auto` is a GPU if there is one. Raises `InputError` for a missing GPU."""
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     device = torch.device(name)
@@ -40,7 +41,7 @@ def _start(device: torch.device) -> None:
 
 
 def start_in_background(device: torch.device) -> None:
-    """A GPU takes seconds to start, which need not hold up work on the CPU."""
+    """Starts a GPU in another thread. That takes seconds, which need not hold up work on the CPU."""
     if device.type == "cuda":
         torch.cuda.init()  # here: it loads libraries while it holds Python's lock, which could deadlock another thread
         _starting.append(threading.Thread(target=_start, args=(device,)))
@@ -48,6 +49,7 @@ def start_in_background(device: torch.device) -> None:
 
 
 def wait_for_start() -> None:
+    """Waits until `start_in_background` has finished."""
     while _starting:
         _starting.pop().join()
 
@@ -78,13 +80,25 @@ def use_full_precision() -> Callable[[], None]:
 
 
 def batch_size(device: torch.device, bytes_each: int, host_bytes: int) -> int:
-    """How many spectra to work on at once: a share of a GPU's memory, or of the host's budget."""
+    """Computes how many spectra to work on at once.
+
+    Args:
+        device: On a GPU, a batch may take a third of its memory.
+        bytes_each: The peak memory for one spectrum.
+        host_bytes: The memory that a batch may take on a CPU.
+    """
     budget = torch.cuda.get_device_properties(device).total_memory // 3 if device.type == "cuda" else host_bytes
     return max(_SMALLEST_BATCH, budget // bytes_each)
 
 
 def in_batches(work: Callable[[slice], Result], count: int, size: int) -> Iterator[Result]:
-    """Covers `count` items in equal batches, halving them whenever the device runs out of memory."""
+    """Yields the results of `work` on equal batches, halving them whenever the device runs out of memory.
+
+    Args:
+        work: It takes the slice of the items in one batch.
+        count: The number of items.
+        size: The most items in a batch.
+    """
     size = -(-count // -(-count // size)) if count else size
     start = 0
     while start < count:
@@ -109,14 +123,14 @@ def predict(network: nn.Module, cells: Tensor, context: Tensor | None = None) ->
         context: Further inputs (spectrum, feature), which are the same in all cells.
     """
     values_each = cells.shape[1] * int(network.width)  # type: ignore[arg-type]
-    most = max(_SMALLEST_CHUNK, 2 ** int(math.log2((2**26 if cells.is_cuda else 2**20) / values_each)))
-    found, start = [], 0
+    largest_chunk = max(_SMALLEST_CHUNK, 2 ** int(math.log2((2**26 if cells.is_cuda else 2**20) / values_each)))
+    outputs, start = [], 0
     while start < len(cells):
         # Each new size of input makes the libraries plan every layer afresh, so there are few: powers of 4.
-        left, size = len(cells) - start, most
+        left, size = len(cells) - start, largest_chunk
         while size > max(2 * left, 4 * _SMALLEST_CHUNK - 1):
             size //= 4
         rows = slice(start, start := start + size)
         inputs = cells[rows] if context is None else with_context(cells[rows], context[rows])
-        found.append(network(inputs if left >= size else functional.pad(inputs, (0, 0, 0, 0, 0, size - left)))[:left])
-    return torch.cat(found)
+        outputs.append(network(inputs if left >= size else functional.pad(inputs, (0, 0, 0, 0, 0, size - left)))[:left])
+    return torch.cat(outputs)

@@ -65,10 +65,17 @@ def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
 
 
 def save_model(path: Path, model: Trained) -> None:
+    """Writes a network's weights and its card.
+
+    Args:
+        path: The safetensors file, which is replaced in one step.
+        model: The network and its card.
+    """
     write_tensors(path, model.network.state_dict(), model.card)
 
 
 def load_model(path: Path, kind: str, build: Callable[..., nn.Module], device: torch.device) -> Trained:
+    """Reads a model of this `kind`, whose network `build` makes. Raises `InputError` if it is damaged or another."""
     tensors, card = read_tensors(path)
     if card.get("kind") != kind:
         raise InputError(

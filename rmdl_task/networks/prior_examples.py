@@ -21,14 +21,14 @@ Maker = Callable[[Instrument, int, Draw, ThinFit | None], list[Tensor]]
 
 
 def maker(population: Population, examples: Callable[[Instrument, Simulation, ThinFit], list[Tensor]]) -> Maker:
-    """It simulates so many sources, or sources like those observed, and returns their `examples` as they were drawn."""
+    """A function that simulates sources of this population, and returns their `examples` in the order drawn."""
 
     def make(instrument: Instrument, count: int, draw: Draw, like: ThinFit | None = None) -> list[Tensor]:
         truth = simulate(instrument, population, count, draw, like)
         parts = truth.as_in_a_run(instrument)
         order = torch.cat([places for places, _ in parts]).argsort()
-        found = [examples(instrument, truth.take(places), thin) for places, thin in parts]
-        return [torch.cat(tensors)[order] for tensors in zip(*found, strict=True)]
+        by_group = [examples(instrument, truth.take(places), thin) for places, thin in parts]
+        return [torch.cat(tensors)[order] for tensors in zip(*by_group, strict=True)]
 
     return make
 
@@ -59,6 +59,8 @@ def in_one_band(make: Maker, instrument: Instrument, observed: ThinFit, count: i
 
 @dataclass(frozen=True)
 class PriorTask:
+    """All that is needed to train one `fast` network from scratch on simulations."""
+
     kind: str
     build: Callable[..., nn.Module]
     architecture: dict

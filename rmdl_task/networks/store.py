@@ -48,7 +48,14 @@ def _load(path: Path, _modified_ns: int, stage: str, preset: str, device: torch.
 
 
 def load_stage_model(path: Path, stage: str, preset: str, device: torch.device) -> Trained:
-    """The model of the `unet` or `cnn` stage in this file, read once in each process."""
+    """Reads a model, once in each process. Raises `InputError` if it is damaged or of another kind.
+
+    Args:
+        path: Its file.
+        stage: `unet` or `cnn`.
+        preset: `fast` or `paper`.
+        device: Where the network is put.
+    """
     return _load(path, path.stat().st_mtime_ns, stage, preset, device)
 
 
@@ -108,7 +115,7 @@ class ModelStore:
             )
 
     def check(self) -> None:
-        """Raises now the `InputError` that would otherwise come after long work."""
+        """Raises `InputError` if the kept models do not suit the run, so that this is known before any long work."""
         for stage, preset in self.presets.items():
             path = self._kept_path(stage)
             if path.exists():

@@ -29,6 +29,8 @@ _PLATEAU_PATIENCE, _PLATEAU_FACTOR, _PLATEAU_FLOOR = 5, 0.1, 0.01
 
 @dataclass(frozen=True)
 class Schedule:
+    """The length, batch size, optimiser and learning rate of a training run."""
+
     epochs: int
     batch: int
     learning_rate: float
@@ -37,7 +39,7 @@ class Schedule:
     clip_gradient: bool = True
 
     def rate(self, progress: float, validation: list[float]) -> float:
-        """A function of the history alone, so that a resumed run follows the same course."""
+        """The learning rate. It depends on the history alone, so that a resumed run follows the same course."""
         if self.decay == "cosine":
             return self.learning_rate * min(1, 0.05 + progress / 0.02) * (1 + math.cos(math.pi * progress)) / 2
         factor, best, stalled = 1.0, math.inf, 0

@@ -41,6 +41,8 @@ class UserTerm(EnvelopeTerm):
 
 @dataclass(frozen=True)
 class QUChoices:
+    """The models, priors and seed with which a run's spectra are QU-fitted."""
+
     models: dict[str, QUModel]  # by the names that the user gave. They carry their terms to the workers
     max_width_radm2: float
     seed: int
@@ -48,14 +50,12 @@ class QUChoices:
 
 
 def choose(settings: Settings, band: Band, phi_max_radm2: float) -> QUChoices:
-    """Raises `InputError` for a model that is unknown, or that is given twice."""
+    """Resolves the settings for one band. Raises `InputError` for a model that is unknown, or is given twice."""
     # The largest scale that the band sees: a slab so deep has its first null in the highest channel.
     max_width = settings.qufit_max_width or float(f"{math.pi / band.lambda_sq_m2.min():.3g}")
     models: dict[str, QUModel] = {}
-    limits, index = (
-        Limits(phi_max_radm2 / band.resolution_radm2, math.inf),
-        "own" if settings.qufit_index == "free" else "tied",
-    )
+    limits = Limits(phi_max_radm2 / band.resolution_radm2, math.inf)
+    index = "own" if settings.qufit_index == "free" else "tied"
     for name in settings.qufit_models:
         model = replace(QUModel.named(name), limits=limits, index=index, max_width=max_width / band.resolution_radm2)
         if same := [other for other in models if models[other] == model]:
@@ -65,7 +65,7 @@ def choose(settings: Settings, band: Band, phi_max_radm2: float) -> QUChoices:
 
 
 def register(name: str, envelope: Envelope, widths: Sequence[str]) -> None:
-    """See `rmdl_task.register_term`."""
+    """Checks a user's term, and adds it to `QU_TERMS`. `rmdl_task.register_term` describes the arguments."""
     taken = name in RM_TOOLS_MODELS or (name in QU_TERMS and not isinstance(QU_TERMS[name], UserTerm))
     if taken or not re.fullmatch(rf"[a-z]\w{{0,{_NAME_LENGTH - 1}}}", name, re.ASCII) or name != name.lower():
         raise InputError(
@@ -76,10 +76,10 @@ def register(name: str, envelope: Envelope, widths: Sequence[str]) -> None:
         raise InputError(f"The widths of {name} must be sigma, delta or both, not {widths}.")
     sigma, delta = (torch.tensor([1e-6, 0.1, 1.0, 30.0]) * (width in widths) for width in WIDTHS)
     lambda_sq = torch.tensor([[0.03], [1.0], [5.0]])
-    found, rescaled = envelope(sigma, delta, lambda_sq), envelope(4 * sigma, 4 * delta, lambda_sq / 4)
-    if not (isinstance(found, Tensor) and found.shape == (3, 4) and bool(found.isfinite().all())):
+    values, rescaled = envelope(sigma, delta, lambda_sq), envelope(4 * sigma, 4 * delta, lambda_sq / 4)
+    if not (isinstance(values, Tensor) and values.shape == (3, 4) and bool(values.isfinite().all())):
         raise InputError(f"The envelope of {name} must give a finite torch tensor, to which its arguments broadcast.")
-    if (found[:, 0] - 1).abs().max() > 1e-2 or (found - rescaled).abs().max() > 1e-4:
+    if (values[:, 0] - 1).abs().max() > 1e-2 or (values - rescaled).abs().max() > 1e-4:
         raise InputError(
             f"The envelope of {name} must tend to 1 for small widths, and depend only on sigma * lambda_sq and "
             "delta * lambda_sq: it is called in the band's own units."

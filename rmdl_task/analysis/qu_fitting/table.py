@@ -18,11 +18,14 @@ CONVERGED_SAMPLES = 100  # effective ones: ln Z is then good to 0.1, and the end
 _LEAST_TERMS = 3  # that the table has columns for
 _LEAST_SEEN_SHARE = 1e-30  # so that plain evidences decide where no model is seen
 _ONE_SIGMA = 0.6827
-# An evidence that has not converged is mostly too low, so such a model counts as a rival from this far behind.
-_RIVAL_LN_ODDS = 10.0
+# A choice. An evidence that has not converged is mostly too low, so such a model is flagged if its ln Z is within this
+# of the best.
+_COMPETITIVE_LN_ODDS = 10.0
 
 
 class QUFlag(IntFlag):
+    """The bits of the `flags` column of `qufit.fits`, and of the `qufit_flags` map."""
+
     NOT_CONVERGED = 1
     PRIOR_EDGE = 2
     POOR_FIT = 4
@@ -31,6 +34,7 @@ class QUFlag(IntFlag):
 
 
 def table_dtype(choices: QUChoices) -> np.dtype:
+    """The columns of `qufit.fits`, with enough for the components of the largest model."""
     longest = max(len(term.name) for model in choices.models.values() for term in model.terms)
     columns = [("x", "i4"), ("y", "i4"), ("model", f"S{max(map(len, choices.models))}"), ("flags", "i2")]
     columns += [(name, "f8") for name in ("ln_evidence", "ln_evidence_err", "probability", "chi2", "bic")]
@@ -42,7 +46,12 @@ def table_dtype(choices: QUChoices) -> np.dtype:
 
 
 def blank_rows(choices: QUChoices, count: int) -> np.ndarray:
-    """(spectrum, model), with the models' names and NaN for every value."""
+    """Makes the table's rows (spectrum, model), with the models' names and NaN for every value.
+
+    Args:
+        choices: The run's models.
+        count: The number of spectra.
+    """
     rows = np.zeros((count, len(choices.models)), table_dtype(choices))
     for name in rows.dtype.names or ():
         if rows.dtype[name].kind == "f":
@@ -65,7 +74,7 @@ def _scores(group: Group, fit: ModelFit) -> dict[str, np.ndarray]:
 
 
 def _fill(rows: np.ndarray, group: Group, fit: ModelFit, scores: dict[str, np.ndarray]) -> None:
-    """All of one model's rows (pixel that was sampled) that does not depend on the other models."""
+    """Fills the columns of one model's `rows` (sampled pixel) that do not depend on the other models."""
     draws = fit.draws
     for name in scores.keys() & set(rows.dtype.names or ()):
         rows[name] = scores[name]
@@ -77,11 +86,11 @@ def _fill(rows: np.ndarray, group: Group, fit: ModelFit, scores: dict[str, np.nd
         QUFlag.FREE_INDEX: group.freed_index,
     }
     rows["flags"] = sum(mask * flag.value for flag, mask in flags.items())
-    found = {name: quantiles(part.astype(np.float32)) for name, part in draws.values.items()}
+    intervals = {name: quantiles(part.astype(np.float32)) for name, part in draws.values.items()}
     for k in range(fit.model.count):
-        rows[f"term_{k + 1}"], rows[f"snr_{k + 1}"] = draws.term[:, k], found["snr"][0, :, k]
+        rows[f"term_{k + 1}"], rows[f"snr_{k + 1}"] = draws.term[:, k], intervals["snr"][0, :, k]
         for name in PARAMETERS:
-            for end, column in zip(ENDS, found[name], strict=True):
+            for end, column in zip(ENDS, intervals[name], strict=True):
                 rows[f"{name}_{k + 1}{end}"] = column[:, k]
     if fit.model.behind_screen:
         for end, column in zip(ENDS, quantiles(draws.sigma_screen), strict=True):
@@ -89,7 +98,7 @@ def _fill(rows: np.ndarray, group: Group, fit: ModelFit, scores: dict[str, np.nd
 
 
 class Tabulation:
-    """Gathers one group's models, keeping little of each."""
+    """Reduces the fits of one group, model by model, to table rows and the values of maps."""
 
     def __init__(self, group: Group, choices: QUChoices) -> None:
         self.group, self._totals = group, dict[str, np.ndarray]()
@@ -98,6 +107,12 @@ class Tabulation:
         self._numbers = {name: number for number, name in enumerate(choices.models)}
 
     def add(self, name: str, fit: ModelFit) -> None:
+        """Enters one model's evidences and intervals in `rows`.
+
+        Args:
+            name: The model's name, as the user gave it.
+            fit: Its posterior.
+        """
         scores = _scores(self.group, fit)
         where = scores["row"], self._numbers[name]
         rows = self.rows[where]
@@ -113,8 +128,11 @@ class Tabulation:
         """Gives the rows their probabilities, and returns the maps' values (pixel)."""
         rows, pixel, number = self.rows, np.arange(len(self.rows)), self._ln_seen.argmax(1)
         rows["probability"] = special.softmax(self._ln_seen, 1)
-        best, rivals = rows[pixel, number], self._ln_seen > self._ln_seen.max(1, keepdims=True) - _RIVAL_LN_ODDS
-        flags = best["flags"] | np.bitwise_or.reduce(rows["flags"] * rivals, 1) & QUFlag.NOT_CONVERGED.value
+        best, linearised = (
+            rows[pixel, number],
+            self._ln_seen > self._ln_seen.max(1, keepdims=True) - _COMPETITIVE_LN_ODDS,
+        )
+        flags = best["flags"] | np.bitwise_or.reduce(rows["flags"] * linearised, 1) & QUFlag.NOT_CONVERGED.value
         # The posteriors already allow for what the channels' scatter shows of a misfit.
         scatter = self.group.likelihood.spectra.scatter
         excess = best["chi2"] / best["dof"] / (1 if scatter is None else on_host(scatter))

@@ -30,8 +30,8 @@ class ClassifierStage(Stage):
         """The probability of being complex, the class, and whether the spectrum is outside the trained range."""
         thin = part.found.thin
         if self.setup.presets["cnn"] == "paper":
-            found = paper.classify(self.network, self._operator, part.as_observed(batch, results))
-            return *found, paper.outside_training(self.setup.band, thin)
+            classified = paper.classify(self.network, self._operator, part.as_observed(batch, results))
+            return *classified, paper.outside_training(self.setup.band, thin)
         if not isinstance(index := self.setup.cnn_spectral_index, str):
             thin = fit_thin(self.instrument, thin.spectra.with_index(index))
         return *fast.classify(self.network, self.instrument, thin), fast.outside_training(self.instrument, thin)
@@ -40,6 +40,8 @@ class ClassifierStage(Stage):
         for place, p_complex, kind, untrained in on_each(
             lambda part: (part.place, *self._classify(part, batch, results)), detections
         ):
-            found = all_on_host({"place": place, "untrained": untrained, "cnn_p_complex": p_complex, "cnn_class": kind})
-            results.flag(places := found.pop("place"), {Flag.CNN_UNTRAINED: found.pop("untrained")})
-            results.store_detected(places, found)
+            products = all_on_host(
+                {"place": place, "untrained": untrained, "cnn_p_complex": p_complex, "cnn_class": kind}
+            )
+            results.flag(places := products.pop("place"), {Flag.CNN_UNTRAINED: products.pop("untrained")})
+            results.store_detected(places, products)

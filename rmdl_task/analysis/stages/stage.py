@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 
 class Stage(ABC):
-    """It sees one spectrum at a time, so any source can feed it."""
+    """A stage on spectra. It treats each spectrum by itself, so any source can feed it."""
 
     def __init__(self, setup: Setup, instrument: Instrument) -> None:
         self.setup, self.instrument = setup, instrument
@@ -30,10 +30,10 @@ class Stage(ABC):
 
 
 class MapStage(ABC):
-    """It needs each pixel's neighbours, so it runs on images once the stages on spectra have made their maps.
+    """A stage on maps. It needs each pixel's neighbours, so it runs once the stages on spectra have finished.
 
-    Workers `measure` blocks of an array of its own, which the driver keeps on disk and can resume. The main process
-    then makes the `products` from that array. The stage travels to the workers.
+    Workers `measure` blocks of the stage's working array, which the driver keeps on disk so that a run can resume. The
+    main process then makes the `products` from that array. The stage is pickled and sent to the workers.
     """
 
     def __init__(self, setup: Setup, images: Images) -> None:
@@ -42,21 +42,39 @@ class MapStage(ABC):
     @property
     @abstractmethod
     def shape(self) -> tuple[int, int, int]:
-        """That of its array: (plane, y, x), on any grid."""
+        """The shape of the working array: (plane, y, x), on any grid."""
 
     @abstractmethod
     def plan(self, memory_bytes: float, workers: int) -> tuple[list[Block], int]:
-        """Blocks that cover its array, and how many of these workers can be busy at once within this memory."""
+        """Divides the work.
+
+        Args:
+            memory_bytes: The memory that all workers together may use.
+            workers: How many there are.
+
+        Returns:
+            Blocks that cover the working array, and how many workers can be busy at once.
+        """
 
     @abstractmethod
     def measure(self, block: Block, maps: ProductMaps) -> np.ndarray:
-        """That block of its array, as float32 (plane, y, x)."""
+        """Computes one block of the working array, as float32 (plane, y, x).
+
+        Args:
+            block: One of those from `plan`.
+            maps: The maps of the earlier stages.
+        """
 
     @abstractmethod
     def products(
         self, measured: Callable[[Block], np.ndarray], maps: ProductMaps
     ) -> Iterator[tuple[Block, dict[str, np.ndarray]]]:
-        """Yields blocks of pixels with their products by name. `measured` reads any block of its array."""
+        """Yields blocks of pixels, each with its products (y, x) by name.
+
+        Args:
+            measured: It reads any block of the working array.
+            maps: The maps of the earlier stages.
+        """
 
     def summary(self, maps: ProductMaps) -> tuple[dict[str, str], int]:
         """Its lines in the run's summary, by title; and how many pixels it has given a value."""

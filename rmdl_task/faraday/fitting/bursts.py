@@ -16,12 +16,15 @@ from .scores import MISFIT_SIGMA, misfit
 from .thin_fit import ThinFit
 
 _LOCAL_CELLS = 5  # channels or scales over which the power of Stokes I is averaged, to tell where there is any
-# A Wiener filter would take 1 here. With 1.5, channels of pure noise keep a tenth of their power and not a fifth.
+# A choice. A Wiener filter would take 1, with which channels of pure noise keep a fifth of their power. With 1.5 they
+# keep a tenth.
 _NOISE_SHARE = 1.5
-_LEAST_GAIN = 1e-3  # so that a dark channel still counts in chi^2
+_LEAST_GAIN = 1e-3  # a floor, so that a channel without signal still counts in chi^2
 _LEAST_GAIN_CHI2 = 4.0  # 2 sigma: where Q and U cannot tell, the smooth model stands
-_NEGATIVE_CHI2 = 50.0  # beyond one a channel, which is twice what noise gives: 7 sigma
-_LEAST_CHANNELS = 3.0  # that must share the template's power: with fewer it fits any depth
+# The negative part of Stokes I must have this chi^2 (7 sigma), beyond 1 for each channel, which is twice what noise
+# gives.
+_NEGATIVE_CHI2 = 50.0
+_LEAST_CHANNELS = 3.0  # the template's power must be shared by so many channels, or it would fit any depth
 
 
 def _wiener_gain(snr_sq: Tensor, valid: Tensor) -> Tensor:
@@ -33,28 +36,22 @@ def _wiener_gain(snr_sq: Tensor, valid: Tensor) -> Tensor:
     return (1 - _NOISE_SHARE * count / total).nan_to_num(0.0).clamp_min(_LEAST_GAIN)
 
 
-def _scales(values: Tensor) -> Tensor:
-    """The transform along the channels, mirrored so that the two ends of the band do not meet."""
+def _along_channels_fft(values: Tensor) -> Tensor:
+    """The Fourier transform along the channels, mirrored so that the two ends of the band do not meet."""
     return torch.fft.rfft(torch.cat([values, values.flip(0)]), dim=0)
 
 
 def _filtered(values: Tensor, by_scale: Tensor) -> Tensor:
-    return torch.fft.irfft(_scales(values) * by_scale, dim=0)[: len(values)]
+    return torch.fft.irfft(_along_channels_fft(values) * by_scale, dim=0)[: len(values)]
 
 
 def _template(values: Tensor, sigma: Tensor, smooth: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Stokes I with less noise: damped on the scales, and then in the channels, where it holds little else.
-
-    All are (channel, pixel), and the `smooth` model stands in for flags.
-
-    Returns:
-        It; its error on the scales that are kept; and the gain on each of `_scales`.
-    """
-    valid = (values / sigma).isfinite()
-    sigma, rest = sigma.where(valid, 0), (values - smooth).where(valid, 0)
-    snr_sq = _scales(rest).abs().square() / (2 * sigma.square().sum(0))
+    """Wiener-filtered Stokes I (channel, pixel), its error, and the filter's gain on each scale in frequency."""
+    valid = (values / sigma).isfinite()  # the `smooth` model fills the other channels
+    sigma, deviation = sigma.where(valid, 0), (values - smooth).where(valid, 0)
+    snr_sq = _along_channels_fft(deviation).abs().square() / (2 * sigma.square().sum(0))
     by_scale = _wiener_gain(snr_sq, torch.ones_like(snr_sq, dtype=torch.bool))
-    template = smooth + _filtered(rest, by_scale)
+    template = smooth + _filtered(deviation, by_scale)
     by_channel = _wiener_gain((template / sigma).square() / by_scale.square().mean(0), valid).where(valid, 1)
     return by_channel * template, by_channel.sqrt() * sigma, by_scale
 
@@ -62,11 +59,9 @@ def _template(values: Tensor, sigma: Tensor, smooth: Tensor) -> tuple[Tensor, Te
 def _with_template_noise(
     instrument: Instrument, spectra: Spectra, thin: ThinFit, excess: Tensor, by_scale: Tensor
 ) -> Spectra:
-    """Spectra whose noise is white again, where the template's adds `excess` (channel, pixel) on its own scales.
-
-    That noise lies along P. For a thin source the residual is scaled down in that direction alone, which keeps the
-    angles. That would distort any other source, so its noise is raised in both directions.
-    """
+    """Whitens the spectra again, where the template's own noise adds the variance `excess` (channel, pixel)."""
+    # That noise lies along P. For a thin source the residual is scaled down in that direction alone, which keeps the
+    # angles. That would distort any other source, so its noise is raised in both directions.
     fit, model = thin.fit, thin.spectra.data - thin.fit.residual
     along = model / model.square().sum(0).sqrt().clamp_min(1e-20)
     surplus = along * _filtered((fit.residual * along).sum(0), by_scale) * (1 - (1 + excess).rsqrt())
@@ -81,15 +76,21 @@ def _with_template_noise(
 def follow_stokes_i(
     explainer: Explainer, plain: Spectra, values: Tensor, sigma: Tensor, total: TotalIntensity
 ) -> tuple[Tensor, Spectra, TotalIntensity]:
-    """Tries the measured Stokes I, `values` with the rms `sigma` (channel, pixel), in place of its model `total`.
+    """Tries the measured Stokes I, in place of its smooth model, as the spectral shape of Q and U.
 
-    `plain` are the spectra as whitened. Both are tried with a thin source, and with any gross faults allowed for.
+    Both shapes are fitted with one thin source, and with any gross faults allowed for.
+
+    Args:
+        explainer: It makes those fits.
+        plain: The spectra as whitened.
+        values, sigma: Stokes I and its rms, (channel, pixel), in the flux unit.
+        total: The smooth model of Stokes I.
 
     Returns:
-        The pixels whose Q and U follow it better; and for those the spectra and Stokes I. Their fluxes are means over
-        the band, and their indices are relative to Stokes I.
+        The pixels whose Q and U follow the measured shape better; and for those, the spectra and Stokes I. Their fluxes
+        are means over the band, and their indices are relative to Stokes I.
     """
-    smooth_score = scores(explainer.first_looks(with_stokes_i_prior(plain, total)), explainer.instrument)
+    smooth_score = scores(explainer.thin_hypotheses(with_stokes_i_prior(plain, total)), explainer.instrument)
     inverse_variance = (sigma**-2.0 + values * 0).nan_to_num(0.0, 0.0, 0.0)
     flux = (inverse_variance * values.nan_to_num(0.0, 0.0, 0.0)).sum(0) / inverse_variance.sum(0)
     template, error, by_scale = _template(values, sigma, torch.where(total.poor, flux, total.flux * total.shape(plain)))
@@ -99,16 +100,23 @@ def follow_stokes_i(
         spectra = replace(spectra, leakage_ceiling=limit * flux.clamp_min(0))
     spread_out = weight.square().sum(0).square() > _LEAST_CHANNELS * weight.pow(4).sum(0)
     better, whitened = spread_out & (flux > 0), replace(spectra, data=spectra.data.clone(), noise=spectra.noise.clone())
-    for part in explainer.first_looks(spectra):
+    for part in explainer.thin_hypotheses(spectra):
         pixel, thin, score = part.pixel, part.thin, part.score(explainer.instrument)
         fraction = thin.fit.amplitude[0].square().sum(0).sqrt() * thin.spectra.noise / flux[pixel]
-        excess, kept = take((error * plain.weight / plain.noise).square(), pixel) * fraction**2, take(by_scale, pixel)
-        score[0] += _LEAST_GAIN_CHI2 - kept.square().mean(0) * excess.sum(0)
+        excess, scale_gain = (
+            take((error * plain.weight / plain.noise).square(), pixel) * fraction**2,
+            take(by_scale, pixel),
+        )
+        score[0] += _LEAST_GAIN_CHI2 - scale_gain.square().mean(0) * excess.sum(0)
         better[pixel] &= gain(score, take(smooth_score, pixel)) > 0
-        found = _with_template_noise(explainer.instrument, spectra.take(pixel), thin, excess, kept)
-        whitened.data[..., pixel], whitened.noise[pixel] = found.data, found.noise
-    # No source is negative, but a sidelobe is in places.
+        rewhitened = _with_template_noise(explainer.instrument, spectra.take(pixel), thin, excess, scale_gain)
+        whitened.data[..., pixel], whitened.noise[pixel] = rewhitened.data, rewhitened.noise
+    # A real source is never negative in Stokes I, but a sidelobe is in some channels.
     negative = (inverse_variance * template.clamp_max(0).square()).sum(0) > len(template) + _NEGATIVE_CHI2
-    flux_err, blank, no = inverse_variance.sum(0).rsqrt(), torch.full_like(flux, torch.nan), torch.zeros_like(better)
-    measured = TotalIntensity(flux, flux_err, blank, blank, blank, 0 * flux, no, total.rough, negative)
+    flux_err, blank, nowhere = (
+        inverse_variance.sum(0).rsqrt(),
+        torch.full_like(flux, torch.nan),
+        torch.zeros_like(better),
+    )
+    measured = TotalIntensity(flux, flux_err, blank, blank, blank, 0 * flux, nowhere, total.rough, negative)
     return (rows := where(better)), whitened.take(rows), measured.take(rows)

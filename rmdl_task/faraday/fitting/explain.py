@@ -1,4 +1,4 @@
-"""From whitened spectra and Stokes I to their `Explanation`: the one way in for detection and the figures."""
+"""From whitened spectra and Stokes I to their `Explanation`. Detection and the figures both start here."""
 
 from dataclasses import replace
 
@@ -16,11 +16,12 @@ def explain(explainer: Explainer, plain: Spectra, stokes_i: tuple[Tensor, Tensor
     """Fits Stokes I, and then the sky and the instrument terms of each spectrum.
 
     Args:
+        explainer: The settings of the fit, for the band of these spectra.
         plain: The spectra as whitened. They are changed.
-        stokes_i: Its values and their rms, (channel, pixel), in the spectra's flux unit.
+        stokes_i: Its values and their rms, each (channel, pixel), in the spectra's flux unit.
 
     Returns:
-        Parts that cover the spectra once.
+        Groups of spectra, in which each spectrum appears once. `Explanation.pixel` gives their places in `plain`.
     """
     if stokes_i is None:
         return explainer(plain)

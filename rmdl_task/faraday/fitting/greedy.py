@@ -18,6 +18,8 @@ def fit_screen(instrument: Instrument, spectra: Spectra, thin: Fit) -> Fit:
 
 def with_screen_at(instrument: Instrument, screens: Fit, depth: Tensor) -> tuple[SourceModel, Tensor]:
     """The model and starting parameters for a fit of `screens` and one more, thin at first, at `depth` (pixel)."""
-    count, last = len(screens.amplitude), screens.parameters
-    start = torch.cat([last[:count], depth[None], last[count:-1], torch.zeros_like(depth)[None], last[-1:]])
+    count, parameters = len(screens.amplitude), screens.parameters
+    start = torch.cat(
+        [parameters[:count], depth[None], parameters[count:-1], torch.zeros_like(depth)[None], parameters[-1:]]
+    )
     return instrument.model(*[SCREEN] * (count + 1)), start

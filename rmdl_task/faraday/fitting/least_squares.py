@@ -29,33 +29,39 @@ from ..terms.sky import Derivatives
 from ..vectorised import summed_product
 from .source_model import Ridge, SourceModel
 
-_UNSEEN_INDEX_SCATTER = 0.35  # of each component about the common index: 0.5 between two
-# After this many steps, a fit seldom gains more than so many times what its next step promises.
-_PATIENCE, _OPTIMISM = 3, 4.0
-_HOPELESS_CHI2 = 30.0  # above the best of a spectrum's starts: odds of e^-15
-# Picking out the fits that go on takes as long as a step on so many voxels, plus this share of a step on all of them.
-_PICKING_VOXELS, _PICKING_SHARE = 2**10, 0.1
+_UNSEEN_INDEX_SCATTER = 0.35  # a chosen prior on each component's index about the common one: 0.5 between two
+# Choices: after this many steps, a fit seldom gains more than so many times the fall in cost that its next step
+# predicts.
+_STEPS_BEFORE_GIVING_UP, _GAIN_OVER_PREDICTED = 3, 4.0
+_GIVE_UP_CHI2 = 30.0  # a start is given up this far above the best one of its spectrum: odds of e^-15
+# Dropping the finished fits from the arrays takes as long as a step on so many voxels, plus this share of a step on all
+# of them.
+_COMPACTION_VOXELS, _COMPACTION_SHARE = 2**10, 0.1
 
 
 @dataclass(frozen=True)
 class Fit(PerPixel):
+    """A model fitted to each of some spectra. Depths are in resolutions, and spectra in units of their noise."""
+
     parameters: Tensor  # (parameter, pixel)
     amplitude: Tensor  # (component, 2, pixel), in units of the band noise
     residual: Tensor  # (2, channel, pixel)
-    chi2: Tensor
-    cost: Tensor  # chi^2 plus priors
+    chi2: Tensor  # (pixel)
+    cost: Tensor  # (pixel): chi^2 plus priors, which is -2 ln(posterior) up to a constant
 
 
 @dataclass(frozen=True)
 class _Descent(PerPixel):
+    """The state of the Levenberg-Marquardt iteration."""
+
     parameters: Tensor  # the best so far
     cost: Tensor
     system: Tensor  # (parameter, parameter + 1, pixel): the curvature, then the downhill gradient
     damping: Tensor
     trial: Tensor  # the parameters to try next; the answer, once the fit has stopped
-    going: Tensor
+    going: Tensor  # whether the fit has yet to converge or be given up
     steps: Tensor
-    useful: Tensor
+    give_up_cost: Tensor
 
 
 def _amplitude_columns(shapes: Tensor) -> Tensor:
@@ -72,9 +78,9 @@ def _whole_curvature(of_amplitudes: Tensor, columns: Tensor, slopes: Tensor) -> 
 
 def _add_ridge(curvature: Tensor, ridge: Ridge) -> Tensor:
     """Adds the prior on the amplitudes to their curvature, and returns what it added."""
-    own = diagonal(curvature)
-    added = own * ridge.share + ridge.level if ridge.level else own * ridge.share
-    own += added
+    on_diagonal = diagonal(curvature)
+    added = on_diagonal * ridge.share + ridge.level if ridge.level else on_diagonal * ridge.share
+    on_diagonal += added
     return added
 
 
@@ -93,7 +99,7 @@ class LinearFit:
 def solve_amplitudes(
     model: SourceModel, spectra: Spectra, parameters: Tensor, ridge: Ridge, largest: float = torch.inf
 ) -> LinearFit:
-    """At `parameters` (parameter, pixel). An amplitude whose modulus is over `largest` is cut back to that."""
+    """Solves for the amplitudes at `parameters` (parameter, pixel). A modulus over `largest` is cut back to that."""
     shapes, derivatives = model.shapes(parameters, spectra)
     columns = _amplitude_columns(without_common(shapes, spectra.common))
     curvature = gram(columns)
@@ -112,7 +118,16 @@ def solve_amplitudes(
 
 
 def evaluate(model: SourceModel, spectra: Spectra, parameters: Tensor) -> Fit:
-    """The fit at `parameters` (parameter, pixel), with the best amplitudes."""
+    """Solves for the best amplitudes at fixed non-linear parameters.
+
+    Args:
+        model: The sum of sky terms.
+        spectra: The whitened data.
+        parameters: (parameter, pixel), in the order of `model.rows`, with depths in resolutions.
+
+    Returns:
+        The fit, whose cost includes all priors.
+    """
 
     def block(spectra: Spectra, parameters: Tensor) -> Fit:
         return solve_amplitudes(model, spectra, parameters, model.ridge(spectra), model.largest_amplitude).fit
@@ -123,7 +138,7 @@ def evaluate(model: SourceModel, spectra: Spectra, parameters: Tensor) -> Fit:
 
 
 def on_channels(model: SourceModel, spectra: Spectra, fit: Fit) -> Fit:
-    """A fit to the binned form of `spectra`, with its residual, chi^2 and cost on their own channels."""
+    """Takes a `fit` to the binned form of `spectra`, and computes its residual, chi^2 and cost on all channels."""
 
     def block(spectra: Spectra, parameters: Tensor, amplitude: Tensor) -> tuple[Tensor, Tensor]:
         parts = scaled(model.shapes(parameters, spectra)[0], amplitude)
@@ -138,26 +153,26 @@ def linearise(model: SourceModel, spectra: Spectra, parameters: Tensor) -> tuple
     """The cost, and the normal equations for a step in the parameters with the amplitudes following."""
 
     def block(spectra: Spectra, parameters: Tensor) -> tuple[Tensor, Tensor]:
-        found = solve_amplitudes(model, spectra, parameters, model.ridge(spectra), model.largest_amplitude)
-        slopes = found.derivatives(found.fit.amplitude, found.parts)
+        linear = solve_amplitudes(model, spectra, parameters, model.ridge(spectra), model.largest_amplitude)
+        slopes = linear.derivatives(linear.fit.amplitude, linear.parts)
         slopes = slopes if spectra.common is None else [without_common(torch.cat(slopes), spectra.common)]
-        products = _whole_curvature(found.curvature, found.columns, torch.cat([*slopes, found.fit.residual[None]]))
+        products = _whole_curvature(linear.curvature, linear.columns, torch.cat([*slopes, linear.fit.residual[None]]))
         products[: 2 * model.count, -1].zero_()  # the amplitudes are at their optimum, ridge included
-        return found.fit.cost, complement(products[:-1], 2 * model.count)
+        return linear.fit.cost, complement(products[:-1], 2 * model.count)
 
     fit_cost, system = in_blocks(block, spectra.weight, spectra, parameters, copies=model.count)
-    cost, pull, stiffness = model.prior(parameters, spectra.index_prior)
-    diagonal(system).clamp_min_(0).add_(stiffness)
-    system.select(1, -1).add_(pull)
+    cost, prior_gradient, prior_curvature = model.prior(parameters, spectra.index_prior)
+    diagonal(system).clamp_min_(0).add_(prior_curvature)
+    system.select(1, -1).add_(prior_gradient)
     return fit_cost + cost, system
 
 
 def _step(parameters: Tensor, system: Tensor, damping: Tensor, bounds: Tensor) -> tuple[Tensor, Tensor]:
     """The next parameters, and how far the cost should fall on the way."""
     gradient, (lowest, highest, longest_step) = system.select(1, -1), bounds.unbind()
-    held = torch.where(gradient < 0, parameters <= lowest, parameters >= highest)
+    at_bound = torch.where(gradient < 0, parameters <= lowest, parameters >= highest)
     system = system.clone()
-    diagonal(system).mul_(torch.where(held, 1e12, 1 + damping))
+    diagonal(system).mul_(torch.where(at_bound, 1e12, 1 + damping))
     step = eliminate(system, system.shape[0]).squeeze(1).nan_to_num(0.0, 0.0, 0.0)
     gain = (step * gradient).sum(0)
     too_long = (step.abs() / longest_step).amax(0).clamp_min(1)
@@ -176,9 +191,11 @@ def _descend(model: SourceModel, bounds: Tensor, tolerance: float, spectra: Spec
     trial, gain = _step(parameters, system, damping, bounds)
     # Misfits and float32 rounding both make small changes in a large cost meaningless.
     going = last.going & (gain > torch.add(tolerance, cost, alpha=1e-5))
-    going &= (last.steps < _PATIENCE) | (torch.sub(cost, gain, alpha=_OPTIMISM) < last.useful)
+    going &= (last.steps < _STEPS_BEFORE_GIVING_UP) | (
+        torch.sub(cost, gain, alpha=_GAIN_OVER_PREDICTED) < last.give_up_cost
+    )
     trial = torch.where(last.going, trial, last.trial)
-    return _Descent(parameters, cost, system, damping, trial, going, last.steps + 1, last.useful)
+    return _Descent(parameters, cost, system, damping, trial, going, last.steps + 1, last.give_up_cost)
 
 
 def minimise(
@@ -187,33 +204,42 @@ def minimise(
     start: Tensor,
     tolerance: float = 0.01,
     max_steps: int = 25,
-    useful: Tensor | None = None,
-    rivals: Tensor | None = None,
+    give_up_cost: Tensor | None = None,
+    start_group: Tensor | None = None,
 ) -> Fit:
-    """Descend from `start` (parameter, pixel) until the cost would fall by less than `tolerance`.
+    """Fits a model to each spectrum by Levenberg-Marquardt descent.
 
-    A fit is given up once it is clear that it will not get under the cost `useful` (pixel), or near that of its
-    rivals, which are other starts on the same spectrum. `rivals` (pixel) numbers those groups from 0.
+    Args:
+        model: The sum of sky terms, with its bounds and priors.
+        spectra: The whitened data.
+        start: (parameter, pixel), in the order of `model.rows`, with depths in resolutions.
+        tolerance: A fit has converged when its next step would lower the cost by less than this.
+        max_steps: The most steps that any fit takes.
+        give_up_cost: (pixel). A fit is given up once it is clear that its cost will stay above this.
+        start_group: (pixel): numbers from 0, shared by the starts on one spectrum. A start is given up once it is clear
+            that it will stay far above the best of its group.
     """
     bounds = model.bounds(start.device)
     best, pixel = start.clamp(bounds[0], bounds[1]), torch.arange(len(spectra), device=start.device)
-    endless, flat = torch.full_like(best[0], torch.inf), best.new_zeros(len(best), len(best) + 1, len(spectra))
-    damping, going = torch.full_like(endless, 5e-4), torch.ones_like(endless, dtype=torch.bool)
-    useful = endless.clone() if useful is None else useful
-    state = _Descent(best.clone(), endless, flat, damping, best.clone(), going, torch.zeros_like(endless), useful)
+    infinite, no_system = torch.full_like(best[0], torch.inf), best.new_zeros(len(best), len(best) + 1, len(spectra))
+    damping, going = torch.full_like(infinite, 5e-4), torch.ones_like(infinite, dtype=torch.bool)
+    give_up_cost = infinite.clone() if give_up_cost is None else give_up_cost
+    state = _Descent(
+        best.clone(), infinite, no_system, damping, best.clone(), going, torch.zeros_like(infinite), give_up_cost
+    )
     descend, active, steps_left = partial(_descend, model, bounds, tolerance), spectra, max_steps + 1
-    lowest = None if rivals is None else endless.clone()
+    group_best = None if start_group is None else infinite.clone()
     while steps_left and len(pixel):
         if launch_bound(active.data) and all(term.replayable for term in model.terms):
             state, steps_left = replay((model, tolerance), descend, active, state, steps_left), 0
         else:
             state, steps_left = descend(active, state), steps_left - 1
-        if rivals is not None and lowest is not None:
-            lowest.scatter_reduce_(0, rivals[pixel], state.cost, "amin")
-            state = replace(state, useful=lowest[rivals[pixel]] + _HOPELESS_CHI2)
+        if start_group is not None and group_best is not None:
+            group_best.scatter_reduce_(0, start_group[pixel], state.cost, "amin")
+            state = replace(state, give_up_cost=group_best[start_group[pixel]] + _GIVE_UP_CHI2)
         keep = where(state.going) if steps_left else pixel[:0]
         stopped_voxels = (len(pixel) - len(keep)) * len(active.weight)
-        if not len(keep) or stopped_voxels > _PICKING_VOXELS + _PICKING_SHARE * active.weight.numel():
+        if not len(keep) or stopped_voxels > _COMPACTION_VOXELS + _COMPACTION_SHARE * active.weight.numel():
             best.scatter_(1, pixel.expand_as(state.trial), torch.where(state.going, state.parameters, state.trial))
             if len(pixel := pixel[keep]):
                 state, active = state.take(keep), active.take(keep)
@@ -221,7 +247,10 @@ def minimise(
 
 
 def covariance(model: SourceModel, spectra: Spectra, fit: Fit) -> tuple[Tensor, Tensor]:
-    """Of the amplitudes (real and imaginary part of each in turn), then the parameters; and each component's S/N^2."""
+    """The covariance (unknown, unknown, pixel) of a fit; and each component's S/N^2, (component, pixel).
+
+    The unknowns are the real and imaginary part of each amplitude in turn, and then the non-linear parameters.
+    """
     return in_blocks(partial(_covariance, model), spectra.weight, spectra, fit, copies=model.count**2)
 
 
@@ -229,22 +258,29 @@ def _covariance(model: SourceModel, spectra: Spectra, fit: Fit) -> tuple[Tensor,
     shapes, derivatives = model.shapes(fit.parameters, spectra)
     parts = scaled(shapes, fit.amplitude)
     columns = [shapes, *derivatives(fit.amplitude, parts)]
-    stiffness, unknowns = model.prior(fit.parameters, spectra.index_prior)[2], 2 * model.count + len(fit.parameters)
+    prior_curvature, unknowns = (
+        model.prior(fit.parameters, spectra.index_prior)[2],
+        2 * model.count + len(fit.parameters),
+    )
     if model.count > model.indices:
         # Indices that the data do not show to differ may yet do so, and the errors allow for that.
         columns.append(parts * spectra.response.log_freq)
-        stiffness = torch.cat([stiffness, torch.full_like(stiffness[: model.count], _UNSEEN_INDEX_SCATTER**-2)])
-    every = without_common(torch.cat(columns), spectra.common)
+        prior_curvature = torch.cat(
+            [prior_curvature, torch.full_like(prior_curvature[: model.count], _UNSEEN_INDEX_SCATTER**-2)]
+        )
+    all_columns = without_common(torch.cat(columns), spectra.common)
     # Close components are too nearly degenerate for float32.
-    every = every.double() if len(fit.parameters) > 3 else every
-    of_amplitudes, slopes = _amplitude_columns(every[: model.count]), every[model.count :]
+    all_columns = all_columns.double() if len(fit.parameters) > 3 else all_columns
+    of_amplitudes, slopes = _amplitude_columns(all_columns[: model.count]), all_columns[model.count :]
     curvature = gram(of_amplitudes)
     _add_ridge(curvature, model.ridge(spectra))
     curvature = _whole_curvature(curvature, of_amplitudes, slopes)
-    diagonal(curvature)[2 * model.count :] += stiffness
-    found = inverse(curvature)[:unknowns, :unknowns]
+    diagonal(curvature)[2 * model.count :] += prior_curvature
+    inverse_curvature = inverse(curvature)[:unknowns, :unknowns]
     if model.index == "common":
         # That inverse takes sources to scatter as widely as the prior allows, which overstates the errors of widths.
-        by_index = found[-1] / spectra.index_prior[1]
-        found = torch.addcmul(found, by_index[:, None], by_index, value=USUAL_INDEX_SCATTER**2 - 1)
-    return found.float(), power(parts)
+        by_index = inverse_curvature[-1] / spectra.index_prior[1]
+        inverse_curvature = torch.addcmul(
+            inverse_curvature, by_index[:, None], by_index, value=USUAL_INDEX_SCATTER**2 - 1
+        )
+    return inverse_curvature.float(), power(parts)

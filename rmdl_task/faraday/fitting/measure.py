@@ -17,8 +17,8 @@ from .source_model import SourceModel
 
 MAX_COMPONENTS = 5  # as in Gustafsson et al. (2024)
 NOISE_BIAS = 2.3  # George et al. (2012), as in RM-Tools
-# At zero width the whole error would hold the truth in 3 of 4 cases. This share of it holds 68 to 71% of the
-# FWHMs of 1 to 10 rad/m2 in benchmarks/deconvolution.py.
+# Fitted to benchmarks/deconvolution.py. At zero width the whole error would hold the truth in 3 of 4 cases. This share
+# of it holds 68 to 71% of the FWHMs of 1 to 10 rad/m2.
 _UNRESOLVED_ERROR_SHARE = 0.85
 
 
@@ -54,9 +54,9 @@ class Components(PerPixel):
 
     @classmethod
     def blank(cls, pixels: int, device: torch.device) -> "Components":
-        """With NaN for every value."""
-        each = [field.name for field in fields(cls)].index("count")
-        shapes = [(MAX_COMPONENTS, pixels)] * each + [(pixels,)] * (len(fields(cls)) - each)
+        """Components of so many `pixels`, with NaN for every value."""
+        per_component = [field.name for field in fields(cls)].index("count")
+        shapes = [(MAX_COMPONENTS, pixels)] * per_component + [(pixels,)] * (len(fields(cls)) - per_component)
         return cls(*(torch.full(shape, torch.nan, dtype=torch.float32, device=device) for shape in shapes))
 
 
@@ -84,21 +84,26 @@ class _Derived:
         spectral_shape = (fit.parameters[model.index_rows] * log_freq).exp().expand_as(modulus)
         self.gradient = modulus.new_zeros(3, count, 2 * count + len(fit.parameters), len(spectra))
         by_size, by_angle, by_variance = self.gradient
-        slot = torch.arange(count, device=modulus.device)
+        component = torch.arange(count, device=modulus.device)
         surviving, variance = [], []
-        for run, own in model.each_run(fit.parameters):
-            rows = 2 * count + torch.arange(run.rows.start, run.rows.stop, device=slot.device).view(own.shape[:2])
-            size, size_slope = run.term.surviving(own, reference, spectra.reference)
-            spread, by_variance[slot[run.components], rows] = run.term.variance(own)
-            by_size[slot[run.components], rows] = size_slope * (modulus * spectral_shape)[run.components]
+        for run, term_params in model.each_run(fit.parameters):
+            rows = 2 * count + torch.arange(run.rows.start, run.rows.stop, device=component.device).view(
+                term_params.shape[:2]
+            )
+            size, size_slope = run.term.surviving(term_params, reference, spectra.reference)
+            spread, by_variance[component[run.components], rows] = run.term.variance(term_params)
+            by_size[component[run.components], rows] = size_slope * (modulus * spectral_shape)[run.components]
             surviving.append(size)
             variance.append(spread)
         factor, self.variance = joined(surviving) * spectral_shape, joined(variance)
         self.size = modulus * factor
-        by_size[slot, 2 * slot], by_size[slot, 2 * slot + 1] = factor * cos, factor * sin
-        by_size[slot, slot - count if model.index == "own" else -1] = self.size * log_freq
-        by_angle[slot, 2 * slot], by_angle[slot, 2 * slot + 1] = -sin / (2 * modulus), cos / (2 * modulus)
-        by_angle[slot, 2 * count + slot] = -reference
+        by_size[component, 2 * component], by_size[component, 2 * component + 1] = factor * cos, factor * sin
+        by_size[component, component - count if model.index == "own" else -1] = self.size * log_freq
+        by_angle[component, 2 * component], by_angle[component, 2 * component + 1] = (
+            -sin / (2 * modulus),
+            cos / (2 * modulus),
+        )
+        by_angle[component, 2 * count + component] = -reference
 
 
 def _propagated(gradient: Tensor, covariances: Tensor) -> Tensor:
@@ -107,44 +112,57 @@ def _propagated(gradient: Tensor, covariances: Tensor) -> Tensor:
 
 
 def screen_dispersion(model: SourceModel, spectra: Spectra, fit: Fit) -> tuple[Tensor, Tensor]:
-    """(pixel): the dispersion of one screen and its error, in rad/m2. `measure` gives the same, and all else."""
+    """(pixel): the dispersion of one screen and its error, in rad/m2. It is a faster form of part of `measure`."""
     variance_err = (covariance(model, spectra, fit)[0][3, 3] * excess_variance(spectra, fit)).clamp_min(0).sqrt()
-    radm2 = spectra.response.resolution_radm2
-    return fit.parameters[1].sqrt() * radm2, _dispersion_error(fit.parameters[1], variance_err) * radm2
+    resolution_radm2 = spectra.response.resolution_radm2
+    return fit.parameters[1].sqrt() * resolution_radm2, _dispersion_error(
+        fit.parameters[1], variance_err
+    ) * resolution_radm2
 
 
 def measure(model: SourceModel, spectra: Spectra, fit: Fit, leakage_radm2: float = 0.0) -> Components:
-    """The components and moments of a fit. Those within `leakage_radm2` of RM 0 are taken as leakage."""
-    count, radm2 = model.count, spectra.response.resolution_radm2
-    covariances, observed = covariance(model, spectra, fit)
+    """Turns a fit into physical components and their moments, with errors propagated from its covariance.
+
+    Args:
+        model: The model that was fitted.
+        spectra: The whitened data, whose `noise` gives the flux unit.
+        fit: The parameters and amplitudes.
+        leakage_radm2: Components this near to the instrumental RM are taken as leakage, and left out of the moments.
+
+    Returns:
+        Depths and widths in rad/m2, angles in degrees at lambda^2 = 0, and debiased intensities in the flux unit.
+    """
+    count, resolution_radm2 = model.count, spectra.response.resolution_radm2
+    covariances, snr_sq = covariance(model, spectra, fit)
     covariances *= excess_variance(spectra, fit)
     errors = diagonal(covariances)[2 * count :].clamp_min(0).sqrt()
     depth, derived = fit.parameters[:count], _Derived(model, spectra, fit)
     size_err, angle_err, variance_err = _propagated(derived.gradient.flatten(0, 1), covariances).split(count)
-    pol_int = derived.size * (1 - NOISE_BIAS / observed).clamp_min(0.25).sqrt()
+    pol_int = derived.size * (1 - NOISE_BIAS / snr_sq).clamp_min(0.25).sqrt()
 
-    leakage = (depth - spectra.response.instrumental_depth).abs() * radm2 < leakage_radm2
-    share = pol_int.clamp_min(1e-12) * ~leakage
-    share = share / share.sum(0)
-    mean = (share * depth).sum(0)
+    # The moments of all components together, weighted by intensity, and their gradients by the unknowns.
+    leakage = (depth - spectra.response.instrumental_depth).abs() * resolution_radm2 < leakage_radm2
+    flux_share = pol_int.clamp_min(1e-12) * ~leakage
+    flux_share = flux_share / flux_share.sum(0)
+    mean = (flux_share * depth).sum(0)
     spread = derived.variance + (depth - mean).square()
-    variance = (share * spread).sum(0)
-    by_share = share / derived.size.clamp_min(1e-12) * torch.stack([depth - mean, spread - variance])
+    variance = (flux_share * spread).sum(0)
+    by_share = flux_share / derived.size.clamp_min(1e-12) * torch.stack([depth - mean, spread - variance])
     by_moment = (derived.gradient[0] * by_share[:, :, None]).sum(1)
-    by_moment[:, 2 * count : 3 * count] += torch.stack([share, 2 * share * (depth - mean)])
-    by_moment[1] += (derived.gradient[2] * share[:, None]).sum(0)
+    by_moment[:, 2 * count : 3 * count] += torch.stack([flux_share, 2 * flux_share * (depth - mean)])
+    by_moment[1] += (derived.gradient[2] * flux_share[:, None]).sum(0)
     mean_err, total_variance_err = _propagated(by_moment, covariances)
     (total_err,) = _propagated((derived.gradient[:1] * ~leakage[:, None]).sum(1), covariances)
     to_flux = spectra.noise + 0 * mean  # NaN where all is leakage, as the moments are
 
     curvature = torch.zeros_like(mean) if spectra.curvature is None else spectra.curvature
-    widths = [run.term.widths(own) for run, own in model.each_run(fit.parameters)]
-    each = torch.stack(
+    widths = [run.term.widths(term_params) for run, term_params in model.each_run(fit.parameters)]
+    per_component = torch.stack(
         [
-            depth * radm2,
-            errors[:count] * radm2,
-            derived.variance.sqrt() * radm2 * FWHM_PER_SIGMA,
-            _dispersion_error(derived.variance, variance_err) * radm2 * FWHM_PER_SIGMA,
+            depth * resolution_radm2,
+            errors[:count] * resolution_radm2,
+            derived.variance.sqrt() * resolution_radm2 * FWHM_PER_SIGMA,
+            _dispersion_error(derived.variance, variance_err) * resolution_radm2 * FWHM_PER_SIGMA,
             pol_int * spectra.noise,
             size_err * spectra.noise,
             derived.angle_rad.rad2deg() % 180 % 180,  # rounding can make the first remainder 180
@@ -152,23 +170,24 @@ def measure(model: SourceModel, spectra: Spectra, fit: Fit, leakage_radm2: float
             fit.parameters[model.index_rows].expand_as(depth),
             errors[model.index_rows].expand_as(depth),
             depth.new_tensor([[list(SKY_TERMS).index(term.name)] for term in model.terms]).expand_as(depth),
-            *(joined(parts) * radm2 for parts in zip(*widths, strict=True)),
+            *(joined(parts) * resolution_radm2 for parts in zip(*widths, strict=True)),
             curvature.clamp_max(0 if model.index == "own" else torch.inf).expand_as(depth),
             leakage.float(),
         ]
     )
     if count > 1:
-        each = each.gather(1, torch.where(leakage, -1 / observed, observed).argsort(0, descending=True).expand_as(each))
+        brightest_first = torch.where(leakage, -1 / snr_sq, snr_sq).argsort(0, descending=True)
+        per_component = per_component.gather(1, brightest_first.expand_as(per_component))
     chi2, dof = stated_goodness(spectra, fit)
     return Components(
-        *functional.pad(each, (0, 0, 0, MAX_COMPONENTS - count), value=torch.nan),
+        *functional.pad(per_component, (0, 0, 0, MAX_COMPONENTS - count), value=torch.nan),
         count=torch.full_like(mean, count),  # type: ignore[misc]
         pol_int_total=(pol_int * ~leakage).sum(0) * to_flux,
         pol_int_total_err=total_err * to_flux,
-        rm_mean=mean * radm2,
-        rm_mean_err=mean_err * radm2,
-        rm_dispersion=variance.sqrt() * radm2,
-        rm_dispersion_err=_dispersion_error(variance, total_variance_err) * radm2,
+        rm_mean=mean * resolution_radm2,
+        rm_mean_err=mean_err * resolution_radm2,
+        rm_dispersion=variance.sqrt() * resolution_radm2,
+        rm_dispersion_err=_dispersion_error(variance, total_variance_err) * resolution_radm2,
         chi2=chi2 / dof,
         misfit=misfit_sigma(chi2, dof),
     )

@@ -1,4 +1,4 @@
-"""Other forms of a blend of screens, which compete with a further component: other profiles, and an index each."""
+"""Alternatives to adding a component to a sum of screens: other profiles in depth, and a spectral index for each."""
 
 from collections.abc import Iterator
 
@@ -17,11 +17,11 @@ Trial = tuple[SourceModel, Tensor, Tensor]
 PROFILE_SNR = 20.0  # below it the index is too uncertain to tell a slab from a pair, whose RMs matter more
 _INDEX_SNR = 10.0  # of the second component: below it, an index off by 1 changes chi^2 by under 4
 _PROFILES = [term for term in SKY_TERMS.values() if term.parameters and term is not SCREEN]
-_FACE_POWER = 0.3  # the least power of one face of a slab over the other's, as a blend's fit sees them
+_FACE_POWER = 0.3  # a choice: two components may be a slab's faces if the fainter has this share of the power
 
 
 def width_chi2(spectra: Spectra, screens: Fit) -> Tensor:
-    """(component, pixel): roughly what each screen's width gains, beyond what a steeper index would."""
+    """(component, pixel): roughly the chi^2 that each screen's width gains, beyond what a steeper index would."""
     count = len(screens.amplitude)
     bend = 2 * spectra.lambda_sq_spread.square() * screens.parameters[count : 2 * count]
     return 4 * bend.square() * screens.amplitude.square().sum(1)
@@ -31,7 +31,7 @@ def other_profiles(instrument: Instrument, spectra: Spectra, screens: Fit, width
     """Each other term in place of the screen whose width matters most. `widths` are from `width_chi2`."""
     count, order = len(widths), widths.argsort(0, descending=True)
     depth, variance = (part.gather(0, order) for part in screens.parameters[:-1].split(count))
-    # Another profile falls by itself where a screen took a steeper index, so it starts from the whole fall.
+    # A screen's fit may have put some depolarisation into a steeper index. The start turns that back into width.
     expected, reference = spectra.index_prior[0], spectra.response.reference
     variance[0] = (variance[0] + (screens.parameters[-1] - expected) / (8 * reference**2)).clamp_min(variance[0] / 2)
     for term in _PROFILES:
@@ -51,9 +51,10 @@ def own_indices(instrument: Instrument, model: SourceModel, fit: Fit) -> Trial:
 
 
 def slabs_from_faces(instrument: Instrument, spectra: Spectra, screens: Fit) -> Iterator[Trial]:
-    """A slab looks like two equal thin components at its faces, with an index 2 above the true one.
+    """Trials in which two neighbouring screens are replaced by one slab.
 
-    Where the band sees its main lobe, it looks like two screens within it.
+    A slab looks like two equal thin components at its faces, with an index 2 above the true one. Where the band sees
+    its main lobe, it looks like two screens within it.
     """
     count, index, expected = len(screens.amplitude), screens.parameters[-1], spectra.index_prior[0]
     depth, order = screens.parameters[:count].sort(0)
@@ -69,8 +70,6 @@ def slabs_from_faces(instrument: Instrument, spectra: Spectra, screens: Fit) -> 
             expected if others else index - 2,
         )
         # Beside another component, the common index may be that one's.
-        yield (
-            model,
-            start,
-            (size[faces].amin(0) > _FACE_POWER * size[faces].amax(0)) & (bool(others) | (index > expected + 1)),
-        )
+        index_allows = bool(others) | (index > expected + 1)
+        equal_faces = size[faces].amin(0) > _FACE_POWER * size[faces].amax(0)
+        yield model, start, equal_faces & index_allows

@@ -1,4 +1,4 @@
-"""How good a fit is."""
+"""The goodness of a fit, and the excess variance that a misfit implies."""
 
 import torch
 from torch import Tensor
@@ -15,7 +15,15 @@ _CHANNELS_TO_JUDGE_NOISE = 32  # with fewer, real structure shows in the steps b
 
 
 def goodness(spectra: Spectra, fit: Fit) -> tuple[Tensor, Tensor]:
-    """Chi^2 and its degrees of freedom (pixel), at least 1. Correlated channels count as fewer."""
+    """Computes a fit's chi^2 and degrees of freedom, counting correlated channels as fewer independent ones.
+
+    Args:
+        spectra: The whitened data.
+        fit: A fit to them.
+
+    Returns:
+        Chi^2 and the degrees of freedom, each (pixel). The second is at least 1.
+    """
     unknowns = len(fit.parameters) + 2 * len(fit.amplitude)
     if spectra.inflation is None:
         return fit.chi2, (2 * spectra.channels - unknowns).clamp_min(1)
@@ -25,7 +33,7 @@ def goodness(spectra: Spectra, fit: Fit) -> tuple[Tensor, Tensor]:
 
 
 def stated_goodness(spectra: Spectra, fit: Fit) -> tuple[Tensor, Tensor]:
-    """The same for the noise as it was stated, before any was added for the channels' scatter."""
+    """`goodness` for the noise as it was stated, before any was added for the channels' scatter."""
     chi2, dof = goodness(spectra, fit)
     return chi2 if spectra.scatter is None else chi2 * spectra.scatter, dof
 

@@ -1,4 +1,4 @@
-"""Choosing among the sky models fitted to each spectrum. Every fit is kept, with the margin by which it won or lost."""
+"""Choosing among the sky models fitted to each spectrum, by chi^2 with a threshold for each added freedom."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ from .sky_fit import INDEX_CHI2, SkyFit, form_chi2
 from .source_model import SourceModel
 from .unresolved import blend_variance
 
-_HANDOVER_CHI2 = 10.0  # over which the moments pass from one model to the next: odds of e^5
+_TRANSITION_CHI2 = 10.0  # a choice: the moments pass from one model to the next over this margin, odds of e^5
 _TRIAL_MISFIT_SIGMA = 2.5  # 0.6% of right models
 
 
@@ -31,20 +31,20 @@ class Candidate:
     pixels: Tensor
     spectra: Spectra
     fit: Fit
-    margin: Tensor  # in chi^2, over the best before it, thresholds paid; not above 0 for a loser
+    margin: Tensor  # the fall in chi^2 from the best model before it, less the thresholds; positive if accepted
 
 
 def could_hide_component(instrument: Instrument, spectra: Spectra, fit: Fit, leftover: Peak) -> Tensor:
     """(pixel): whether the fit's residual, with the highest peak `leftover`, could hold a significant component."""
     close = (fit.parameters[: len(fit.amplitude)] - leftover.depth).abs().amin(0) < CLOSE
-    # Were the range wide, the threshold of a far component would say nothing of a close one.
-    least = torch.where(
+    # The threshold for a distant component grows with the search range, which is irrelevant to a close one.
+    least_snr_sq = torch.where(
         close,
         TRIAL_SHARE_CLOSE * min(instrument.far_threshold, 1.5 * instrument.near_threshold),
         TRIAL_SHARE_APART * instrument.far_threshold,
     )
     poor = misfit(spectra, fit) > _TRIAL_MISFIT_SIGMA
-    return (leftover.snr.square() > least) | (poor & (fit.chi2 > instrument.far_threshold))
+    return (leftover.snr.square() > least_snr_sq) | (poor & (fit.chi2 > instrument.far_threshold))
 
 
 class Selection:
@@ -54,7 +54,7 @@ class Selection:
         """Starts from the fits of one component, thin and of free width."""
         self.instrument = instrument
         self.cost, self.count = screen.cost.clone(), torch.ones_like(screen.cost)
-        # What a rival is spared, because the best model has an unusual form: one of as many components, or of more.
+        # If the best model has an unusual form, thresholds against it are lower: for as many components, and for more.
         self._form_chi2, self._discount_chi2 = torch.zeros_like(self.cost), torch.zeros_like(self.cost)
         pixels, margin = torch.arange(len(spectra), device=instrument.device), torch.full_like(self.cost, torch.inf)
         self._excess = excess_variance(spectra, screen)
@@ -66,8 +66,8 @@ class Selection:
         ]
         self._best = self.wide.long()  # its place among the candidates
 
-    def useful_cost(self, pixels: Tensor, count: int) -> Tensor:
-        """(pixel): no fit of `count` components that costs more than this can win, or lead on to one that does."""
+    def give_up_cost(self, pixels: Tensor, count: int) -> Tensor:
+        """(pixel): the cost above which a fit of `count` components can neither be accepted nor lead to one that is."""
         more = count - self.count[pixels]
         return (
             self.cost[pixels] + self._discount_chi2[pixels] - more * self.instrument.near_threshold / (1 + (more > 0))
@@ -77,17 +77,17 @@ class Selection:
         """Keeps the fit of `model` to these pixels. Returns where it passes its thresholds, and is now the best."""
         excess, depth, instrument = excess_variance(spectra, fit), fit.parameters[: model.count], self.instrument
         span, form = depth.amax(0) - depth.amin(0), form_chi2(model)
-        each = torch.where(span < NEAR, instrument.near_threshold, instrument.far_threshold)
+        component_threshold = torch.where(span < NEAR, instrument.near_threshold, instrument.far_threshold)
         more, gain = model.count - self.count[pixels], (self.cost[pixels] - fit.cost) / excess
         best_form, best_discount = self._form_chi2[pixels], self._discount_chi2[pixels]
         # The whole discount is for distinct components, and not for wide ones that pile up to the same profile.
         distinct = span.square() > model.variance(fit.parameters).amax(0)
-        for_more = best_discount.where(distinct, torch.minimum(best_discount, best_form))
-        margin = gain + torch.where(more > 0, for_more, best_form) - form - more * each
+        discount_if_more = best_discount.where(distinct, torch.minimum(best_discount, best_form))
+        margin = gain + torch.where(more > 0, discount_if_more, best_form) - form - more * component_threshold
         self.candidates.append(Candidate(model, pixels, spectra, fit, margin))
-        whole = sum(term.rival_discount_chi2 for term in model.terms) + (model.indices - 1) * INDEX_CHI2
+        full_discount = sum(term.blend_discount_chi2 for term in model.terms) + (model.indices - 1) * INDEX_CHI2
         # A discount never makes the winner easier to beat than the model that it replaced.
-        discount = torch.where(more > 0, whole, (gain + best_discount).clamp(0, whole))
+        discount = torch.where(more > 0, full_discount, (gain + best_discount).clamp(0, full_discount))
         wins = margin > 0
         for values, new in (
             (self.cost, fit.cost),
@@ -100,7 +100,7 @@ class Selection:
         return wins
 
     def _with_rows(self, masks: list[Tensor]) -> Iterator[tuple[Candidate, Tensor]]:
-        """The candidates whose mask (row) is true anywhere, with those rows. Few are, and a GPU is asked once which."""
+        """The candidates whose mask (row) is true anywhere, each with those rows. It waits for a GPU only once."""
         counts = torch.stack([mask.sum() for mask in masks]).tolist()
         for candidate, mask, count in zip(self.candidates, masks, counts, strict=True):
             if count:
@@ -115,22 +115,22 @@ class Selection:
     def sky(self) -> SkyFit:
         """The best model of each pixel."""
         thin = self.candidates[0]
-        found = SkyFit.of(thin.model, thin.spectra, thin.fit)
+        sky = SkyFit.of(thin.model, thin.spectra, thin.fit)
         for model, pixels, fit in self.winners():
-            found.put(pixels, SkyFit.of(model, thin.spectra.take(pixels), fit))
-        return found
+            sky.put(pixels, SkyFit.of(model, thin.spectra.take(pixels), fit))
+        return sky
 
     def _to_measure(self) -> list[Tensor]:
         """For each candidate, whether (row) it is the best, or lost that place so narrowly that its moments count."""
-        counts, masks = torch.ones_like(self.wide), []
+        undecided, masks = torch.ones_like(self.wide), []
         for candidate in self.candidates[:1:-1]:
-            there = counts[candidate.pixels]
-            masks.append(there & (candidate.margin > 0))
-            counts[candidate.pixels] = there & ~(candidate.margin >= _HANDOVER_CHI2)
-        return [counts & ~self.wide, counts & self.wide, *reversed(masks)]
+            undecided_here = undecided[candidate.pixels]
+            masks.append(undecided_here & (candidate.margin > 0))
+            undecided[candidate.pixels] = undecided_here & ~(candidate.margin >= _TRANSITION_CHI2)
+        return [undecided & ~self.wide, undecided & self.wide, *reversed(masks)]
 
     def _with_width(self, thin: Components, spectra: Spectra, rows: Tensor) -> Components:
-        """A width that is not significant only biases the intensity and widens the errors, so it is merely added."""
+        """Adds the screen's width to a thin fit's values. Fitting an insignificant width would bias the others."""
         screen = self.candidates[1]
         dispersion, error = screen_dispersion(screen.model, spectra, screen.fit.take(rows))
         thin.fwhm[0], thin.fwhm_err[0] = dispersion * FWHM_PER_SIGMA, error * FWHM_PER_SIGMA
@@ -139,23 +139,32 @@ class Selection:
 
     def components(self, leakage_radm2: float) -> Components:
         """The best model of each pixel, measured."""
-        found, (thin, screen) = Components.blank(len(self.cost), self.instrument.device), self.candidates[:2]
+        components, (thin, screen) = Components.blank(len(self.cost), self.instrument.device), self.candidates[:2]
         for candidate, rows in self._with_rows(self._to_measure()):
             pixels, spectra = candidate.pixels[rows], candidate.spectra.take(rows)
             new = measure(candidate.model, spectra, candidate.fit.take(rows), leakage_radm2)
             new = self._with_width(new, spectra, rows) if candidate is thin else new
             if candidate is thin or candidate is screen:
-                hidden = blend_variance(self.instrument, spectra, thin.fit.take(rows), self._excess[rows])
-                new = replace(new, rm_mean_err=new.rm_mean_err.hypot(hidden.sqrt() * spectra.response.resolution_radm2))
+                blend_variance_of_mean = blend_variance(
+                    self.instrument, spectra, thin.fit.take(rows), self._excess[rows]
+                )
+                new = replace(
+                    new,
+                    rm_mean_err=new.rm_mean_err.hypot(
+                        blend_variance_of_mean.sqrt() * spectra.response.resolution_radm2
+                    ),
+                )
             else:
-                new = _handed_over(found.rm_mean[pixels], found.rm_dispersion[pixels], new, candidate.margin[rows])
-            found.put(pixels, new)
-        return found
+                new = _blended_moments(
+                    components.rm_mean[pixels], components.rm_dispersion[pixels], new, candidate.margin[rows]
+                )
+            components.put(pixels, new)
+        return components
 
 
-def _handed_over(rm_mean: Tensor, rm_dispersion: Tensor, new: Components, margin: Tensor) -> Components:
+def _blended_moments(rm_mean: Tensor, rm_dispersion: Tensor, new: Components, margin: Tensor) -> Components:
     """The moments pass gradually from the old model's to the `new` one's, so that maps of them show no seams."""
-    kept = (1 - margin / _HANDOVER_CHI2).clamp_min(0)
-    shift = kept * (rm_mean - new.rm_mean).nan_to_num(0)
-    dispersion = new.rm_dispersion + kept * (rm_dispersion - new.rm_dispersion).nan_to_num(0)
+    old_share = (1 - margin / _TRANSITION_CHI2).clamp_min(0)
+    shift = old_share * (rm_mean - new.rm_mean).nan_to_num(0)
+    dispersion = new.rm_dispersion + old_share * (rm_dispersion - new.rm_dispersion).nan_to_num(0)
     return replace(new, rm_mean=new.rm_mean + shift, rm_mean_err=new.rm_mean_err.hypot(shift), rm_dispersion=dispersion)

@@ -22,7 +22,7 @@ _MAX_PARAMETERS = MAX_COMPONENTS * (2 + max(len(term.parameters) for term in _TE
 
 
 def form_chi2(model: SourceModel) -> float:
-    """What a model must gain in chi^2 over as many screens with one index."""
+    """The threshold in chi^2 that a model must pass over as many screens with one spectral index."""
     return sum(term.delta_chi2_threshold for term in model.terms) + (model.indices - 1) * INDEX_CHI2
 
 
@@ -37,16 +37,17 @@ class SkyFit(PerPixel):
     variance: Tensor  # (component, pixel), in depth
     cost: Tensor  # (pixel): chi^2 plus priors, as in `Fit`
     excess: Tensor  # (pixel): the reduced chi^2 for the stated noise, where that shows a misfit; else 1
-    form_chi2: Tensor  # (pixel): what its widths, terms and indices had to gain
+    form_chi2: Tensor  # (pixel): the sum of the thresholds in chi^2 for its widths, terms and indices
 
     @classmethod
     def of(cls, model: SourceModel, spectra: Spectra, fit: Fit) -> "SkyFit":
+        """The record for a `fit` of one `model` to all these `spectra`."""
         digits = enumerate(1 + _TERMS.index(term) for term in model.terms)
         number = 2 * sum(digit * (1 + len(_TERMS)) ** place for place, digit in digits) + (model.index == "own")
-        whole = torch.ones_like(fit.cost, dtype=torch.long)
+        ones = torch.ones_like(fit.cost, dtype=torch.long)
         return cls(
-            number * whole,
-            model.count * whole,
+            number * ones,
+            model.count * ones,
             functional.pad(fit.parameters, (0, 0, 0, _MAX_PARAMETERS - len(fit.parameters))),
             functional.pad(fit.amplitude * spectra.noise, (0, 0, 0, 0, 0, MAX_COMPONENTS - model.count)),
             functional.pad(model.variance(fit.parameters), (0, 0, 0, MAX_COMPONENTS - model.count)),
@@ -63,17 +64,17 @@ class SkyFit(PerPixel):
     def by_model(self, instrument: Instrument) -> Iterator[tuple[SourceModel, Tensor, Tensor, Tensor]]:
         """Each model that won anywhere, with those pixels, and its parameters and amplitudes in them."""
         for number in self.model_number.unique().tolist():
-            rows, (digits, own), terms = where(self.model_number == number), divmod(number, 2), []
+            rows, (digits, own_indices), terms = where(self.model_number == number), divmod(number, 2), []
             while digits:
                 digits, digit = divmod(digits, 1 + len(_TERMS))
                 terms.append(_TERMS[digit - 1])
-            model = instrument.model(*terms, index="own" if own else "common")
+            model = instrument.model(*terms, index="own" if own_indices else "common")
             yield model, rows, take(self.parameters[: len(model.rows)], rows), take(self.amplitude[: model.count], rows)
 
     def signals(self, instrument: Instrument, spectra: Spectra) -> Tensor:
         """Each component as `spectra` see it, (component, 2, channel, pixel)."""
         parts = spectra.data.new_zeros(int(self.count.max()), *spectra.data.shape)
         for model, rows, parameters, amplitude in self.by_model(instrument):
-            some = spectra.take(rows)
-            parts[: model.count, ..., rows] = scaled(model.shapes(parameters, some)[0], amplitude / some.noise)
+            group = spectra.take(rows)
+            parts[: model.count, ..., rows] = scaled(model.shapes(parameters, group)[0], amplitude / group.noise)
         return parts

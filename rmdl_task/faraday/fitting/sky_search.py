@@ -28,9 +28,12 @@ from .thin_fit import BinnedFit, ThinFit
 _BLEND_TOLERANCE = 0.1  # in chi^2: a third of a sigma in the worst direction
 _REFINEMENT_STEPS = 12  # a refinement starts near its answer; one that needs more is the wrong model
 _REFINE_MISFIT_SIGMA = 2.5  # 0.6% of right models
-_UNEXPLAINED_CHI2 = 4.0  # by which the residual's peak must promise more than the proposals gave, to be tried as well
-_FAR_SHARE = 0.9  # of the threshold, from which a peak beyond the bins' reach is fitted: it gains little more
-_LEAST_BATCH = 64  # under which each call's own cost is all there is
+# A choice: the residual's peak is tried too if its S/N^2 is so far above what the U-Net's start gained.
+_UNEXPLAINED_CHI2 = 4.0
+# A choice: a peak beyond the bins' reach is fitted if it has this share of the threshold. A fit gains little more than
+# the peak shows.
+_FAR_THRESHOLD_SHARE = 0.9
+_LEAST_BATCH = 64  # spectra; a smaller batch takes no less time
 _RESOLVED = 1.25  # resolutions; a component this far from the others is found as well by its own peak
 
 
@@ -61,29 +64,29 @@ class _Search:
     def _trials(self, pixel: Tensor, spectra: Spectra, fit: Fit) -> _Trials:
         return _Trials(pixel, spectra, fit, self.instrument.peak(spectra, fit.residual))
 
-    def _needs_component(self, trials: _Trials) -> Tensor:
+    def _may_need_component(self, trials: _Trials) -> Tensor:
         return could_hide_component(self.instrument, trials.spectra, trials.fit, trials.leftover)
 
     def _fit(self, pixel: Tensor, spectra: Spectra, model: SourceModel, start: Tensor, steps: int = 25) -> _Trials:
-        useful = self.selection.useful_cost(pixel, model.count)
-        return self._trials(pixel, spectra, minimise(model, spectra, start, _BLEND_TOLERANCE, steps, useful))
+        give_up_cost = self.selection.give_up_cost(pixel, model.count)
+        return self._trials(pixel, spectra, minimise(model, spectra, start, _BLEND_TOLERANCE, steps, give_up_cost))
 
     def _refit(self, trials: _Trials, rows: Tensor, model: SourceModel, start: Tensor, steps: int = 25) -> _Trials:
         spectra = trials.spectra.take(rows)
         return self._fit(trials.pixel[rows], spectra, model, take(start, rows), steps)
 
     def _try(self, trials: _Trials, trial: refinements.Trial, wanted: Tensor) -> Tensor:
-        """Lets a refinement compete. Returns where it won and needs no further component."""
+        """Fits a refinement where it is `wanted`. Returns where it was accepted and needs no further component."""
         (model, start, plausible), settled = trial, torch.zeros_like(wanted)
         if not len(rows := where(wanted & plausible)):
             return settled
-        found = self._refit(trials, rows, model, start, _REFINEMENT_STEPS)
-        won = self.selection.accept_if_better(found.pixel, found.spectra, model, found.fit)
-        unfinished = self._needs_component(found)
-        settled[rows] = won & ~unfinished
+        refined = self._refit(trials, rows, model, start, _REFINEMENT_STEPS)
+        accepted = self.selection.accept_if_better(refined.pixel, refined.spectra, model, refined.fit)
+        unfinished = self._may_need_component(refined)
+        settled[rows] = accepted & ~unfinished
         if model.count > 1 and model.index != "own":
             settled[rows] |= self._try(
-                found, refinements.own_indices(self.instrument, model, found.fit), won & unfinished
+                refined, refinements.own_indices(self.instrument, model, refined.fit), accepted & unfinished
             )
         return settled
 
@@ -110,19 +113,19 @@ class _Search:
         apart = (last.fit.parameters[: model.count - 1] - last.leftover.depth).abs().amin(0) > _RESOLVED
         apart |= self.proposer is None
         start = torch.where(apart, greedy, self._proposed(last, where(~apart), model.count, greedy))
-        found = self._fit(last.pixel, last.spectra, model, start)
-        unexplained = last.leftover.snr.square() > last.fit.cost - found.fit.cost + _UNEXPLAINED_CHI2
-        wide = refinements.width_chi2(found.spectra, found.fit).amax(0) > WIDTH_CHI2
-        again = self._needs_component(found) | torch.where(apart, wide, unexplained)
+        best = self._fit(last.pixel, last.spectra, model, start)
+        unexplained = last.leftover.snr.square() > last.fit.cost - best.fit.cost + _UNEXPLAINED_CHI2
+        wide = refinements.width_chi2(best.spectra, best.fit).amax(0) > WIDTH_CHI2
+        again = self._may_need_component(best) | torch.where(apart, wide, unexplained)
         if self.proposer is not None and len(rows := where(again)):
             start = torch.where(apart, self._proposed(last, where(apart & again), model.count, greedy), greedy)
             second = self._refit(last, rows, model, start)
-            wins = where(second.fit.cost < found.fit.cost[rows])
-            found.put(rows[wins], second.take(wins))
-        return model, found
+            second_better = where(second.fit.cost < best.fit.cost[rows])
+            best.put(rows[second_better], second.take(second_better))
+        return model, best
 
     def _proposed(self, trials: _Trials, rows: Tensor, count: int, otherwise: Tensor) -> Tensor:
-        """The U-Net's starting parameters, which are right at these rows. It sees each pixel once."""
+        """Starting parameters from the U-Net, valid at these `rows` only. It is run once for each pixel."""
         if self.proposer is None or not len(rows):
             return otherwise
         pixel = trials.pixel[rows]
@@ -135,21 +138,23 @@ class _Search:
         selection, instrument = self.selection, self.instrument
         trials = self._trials(selection.candidates[1].pixels, self.spectra, self.screen)
         self._refine(trials, selection.candidates[1].model, wanted)
-        wanted = wanted & (self._needs_component(trials) | selection.wide) & (self.spectra.channels >= ENOUGH_CHANNELS)
+        wanted = (
+            wanted & (self._may_need_component(trials) | selection.wide) & (self.spectra.channels >= ENOUGH_CHANNELS)
+        )
         for count in range(2, MAX_COMPONENTS + 1):
             if not len(rows := where(wanted)):
                 break
             model, trials = self._one_more(trials.take(rows))
             pixel, bright = trials.pixel, self.snr[trials.pixel] > refinements.PROFILE_SNR
             improving = selection.count[pixel] >= count - 1
-            useful = bright & improving & (trials.fit.cost < selection.useful_cost(pixel, count))
+            promising = bright & improving & (trials.fit.cost < selection.give_up_cost(pixel, count))
             for trial in refinements.slabs_from_faces(instrument, trials.spectra, trials.fit):
-                self._try(trials, trial, useful)
-            won = selection.accept_if_better(pixel, trials.spectra, model, trials.fit)
-            settled = self._refine(trials, model, won)
+                self._try(trials, trial, promising)
+            accepted = selection.accept_if_better(pixel, trials.spectra, model, trials.fit)
+            settled = self._refine(trials, model, accepted)
             proposed = self.proposals.odds[count:, pixel].sum(0) > 0.5
-            room = 2 * trials.spectra.channels >= 4 * (count + 1) + 4
-            wanted = ((self._needs_component(trials) & ~settled) | proposed) & improving & room
+            enough_channels = 2 * trials.spectra.channels >= 4 * (count + 1) + 4
+            wanted = ((self._may_need_component(trials) & ~settled) | proposed) & improving & enough_channels
         return selection
 
 
@@ -172,12 +177,12 @@ def _on_bins(
     def far_peak(spectra: Spectra, fit: Fit, leftover: Peak, pixel: Tensor | slice) -> Tensor:
         # Noise that is understated raises every peak.
         level = ((fit.chi2 - leftover.snr.square()) / (2 * spectra.channels)).clamp_min(1)
-        high = leftover.snr.square() > _FAR_SHARE * instrument.far_threshold * level
+        high = leftover.snr.square() > _FAR_THRESHOLD_SHARE * instrument.far_threshold * level
         return high & ((leftover.depth - thin.depth[pixel]).abs() > REACH - 0.5)
 
-    more = binned.coarse | far_peak(thin.spectra, thin.fit, thin.leftover, slice(None))
-    selection = _Search(proposer, instrument, thin, binned.spectra, binned.fit).run(~more)
-    sky, found = selection.sky(), selection.components(leakage_radm2)
+    needs_channels = binned.coarse | far_peak(thin.spectra, thin.fit, thin.leftover, slice(None))
+    selection = _Search(proposer, instrument, thin, binned.spectra, binned.fit).run(~needs_channels)
+    sky, components = selection.sky(), selection.components(leakage_radm2)
     chi2, dof = stated_goodness(thin.spectra, thin.fit)
     chi2, cost = chi2.clone(), thin.fit.cost.clone()
     for model, pixel, fit in selection.winners():
@@ -185,24 +190,33 @@ def _on_bins(
         fit = on_channels(model, spectra, fit)
         (chi2[pixel], dof[pixel]), cost[pixel] = stated_goodness(spectra, fit), fit.cost
         beyond = (fit.parameters[: model.count] - thin.depth[pixel]).abs().amax(0) > REACH
-        more[pixel] |= beyond | far_peak(spectra, fit, instrument.peak(spectra, fit.residual), pixel)
-    found = replace(found, chi2=chi2 / dof, misfit=torch.maximum(found.misfit, misfit_sigma(chi2, dof)))
-    return replace(sky, cost=cost, excess=shown_excess(chi2, dof)), found, more
+        needs_channels[pixel] |= beyond | far_peak(spectra, fit, instrument.peak(spectra, fit.residual), pixel)
+    components = replace(components, chi2=chi2 / dof, misfit=torch.maximum(components.misfit, misfit_sigma(chi2, dof)))
+    return replace(sky, cost=cost, excess=shown_excess(chi2, dof)), components, needs_channels
 
 
 def search_sky(
     instrument: Instrument, thin: ThinFit, proposer: Proposer | None = None, leakage_radm2: float = 0.0
 ) -> tuple[SkyFit, Components]:
-    """The best sky model of each spectrum, from its thin fit; and its components as physical values.
+    """Finds the best sky model of each spectrum.
 
-    Without a `proposer` the fit grows greedily. Components within `leakage_radm2` of RM 0 are taken as leakage.
+    Args:
+        instrument: The band and the search range.
+        thin: The thin fit from which the search starts.
+        proposer: It gives starting points for blends. Without one, components are added at the residual's peaks.
+        leakage_radm2: Components this near to the instrumental RM are taken as leakage.
+
+    Returns:
+        The models as fitted, and their components as physical values.
     """
     if thin.binned is None:
         return _on_all_channels(instrument, thin, proposer, leakage_radm2)
-    sky, found, more = _on_bins(instrument, thin, thin.binned, proposer, leakage_radm2)
-    # That takes several times the memory that the batch was sized for.
-    for rows in where(more).split(max(_LEAST_BATCH, len(more) // 5)) if more.any() else ():
-        its_sky, its_components = _on_all_channels(instrument, thin.take(rows), proposer, leakage_radm2)
-        sky.put(rows, its_sky)
-        found.put(rows, its_components)
-    return sky, found
+    sky, components, needs_channels = _on_bins(instrument, thin, thin.binned, proposer, leakage_radm2)
+    # A search on all channels takes several times the memory that the batch was sized for.
+    for rows in (
+        where(needs_channels).split(max(_LEAST_BATCH, len(needs_channels) // 5)) if needs_channels.any() else ()
+    ):
+        full_sky, full_components = _on_all_channels(instrument, thin.take(rows), proposer, leakage_radm2)
+        sky.put(rows, full_sky)
+        components.put(rows, full_components)
+    return sky, components

@@ -18,11 +18,11 @@ from ..batched import joined, power
 from ..spectra import Spectra
 from ..terms.sky import Derivatives, Limits, SkyTerm
 
-SHARED = -1  # in place of a component's number
+SHARED = -1  # stands in for a component's number, in a parameter that all components share
 LONGEST_DEPTH_STEP = 0.5  # resolutions; a longer step could leave the main lobe
 _MAX_INDEX = 12.0  # far beyond any source, so that a thin fit to a depolarised one can still converge
 _OWN_INDEX_SPREAD = 1.2  # at the least: cores and lobes lie within it of their sum's index
-_WEAK_STIFFNESS = 1e-2  # a prior 10 resolutions wide, which keeps an unconstrained parameter's error finite
+_WEAK_CURVATURE = 1e-2  # a prior 10 resolutions wide, which keeps an unconstrained parameter's error finite
 # A prior: in a blend, each component is about as bright as the whole spectrum, or fainter.
 # Without it, two huge components that nearly cancel can imitate any slope.
 _BLEND_RIDGE = 0.5
@@ -42,9 +42,9 @@ class Run:
 
     term: SkyTerm
     components: slice
-    rows: slice  # of their own parameters
+    rows: slice  # of the term's parameters, such as widths
 
-    def own(self, parameters: Tensor) -> Tensor:
+    def term_params(self, parameters: Tensor) -> Tensor:
         """A view of those rows, as (parameter, component, pixel)."""
         count = self.components.stop - self.components.start
         return parameters[self.rows].unflatten(0, (len(self.term.parameters), count))
@@ -52,6 +52,8 @@ class Run:
 
 @dataclass(frozen=True)
 class SourceModel:
+    """A sum of sky terms. It gives their spectra, derivatives, bounds and priors to the optimiser."""
+
     terms: tuple[SkyTerm, ...]  # one for each component
     limits: Limits = _UNLIMITED
     index: str = "common"  # to all components; "own" for each; or "tied" to the mean of `Spectra.index_prior`
@@ -89,26 +91,25 @@ class SourceModel:
         return slice(len(self.rows) - self.indices, None)
 
     def each_run(self, parameters: Tensor) -> Iterator[tuple[Run, Tensor]]:
-        """Each run with its own parameters."""
-        return ((run, run.own(parameters)) for run in self.runs)
+        """Each run with its term's parameters."""
+        return ((run, run.term_params(parameters)) for run in self.runs)
 
     def start(self, depth: Tensor, variance: Tensor, index: Tensor) -> Tensor:
         """Parameters from each component's depth and variance (component, pixel) and an index, (pixel) or like them."""
-        own = [run.term.with_variance(variance[run.components]).flatten(0, 1) for run in self.runs]
-        return torch.cat([depth, *own, index.expand(self.indices, -1)])
+        term_params = [run.term.with_variance(variance[run.components]).flatten(0, 1) for run in self.runs]
+        return torch.cat([depth, *term_params, index.expand(self.indices, -1)])
 
     def variance(self, parameters: Tensor) -> Tensor:
         """Each component's variance in depth, (component, pixel)."""
-        return joined([run.term.variance(own)[0] for run, own in self.each_run(parameters)])
+        return joined([run.term.variance(term_params)[0] for run, term_params in self.each_run(parameters)])
 
     def bounds(self, device: torch.device) -> Tensor:
         """(3, parameter, 1): the lowest and highest values, and the longest step of a fit."""
         rows = [ends for run in self.runs for ends in run.term.bounds(self.limits) for _ in self.terms[run.components]]
         rows += [(0.0, self.limits.variance)] * self.behind_screen + [(-_MAX_INDEX, _MAX_INDEX)] * self.indices
         depths = [(-self.limits.depth, self.limits.depth, LONGEST_DEPTH_STEP)] * self.count
-        return torch.tensor(depths + [(*ends, torch.inf) for ends in rows], dtype=torch.float32, device=device).T[
-            ..., None
-        ]
+        table = depths + [(*ends, torch.inf) for ends in rows]
+        return torch.tensor(table, dtype=torch.float32, device=device).T[..., None]
 
     def _weight(self, spectra: Spectra) -> Tensor:
         return spectra.weight_for_own_indices() if self.index == "own" else spectra.weight
@@ -125,16 +126,16 @@ class SourceModel:
             weight = weight * response.log_screen(variance).exp()
             response = replace(response, tilt=response.tilt + response.tilt_per_variance * variance)
         shapes: list[Tensor] = []
-        makers: list[tuple[slice, Callable]] = []
-        for run, own in self.each_run(parameters):
+        derivative_functions: list[tuple[slice, Callable]] = []
+        for run, term_params in self.each_run(parameters):
             indices = index[run.components] if self.index == "own" else index
-            shape, maker = run.term.spectra(response, parameters[run.components], own, indices, weight)
+            shape, derive = run.term.spectra(response, parameters[run.components], term_params, indices, weight)
             shapes.append(shape)
-            makers.append((run.components, maker))
+            derivative_functions.append((run.components, derive))
 
         def derivatives(amplitude: Tensor, parts: Tensor) -> list[Tensor]:
-            each = [maker(amplitude[components], parts[components]) for components, maker in makers]
-            columns = [*(found[0] for found in each), *(by_own for found in each for by_own in found[1:])]
+            by_run = [derive(amplitude[components], parts[components]) for components, derive in derivative_functions]
+            columns = [*(of_run[0] for of_run in by_run), *(column for of_run in by_run for column in of_run[1:])]
             if self.behind_screen:
                 columns.append(parts.sum(0, keepdim=True) * response.log_depolarisation)
             if self.indices:
@@ -144,19 +145,21 @@ class SourceModel:
         return joined(shapes), derivatives
 
     def ridge(self, spectra: Spectra) -> Ridge:
-        """The prior on the amplitudes. Its least share keeps float32 able to part two components at one depth."""
+        """The Gaussian prior on the amplitudes. Its floor lets float32 solve for two components at one depth."""
         return Ridge(1e-6 + _BLEND_RIDGE / (1 + power(spectra.data)) if self.count > 1 else 1e-7)
 
     def prior(self, parameters: Tensor, index_prior: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """What the other priors add to chi^2 (pixel), with half its downhill gradient and half its curvature."""
-        pull, stiffness = torch.zeros_like(parameters), torch.full_like(parameters, _WEAK_STIFFNESS)
+        prior_gradient, prior_curvature = torch.zeros_like(parameters), torch.full_like(parameters, _WEAK_CURVATURE)
         rows, (mean, spread) = self.index_rows, index_prior.unbind()
-        stiffness[rows] = of_index = (spread.clamp_min(_OWN_INDEX_SPREAD) if self.index == "own" else spread) ** -2
+        prior_curvature[rows] = of_index = (
+            spread.clamp_min(_OWN_INDEX_SPREAD) if self.index == "own" else spread
+        ) ** -2
         distance = mean - parameters[rows]
-        pull[rows] = on_index = distance * of_index
+        prior_gradient[rows] = on_index = distance * of_index
         cost = (distance * on_index).sum(0)
-        for run, own in self.each_run(parameters):
-            if found := run.term.prior(own, in_blend=self.count > 1):
-                cost = cost + found[0]
-                pull[run.rows], stiffness[run.rows] = (part.flatten(0, 1) for part in found[1:])
-        return cost, pull, stiffness
+        for run, term_params in self.each_run(parameters):
+            if term_prior := run.term.prior(term_params, in_blend=self.count > 1):
+                cost = cost + term_prior[0]
+                prior_gradient[run.rows], prior_curvature[run.rows] = (part.flatten(0, 1) for part in term_prior[1:])
+        return cost, prior_gradient, prior_curvature

@@ -21,18 +21,19 @@ from .outliers import outlier_chi2
 from .source_test import holds_source
 
 _SAMPLE_VOXELS = 60_000  # enough for a correlation to 0.006
-# Where more of the sample than this share is no thin source, so many voxels of it get the whole fit.
+# Where more than this share of the sample is no thin source, so many of its voxels get the whole fit.
 _MOST_MISFITS, _FULLY_FITTED_VOXELS = 0.5, 8000
 _MAX_LAG = 10  # channels; Hanning smoothing reaches 2
-_SOURCE_SNR = 8.0  # of the steps' own noise: Hanning smoothing raises noise peaks to about that
+# Sources above this S/N are subtracted. Hanning smoothing raises noise peaks to about that.
+_SOURCE_SNR = 8.0
 _LEAST_CORRELATION, _SIGNIFICANCE = 0.02, 4.0  # below the first, no error changes by over 2%
-_MEDIAN_SCATTER = 1.5  # of the median of n exponential values, as a share of it, times the root of n
+_MEDIAN_SCATTER = 1.5  # the relative error of the median of n exponential values is about this over the root of n
 _LEVEL_SHARE = 0.04  # by which the steps may still grow from one lag to the next and count as level
 _LEAST_FIRST_STEP = 0.08  # of the level: Hanning smoothing gives 0.33, and twice 0.2
 _LEAST_LEVEL = 0.25  # of the stated variance
 _LEAST_PAIRS, _PAIRS_FOR_A_LEVEL = 30, 1000  # for a step's variance to 25%, and for an rms to 3%
 _BLENDS_LEVEL = 2.0  # in variance: on few channels, sources that all leave more are more likely bright blends
-_LEAST_PLAIN_SHARE = 0.5  # a lesser share may be blends, whose power is spread over several depths
+_LEAST_CLEAN_SHARE = 0.5  # if fewer residuals look like noise, the spectra may be blends
 
 
 def _median_power(steps: np.ndarray) -> tuple[float, int]:
@@ -43,13 +44,14 @@ def _median_power(steps: np.ndarray) -> tuple[float, int]:
 
 
 def _steps(band: Band, values: np.ndarray, lag: int) -> tuple[float, int]:
+    """`_median_power` of the differences between channels that are `lag` apart."""
     return _median_power((values[lag:] - values[:-lag])[band.neighbours(lag)])
 
 
 def _sample(values: np.ndarray, sigma: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Some of the spectra that have enough channels, over their rms; and that rms."""
-    some = slice(None, None, max(1, values.size // (4 * _SAMPLE_VOXELS)))
-    values, sigma = values[:, some], np.broadcast_to(sigma, values.shape)[:, some]
+    thinned = slice(None, None, max(1, values.size // (4 * _SAMPLE_VOXELS)))
+    values, sigma = values[:, thinned], np.broadcast_to(sigma, values.shape)[:, thinned]
     with np.errstate(all="ignore"):
         values = values / sigma
     usable = np.flatnonzero(np.isfinite(values).sum(0) >= ENOUGH_CHANNELS)
@@ -67,7 +69,7 @@ def _without_sources(band: Band, values: np.ndarray, sigma: np.ndarray) -> np.nd
     """What the fit of sky and instrument leaves of `values` (channel, spectrum), or of the first few if it is slow."""
     instrument, spectra = _whitened(replace(band, covariance=INDEPENDENT), values, sigma)
     rows, explainer = where(instrument.peak(spectra, spectra.data).snr > _SOURCE_SNR), Explainer(instrument)
-    parts: Sequence[Hypothesis] = explainer.first_looks(spectra.take(rows)) if len(rows) else []
+    parts: Sequence[Hypothesis] = explainer.thin_hypotheses(spectra.take(rows)) if len(rows) else []
     if sum(int((part.sky.excess > 1).sum()) for part in parts) > _MOST_MISFITS * len(spectra):
         count = max(1, _FULLY_FITTED_VOXELS // len(band))
         values, rows = values[:, :count], rows[rows < count]
@@ -83,35 +85,41 @@ def _without_sources(band: Band, values: np.ndarray, sigma: np.ndarray) -> np.nd
 
 
 def measure_correlation(band: Band, values: np.ndarray, sigma: np.ndarray, level_known: bool) -> tuple[float, ...]:
-    """The correlation of each channel's noise with the next, the next but one, ...; none unless it is significant.
+    """Measures the correlation of the noise between neighbouring channels.
+
+    The variance of the step between two channels grows with their lag, until they are independent. A source's residual
+    makes it grow too, but adds to the noise. So with a known level, only steps that are smaller than the noise count.
 
     Args:
+        band: The channels.
         values: Q + iU of a sample of spectra, (channel, spectrum), with NaN for flags.
-        sigma: Their rms, which broadcasts against them.
-        level_known: Whether that rms can be trusted, and not only its pattern.
+        sigma: Their rms, in the same unit, which broadcasts against them.
+        level_known: Whether the level of that rms can be trusted, and not only its pattern.
 
-    The variance of a step grows with its lag until the two channels are independent. What a source leaves grows too,
-    but it adds to the noise. So with a known level, only steps that are smaller than the noise count.
+    Returns:
+        The correlation with the next channel, the next but one, and so on. It is empty unless it is significant.
     """
     values, sigma = _sample(values, sigma)
     if _steps(band, values, 1)[1] < _LEAST_PAIRS:
         return ()
     values = _without_sources(band, values, sigma)
     first, pairs = _steps(band, values, 1)
-    least = max(_LEAST_CORRELATION, _SIGNIFICANCE * _MEDIAN_SCATTER / pairs**0.5)
-    if level_known and first > 1 - least:
+    least_correlation = max(_LEAST_CORRELATION, _SIGNIFICANCE * _MEDIAN_SCATTER / pairs**0.5)
+    if level_known and first > 1 - least_correlation:
         return ()
     variances = [first]
     for lag in range(2, min(_MAX_LAG, len(band) // 3) + 1):
         variance, count = _steps(band, values, lag)
         if count < _LEAST_PAIRS:
             return ()
-        if variances[-1] > variance * (1 - (least if lag == 2 else max(_LEVEL_SHARE, least / 2))):
+        if variances[-1] > variance * (
+            1 - (least_correlation if lag == 2 else max(_LEVEL_SHARE, least_correlation / 2))
+        ):
             level = (variances[-1] + variance) / 2
             break
         variances.append(variance)
     else:
-        level = variances[-1] if level_known and variances[-1] < 1 + least else math.inf
+        level = variances[-1] if level_known and variances[-1] < 1 + least_correlation else math.inf
     # Simulations without noise, and fields of blends, have steps that only grow.
     if level > first / _LEAST_FIRST_STEP or (level_known and level < _LEAST_LEVEL):
         return ()
@@ -119,7 +127,16 @@ def measure_correlation(band: Band, values: np.ndarray, sigma: np.ndarray, level
 
 
 def scatter_ratio(band: Band, values: np.ndarray, sigma: np.ndarray) -> float:
-    """The noise of empty sky and of what single sources leave, over `sigma`; 1 if those are too few to tell."""
+    """Measures the true noise over the stated one, from empty sky and from the residuals of single sources.
+
+    Args:
+        band: The channels.
+        values: Q + iU of a sample of spectra, (channel, spectrum), with NaN for flags.
+        sigma: Their stated rms, in the same unit, which broadcasts against them.
+
+    Returns:
+        The ratio of the two rms values; or 1, if too few spectra can be used.
+    """
     values, sigma = _sample(values, sigma)
     if _steps(band, values, 1)[1] < _PAIRS_FOR_A_LEVEL:
         return 1.0
@@ -134,19 +151,25 @@ def scatter_ratio(band: Band, values: np.ndarray, sigma: np.ndarray) -> float:
         dof[rows] -= 4.5 * instrument.response.depth_variance(thin.depth)  # a width is 0 half the time
     power = spectra.data.square().sum(0)
     typical = median_variance(power.where(power > 0, torch.nan), 0)
-    plain = ~holds_source(search, spectra, removed=2)[0] & (power.amax(0) < 2 * outlier_chi2(len(band)) * typical)
-    if plain.float().mean() < _LEAST_PLAIN_SHARE:
+    noise_like = ~holds_source(search, spectra, removed=2)[0] & (power.amax(0) < 2 * outlier_chi2(len(band)) * typical)
+    if noise_like.float().mean() < _LEAST_CLEAN_SHARE:
         return 1.0
-    level, scatter = (power.sum(0) / dof)[plain], (2 * band.covariance.redundancy / dof[plain]).sqrt()
+    level, scatter = (power.sum(0) / dof)[noise_like], (2 * band.covariance.redundancy / dof[noise_like]).sqrt()
     level = level / (1 - scatter.square() / 3)  # from the median of chi^2 to its mean
-    # Blends that passed for plain can only raise it, so the quieter samples must bear out a high level.
-    found = min(float(level.median()), max(float((level * scatter.exp()).quantile(0.16)), 1.0))
-    only_sources = not instrument.binning and (plain & ~source).float().mean() < _LEAST_PLAIN_SHARE
-    return 1.0 if only_sources and found > _BLENDS_LEVEL else found**0.5
+    # Blends that passed for noise can only raise it, so the quieter samples must bear out a high level.
+    variance_ratio = min(float(level.median()), max(float((level * scatter.exp()).quantile(0.16)), 1.0))
+    only_sources = not instrument.binning and (noise_like & ~source).float().mean() < _LEAST_CLEAN_SHARE
+    return 1.0 if only_sources and variance_ratio > _BLENDS_LEVEL else variance_ratio**0.5
 
 
 def with_correlation(band: Band, values: np.ndarray, sigma: np.ndarray) -> Band:
-    """The band with the correlation of these spectra, whose rms is known. One that it already has is kept."""
+    """Returns the band with the correlation between channels that these spectra show, unless it already has one.
+
+    Args:
+        band: The channels.
+        values: Q + iU of a sample of spectra, (channel, spectrum), with NaN for flags.
+        sigma: Their known rms, in the same unit, which broadcasts against them.
+    """
     if band.covariance.correlation:
         return band
     correlation = measure_correlation(band, values, sigma, level_known=True)

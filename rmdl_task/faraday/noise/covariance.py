@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class ChannelCovariance:
+    """The covariance of the noise between channels, beyond each channel's own variance. It has no units."""
+
     # The correlation of a channel with the next, the next but one, ...: from Hanning smoothing, or a filter bank.
     correlation: tuple[float, ...] = ()
     # An imaging artefact that all channels share, and that so lies at RM 0: its rms over the noise of the whole band.
@@ -18,7 +20,7 @@ class ChannelCovariance:
 
     @property
     def step_variance(self) -> float:
-        """Of the difference between neighbouring channels, over that for independent ones."""
+        """The variance of the difference between neighbouring channels, over that for independent ones."""
         return 1 - self.correlation[0] if self.correlation else 1.0
 
 

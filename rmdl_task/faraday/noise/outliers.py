@@ -11,14 +11,20 @@ from .median import median_variance
 
 FALSE_OUTLIER_RATE = 1e-3  # of clean spectra that lose a channel
 _WIDEST = 3  # channels: Hanning smoothing spreads one bad channel over three
-# In power. No Faraday structure falls by the first over a few narrow channels. Across wide ones it may pass through a
-# null, so there the highest of the channels around counts, with the second.
+# Chosen ratios of an outlier's power to that of the channels around it. No Faraday structure falls by the first over a
+# few narrow channels. Across wide ones it may pass through a null, so there the second applies, to the highest of the
+# channels around.
 _OVER_SHOULDER, _OVER_WIDE_SHOULDER = 6.0, 16.0
 _NARROW = 0.015  # half a channel, in inverse resolutions: a component 4 resolutions off turns by 1 rad in 4 of them
 
 
 def misfit_sigma(chi2: Tensor, dof: Tensor) -> Tensor:
-    """Chi^2 with `dof` degrees of freedom as a Gaussian deviate (Wilson and Hilferty 1931)."""
+    """Converts chi^2 to the Gaussian deviate with the same tail probability (Wilson and Hilferty 1931).
+
+    Args:
+        chi2: Values of chi^2, in any shape.
+        dof: Their degrees of freedom, which broadcast against them.
+    """
     dof = dof.clamp_min(1)
     spread = 2 / (9 * dof)
     return ((chi2 / dof) ** (1 / 3) - 1 + spread) / spread.sqrt()
@@ -31,12 +37,20 @@ def chi2_threshold(dof: Tensor, rate: float) -> Tensor:
 
 
 def outlier_chi2(channels: int) -> float:
-    """The power in Q and U together that noise exceeds somewhere among these channels at the false rate."""
+    """The |Q + iU|^2 / sigma^2 that noise exceeds in any of so many channels, in `FALSE_OUTLIER_RATE` of spectra."""
     return 2 * math.log(channels / FALSE_OUTLIER_RATE)
 
 
 def typical_variance(power: Tensor, valid: Tensor) -> Tensor:
-    """(pixel): of Q or U, from the median of |Q + iU|^2 (channel, pixel) in units of the noise; at least 1."""
+    """Estimates the variance of Q or U from the median power of a spectrum's channels.
+
+    Args:
+        power: |Q + iU|^2, (channel, pixel), in units of the stated variance.
+        valid: (channel, pixel): the values that count.
+
+    Returns:
+        (pixel), in units of the stated variance, and at least 1.
+    """
     return median_variance(power.where(valid, torch.nan), 0).nan_to_num(1.0).clamp_min(1)
 
 

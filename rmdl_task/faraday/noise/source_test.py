@@ -9,9 +9,15 @@ _SOURCE_CHANCE = 0.01  # that pure noise is taken for a source; the test is free
 
 
 def holds_source(search: DepthSearch, spectra: Spectra, removed: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
-    """Whether one depth holds more of each spectrum's power than noise of any level would give it, and that depth.
+    """Tests whether one depth holds a larger share of a spectrum's power than noise of any level would give it.
 
-    `removed` is how many complex amplitudes have been fitted and subtracted.
+    Args:
+        search: The depths to search.
+        spectra: The whitened data, whose noise may be wrong by a factor.
+        removed: How many complex amplitudes have been fitted and subtracted.
+
+    Returns:
+        Whether each spectrum holds a source, and the depth of its peak in resolutions. Both are (pixel).
     """
     peak = search.peak(spectra.data, spectra.weight, spectra.common)
     share = peak.snr.square() / spectra.data.square().sum((0, 1))

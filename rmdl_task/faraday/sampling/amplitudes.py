@@ -50,7 +50,7 @@ class Amplitudes:
             yield k, self._best[k] - sum(slope * (later - best) for slope, later, best in moves), self._norms[k]
 
     def least_chi2(self) -> Tensor:
-        """(pixel, point): that of the amplitudes which fit best within the prior, or nearly so."""
+        """(pixel, point): chi^2 for the amplitudes that fit best within the prior, or nearly so."""
         chosen: list[Tensor] = []
         chi2 = self.least
         for k, mean, norm in self._conditionals(chosen):
@@ -70,12 +70,12 @@ class Amplitudes:
             size, spread = _modulus(mean).clamp_min(1e-100), norm.rsqrt()
             side = across[k] * spread
             rim = (1 - side.square()).clamp_min(0).sqrt()
-            room = (rim - size) / spread
-            inside = torch.special.ndtr(room.clamp(-_FAR_TAIL_SIGMA, _FAR_TAIL_SIGMA))
+            rim_sigma = (rim - size) / spread
+            inside = torch.special.ndtr(rim_sigma.clamp(-_FAR_TAIL_SIGMA, _FAR_TAIL_SIGMA))
             step, ln_inside = 2**0.5 * (2 * along[k] * inside - 1).erfinv(), log(inside)
-            if anywhere(far := room < -_FAR_TAIL_SIGMA):
-                step = torch.where(far, room - along[k].log() / room, step)
-                ln_inside = torch.where(far, _ln_far_tail(room), ln_inside)
+            if anywhere(far := rim_sigma < -_FAR_TAIL_SIGMA):
+                step = torch.where(far, rim_sigma - along[k].log() / rim_sigma, step)
+                ln_inside = torch.where(far, _ln_far_tail(rim_sigma), ln_inside)
             forward = size + step * spread
             chosen.insert(0, torch.complex(forward / size, side / size) * mean)
             modulus_sq, core = forward.square() + side.square(), _CORE_SIGMA * spread
@@ -85,5 +85,5 @@ class Amplitudes:
         return torch.stack(chosen, 1), ln_weight
 
     def snr(self, amplitude: Tensor) -> Tensor:
-        """(pixel, component, point): that of each component by itself, at these amplitudes."""
+        """(pixel, component, point): the S/N of each component by itself, at these amplitudes."""
         return _modulus(amplitude) * self._seen.sqrt().transpose(0, 1)

@@ -31,12 +31,21 @@ class Scales:
     window_radm2: tuple[float, float]  # the RMs between which a component is leakage
 
     def take(self, pixels: np.ndarray) -> "Scales":
-        each = ("top_flux", "top_err", "index", "reference_log_freq", "power")
-        return replace(self, **{name: getattr(self, name)[pixels] for name in each})
+        """The scales of these pixels, given as indices."""
+        per_pixel = ("top_flux", "top_err", "index", "reference_log_freq", "power")
+        return replace(self, **{name: getattr(self, name)[pixels] for name in per_pixel})
 
 
 def quantiles(values: np.ndarray, shares: tuple[float, ...] = _INTERVAL) -> np.ndarray:
-    """(share, ...), along the last axis. A sort is several times faster than `np.quantile`."""
+    """Computes quantiles along the last axis. A sort is several times faster than `np.quantile`.
+
+    Args:
+        values: (..., draw).
+        shares: From 0 to 1. By default they give the median and the two ends of the 68% interval.
+
+    Returns:
+        (share, ...), in the unit of the values.
+    """
     places = np.rint(np.multiply(shares, values.shape[-1]) - 0.5).astype(int)
     return np.moveaxis(np.sort(values)[..., places], -1, 0)
 
@@ -66,8 +75,10 @@ def _told_apart(model: QUModel, features: np.ndarray) -> np.ndarray:
 
 def _dispersion(model: QUModel, values: Values) -> torch.Tensor:
     """(pixel, component, draw): the standard deviation in depth."""
-    own = (term.own(values.sigma[:, k], values.delta[:, k]) for k, term in enumerate(model.terms))
-    variance = torch.stack([term.variance(part)[0] for term, part in zip(model.terms, own, strict=True)], 1)
+    term_params = (
+        term.params_from_widths(values.sigma[:, k], values.delta[:, k]) for k, term in enumerate(model.terms)
+    )
+    variance = torch.stack([term.variance(part)[0] for term, part in zip(model.terms, term_params, strict=True)], 1)
     return (variance + values.screen.square()).sqrt()
 
 
@@ -92,7 +103,7 @@ def _surviving_offset(model: QUModel, values: Values, scales: Scales) -> torch.T
 
 @dataclass(frozen=True)
 class Draws:
-    """Of one model, with the components in ascending order of their median RM."""
+    """Posterior draws of one model as physical values, with the components in ascending order of their median RM."""
 
     # (pixel, component, draw). They are p0, pol_int0, angle (deg), rm, sigma and delta (rad/m2), index and snr.
     # Those that a component lacks are NaN. Each angle's draws are unwrapped about its median.
@@ -104,27 +115,36 @@ class Draws:
 
     @classmethod
     def of(cls, model: QUModel, posterior: Posterior, scales: Scales) -> "Draws":
-        radm2, own = scales.resolution_radm2, model.values(posterior.points)
-        derived = _surviving_offset(model, own, scales), _dispersion(model, own), posterior.snr
-        every = torch.stack([*vars(own).values(), *derived, posterior.amplitude.real, posterior.amplitude.imag])
-        depth, sigma, delta, index, screen, offset, dispersion, snr, real, imag = every.cpu().numpy()
+        """Converts the sampler's draws to physical values, and gives the components the same labels in all draws.
+
+        Args:
+            model: The model that was sampled.
+            posterior: Its draws, in the sampler's units.
+            scales: The units of the same pixels.
+        """
+        resolution_radm2, sampled = scales.resolution_radm2, model.values(posterior.points)
+        derived = _surviving_offset(model, sampled, scales), _dispersion(model, sampled), posterior.snr
+        stacked = torch.stack([*vars(sampled).values(), *derived, posterior.amplitude.real, posterior.amplitude.imag])
+        depth, sigma, delta, index, screen, offset, dispersion, snr, real, imag = stacked.cpu().numpy()
         amplitude = real + 1j * imag
         size, max_depth = np.abs(amplitude), model.limits.depth
         at_reference = size * np.exp(index * scales.reference_log_freq[:, None, None])
         # An even spread of deviates, in an order that has nothing to do with that of the draws.
         deviates = special.ndtri(((np.arange(size.shape[2]) + 0.5) * (5**0.5 - 1) / 2) % 1)
-        has = {name: np.array([[1.0 if name in t.parameters else np.nan] for t in model.terms]) for name in WIDTHS}
+        nan_unless_has = {
+            name: np.array([[1.0 if name in t.parameters else np.nan] for t in model.terms]) for name in WIDTHS
+        }
         values = {
             "p0": at_reference * (1 + scales.top_err[:, None, None] * deviates),
             "pol_int0": at_reference * scales.top_flux[:, None, None],
             "angle": np.degrees(np.angle(amplitude) / 2 - depth * scales.reference),
-            "rm": depth * radm2,
-            "sigma": sigma * radm2 * has["sigma"],
-            "delta": delta * radm2 * has["delta"],
+            "rm": depth * resolution_radm2,
+            "sigma": sigma * resolution_radm2 * nan_unless_has["sigma"],
+            "delta": delta * resolution_radm2 * nan_unless_has["delta"],
             "index": index + scales.index[:, None, None],
             "snr": snr,
         }
-        totals = _totals(values, offset * radm2, dispersion * radm2, scales.window_radm2)
+        totals = _totals(values, offset * resolution_radm2, dispersion * resolution_radm2, scales.window_radm2)
 
         # Each is a share of its prior, whose end is at 1.
         limited = [size, depth / max_depth, -depth / max_depth]
@@ -133,9 +153,9 @@ class Draws:
         shares = np.array(limited, np.float32)
         if len(model.relabellings) > 1:
             features = [depth, np.log(snr + 1), *(part for part in (sigma, delta) if part.any())]
-            own_order = _told_apart(model, np.array(features, np.float32))
-            values = {name: np.take_along_axis(part, own_order, 1) for name, part in values.items()}
-            shares = np.take_along_axis(shares, own_order[None], 2)
+            labels = _told_apart(model, np.array(features, np.float32))
+            values = {name: np.take_along_axis(part, labels, 1) for name, part in values.items()}
+            shares = np.take_along_axis(shares, labels[None], 2)
         middle, high = quantiles(shares, (0.5, 0.975))
         order = quantiles(values["rm"])[0].argsort(1)
         if model.count > 1:
@@ -143,7 +163,7 @@ class Draws:
         values["angle"] = _unwrapped(values["angle"])
         return cls(
             values,
-            screen[:, 0] * (radm2 if model.behind_screen else np.nan),
+            screen[:, 0] * (resolution_radm2 if model.behind_screen else np.nan),
             np.array([term.name for term in model.terms])[order],
             totals,
             (high + _EDGE_SHARE * (high - middle) > 1).any((0, 2)),

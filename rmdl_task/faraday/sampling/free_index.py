@@ -18,27 +18,37 @@ _WORTH_A_FIT_SIGMA = 2.0  # of an index from that of Stokes I; the errors allow 
 _TOLERANCE_CHI2 = 0.1
 
 
-def index_kind(instrument: Instrument, found: Explanation, other_terms: list[SkyTerm]) -> Tensor:
-    """(pixel): a place in `INDEX_KINDS`. It is "tied" unless the deconvolver's indices fit far better than that.
+def index_kind(instrument: Instrument, explanation: Explanation, other_terms: list[SkyTerm]) -> Tensor:
+    """Decides for each spectrum whether the polarised index is tied to that of Stokes I, or is free.
 
-    A width imitates a flatter index, so one component with the index of Stokes I is tried in every profile: the
-    deconvolver's, and the `other_terms` of the run's models.
+    It is tied unless the deconvolver's indices fit far better. A width imitates a flatter index, so a single component
+    is tried with the tied index in every profile.
+
+    Args:
+        instrument: The band and the search range.
+        explanation: The deconvolver's fit.
+        other_terms: The profiles of the run's models, which are tried beside the deconvolver's own.
+
+    Returns:
+        (pixel): a place in `INDEX_KINDS`.
     """
-    spectra, sky = found.thin.spectra, found.components
-    odd = where(((sky.index - spectra.index_prior[0]).abs() > _WORTH_A_FIT_SIGMA * sky.index_err).any(0))
-    kind, reference = torch.zeros_like(found.sky.count), instrument.response.reference
-    for model, rows, parameters, _ in found.sky.take(odd).by_model(instrument):
-        pixel = odd[rows]
-        some, starts = spectra.take(pixel), {replace(model, index="tied"): parameters[: model.index_rows.start]}
+    spectra, sky = explanation.thin.spectra, explanation.components
+    deviant = where(((sky.index - spectra.index_prior[0]).abs() > _WORTH_A_FIT_SIGMA * sky.index_err).any(0))
+    kind, reference = torch.zeros_like(explanation.sky.count), instrument.response.reference
+    for model, rows, parameters, _ in explanation.sky.take(deviant).by_model(instrument):
+        pixel = deviant[rows]
+        group, starts = spectra.take(pixel), {replace(model, index="tied"): parameters[: model.index_rows.start]}
         if model.count == 1:
-            flatter = (parameters[-1:] - some.index_prior[0]) / (8 * reference**2)
+            flatter = (parameters[-1:] - group.index_prior[0]) / (8 * reference**2)
             variance = (model.variance(parameters) + flatter).clamp_min(1e-4)
             for term in dict.fromkeys([*SKY_TERMS.values(), *other_terms]):
                 if term.parameters and term != model.terms[0]:
-                    own = term.with_variance(term.variance_for_slope(variance, reference))[:, 0]
-                    starts[instrument.model(term, index="tied")] = torch.cat([parameters[:1], own])
-        tied = torch.stack([minimise(one, some, start, _TOLERANCE_CHI2).cost for one, start in starts.items()]).amin(0)
-        excess = found.sky.excess[pixel] / (1 if some.scatter is None else some.scatter)
-        gain = (tied - found.sky.cost[pixel]) / excess.clamp_min(1)
+                    term_params = term.with_variance(term.variance_for_slope(variance, reference))[:, 0]
+                    starts[instrument.model(term, index="tied")] = torch.cat([parameters[:1], term_params])
+        tied = torch.stack(
+            [minimise(tied_model, group, start, _TOLERANCE_CHI2).cost for tied_model, start in starts.items()]
+        ).amin(0)
+        excess = explanation.sky.excess[pixel] / (1 if group.scatter is None else group.scatter)
+        gain = (tied - explanation.sky.cost[pixel]) / excess.clamp_min(1)
         kind[pixel] = INDEX_KINDS.index(model.index) * (gain > _FREE_INDEX_CHI2 + (model.indices - 1) * INDEX_CHI2)
     return kind

@@ -56,7 +56,7 @@ def ln_gaussian_prior(model: QUModel, points: Tensor, component: int | None = No
 
 
 def relative_density(offsets: Tensor, precision: Tensor) -> Tensor:
-    """(..., point): that of a kernel with no free component, but for a factor that depends on the rows alone.
+    """(..., point): the density of a kernel with no free component, up to a factor that all such kernels share.
 
     `offsets` (..., point, row) are from its centre, and `precision` (..., row, row) is the inverse of its covariance.
     """
@@ -85,9 +85,9 @@ class Kernels:
         ln_peak = torch.lgamma((DOF + size) / 2) - math.lgamma(DOF / 2) - ln_volume - math.log(len(model.relabellings))
 
         # 1 + distance^2 / DOF is linear in `_quadratic_terms`, so that one matrix product serves all kernels.
-        pull = -(precision @ centre[..., None])
-        corner = 1 - centre[..., None, :] @ pull
-        form = torch.cat([torch.cat([precision, pull], -1), torch.cat([pull.mT, corner], -1)], -2)
+        prior_gradient = -(precision @ centre[..., None])
+        corner = 1 - centre[..., None, :] @ prior_gradient
+        form = torch.cat([torch.cat([precision, prior_gradient], -1), torch.cat([prior_gradient.mT, corner], -1)], -2)
         first, second = torch.triu_indices(*form.shape[-2:], device=form.device)
         tables = []
         for order in model.relabellings:
@@ -117,10 +117,8 @@ def density(model: QUModel, table: Tensor, points: Tensor, depths: FreeDepths) -
         rows = enumerate(model.rows_of("depth"))
         free = [depths.ln_density(points[:, row]) + ln_gaussian_prior(model, points, k) for k, row in rows]
         factors = torch.cat([factors, torch.stack(free, 1)], 1)
-    total, size = (
-        [],
-        max(1, (_GPU_AT_ONCE if points.is_cuda else _CPU_AT_ONCE) // (max(table.shape[1:]) * points.shape[2])),
-    )
+    values_at_once = _GPU_AT_ONCE if points.is_cuda else _CPU_AT_ONCE
+    total, size = [], max(1, values_at_once // (max(table.shape[1:]) * points.shape[2]))
     for part in (slice(start, start + size) for start in range(0, len(points), size)):
         ln_density = log((terms[part] @ _quadratic_terms(points[part])).clamp_min_(1)).mul_(-exponent[part])
         total.append(exp(ln_density.baddbmm_(given[part, :, : factors.shape[1]], factors[part])).sum(1))

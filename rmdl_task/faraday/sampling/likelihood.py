@@ -20,6 +20,8 @@ _TOLERANCE_CHI2 = 0.1
 
 @dataclass(frozen=True)
 class Modes:
+    """The end points of several descents on each spectrum, in the sampler's coordinates."""
+
     points: Tensor  # (pixel, start, row)
     cost: Tensor  # (pixel, start): chi^2 plus the priors
     curvature: Tensor  # (pixel, start, row, row): half that of the cost
@@ -32,7 +34,7 @@ class Modes:
 
     @property
     def best(self) -> Tensor:
-        """(pixel, row)."""
+        """(pixel, row): the point with the lowest cost."""
         return self.points.take_along_dim(self.cost.argmin(1)[:, None, None], 1)[:, 0]
 
 
@@ -47,7 +49,10 @@ def _as_pixels(points: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Likelihood(PerPixel):
-    """Amplitudes are those before depolarisation, and the weight is the signal at the top of their prior."""
+    """The likelihood of a group of spectra, in the form in which the sampler evaluates it.
+
+    Amplitudes are those before depolarisation, and a spectrum's weight is the signal at the top of their prior.
+    """
 
     spectra: Spectra
     compressed: Spectra  # the same in bins, where those can stand in for the channels
@@ -57,16 +62,16 @@ class Likelihood(PerPixel):
 
     @property
     def null_chi2(self) -> Tensor:
-        """(pixel): that of no polarisation."""
+        """(pixel): chi^2 for no polarisation."""
         return power(self.spectra.data.double())
 
     def _pieces(
         self, model: QUModel, points: Tensor, pixel: Tensor, share: int = 1
     ) -> Iterator[tuple[Spectra, Tensor]]:
-        """For points (row, point) of these `pixel` (point): a few at a time, with a copy of its spectrum for each."""
+        """Splits points (row, point) of these `pixel` (point) into pieces, with a copy of the spectrum for each."""
         size = max(1, share * _at_once(pixel) // (len(self.compressed.weight) * model.count))
-        for some, own in zip(points.split(size, 1), pixel.split(size), strict=True):
-            yield self.compressed.take(own), some
+        for piece_points, piece_pixel in zip(points.split(size, 1), pixel.split(size), strict=True):
+            yield self.compressed.take(piece_pixel), piece_points
 
     def _pieces_by_spectrum(self, model: QUModel, points: Tensor, pixel: Tensor) -> Iterator[tuple[Spectra, Tensor]]:
         """The same for `points` (pixel, row, point), but the columns of instrument terms are not copied if many."""
@@ -75,25 +80,25 @@ class Likelihood(PerPixel):
             yield from self._pieces(model, _as_pixels(points), pixel.repeat_interleave(count))
             return
         bare = replace(self, compressed=replace(self.compressed, common=None))
-        for own, row in zip(points, pixel.split(1), strict=True):
-            for spectra, some in bare._pieces(model, own.float(), row.expand(count)):
-                yield replace(spectra, common=common[..., row]), some
+        for spectrum_points, row in zip(points, pixel.split(1), strict=True):
+            for spectra, piece_points in bare._pieces(model, spectrum_points.float(), row.expand(count)):
+                yield replace(spectra, common=common[..., row]), piece_points
 
     def amplitudes(self, model: QUModel, points: Tensor, pixel: Tensor) -> Amplitudes:
-        """Their Gaussian at `points` (pixel, row, point) of these `pixel`, on the bins."""
-        found = []
-        for spectra, some in self._pieces_by_spectrum(model, points, pixel):
-            linear = solve_amplitudes(model, spectra, some, model.ridge(spectra))
-            found.append((linear.fit.cost, linear.fit.amplitude, linear.curvature, linear.ridge))
-        return Amplitudes(*(torch.cat(part, -1).unflatten(-1, (len(pixel), -1)) for part in zip(*found, strict=True)))
+        """The Gaussian in the amplitudes at `points` (pixel, row, point) of these `pixel`, computed on the bins."""
+        pieces = []
+        for spectra, piece_points in self._pieces_by_spectrum(model, points, pixel):
+            linear = solve_amplitudes(model, spectra, piece_points, model.ridge(spectra))
+            pieces.append((linear.fit.cost, linear.fit.amplitude, linear.curvature, linear.ridge))
+        return Amplitudes(*(torch.cat(part, -1).unflatten(-1, (len(pixel), -1)) for part in zip(*pieces, strict=True)))
 
     def _linearised(self, model: QUModel, points: Tensor, pixel: Tensor) -> tuple[Tensor, Tensor]:
-        found = [linearise(model, *piece) for piece in self._pieces(model, points, pixel)]
-        cost, system = (torch.cat(part, -1) for part in zip(*found, strict=True))
+        pieces = [linearise(model, *piece) for piece in self._pieces(model, points, pixel)]
+        cost, system = (torch.cat(part, -1) for part in zip(*pieces, strict=True))
         return cost.nan_to_num(torch.inf), system
 
     def descend(self, model: QUModel, starts: Tensor, pixel: Tensor, max_steps: int, least_gain: float = 0.0) -> Modes:
-        """From `starts` (pixel, start, row). One stays where it is unless its first step promises `least_gain`."""
+        """Descends from `starts` (pixel, start, row). A start moves only if a step would gain `least_gain` in chi^2."""
         count, points = starts.shape[1], _as_pixels(starts.mT)
         pixel, moving = pixel.repeat_interleave(count), torch.arange(points.shape[1], device=pixel.device)
         cost, system = points.new_empty(len(pixel)), points.new_empty(len(points), len(points) + 1, len(pixel))
@@ -102,13 +107,13 @@ class Likelihood(PerPixel):
             moving = where((solve(system[:, :-1], system[:, -1]) * system[:, -1]).sum(0) > least_gain)
         if len(moving):
             pieces, first = self._pieces(model, points[:, moving], pixel[moving], _DESCENT_VALUES), 0
-            for spectra, some in pieces:
-                own = moving[first : (first := first + len(spectra))]
-                tolerance, rivals = (
-                    least_gain or _TOLERANCE_CHI2,
-                    None if least_gain else own // count - own[:1] // count,
-                )
-                points[:, own] = minimise(model, spectra, some, tolerance, max_steps, rivals=rivals).parameters
+            for spectra, piece_points in pieces:
+                places = moving[first : (first := first + len(spectra))]
+                tolerance = least_gain or _TOLERANCE_CHI2
+                start_group = None if least_gain else places // count - places[:1] // count
+                points[:, places] = minimise(
+                    model, spectra, piece_points, tolerance, max_steps, start_group=start_group
+                ).parameters
             cost[moving], system[..., moving] = self._linearised(model, points[:, moving], pixel[moving])
         parts = points.T, cost, _positive_definite(system[:, :-1].permute(2, 0, 1).double())
         return Modes(*(part.double().unflatten(0, (-1, count)) for part in parts))
@@ -121,30 +126,46 @@ class Likelihood(PerPixel):
         return fit, (fit.chi2 - evaluate(model, self.compressed, parameters).chi2 if binned else 0 * fit.chi2).double()
 
     def signals(self, model: QUModel, points: Tensor, amplitude: Tensor) -> Tensor:
-        """For one spectrum: the complex whitened sky (point, channel) at points and amplitudes (1, row, point)."""
-        found = []
+        """Computes the model spectra of posterior draws, for a likelihood of one spectrum.
+
+        Args:
+            model: The model that was sampled.
+            points: (1, row, point), in the sampler's coordinates.
+            amplitude: (1, component, point): complex, over the top of the prior.
+
+        Returns:
+            Q + iU over the noise of each channel, (point, channel).
+        """
+        pieces = []
         size = max(1, _at_once(points) // len(self.spectra.weight))
-        for some, own in zip(_as_pixels(points).split(size, 1), amplitude[0].split(size, 1), strict=True):
-            spectra = replace(self.spectra, common=None).take(torch.zeros_like(some[0], dtype=torch.long))
-            parts = scaled(model.shapes(some, spectra)[0], torch.stack([own.real, own.imag], 1).float())
-            found.append(torch.complex(*parts.sum(0)).T)
-        return torch.cat(found)
+        for piece_points, piece_amplitude in zip(
+            _as_pixels(points).split(size, 1), amplitude[0].split(size, 1), strict=True
+        ):
+            spectra = replace(self.spectra, common=None).take(torch.zeros_like(piece_points[0], dtype=torch.long))
+            parts = scaled(
+                model.shapes(piece_points, spectra)[0],
+                torch.stack([piece_amplitude.real, piece_amplitude.imag], 1).float(),
+            )
+            pieces.append(torch.complex(*parts.sum(0)).T)
+        return torch.cat(pieces)
 
 
 def _positive_definite(curvature: Tensor) -> Tensor:
     """(point, row, row). Float32 can leave a long, narrow valley with less curvature than its prior alone gives."""
     curvature = ((curvature + curvature.mT) / 2).nan_to_num(0.0, 0.0, 0.0)
-    if len(
-        rows := where(
-            torch.linalg.cholesky_ex(curvature - 0.5 * torch.eye(curvature.shape[1], device=curvature.device)).info
-        )
-    ):
+    above_floor = curvature - 0.5 * torch.eye(curvature.shape[1], device=curvature.device)
+    if len(rows := where(torch.linalg.cholesky_ex(above_floor).info)):
         size, axes = torch.linalg.eigh(curvature[rows])
         curvature[rows] = (axes * size.abs().clamp_min(1)[:, None]) @ axes.mT
     return curvature
 
 
 def in_units_of(spectra: Spectra, top_flux: Tensor) -> Spectra:
-    """Spectra as `Likelihood` takes them, for a prior on amplitudes that ends at `top_flux` (pixel)."""
+    """Rescales spectra as `Likelihood` takes them, so that the prior on amplitudes ends at 1.
+
+    Args:
+        spectra: The whitened data.
+        top_flux: (pixel): the largest polarised flux before depolarisation, in the flux unit.
+    """
     weight = spectra.weight * (top_flux / spectra.noise)
     return replace(spectra, weight=weight, response=spectra.response.before_depolarisation())

@@ -34,7 +34,7 @@ RM_TOOLS_MODELS = {
 # A Gaussian of 1 sigma 0.5 stands in for the amplitudes' prior in descents and draws, where the data do not hold them.
 _RIDGE = Ridge(1e-6, 4.0)
 _FARTHEST_PROBIT, _LONGEST_PROBIT_STEP = 5.0, 1.0
-_DEPTH_STIFFNESS = 1.0  # a depth that the data do not hold is known to a resolution, as far as one mode goes
+_DEPTH_CURVATURE = 1.0  # a choice: within one mode, a depth that the data do not constrain is known to a resolution
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Values:
 
 @dataclass(frozen=True)
 class QUModel(SourceModel):
-    """Its amplitudes have a prior that is uniform in angle, and in modulus up to 1."""
+    """A sum of sky terms with QU-fitting's priors. That on each amplitude is uniform in angle, and in modulus to 1."""
 
     index: str = "tied"
     max_width: float = 1.0  # resolutions
@@ -59,7 +59,7 @@ class QUModel(SourceModel):
 
     @classmethod
     def named(cls, name: str) -> "QUModel":
-        """From such as `slab+thin`, `(thin+thin)*screen` or `m11`. Raises `InputError`."""
+        """Parses a name such as `slab+thin`, `(thin+thin)*screen` or `m11`. Raises `InputError` for an unknown one."""
         text = RM_TOOLS_MODELS.get(name, name)
         screened = re.fullmatch(r"\((.*)\)\*screen", text)
         names = (screened[1] if screened else text).split("+")
@@ -102,9 +102,9 @@ class QUModel(SourceModel):
         return self.index_reach * (2 * place - 1) if name == "index" else self.max_width * place
 
     def values(self, points: Tensor) -> Values:
-        """From points shaped (..., row, point)."""
-        found = points.new_zeros(5, *points.shape[:-2], self.count, points.shape[-1])
-        values = Values(*found)
+        """Converts points (..., row, point) from the sampler's coordinates to depths, widths and indices."""
+        zeros = points.new_zeros(5, *points.shape[:-2], self.count, points.shape[-1])
+        values = Values(*zeros)
         for (name, k), row in zip(self.rows, points.unbind(-2), strict=True):
             row = row if name == "depth" else self._value(name, torch.special.ndtr(row))
             getattr(values, name)[..., slice(None) if k == SHARED else slice(k, k + 1), :] = row.unsqueeze(-2)
@@ -115,6 +115,7 @@ class QUModel(SourceModel):
         return torch.special.ndtri((width / self.max_width).clamp(1e-6, 0.98))
 
     def bounds(self, device: torch.device) -> Tensor:
+        """(3, row, 1): the lowest and highest values of each row, and the longest step of a descent."""
         depth = (-self.limits.depth, self.limits.depth, LONGEST_DEPTH_STEP)
         probit = (-_FARTHEST_PROBIT, _FARTHEST_PROBIT, _LONGEST_PROBIT_STEP)
         rows = [depth if name == "depth" else probit for name, _ in self.rows]
@@ -148,6 +149,6 @@ class QUModel(SourceModel):
         return _RIDGE if self.count > 1 else _RIDGE._replace(share=0.0)
 
     def prior(self, parameters: Tensor, index_prior: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        pull, stiffness = -parameters, torch.ones_like(parameters)
-        pull[: self.count], stiffness[: self.count] = 0, _DEPTH_STIFFNESS
-        return pull.square().sum(0), pull, stiffness
+        prior_gradient, prior_curvature = -parameters, torch.ones_like(parameters)
+        prior_gradient[: self.count], prior_curvature[: self.count] = 0, _DEPTH_CURVATURE
+        return prior_gradient.square().sum(0), prior_gradient, prior_curvature

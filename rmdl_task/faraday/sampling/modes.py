@@ -16,14 +16,14 @@ from .deviates import uniform
 from .likelihood import Likelihood, Modes
 from .model import QUModel
 
-_PEAKS = 3  # of a residual, that are tried as a further component
-_RIVAL_SHARE = 0.3  # of the highest peak's power, under which a peak of the data is not tried for a lone component
+_PEAKS = 3  # so many peaks of a residual are tried as a further component
+_OTHER_PEAK_SHARE = 0.3  # of the highest peak's power, under which a peak of the data is not tried for a lone component
 _SPLIT = 0.2  # resolutions to either side, when a component is tried as two
 _SCATTER = 0.8  # resolutions, of random starts about a known depth
 _NARROW_TURN = 0.15  # a width times lambda0^2 that barely depolarises
-_FRINGES = (-3, -2, -1, 1, 2, 3)
+_FRINGES = (-3, -2, -1, 1, 2, 3)  # whole turns by which the phase between a slab's faces is changed
 _RANDOM_STARTS = 64  # among which the best few are chosen, for a model with one mode
-_MOST_ORDERS = 12  # in which the known depths are given to the terms of a sum
+_MOST_ORDERS = 12  # the most ways in which the known depths are assigned to the terms of a sum
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,11 @@ class Leftover(PerPixel):
     snr_sq: Tensor  # (depth, pixel): of a thin component in the residual
     chi2: Tensor  # (pixel)
     beyond_bins_chi2: Tensor  # (pixel): the part of that which the bins do not hold
-    has_room: Tensor  # (pixel): whether it could hold a further component
+    may_hide_component: Tensor  # (pixel): whether it could hold a further component
 
 
 class ModeFinder:
-    """For the spectra of one likelihood. It remembers what it found, since models share their parts."""
+    """Finds the modes of models for the spectra of one likelihood. It caches them, since models share their parts."""
 
     def __init__(self, instrument: Instrument, likelihood: Likelihood, known: Tensor, seed: int) -> None:
         """`known` (pixel, component) are the depths of the deconvolver's components, brightest first or NaN."""
@@ -48,33 +48,37 @@ class ModeFinder:
         self._leftovers: dict[QUModel, Leftover] = {}
         self._narrowed: dict[QUModel, tuple[Tensor, ModeFinder]] = {}
         depth, power = self._peaks(self.data_snr_sq, known.shape[1])
-        bright = torch.where(power > _RIVAL_SHARE * power[:, :1], depth, depth[:, :1])
+        bright = torch.where(power > _OTHER_PEAK_SHARE * power[:, :1], depth, depth[:, :1])
         self._bright, self._known = bright[:, :_PEAKS], torch.where(known.isnan(), bright, known)
 
     def take(self, pixels: Tensor) -> "ModeFinder":
-        """For some of its spectra, with what it has found in them."""
+        """A finder for these pixels (indices) alone, which keeps the modes that are known for them."""
         if len(pixels) == len(self._pixel):
             return self
-        some = copy(self)
-        some.likelihood, some._pixel, some._narrowed = self.likelihood.take(pixels), self._pixel[: len(pixels)], {}
-        some.data_snr_sq, some._bright, some._known = (
+        subset = copy(self)
+        subset.likelihood, subset._pixel, subset._narrowed = (
+            self.likelihood.take(pixels),
+            self._pixel[: len(pixels)],
+            {},
+        )
+        subset.data_snr_sq, subset._bright, subset._known = (
             self.data_snr_sq[pixels],
             self._bright[pixels],
             self._known[pixels],
         )
-        some._modes = {model: found.take(pixels) for model, found in self._modes.items()}
-        some._leftovers = {model: found.take(pixels) for model, found in self._leftovers.items()}
-        return some
+        subset._modes = {model: cached.take(pixels) for model, cached in self._modes.items()}
+        subset._leftovers = {model: cached.take(pixels) for model, cached in self._leftovers.items()}
+        return subset
 
-    def with_room_for(self, model: QUModel) -> tuple[Tensor, "ModeFinder"]:
-        """The pixels in which every part of this sum leaves room for a further component, and a finder for those.
+    def plausible_for(self, model: QUModel) -> tuple[Tensor, "ModeFinder"]:
+        """The pixels in which every part of this sum may hide a further component, and a finder for those.
 
         Elsewhere the sum has a component that is not seen, or two that do no more than one.
         """
         rows, finder = self._pixel, self
         for smaller in sorted(model.smaller(model.count - 1), key=lambda part: part.count):
             if smaller not in finder._narrowed and len(rows):
-                kept = where(finder.leftover(smaller).has_room)
+                kept = where(finder.leftover(smaller).may_hide_component)
                 finder._narrowed[smaller] = kept, finder.take(kept)
             if len(rows):
                 kept, finder = finder._narrowed[smaller]
@@ -89,6 +93,7 @@ class ModeFinder:
         return Leftover(snr_sq.T, fit.chi2, beyond_bins, could_hide_component(self.instrument, spectra, fit, peak))
 
     def leftover(self, model: QUModel) -> Leftover:
+        """The residual of the model's best mode in each spectrum, on all channels."""
         if model not in self._leftovers:
             self._leftovers[model] = self._leftover(model, self.modes(model).best)
         return self._leftovers[model]
@@ -152,27 +157,27 @@ class ModeFinder:
     def _descend(self, model: QUModel, starts: list[Tensor]) -> Modes:
         return self.likelihood.descend(model, torch.cat(starts, 1), self._pixel, 10 + 4 * len(model.rows))
 
-    def _with_others_held(self, model: QUModel, found: Modes, k: int) -> Modes:
+    def _with_others_held(self, model: QUModel, modes: Modes, k: int) -> Modes:
         """Adds the modes that come of placing component `k` afresh, on what the others leave of the data."""
         held, others = model.rows_without(k), model.without(k)
-        peaks = self._peaks(self._leftover(others, found.best[:, held]).snr_sq.T, max(_PEAKS, model.count))[0]
+        peaks = self._peaks(self._leftover(others, modes.best[:, held]).snr_sq.T, max(_PEAKS, model.count))[0]
         scattered, at_peaks = (
             self._scattered(model, peaks, 2 * _RANDOM_STARTS),
             self._at_peaks(model, k, peaks[:, :_PEAKS]),
         )
-        scattered[:, held], at_peaks[..., held] = found.best[:, held, None], found.best[:, None, held]
-        return found.joined(self._descend(model, [self._best_of(model, scattered, 4), at_peaks]))
+        scattered[:, held], at_peaks[..., held] = modes.best[:, held, None], modes.best[:, None, held]
+        return modes.joined(self._descend(model, [self._best_of(model, scattered, 4), at_peaks]))
 
-    def _with_fringes(self, model: QUModel, found: Modes, k: int) -> Modes:
+    def _with_fringes(self, model: QUModel, modes: Modes, k: int) -> Modes:
         """Adds the modes in which the faces of component `k` are some whole turns more or less apart at lambda0^2."""
-        points, row = found.best[:, None].repeat(1, len(_FRINGES), 1), model.rows.index(("delta", k))
-        delta = model.values(points.mT).delta[:, k] + torch.pi / self.instrument.response.reference * points.new_tensor(
-            _FRINGES
-        )
+        points, row = modes.best[:, None].repeat(1, len(_FRINGES), 1), model.rows.index(("delta", k))
+        steps = torch.pi / self.instrument.response.reference * points.new_tensor(_FRINGES)
+        delta = model.values(points.mT).delta[:, k] + steps
         points[..., row] = model.width_coordinate(delta.abs())
-        return found.joined(self._descend(model, [points]))
+        return modes.joined(self._descend(model, [points]))
 
     def modes(self, model: QUModel) -> Modes:
+        """Finds the model's modes in each spectrum, by descents from many starts."""
         if model in self._modes:
             return self._modes[model]
         if model.count == 1:
@@ -184,17 +189,17 @@ class ModeFinder:
             starts = [self._narrow(model, self._known[:, ranks]), *(self._grown(model, k) for k in one_of_each)]
         # Sums and slabs have many modes, and the more the more widths they have.
         thick = [k for name, k in model.rows if name == "delta"]
-        rugged = model.count - 1 + len(thick)
+        complexity = model.count - 1 + len(thick)
         if len(model.rows) > 1:
             centres = self._known if model.count > 1 else self._bright
-            points = self._scattered(model, centres, _RANDOM_STARTS * (1 + 3 * rugged))
-            starts.insert(0, self._best_of(model, points, 2 + 4 * rugged))
-        found = self._descend(model, starts)
+            points = self._scattered(model, centres, _RANDOM_STARTS * (1 + 3 * complexity))
+            starts.insert(0, self._best_of(model, points, 2 + 4 * complexity))
+        modes = self._descend(model, starts)
         # A slab may have taken another component for one of its faces, so each of a sum is placed again.
         for k in (*thick, *range(model.count)) if thick and model.count > 1 else thick:
             if model.count > 1:
-                found = self._with_others_held(model, found, k)
+                modes = self._with_others_held(model, modes, k)
             if k in thick:
-                found = self._with_fringes(model, found, k)
-        self._modes[model] = found
-        return found
+                modes = self._with_fringes(model, modes, k)
+        self._modes[model] = modes
+        return modes

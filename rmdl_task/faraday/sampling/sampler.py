@@ -32,6 +32,8 @@ _LOG_FLOOR = -300.0  # keeps weights and their squares clear of denormal numbers
 
 @dataclass(frozen=True)
 class Effort:
+    """How long the sampler works on each spectrum."""
+
     effective: int = 200  # samples at which to stop: ln Z is then good to 0.07, and a median to 0.09 sigma
     draws: int = 400
     blocks: int = 1  # a factor on the points of every kernel; `deviates.COUNT` allows 8
@@ -40,13 +42,13 @@ class Effort:
 
 @dataclass(frozen=True)
 class Posterior:
-    """Of one model. The first axis is the pixel, and the last of the draws holds equally weighted ones."""
+    """The evidence and equally weighted posterior draws of one model. The first axis is the pixel."""
 
     ln_evidence: Tensor  # over that of no polarisation
     ln_evidence_err: Tensor
     seen_share: Tensor  # of the evidence: that in which every component of a sum is seen
     effective: Tensor  # the number of independent samples that the weighted ones are worth
-    chi2: Tensor  # the least that was met within the prior
+    chi2: Tensor  # the lowest that any point within the prior had
     points: Tensor  # (pixel, row, draw)
     amplitude: Tensor  # (pixel, component, draw): complex, at lambda0^2, before depolarisation, over the prior's top
     snr: Tensor  # (pixel, component, draw)
@@ -122,27 +124,29 @@ class _Run:
         return self._evaluated(points, torch.special.ndtri(across), along)
 
     def _first_kernels(self) -> tuple[Kernels, Tensor]:
-        """On the modes, each where those before it are thinnest; and on the smaller models'. Also the least chi^2."""
+        """Kernels on the modes of this model and of its smaller ones; and the lowest chi^2 of the modes."""
         model, modes, pixel = self.model, self.finder.modes(self.model), self.pixel
         middle = modes.cost.new_full((model.count, 1), 0.5)
         at_modes = self._evaluated(modes.points.mT, 0 * middle, middle)
-        ln_target, held = at_modes.ln_target, pixel.new_zeros(len(pixel), 1, model.count, dtype=torch.bool)
+        ln_target, none_free = at_modes.ln_target, pixel.new_zeros(len(pixel), 1, model.count, dtype=torch.bool)
         parts, covered, score = [], torch.zeros_like(ln_target), -modes.cost
         relabelled = modes.points[..., pixel.new_tensor([model.relabelled_rows(order) for order in model.relabellings])]
         for scale in _MODE_SCALES * self._sets:
             chosen = score.argmax(1)
             centre, precision = modes.points[pixel, chosen, None], modes.curvature[pixel, chosen, None] / scale**2
-            parts.append((centre, _inverse(precision), held))
+            parts.append((centre, _inverse(precision), none_free))
             covered += relative_density(relabelled - centre[:, None], precision).sum(2)
             score = ln_target - covered.log()
         if model.count == 1:
             faint = self.finder.data_snr_sq.amax(1) < CLEAR_SNR**2
             parts[1] = (*parts[1][:2], faint[:, None, None])
         for smaller, gone in self._fewer.items():
-            found, rows = self.finder.modes(smaller), pixel.new_tensor(model.rows_without(*gone))
+            smaller_modes, rows = self.finder.modes(smaller), pixel.new_tensor(model.rows_without(*gone))
             centre, covariance, free = (torch.zeros_like(part) for part in parts[0])
-            centre[:, 0, rows], free[..., gone] = found.best, True
-            covariance[:, 0, rows[:, None], rows] = _inverse(found.curvature[pixel, found.cost.argmin(1)])
+            centre[:, 0, rows], free[..., gone] = smaller_modes.best, True
+            covariance[:, 0, rows[:, None], rows] = _inverse(
+                smaller_modes.curvature[pixel, smaller_modes.cost.argmin(1)]
+            )
             parts += [(centre, scale**2 * covariance, free) for scale in _MODE_SCALES[-3:]]
         return Kernels(model, *(torch.cat(part, 1) for part in zip(*parts, strict=True))), at_modes.chi2.amin(1)
 
@@ -206,5 +210,11 @@ def _weighted(table: Tensor, blocks: int) -> Tensor:
 
 
 def sample(finder: ModeFinder, model: QUModel, effort: Effort) -> Posterior:
-    """The evidence and posterior of `model` for each of the finder's spectra."""
+    """Computes the evidence and draws the posterior of one model, for each of the finder's spectra.
+
+    Args:
+        finder: It holds the likelihood, and gives the modes on which sampling starts.
+        model: The terms and the priors.
+        effort: When to stop, and how many draws to keep.
+    """
     return _Run(finder, model, effort).run()

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..band import TYPICAL_INDEX, Band
 from ..batched import PerPixel, channel_power, power, take, where
-from ..fitting.clues import gather_clues
-from ..fitting.competition import Choice, Rivals, choose_terms
+from ..fitting.competition import LinearisedSky, TermChoice, choose_terms
+from ..fitting.current_fit import current_fit
 from ..fitting.instrument import Instrument
 from ..fitting.thin_fit import ThinFit, fit_thin
 from ..noise.covariance import ChannelCovariance
@@ -21,7 +21,7 @@ from ..terms.leakage import LEAKAGE_LIMIT
 from .sources import PROFILES, Draw, Sources, observe
 from .systematics import channel_noise, ripple, with_burst, with_leakage, with_spikes
 
-MAX_SPREAD = 0.05  # of an index prior that counts as stated: such sources are given no curvature
+MAX_SPREAD = 0.05  # an index prior narrower than this counts as stated by the user, and gets no curvature
 _FAULTY_SIGMA = 2.0  # of the chi^2 that the true sky leaves; under it hardly any term would be accepted
 FREQUENCY_RATIOS = (1.1, 4.0)  # from one narrow receiver to 1-4 GHz
 TRAINED_CHANNELS = (6, 300)  # narrower channels than that look no different to the networks
@@ -29,6 +29,8 @@ TRAINED_CHANNELS = (6, 300)  # narrower channels than that look no different to 
 
 @dataclass(frozen=True)
 class Population:
+    """The mixture of sources on which one network is trained."""
+
     count_odds: tuple[float, ...]  # of 1, 2, ... components
     thick_chance: float  # that a source has a thick component
     slight_width: float  # the largest dispersion times lambda0^2 of the other components
@@ -39,6 +41,8 @@ class Population:
 
 @dataclass(frozen=True)
 class Simulation(PerPixel):
+    """Simulated noisy spectra, with the true components of each."""
+
     spectra: Spectra
     sky: Tensor  # (2, channel, source): their signal, without the instrument's faults
     present: Tensor  # (component, source), as are the next two
@@ -47,9 +51,12 @@ class Simulation(PerPixel):
     thick: Tensor  # (source)
 
     def as_in_a_run(self, instrument: Instrument) -> list[tuple[Tensor, ThinFit]]:
-        """Parts that cover the sources: their places, and their thin fits with the instrument terms integrated out.
+        """Fits each source with a thin component and its instrument terms, as a run would.
 
-        The terms compete beside the true sky, which spares the search that a run makes for it.
+        The terms are chosen beside the true sky, which spares the search that a run makes for it.
+
+        Returns:
+            Groups of sources: their places in this simulation, and their thin fits with the terms integrated out.
         """
         plain, thin = self.spectra, fit_thin(instrument, self.spectra)
         residual = plain.data - self.sky
@@ -57,11 +64,13 @@ class Simulation(PerPixel):
         faulty |= channel_power(residual).amax(0) > outlier_chi2(len(instrument.band))
         parts = [(rows := where(~faulty), thin.take(rows))]
         if len(rows := where(faulty)):
-            some, none = thin.take(rows), Choice.none(plain.take(rows))
-            clues = gather_clues(none, take(self.sky, rows), some, torch.arange(len(rows), device=rows.device))
-            zero = torch.zeros_like(some.depth[None])
-            sky = Rivals(clues.sky[None], some.depth[None], zero, zero == 0, zero)
-            choice = choose_terms(list(INSTRUMENT_TERMS.values()), none.plain, clues, sky)
+            faulty_thin, no_terms = thin.take(rows), TermChoice.none(plain.take(rows))
+            current = current_fit(
+                no_terms, take(self.sky, rows), faulty_thin, torch.arange(len(rows), device=rows.device)
+            )
+            zero = torch.zeros_like(faulty_thin.depth[None])
+            sky = LinearisedSky(current.sky[None], faulty_thin.depth[None], zero, zero == 0, zero)
+            choice = choose_terms(list(INSTRUMENT_TERMS.values()), no_terms.plain, current, sky)
             parts.append((rows, fit_thin(instrument, choice.applied())))
         return [part for part in parts if len(part[0])]
 
@@ -74,7 +83,12 @@ def _random_covariance(rng: np.random.Generator, channels: int) -> ChannelCovari
 
 
 def random_instrument(rng: np.random.Generator, device: torch.device) -> Instrument:
-    """A band with any span, channel count, gaps and noise pattern. Its absolute frequency does not matter."""
+    """Draws a band with a random span, channel count, gaps, noise pattern and search range.
+
+    Args:
+        rng: The source of random numbers.
+        device: Where the instrument's tensors are kept.
+    """
 
     def log_uniform(low: float, high: float) -> float:
         return float(low * (high / low) ** rng.random())
@@ -139,7 +153,15 @@ def _channel_sigma(band: Band, count: int, draw: Draw) -> Tensor:
 def simulate(
     instrument: Instrument, population: Population, count: int, draw: Draw, like: ThinFit | None = None
 ) -> Simulation:
-    """Sources from the prior. With `like`, their S/N, depths, flags and indices are those of observed spectra."""
+    """Draws sources from the prior, and observes them with noise and instrumental faults.
+
+    Args:
+        instrument: The band and the search range.
+        population: The mixture of sources.
+        count: How many spectra to make.
+        draw: The source of random numbers.
+        like: Observed spectra, whose S/N, depths, flags and indices the sources then take.
+    """
     band, response = instrument.band, instrument.response
     shape = (len(population.count_odds), count)
     slot = torch.arange(shape[0], device=draw.device)[:, None]

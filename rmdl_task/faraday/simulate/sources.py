@@ -16,7 +16,7 @@ TURBULENT_CELLS = 12  # few enough for the screen to differ from a Gaussian
 
 @dataclass(frozen=True)
 class Sources:
-    """Fields are (component, source), except for the spectral shape, which is (source)."""
+    """The true parameters of simulated sources. Fields are (component, source), but the spectral shape is (source)."""
 
     flux: Tensor  # at the reference frequency, before Faraday depolarisation
     rm_radm2: Tensor  # the mean depth
@@ -46,7 +46,16 @@ def _envelope(sources: Sources, lambda_sq_m2: Tensor, cells: Tensor) -> Tensor:
 
 
 def observe(band: Band, sources: Sources, generator: torch.Generator | None = None) -> Tensor:
-    """Noise-free Q + iU, (channel, source). Only turbulent screens draw on the generator."""
+    """Computes the noise-free Q + iU of sources, averaged over each channel.
+
+    Args:
+        band: The channels.
+        sources: The true parameters.
+        generator: It draws the cells of turbulent screens.
+
+    Returns:
+        Complex (channel, source), in the unit of `sources.flux`.
+    """
     like = sources.flux
     cells = like
     if sources.profile is not None:
@@ -71,34 +80,41 @@ def observe(band: Band, sources: Sources, generator: torch.Generator | None = No
 
 
 class Draw:
-    """Seeded random tensors on one device."""
+    """Seeded random tensors on one device. The last arguments of each method are the result's shape."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
         self.device = device
         self.generator = torch.Generator(device).manual_seed(seed)
 
     def uniform(self, low: float | Tensor, high: float | Tensor, *shape: int) -> Tensor:
+        """Values that are uniform from `low` to `high`."""
         return low + (high - low) * torch.rand(shape, generator=self.generator, device=self.device)
 
     def log_uniform(self, low: float, high: float, *shape: int) -> Tensor:
+        """Values from `low` to `high` whose logarithm is uniform."""
         return low * (high / low) ** self.uniform(0, 1, *shape)
 
     def normal(self, *shape: int) -> Tensor:
+        """Gaussian values of mean 0 and variance 1."""
         return torch.randn(shape, generator=self.generator, device=self.device)
 
     def noise(self, *shape: int) -> Tensor:
-        """Complex, with unit variance in each part."""
+        """Complex Gaussian values, with unit variance in each part."""
         return torch.complex(self.normal(*shape), self.normal(*shape))
 
     def chance(self, probability: float, *shape: int) -> Tensor:
+        """A mask that is true with this probability."""
         return self.uniform(0, 1, *shape) < probability
 
     def sign(self, *shape: int) -> Tensor:
+        """Values of -1 or 1, which are equally likely."""
         return 2.0 * self.chance(0.5, *shape) - 1
 
     def choice(self, odds: list[float], *shape: int) -> Tensor:
+        """Indices into `odds`, drawn in proportion to its entries."""
         edges = torch.tensor(odds, device=self.device).cumsum(0) / sum(odds)
         return torch.bucketize(self.uniform(0, 1, *shape), edges[:-1])
 
     def integers(self, high: int, *shape: int) -> Tensor:
+        """Whole numbers from 0 to `high` - 1."""
         return torch.randint(high, shape, generator=self.generator, device=self.device)

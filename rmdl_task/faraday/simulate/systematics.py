@@ -47,8 +47,8 @@ def channel_noise(band: Band, empty: Spectra, draw: Draw) -> Tensor:
         turn = 2 * torch.pi * torch.fft.fftfreq(len(band), device=draw.device)[:, None]
         power = 1 + sum(2 * rho * (lag * turn).cos() for lag, rho in enumerate(covariance.correlation, 1))
         noise = torch.fft.ifft(torch.fft.fft(noise, dim=0) * torch.as_tensor(power).clamp_min(0).sqrt(), dim=0)
-    colour = (covariance.artefact_index * empty.response.log_freq).exp()
-    return noise + covariance.artefact * draw.noise(len(empty)) * colour * empty.weight
+    spectral_shape = (covariance.artefact_index * empty.response.log_freq).exp()
+    return noise + covariance.artefact * draw.noise(len(empty)) * spectral_shape * empty.weight
 
 
 def with_spikes(data: Tensor, draw: Draw) -> Tensor:
@@ -59,7 +59,7 @@ def with_spikes(data: Tensor, draw: Draw) -> Tensor:
 
 
 def with_burst(band: Band, empty: Spectra, index: Tensor, draw: Draw) -> tuple[Spectra, Tensor]:
-    """A few spectra that follow a narrow or a scintillating Stokes I, and all their indices, now relative to that."""
+    """Gives a few spectra a narrow or scintillating Stokes I. Returns all spectra, and their indices relative to it."""
     count, place = len(empty), _place(band, draw)
     chosen = draw.chance(_BURST_CHANCE * (len(band) >= _CHANNELS_FOR_A_BURST), count)
     chosen &= (empty.channels == len(band)) & (empty.index_prior[1] >= INDEX_MISMATCH)
@@ -72,7 +72,7 @@ def with_burst(band: Band, empty: Spectra, index: Tensor, draw: Draw) -> tuple[S
 
 
 def with_leakage(spectra: Spectra, snr: Tensor, nearest: Tensor, draw: Draw) -> Spectra:
-    """With leakage, and its ceiling, beside the sources whose component `nearest` to RM 0 is apart from it."""
+    """Adds leakage, and its upper limit, to the sources whose depth `nearest` to RM 0 is resolved from it."""
     ceiling = (nearest > APART) * (snr * draw.log_uniform(0.1, 3, len(snr))).clamp_min(6)
     shape = ceiling * spectra.weight * (spectra.index_prior[0] * spectra.response.log_freq).exp()
     leak = shape * draw.uniform(0.1, 1, len(snr)) * draw.noise(len(snr)).sgn()

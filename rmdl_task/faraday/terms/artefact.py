@@ -1,12 +1,12 @@
-"""What is known to lie at the instrumental depth, with a prior that is measured.
+"""The term for signals that are known to lie at the instrumental depth, and whose prior is measured.
 
-That is an imaging artefact that all channels share (see `noise/artefact.py`), and what field calibration leaves of the
-leakage.
+They are an imaging artefact that all channels share (see `noise/artefact.py`), and the leakage that field calibration
+leaves.
 """
 
 from torch import Tensor
 
-from .instrumental import Clues, InstrumentTerm
+from .instrumental import CurrentFit, InstrumentTerm
 
 
 class Artefact(InstrumentTerm):
@@ -14,5 +14,5 @@ class Artefact(InstrumentTerm):
 
     name = "artefact"
 
-    def columns(self, clues: Clues) -> Tensor | None:
-        return clues.spectra.artefact_columns
+    def columns(self, current: CurrentFit) -> Tensor | None:
+        return current.spectra.artefact_columns

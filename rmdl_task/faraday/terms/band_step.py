@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..spectra import Spectra
-from .instrumental import Clues, InstrumentTerm
+from .instrumental import CurrentFit, InstrumentTerm
 
 # The prior on each part of the error: 3 degrees in angle, as absolute calibration usually reaches, and 10% in flux.
 STEP_RMS = 0.1
@@ -14,12 +14,12 @@ class BandStep(InstrumentTerm):
     name = "band_step"
     follows_sky = True
 
-    def columns(self, clues: Clues) -> Tensor | None:
-        if not (upper_bands := clues.spectra.response.calibrated_apart[1:]):
+    def columns(self, current: CurrentFit) -> Tensor | None:
+        if not (upper_bands := current.spectra.response.calibrated_apart[1:]):
             return None
-        columns = torch.zeros_like(clues.sky).repeat(len(upper_bands), 1, 1, 1)
+        columns = torch.zeros_like(current.sky).repeat(len(upper_bands), 1, 1, 1)
         for column, channels in zip(columns, upper_bands, strict=True):
-            column[:, channels] = STEP_RMS * clues.sky[:, channels]
+            column[:, channels] = STEP_RMS * current.sky[:, channels]
         return columns
 
     def suspected(self, spectra: Spectra, residual: Tensor) -> Tensor | bool:

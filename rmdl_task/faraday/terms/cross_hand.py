@@ -12,14 +12,14 @@ from ..batched import times
 from ..flags import Flag
 from ..search import Peak
 from ..spectra import Spectra
-from .instrumental import APART, Clues, InstrumentTerm, beyond_limit_chi2, peak_near, polynomials
+from .instrumental import APART, CurrentFit, InstrumentTerm, beyond_limit_chi2, peak_near, polynomials
 
-_BRIGHTEST_MIRROR = 0.2  # of the source: a phase of 48 degrees
+_BRIGHTEST_MIRROR = 0.2  # a choice, as a share of the source: that of a phase of 48 degrees
 # The prior on the mean and the slope, as shares of that. The slope is that of a phase from 10 to 50 degrees.
 _RMS_BY_DEGREE = (1.0, 0.3)
-# The share is real for feeds that keep their angle on the sky, and for tracks that are symmetric about transit. Other
-# observations turn it by four times their parallactic angle. Such an image has nothing but its place to tell it from
-# sky, so a prior gives any one turn odds of 1 to 100: it then wins within about 1.4 sigma of that place.
+# The mirror's share is real for feeds that keep their angle on the sky, and for tracks that are symmetric about
+# transit. Other observations turn it by four times their parallactic angle. Only its depth tells such an image from the
+# sky, so a chosen prior gives it odds of 1 to 100. It is then accepted within about 1.4 sigma of the mirror's depth.
 _ROTATED_CHI2 = 2 * math.log(100)
 _OPPOSITE_SIGMA = 4.0  # a mirror image is taken for sky from about 3 sigma off its place
 
@@ -30,14 +30,14 @@ class CrossHand(InstrumentTerm):
     false_alarm_rate = 0.005  # as for a close component, whose place is known too
     imitated_by_sky = follows_sky = True
 
-    def columns(self, clues: Clues) -> Tensor | None:
-        response = clues.spectra.response
+    def columns(self, current: CurrentFit) -> Tensor | None:
+        response = current.spectra.response
         if not response.leakage_limit:
             return None
         # The mirror stands at the instrumental depth.
         phase = 4 * response.instrumental_depth * (response.offset + response.reference)
-        mirror = times(torch.stack([clues.sky[0], -clues.sky[1]]), phase.cos(), phase.sin())
-        return polynomials(clues.spectra, _RMS_BY_DEGREE) * mirror * (_BRIGHTEST_MIRROR / 2**0.5)
+        mirror = times(torch.stack([current.sky[0], -current.sky[1]]), phase.cos(), phase.sin())
+        return polynomials(current.spectra, _RMS_BY_DEGREE) * mirror * (_BRIGHTEST_MIRROR / 2**0.5)
 
     def share(self, amplitude: Tensor) -> Tensor:
         """The mean factor on the conjugate of the sky, from the complex `amplitude` of the first column."""

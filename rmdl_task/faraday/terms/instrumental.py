@@ -18,14 +18,14 @@ from ..search import Peak
 from ..spectra import Spectra
 
 APART = 0.5  # resolutions: a fit cannot tell a term from a sky component that is nearer to it than this
-_WALL_CHI2 = 50.0  # 10% over a limit then costs as much as a sky component
-_LEEWAY = 2.0  # of a peak over a term's limit: noise and the sidelobes of others add to it
+_OVER_LIMIT_CHI2 = 50.0  # a choice: a term 10% over its limit is then penalised as much as a further sky component
+_PEAK_OVER_LIMIT = 2.0  # a choice: noise and sidelobes may raise a term's peak to this many times its limit
 _SUSPICIOUS_SNR = 3.3  # no term reaches its threshold with a lower peak
 
 
 @dataclass(frozen=True)
-class Clues(PerPixel):
-    """What the latest fit of the sky says, from which terms make their columns. Spectra are (2, channel, pixel)."""
+class CurrentFit(PerPixel):
+    """The latest fit of the sky, from which terms make their columns. Spectra are whitened, (2, channel, pixel)."""
 
     spectra: Spectra  # with no term allowed for, and with the noise that the channels' scatter shows
     sky: Tensor  # the sum of the fitted components
@@ -35,16 +35,18 @@ class Clues(PerPixel):
 
 
 @dataclass(frozen=True)
-class Offer(PerPixel):
+class CandidateTerm(PerPixel):
     """Columns of one term, which are accepted or refused together."""
 
     term: "InstrumentTerm"
     columns: Tensor  # (column, 2, channel, pixel)
-    delta_chi2_threshold: Tensor  # (pixel): what they must gain
-    possible: Tensor  # (pixel)
+    delta_chi2_threshold: Tensor  # (pixel): by how much they must lower chi^2
+    possible: Tensor  # (pixel): whether the prior lets the term be large enough to matter
 
 
 class InstrumentTerm(ABC):
+    """A linear effect of the instrument. CONTRIBUTING.md has a worked example of a subclass."""
+
     name: str
     flag = Flag(0)  # set where it is accepted
     # The share of clean spectra in which noise may pass for it. None for a term that is known to be there.
@@ -55,57 +57,72 @@ class InstrumentTerm(ABC):
 
     @property
     def is_known(self) -> bool:
-        """Whether something other than its own gain shows it, so that it is always allowed for."""
+        """Whether other evidence shows that the term is there, so that it need pass no threshold."""
         return self.false_alarm_rate is None
 
     @abstractmethod
-    def columns(self, clues: Clues) -> Tensor | None:
-        """(column, 2, channel, pixel), with 0 where it cannot be there; or None if it can be nowhere."""
+    def columns(self, current: CurrentFit) -> Tensor | None:
+        """The term's whitened spectra, each scaled to the rms of its prior.
+
+        Returns:
+            (column, 2, channel, pixel), with 0 in the pixels that cannot have the term; or None if none can.
+        """
 
     def suspected(self, spectra: Spectra, residual: Tensor) -> Tensor | bool:
-        """(pixel): whether it is worth a try, from what a thin source leaves, over the noise of the channels.
+        """Screens the detections for the term. Those that fit well and raise no suspicion skip model selection.
 
-        This and `could_make` are asked of every detection, and spare the others the competition.
+        Args:
+            spectra: The whitened data.
+            residual: (2, channel, pixel): what a thin source leaves of them, over the noise of each channel.
+
+        Returns:
+            Whether the term is worth a try: a mask (pixel), or one answer for all.
         """
         return False
 
     def could_make(self, spectra: Spectra, peak: Peak, source: Peak) -> Tensor | bool:
-        """Whether it could be the cause of a `peak` in Faraday depth beside that of the `source`. Both broadcast."""
+        """Whether the term could cause a `peak` in Faraday depth, beside that of the `source`. Both broadcast."""
         return False
 
     def prior_chi2(self, amplitude: Tensor, variance: Tensor) -> Tensor | float:
-        """(trial): what its true prior adds to chi^2 beyond the Gaussian one, when terms compete.
+        """Computes what the term's true prior adds to chi^2 in model selection, beyond the Gaussian prior.
 
-        `amplitude` (trial, column) is complex, and `variance` is that of its real or imaginary part.
+        Args:
+            amplitude: (trial, column): complex, in units of the prior's rms.
+            variance: (trial, column): that of its real or its imaginary part.
         """
         return 0.0
 
     def confusable(self, depth: Tensor) -> Tensor:
-        """Whether a sky component at each `depth` from the instrumental one rules it out, by being too like it."""
+        """Whether a sky component at `depth`, in resolutions from the instrumental one, is too like it to tell."""
         return torch.zeros_like(depth, dtype=torch.bool)
 
-    def offers(self, clues: Clues) -> list[Offer]:
-        """Its columns with their threshold. A term that cannot reach 1 sigma, or its threshold, is not possible."""
-        if (columns := self.columns(clues)) is None:
+    def candidates(self, current: CurrentFit) -> list[CandidateTerm]:
+        """The columns with their threshold. They are not possible where the prior keeps them insignificant."""
+        if (columns := self.columns(current)) is None:
             return []
-        variance = clues.spectra.response.variance_along(columns)
+        variance = current.spectra.response.variance_along(columns)
         snr_sq = power(columns) / variance
         if self.false_alarm_rate is None:
-            return [Offer(self, columns, torch.zeros_like(snr_sq[0]), 2 * snr_sq.sum(0) > 1)]
+            return [CandidateTerm(self, columns, torch.zeros_like(snr_sq[0]), 2 * snr_sq.sum(0) > 1)]
         # A column that its prior holds under the noise gives noise no freedom to imitate the term.
         unknowns = 2 * (snr_sq / (1 + snr_sq)).sum(0).clamp_min(1)
         threshold = chi2_threshold(unknowns, self.false_alarm_rate)
-        return [Offer(self, columns, threshold * variance[0], 2 * snr_sq[0] > threshold)]
+        return [CandidateTerm(self, columns, threshold * variance[0], 2 * snr_sq[0] > threshold)]
 
 
 def beyond_limit_chi2(amplitude: Tensor) -> Tensor:
-    """(trial): a steep wall where the squared amplitudes (trial, column) sum to 2, which is their mean for one."""
-    return _WALL_CHI2 * (amplitude.abs().square().sum(1) - 2).clamp_min(0)
+    """(trial): a steep penalty once the squared amplitudes (trial, column) sum to over 2, the mean for one column."""
+    return _OVER_LIMIT_CHI2 * (amplitude.abs().square().sum(1) - 2).clamp_min(0)
 
 
 def peak_near(peak: Peak, depth: Tensor | float, limit_snr: Tensor) -> Tensor:
-    """Whether a peak could be that of a term at `depth` which has that S/N at its limit."""
-    return ((peak.depth - depth).abs() < 2 * APART) & (peak.snr > _SUSPICIOUS_SNR) & (peak.snr < _LEEWAY * limit_snr)
+    """Whether a peak could be that of a term at `depth` (in resolutions), whose S/N is at most about `limit_snr`."""
+    return (
+        ((peak.depth - depth).abs() < 2 * APART)
+        & (peak.snr > _SUSPICIOUS_SNR)
+        & (peak.snr < _PEAK_OVER_LIMIT * limit_snr)
+    )
 
 
 def across_band(values: Tensor) -> Tensor:
@@ -116,5 +133,7 @@ def across_band(values: Tensor) -> Tensor:
 def polynomials(spectra: Spectra, rms: tuple[float, ...]) -> Tensor:
     """(degree, 1, channel, 1): Legendre polynomials in frequency, each with this rms across the band."""
     place = across_band(spectra.response.log_freq.exp())
-    each = [size * (2 * n + 1) ** 0.5 * torch.special.legendre_polynomial_p(place, n) for n, size in enumerate(rms)]
-    return torch.stack(each)[:, None]
+    by_degree = [
+        size * (2 * n + 1) ** 0.5 * torch.special.legendre_polynomial_p(place, n) for n, size in enumerate(rms)
+    ]
+    return torch.stack(by_degree)[:, None]

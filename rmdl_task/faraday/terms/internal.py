@@ -20,7 +20,7 @@ class Internal(EnvelopeTerm):
     parameters: tuple[str, ...] = ("sigma", "delta")
     delta_chi2_threshold = 9.0  # 3 sigma: it has a parameter more than a slab, which it can imitate
     # Fitted to the simulations of benchmarks/deconvolution.py, to keep the close pairs that it can imitate.
-    rival_discount_chi2 = 17.0
+    blend_discount_chi2 = 17.0
 
     def envelope(self, sigma: Tensor, delta: Tensor, lambda_sq: Tensor) -> Tensor:
         """exp(-i delta lambda^2) (1 - exp(-S)) / S, with S = 2 sigma^2 lambda^4 - 2i delta lambda^2."""
@@ -38,8 +38,10 @@ class Internal(EnvelopeTerm):
         # The slope of its log in ln(lambda^2) is that of a screen at first, and never passes 2.
         return variance / (1 - 1.5 * variance * reference**2).clamp_min(0.3)
 
-    def variance(self, own: Tensor) -> tuple[Tensor, Tensor]:
-        return own[0] / 2 + own[1].square() / 12, torch.stack([torch.full_like(own[0], 0.5), own[1] / 6])
+    def variance(self, term_params: Tensor) -> tuple[Tensor, Tensor]:
+        return term_params[0] / 2 + term_params[1].square() / 12, torch.stack(
+            [torch.full_like(term_params[0], 0.5), term_params[1] / 6]
+        )
 
 
 class ReversedInternal(Internal):

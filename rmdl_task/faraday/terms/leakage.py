@@ -8,7 +8,7 @@ from torch import Tensor
 from ..flags import Flag
 from ..search import Peak
 from ..spectra import Spectra
-from .instrumental import APART, Clues, InstrumentTerm, beyond_limit_chi2, peak_near, polynomials
+from .instrumental import APART, CurrentFit, InstrumentTerm, beyond_limit_chi2, peak_near, polynomials
 
 LEAKAGE_LIMIT = 0.01  # what is left off axis after the usual calibration, in ASKAP's and MeerKAT's surveys
 # The prior on the mean, the slope and the curvature, as shares of the limit. Leakage off axis grows about as the
@@ -16,7 +16,7 @@ LEAKAGE_LIMIT = 0.01  # what is left off axis after the usual calibration, in AS
 _RMS_BY_DEGREE = (1.0, 0.5, 0.25)
 # Leakage changes across the band, and a delay between the feeds turns it, so it may seem this far from RM 0.
 _AT_ZERO = 0.3  # resolutions
-_SOURCE_SNR = 4.5  # under it no further component is accepted
+_SOURCE_SNR = 4.5  # no further sky component is accepted below this S/N
 _AT_ZERO_SIGMA = 3.0  # holds 99.7% of true leakage
 
 
@@ -26,8 +26,8 @@ class Leakage(InstrumentTerm):
     false_alarm_rate = 0.005  # as for a close component, whose place is known too
     imitated_by_sky = True  # real sources lie at RM 0 too
 
-    def columns(self, clues: Clues) -> Tensor | None:
-        spectra = clues.spectra
+    def columns(self, current: CurrentFit) -> Tensor | None:
+        spectra = current.spectra
         if spectra.leakage_ceiling is None:
             return None
         at_limit = spectra.weight * spectra.power_law(spectra.index_prior[0]) * spectra.leakage_ceiling / spectra.noise
@@ -52,5 +52,10 @@ class Leakage(InstrumentTerm):
 
 
 def at_zero(depth: Tensor, depth_err: Tensor) -> Tensor:
-    """Whether these depths from the instrumental one, with these errors, could be that of leakage. In resolutions."""
+    """Tests whether components lie near enough to the instrumental depth to be leakage.
+
+    Args:
+        depth: Their distance from it, in resolutions, in any shape.
+        depth_err: Its 1-sigma error, in the same unit and shape.
+    """
     return depth.abs() < (_AT_ZERO_SIGMA * depth_err).clamp(_AT_ZERO, APART)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..batched import power
 from ..flags import Flag
 from ..spectra import Spectra
-from .instrumental import Clues, InstrumentTerm, across_band
+from .instrumental import CurrentFit, InstrumentTerm, across_band
 
 # The rms of the smooth error of Q + iU over that of the errors which show. Fitted to one spectrum, MeerKAT's of 3C286,
 # which has 1.5% and 0.15%; no figure in the manual is measured on it.
@@ -26,22 +26,22 @@ class Ripple(InstrumentTerm):
     flag = Flag.RIPPLE
     follows_sky = True
 
-    def _rms(self, clues: Clues) -> Tensor:
+    def _rms(self, current: CurrentFit) -> Tensor:
         """(pixel): its prior, as a share of the sky."""
-        spectra = clues.spectra
+        spectra = current.spectra
         errors = [torch.zeros_like(spectra.noise) if spectra.gain_error is None else spectra.gain_error]
         if spectra.scatter is not None:
-            errors.append((2 * spectra.channels * (1 - 1 / spectra.scatter) / power(clues.sky)).sqrt())
-        shown = torch.stack([error.where(error < _LARGEST, 0) for error in errors]).amax(0)
-        return (_SMOOTH_PER_SHOWN * shown).clamp_max(_LARGEST)
+            errors.append((2 * spectra.channels * (1 - 1 / spectra.scatter) / power(current.sky)).sqrt())
+        largest_seen = torch.stack([error.where(error < _LARGEST, 0) for error in errors]).amax(0)
+        return (_SMOOTH_PER_SHOWN * largest_seen).clamp_max(_LARGEST)
 
-    def columns(self, clues: Clues) -> Tensor | None:
-        rms, count = self._rms(clues), min(_MODES, clues.sky.shape[1] // _CHANNELS_A_MODE)
+    def columns(self, current: CurrentFit) -> Tensor | None:
+        rms, count = self._rms(current), min(_MODES, current.sky.shape[1] // _CHANNELS_A_MODE)
         if not rms.any():
             return None
         half_turns = torch.arange(1.0, count + 1, device=rms.device)[:, None, None, None]
-        modes = (torch.pi / 2 * half_turns * (1 + across_band(clues.spectra.response.offset))).cos()
-        return modes * (half_turns * (1 / half_turns).sum()).rsqrt() * (rms * clues.sky)
+        modes = (torch.pi / 2 * half_turns * (1 + across_band(current.spectra.response.offset))).cos()
+        return modes * (half_turns * (1 / half_turns).sum()).rsqrt() * (rms * current.sky)
 
     def suspected(self, spectra: Spectra, residual: Tensor) -> Tensor | bool:
         return spectra.gain_error is not None and spectra.gain_error > 0

@@ -13,9 +13,9 @@ class Screen(SkyTerm):
     parameters = ("sigma",)
 
     def spectra(
-        self, response: Response, depth: Tensor, own: Tensor, index: Tensor, weight: Tensor
+        self, response: Response, depth: Tensor, term_params: Tensor, index: Tensor, weight: Tensor
     ) -> tuple[Tensor, Derivatives]:
-        shape, slope = response.gaussians(depth, own[0], index, weight)
+        shape, slope = response.gaussians(depth, term_params[0], index, weight)
         return shape, lambda amplitude, parts: [scaled(slope(), amplitude), parts * response.log_depolarisation]
 
     def bounds(self, limits: Limits) -> list[tuple[float, float]]:
@@ -24,5 +24,5 @@ class Screen(SkyTerm):
     def with_variance(self, variance: Tensor) -> Tensor:
         return variance[None]
 
-    def variance(self, own: Tensor) -> tuple[Tensor, Tensor]:
-        return own[0], torch.ones_like(own)
+    def variance(self, term_params: Tensor) -> tuple[Tensor, Tensor]:
+        return term_params[0], torch.ones_like(term_params)

@@ -19,13 +19,13 @@ class Slab(SkyTerm):
     parameters = ("delta",)
     delta_chi2_threshold = 4.0  # 2 sigma
     # Fitted to the simulations of benchmarks/deconvolution.py, to keep both its slabs and the pairs that imitate them.
-    rival_discount_chi2 = 10.0
+    blend_discount_chi2 = 10.0
 
     def spectra(
-        self, response: Response, depth: Tensor, own: Tensor, index: Tensor, weight: Tensor
+        self, response: Response, depth: Tensor, term_params: Tensor, index: Tensor, weight: Tensor
     ) -> tuple[Tensor, Derivatives]:
         # The spectrum is that of two thin components at the faces, falling as 1 / lambda^2.
-        width = own[0].abs().clamp_min(_NARROWEST)
+        width = term_params[0].abs().clamp_min(_NARROWEST)
         turn = width * response.reference
         far_factor, near_factor = (
             torch.stack([turn.sin(), -side * turn.cos()], 1) / (2 * turn[:, None]) for side in (1, -1)
@@ -52,8 +52,8 @@ class Slab(SkyTerm):
     def variance_for_slope(self, variance: Tensor, reference: float) -> Tensor:
         return 0.75 * variance  # it steepens towards its first null
 
-    def variance(self, own: Tensor) -> tuple[Tensor, Tensor]:
-        return own[0].square() / 12, own / 6
+    def variance(self, term_params: Tensor) -> tuple[Tensor, Tensor]:
+        return term_params[0].square() / 12, term_params / 6
 
     def profile(self, distance: Tensor, dispersion: Tensor, step: Tensor) -> Tensor:
         return (0.5 + (3**0.5 * dispersion - distance) / step).clamp(0, 1)

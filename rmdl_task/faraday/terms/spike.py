@@ -7,13 +7,13 @@ from ..batched import channel_power, in_blocks, take, where
 from ..flags import Flag
 from ..noise.outliers import FALSE_OUTLIER_RATE, isolated_outliers, outlier_chi2
 from ..spectra import Spectra
-from .instrumental import Clues, InstrumentTerm, Offer
+from .instrumental import CandidateTerm, CurrentFit, InstrumentTerm
 
-_WIDE = 100.0  # the prior, over the spike that is seen
+_PRIOR_OVER_SPIKE = 100.0  # a choice: the prior's rms over the spike that is seen, which makes it as good as flat
 _LEAST_CHANNELS = 6  # that must be left, to show two components and their widths
 _MAX_LEVERAGE = 0.6  # of one channel on a thin fit; an edge channel of twelve has 0.35
-_TOWERING = 4.0  # in power, over the next channel: such a spike may have drawn the whole fit to itself
-_MOST_TOWERING = 3  # more are found in later rounds
+_DOMINANT_POWER_RATIO = 4.0  # a choice, over the next brightest channel: such a spike may have biased the whole fit
+_MOST_DOMINANT = 3  # more are found in later rounds
 
 
 def _deletion_chi2(spectra: Spectra, residual: Tensor) -> Tensor:
@@ -24,10 +24,10 @@ def _deletion_chi2(spectra: Spectra, residual: Tensor) -> Tensor:
     return channel_power(residual) / (1 - (share * (1 + lever.square())).clamp_max(_MAX_LEVERAGE))
 
 
-def _towering(brightness: Tensor, threshold: float) -> Tensor:
+def _dominant_channels(brightness: Tensor, threshold: float) -> Tensor:
     """(channel, pixel): the few channels whose power is far above that of all others."""
-    top = brightness.topk(min(_MOST_TOWERING + 1, len(brightness)), 0).values
-    lowest = top[:-1].where(top[:-1] > (_TOWERING * top[1:]).clamp_min(threshold), torch.inf).amin(0)
+    top = brightness.topk(min(_MOST_DOMINANT + 1, len(brightness)), 0).values
+    lowest = top[:-1].where(top[:-1] > (_DOMINANT_POWER_RATIO * top[1:]).clamp_min(threshold), torch.inf).amin(0)
     return brightness >= lowest
 
 
@@ -43,32 +43,35 @@ class Spike(InstrumentTerm):
             return brightness.amax(0), brightness.mean(0), channel_power(residual).amax(0)
 
         threshold = outlier_chi2(channels := residual.shape[1])
-        brightest, mean, worst = in_blocks(extremes, spectra.weight, spectra.data, residual, copies=1 / 2)
-        found = brightest > (_TOWERING * mean).clamp_min(2 * threshold)
+        brightest, mean, highest_residual = in_blocks(extremes, spectra.weight, spectra.data, residual, copies=1 / 2)
+        suspect = brightest > (_DOMINANT_POWER_RATIO * mean).clamp_min(2 * threshold)
         # A cheap bound first: a channel's leverage is under 8 times the mean share.
-        rows = where(worst > threshold * (1 - min(_MAX_LEVERAGE, 8 / channels)))
-        found[rows] |= _deletion_chi2(spectra.take(rows), take(residual, rows)).amax(0) > threshold
-        return found
+        rows = where(highest_residual > threshold * (1 - min(_MAX_LEVERAGE, 8 / channels)))
+        suspect[rows] |= _deletion_chi2(spectra.take(rows), take(residual, rows)).amax(0) > threshold
+        return suspect
 
-    def columns(self, clues: Clues) -> Tensor:
+    def columns(self, current: CurrentFit) -> Tensor:
         """One for the channels that stand out from their neighbours, and three for those that a fit may hide."""
-        spectra, power = clues.spectra, channel_power(clues.residual)
+        spectra, power = current.spectra, channel_power(current.residual)
         threshold, number = outlier_chi2(len(power)), torch.arange(len(power), device=power.device)[:, None]
-        clear = isolated_outliers(power, spectra.weight != 0, spectra.response.half_width)
-        masks = [taken := clear | (clues.rejected & (power > threshold))]
-        masks.append(_towering(channel_power(spectra.data) * ~taken, threshold))
+        isolated = isolated_outliers(power, spectra.weight != 0, spectra.response.half_width)
+        masks = [taken := isolated | (current.rejected & (power > threshold))]
+        masks.append(_dominant_channels(channel_power(spectra.data) * ~taken, threshold))
         taken = taken | masks[-1]
-        for residual in (clues.residual, clues.thin_residual):
+        for residual in (current.residual, current.thin_residual):
             highest, channel = (_deletion_chi2(spectra, residual) * ~masks[0]).max(0)
             masks.append((number == channel) & (highest > threshold) & ~taken)
             taken = taken | masks[-1]
         size = (power + channel_power(spectra.data)).sqrt()
-        direction = clues.residual / power.sqrt().clamp_min(1e-12)
-        return torch.stack(masks)[:, None] * direction * (_WIDE * size)
+        direction = current.residual / power.sqrt().clamp_min(1e-12)
+        return torch.stack(masks)[:, None] * direction * (_PRIOR_OVER_SPIKE * size)
 
-    def offers(self, clues: Clues) -> list[Offer]:
-        """Each column by itself, at the threshold of all its channels."""
-        columns = self.columns(clues)
-        counts, each = columns.any(1).sum(1), outlier_chi2(columns.shape[2])
-        possible = (counts > 0) & (clues.spectra.channels - counts.cumsum(0) >= _LEAST_CHANNELS)
-        return [Offer(self, columns[k, None], counts[k] * each, possible[k]) for k in range(len(columns))]
+    def candidates(self, current: CurrentFit) -> list[CandidateTerm]:
+        """Each column as a candidate of its own, whose threshold is the sum of those of its channels."""
+        columns = self.columns(current)
+        counts, channel_threshold = columns.any(1).sum(1), outlier_chi2(columns.shape[2])
+        possible = (counts > 0) & (current.spectra.channels - counts.cumsum(0) >= _LEAST_CHANNELS)
+        return [
+            CandidateTerm(self, columns[k, None], counts[k] * channel_threshold, possible[k])
+            for k in range(len(columns))
+        ]

@@ -11,7 +11,7 @@ class Thin(SkyTerm):
     name = "thin"
 
     def spectra(
-        self, response: Response, depth: Tensor, own: Tensor, index: Tensor, weight: Tensor
+        self, response: Response, depth: Tensor, term_params: Tensor, index: Tensor, weight: Tensor
     ) -> tuple[Tensor, Derivatives]:
         shape, slope = response.gaussians(depth, None, index, weight)
         return shape, lambda amplitude, _: [scaled(slope(), amplitude)]

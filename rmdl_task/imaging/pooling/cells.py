@@ -31,7 +31,13 @@ class CellSums:
 
     @classmethod
     def empty(cls, lattice: Lattice, pooled: np.ndarray, channels: int) -> "CellSums":
-        """For a block in which the pixels of the mask `pooled` count."""
+        """Makes sums of zero for one block.
+
+        Args:
+            lattice: The cells.
+            pooled: (y, x): a mask of the block's pixels that count.
+            channels: The number of channels.
+        """
         count = lattice.binned(pooled)
         parts = (np.zeros((*axes, *count.shape), np.float32) for axes in ((2, channels), (channels,), (3,)))
         return cls(lattice, count, *parts)
@@ -39,10 +45,14 @@ class CellSums:
     def add(
         self, rows: slice, response: Response, q: np.ndarray, u: np.ndarray, sigma: np.ndarray, stokes_i: tuple = ()
     ) -> None:
-        """Sums the pixels of these `rows` of cells.
+        """Sums the pixels of some rows of cells.
 
-        Q, U and their rms `sigma` are (channel, y, x) in one flux unit, with NaN in `sigma` for the pixels that do not
-        count. `stokes_i` is Stokes I and its rms, shaped alike, if there is any.
+        Args:
+            rows: The rows of cells that the pixels fill.
+            response: That of the band.
+            q, u, sigma: Stokes Q and U and their rms, (channel, y, x) in one flux unit. `sigma` is NaN in the pixels
+                that do not count.
+            stokes_i: Stokes I and its rms, shaped alike, if there is any.
         """
         weight = inverse_variance(q + u, sigma)
         self.weight[:, rows] = self.lattice.binned(weight)
@@ -92,16 +102,16 @@ class Cells:
 
     @classmethod
     def of(cls, sums: CellSums, response: Response, smoothings: tuple[float, ...], device: str = "cpu") -> "Cells":
-        """It takes over the arrays of `sums`. The spectra go to that torch `device`; `response` is on the CPU."""
+        """Whitens `sums`, reusing its arrays. The spectra go to that torch `device`; `response` is on the CPU."""
         lattice, count, channels = sums.lattice, sums.count, len(sums.weight)
         had_spike = _drop_spikes(sums, lattice.variance(count, 0).clip(1e-6))
         data, weight = sums.polarisation.reshape(2, channels, -1), sums.weight.reshape(channels, -1)
         common: np.ndarray | None = None
         noise, root_count = np.zeros(count.size, np.float32), np.sqrt(count).ravel()
         for piece in _pieces(sums):
-            own = torch.from_numpy(weight[:, piece])
-            q, u = torch.from_numpy(data[..., piece]) / own
-            spectra = Spectra.whiten(response, q, u, own.rsqrt()).with_artefact()
+            cell_weight = torch.from_numpy(weight[:, piece])
+            q, u = torch.from_numpy(data[..., piece]) / cell_weight
+            spectra = Spectra.whiten(response, q, u, cell_weight.rsqrt()).with_artefact()
             data[..., piece], weight[:, piece] = spectra.data.numpy() * root_count[piece], spectra.weight.numpy()
             noise[piece] = spectra.noise.nan_to_num(0.0, 0.0).numpy() * root_count[piece]
             if spectra.common is not None:
@@ -123,8 +133,11 @@ class Cells:
         return cls(response, count, noise_map, valid, had_spike, total_power, weighted, weight_sq, artefact)
 
     def faraday_spectra(self, depths: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor, Tensor]]:
-        """For these depths and then for minus them: the depths; the spectra (2, y, x, depth), with phases at
-        lambda0^2; and (y, x, depth), the S/N^2 of a source that is as bright as `noise`.
+        """Synthesises the cells' Faraday spectra at these `depths` (in resolutions), and then at minus them.
+
+        Returns:
+            For each sign: the depths; the spectra (2, y, x, depth), with phases at lambda0^2; and (y, x, depth), the
+            S/N^2 of a source that is as bright as `noise`.
         """
         synthesis, shape = RMSynthesis.matched(self.response, depths), self.count.shape
         inflation = self.response.depth_variance(torch.tensor(depths, dtype=torch.float32)).to(self.weighted.device)

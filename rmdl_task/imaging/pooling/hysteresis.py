@@ -9,7 +9,8 @@ import numpy as np
 from .lattice import Lattice
 from .scales import WIDE
 
-# Over the threshold: a 200th of its false alarms, since there are six scales and each false cell holds a patch.
+# A secure cell's S/N^2 is this far over the threshold's, which leaves a 200th of its false alarms. There are six
+# scales, and each false cell would support a whole patch.
 _SECURE_CHI2 = 10.6
 _SAME_DEPTH = 0.75  # resolutions, over the widest kernel
 
@@ -26,11 +27,11 @@ def unsupported(lattice: Lattice, depth: np.ndarray, snr: np.ndarray, threshold:
     """
     reach, secure = margin(lattice), snr**2 >= threshold**2 + _SECURE_CHI2
     secure_depths = np.pad(np.where(secure, depth, np.nan), np.c_[reach, reach], constant_values=np.nan)
-    found = np.isfinite(depth) & ~secure
-    y, x = np.nonzero(found)
+    lacks_support = np.isfinite(depth) & ~secure
+    y, x = np.nonzero(lacks_support)
     for row, column in np.ndindex(*2 * reach + 1):
         if np.hypot(row / reach[0] - 1, column / reach[1] - 1) <= 1:
             supported = np.abs(secure_depths[y + row, x + column] - depth[y, x]) < _SAME_DEPTH
-            found[y[supported], x[supported]] = False
+            lacks_support[y[supported], x[supported]] = False
             y, x = y[~supported], x[~supported]
-    return found
+    return lacks_support

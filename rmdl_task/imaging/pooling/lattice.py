@@ -40,19 +40,26 @@ def convolved(values: np.ndarray, kernel: tuple[np.ndarray, np.ndarray]) -> np.n
 
 @dataclass(frozen=True, eq=False)
 class Lattice:
+    """The grid of cells, about half a beam wide, with the beam and the correlation of the noise between pixels."""
+
     beam_pixels: tuple[float, float]  # FWHM along y and x
     correlation: PixelCorrelation
 
     @classmethod
     def of(cls, beam_covariance_pixels2: np.ndarray, correlation: PixelCorrelation) -> "Lattice":
-        """For a beam with this covariance in (x, y). A tilted one stands as an upright one of the same area."""
+        """Makes the lattice for a beam. A tilted beam is treated as an upright one of the same area.
+
+        Args:
+            beam_covariance_pixels2: (2, 2): the covariance of the Gaussian beam, in (x, y).
+            correlation: That of the noise between pixels.
+        """
         sigma = np.sqrt(beam_covariance_pixels2.diagonal())
         x, y = FWHM_PER_SIGMA * sigma * (np.linalg.det(beam_covariance_pixels2) ** 0.5 / sigma.prod()) ** 0.5
         return cls((max(1.0, float(y)), max(1.0, float(x))), correlation)
 
     @cached_property
     def cell(self) -> tuple[int, int]:
-        """Its pixels along y and x."""
+        """The size of a cell in pixels, along y and x."""
         y, x = (max(1, int(width / 2 + 0.75)) for width in self.beam_pixels)
         return y, x
 
@@ -74,6 +81,7 @@ class Lattice:
         return self.correlation.fwhm_pixels / float(np.prod(self.beam_pixels)) ** 0.5
 
     def cells_in(self, shape: tuple[int, ...]) -> tuple[int, int]:
+        """The number of cells along y and x that cover a map of this `shape` (y, x) in pixels."""
         return -(-shape[0] // self.cell[0]), -(-shape[1] // self.cell[1])
 
     def binned(self, values: np.ndarray) -> np.ndarray:
@@ -100,19 +108,22 @@ class Lattice:
         return y / y.sum(), x / x.sum()
 
     def smoothed(self, values: np.ndarray, beams: float) -> np.ndarray:
+        """(..., y, x) values on the cells, smoothed by a Gaussian with a FWHM of so many `beams`."""
         return convolved(values, self.kernel(beams)) if beams else values
 
     def smoothed_cubes(self, cubes: Tensor, beams: float) -> Tensor:
-        """The same for (cube, y, x, depth), on which torch's convolution of each depth is four times faster still."""
-        depths, found = cubes.shape[-1], cubes.permute(0, 3, 1, 2)
+        """`smoothed` for (cube, y, x, depth), on which torch's convolution of each depth is four times faster."""
+        depths, smoothed = cubes.shape[-1], cubes.permute(0, 3, 1, 2)
         for kernel, shape in zip(self.kernel(beams), ((-1, 1), (1, -1)), strict=True):
             taps = cubes.new_tensor(kernel).view(shape).repeat(depths, 1, 1, 1)
-            found = functional.conv2d(found, taps, padding=[length // 2 for length in taps.shape[2:]], groups=depths)
-        return found.permute(0, 2, 3, 1).contiguous()
+            smoothed = functional.conv2d(
+                smoothed, taps, padding=[length // 2 for length in taps.shape[2:]], groups=depths
+            )
+        return smoothed.permute(0, 2, 3, 1).contiguous()
 
     @cached_property
     def _cell_covariance(self) -> np.ndarray:
-        """By lag in cells, of sums over whole cells of pixels with unit variance."""
+        """The covariance, by lag in cells, of sums over whole cells of pixels with unit variance."""
         by_pixel = scipy.signal.convolve(
             self.correlation.by_lag, np.outer(*(size - np.abs(np.arange(1 - size, size)) for size in self.cell))
         )
@@ -120,18 +131,23 @@ class Lattice:
         return by_pixel[y :: self.cell[0], x :: self.cell[1]]
 
     def covariance(self, beams: float) -> np.ndarray:
-        """The same after smoothing by a kernel of this FWHM."""
+        """`_cell_covariance` after smoothing by a kernel with a FWHM of so many `beams`."""
         pairs = np.outer(*(np.convolve(part, part) for part in self.kernel(beams)))
         return scipy.signal.convolve2d(self._cell_covariance, pairs)
 
     def variance(self, count: np.ndarray, beams: float) -> np.ndarray:
-        """Of the smoothed sums over cells, where each has `count` pixels of unit variance and the others are 0."""
+        """Computes the variance (y, x) of the smoothed sums over cells, for pixels of unit variance.
+
+        Args:
+            count: (y, x): the number of pixels that count in each cell. The others are 0.
+            beams: The FWHM of the smoothing, or 0 for none.
+        """
         covariance, kernel, full = self._cell_covariance, self.kernel(beams), self.cell_pixels
         middle, share = np.array(covariance.shape) // 2, (count / full).astype(np.float32)
         within = (covariance[*middle] - full) / max(1, full * (full - 1))
-        own = (count + count * (count - 1) * within).astype(np.float32)
-        variance = convolved(own, (kernel[0] ** 2, kernel[1] ** 2))
-        lags, least = np.minimum(middle, 2 * self.reach(beams)), 0.25 * variance
+        cell_variance = (count + count * (count - 1) * within).astype(np.float32)
+        variance = convolved(cell_variance, (kernel[0] ** 2, kernel[1] ** 2))
+        lags, variance_floor = np.minimum(middle, 2 * self.reach(beams)), 0.25 * variance
         padded, whole = np.pad(share, np.c_[lags, lags]), self.covariance(beams).max()
         counted = covariance[*middle] * np.square(kernel[0]).sum() * np.square(kernel[1]).sum()
         for lag in np.argwhere(np.ones(2 * lags + 1))[: np.prod(2 * lags + 1) // 2] - lags:
@@ -144,10 +160,18 @@ class Lattice:
                 other = padded[lags[0] + lag[0] :, lags[1] + lag[1] :][: len(share), : share.shape[1]]
                 variance += np.float32(2 * covariance[*(middle + lag)]) * convolved(share * other, (pair[0], pair[1]))
                 counted += added
-        return np.maximum(variance * np.float32(whole / counted), least)
+        return np.maximum(variance * np.float32(whole / counted), variance_floor)
 
     def samples(self, coherent_beams: float, power_beams: float) -> tuple[float, float]:
-        """How many independent values a mean over `power_beams` holds: of the smoothed noise, and of its power."""
+        """Counts the independent values in a weighted mean over cells.
+
+        Args:
+            coherent_beams: The FWHM by which the noise was smoothed first.
+            power_beams: The FWHM of the mean's weights.
+
+        Returns:
+            The number for a mean of the smoothed noise, and that for a mean of its power.
+        """
         covariance = self.covariance(coherent_beams)
         correlation, kernel = covariance / covariance.max(), np.outer(*self.kernel(power_beams))
         first, second = (

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from ...faraday.band import FWHM_PER_SIGMA
 from .cells import Cells
-from .scales import MIDDLE, NARROW, SCALES, WIDE, BlockNoise, Scale, beside, power_threshold
+from .scales import MIDDLE, NARROW, SCALES, WIDE, BlockNoise, Scale, broadcast_map, power_threshold
 
 DEPTHS_AT_ONCE = 30  # enough for fast matrix products, and few enough for a block's cubes to stay in the cache
 _KEPT_SHARE = 0.15  # of the power of a cell's highest peak; most of what lies under it is sidelobes
 # The fourth root of the main lobe's power is a parabola, to 0.002 resolutions in its top at 3 samples a resolution.
 _LOBE_ROOT = 0.25
-# Where the widest kernel shows a signal, the next needs no more than this to place it: noise passes it in 1%.
+# Where the widest kernel detects a signal, the next smaller needs only this S/N to locate it. Noise passes it in 1% of
+# cells.
 GUIDED_SNR = 3.0
 
 
@@ -63,25 +64,25 @@ def _picked(values: Tensor, places: np.ndarray) -> np.ndarray:
     return values.numpy()[places]
 
 
-class _Slab:
+class _DepthRange:
     """Some depths of a block, as cubes (y, x, depth) on the device of the cells' spectra."""
 
     def __init__(self, noise: BlockNoise, depths: np.ndarray, spectra: Tensor, sensitivity: Tensor) -> None:
         self.noise, self.depths, self.sensitivity = noise, depths, sensitivity
         smoothed = noise.lattice.smoothed_cubes
-        wider = smoothed(spectra if noise.clear.all() else spectra * beside(noise.clear, spectra), MIDDLE)
+        wider = smoothed(spectra if noise.clear.all() else spectra * broadcast_map(noise.clear, spectra), MIDDLE)
         self.spectra = {0: spectra, NARROW: smoothed(spectra, NARROW), MIDDLE: wider}
         self._powers: dict[Scale, Tensor] = {}
 
     def power(self, scale: Scale) -> Tensor:
         if scale not in self._powers:
             if scale.power_beams:
-                found = self.noise.mean_cube(self.power(Scale(scale.coherent_beams, 0)), scale.power_beams)
+                power = self.noise.mean_cube(self.power(Scale(scale.coherent_beams, 0)), scale.power_beams)
             else:
                 real, imag = self.spectra[scale.coherent_beams]
-                found = (real * real).addcmul_(imag, imag)
-                found *= beside(self.noise.precision[scale.coherent_beams], found)
-            self._powers[scale] = found
+                power = (real * real).addcmul_(imag, imag)
+                power *= broadcast_map(self.noise.precision[scale.coherent_beams], power)
+            self._powers[scale] = power
         return self._powers[scale]
 
     def over(self, scale: Scale, limit: np.ndarray, cells: np.ndarray) -> np.ndarray:
@@ -125,7 +126,7 @@ class _Slab:
             np.where(wider, *(at_top(self.spectra[beams][part]) for beams in (MIDDLE, NARROW))) for part in (0, 1)
         )
         inner = {WIDE: MIDDLE, MIDDLE: 0 if scale.coherent_beams else NARROW, 0: 0}[scale.power_beams]
-        found = (
+        columns = (
             self.depths[sample] + step * shift,
             power_at_top(scale.coherent_beams, scale.power_beams),
             bend / (2 * _LOBE_ROOT * step**2),
@@ -141,12 +142,14 @@ class _Slab:
         return Peaks(
             cell.astype(np.int32),
             np.full(len(at), number, np.int32),
-            *(part.astype(np.float32) for part in found),
+            *(part.astype(np.float32) for part in columns),
         )
 
 
 @dataclass(frozen=True, eq=False)
 class Sweep:
+    """The search of one block of cells through all depths, on every scale."""
+
     cells: Cells
     noise: BlockNoise
     depths: np.ndarray  # evenly spaced, from half a step below 0; minus each is searched too
@@ -174,26 +177,28 @@ class Sweep:
             if scale.power_beams == MIDDLE
         }
 
-    def _search(self, slab: _Slab, here: dict[Scale, np.ndarray], highest: dict[Scale, np.ndarray]) -> Iterator[Peaks]:
-        """`here` and `highest` are the highest powers in this slab and so far."""
+    def _search(
+        self, depth_range: _DepthRange, range_highest: dict[Scale, np.ndarray], highest: dict[Scale, np.ndarray]
+    ) -> Iterator[Peaks]:
+        """Yields each scale's peaks in this range, given each cell's highest power in it and in all ranges so far."""
         limits, widest = self._power_thresholds, [scale for scale in SCALES if scale.power_beams == WIDE]
-        guided_cells = np.any([here[scale] > limits[scale] for scale in widest], 0)
+        guided_cells = np.any([range_highest[scale] > limits[scale] for scale in widest], 0)
         for number, scale in enumerate(SCALES):
-            least = np.where(guided_cells, self._guided_power_thresholds.get(scale, limits[scale]), limits[scale])
-            least = np.maximum(least, _KEPT_SHARE * highest[scale])
-            if not len(cells := np.flatnonzero(here[scale] > least)):
+            least_power = np.where(guided_cells, self._guided_power_thresholds.get(scale, limits[scale]), limits[scale])
+            least_power = np.maximum(least_power, _KEPT_SHARE * highest[scale])
+            if not len(cells := np.flatnonzero(range_highest[scale] > least_power)):
                 continue
-            over = slab.over(scale, least, cells)[:, 1:-1]
+            over = depth_range.over(scale, least_power, cells)[:, 1:-1]
             if scale in self._guided_power_thresholds:
-                detected = np.any([slab.over(wide, limits[wide], cells) for wide in widest], 0)
+                detected = np.any([depth_range.over(wide, limits[wide], cells) for wide in widest], 0)
                 over &= (
-                    slab.over(scale, limits[scale], cells)[:, 1:-1]
+                    depth_range.over(scale, limits[scale], cells)[:, 1:-1]
                     | detected[:, :-2]
                     | detected[:, 1:-1]
                     | detected[:, 2:]
                 )
             row, sample = np.nonzero(over)
-            yield slab.peaks(number, cells[row] * len(slab.depths) + sample + 1)
+            yield depth_range.peaks(number, cells[row] * len(depth_range.depths) + sample + 1)
 
     def run(self) -> tuple[Peaks, dict[Scale, np.ndarray]]:
         """The peaks; and each cell's highest power at any depth, on the scales and without smoothing."""
@@ -201,12 +206,12 @@ class Sweep:
         parts: list[Peaks] = []
         for start in range(0, len(self.depths) - 2, DEPTHS_AT_ONCE):
             for spectra in self.cells.faraday_spectra(self.depths[start : start + DEPTHS_AT_ONCE + 2]):
-                slab = _Slab(self.noise, *spectra)
-                tops = torch.stack([slab.power(scale).amax(-1) for scale in highest]).cpu().numpy()
-                here = dict(zip(highest, tops, strict=True))
+                depth_range = _DepthRange(self.noise, *spectra)
+                tops = torch.stack([depth_range.power(scale).amax(-1) for scale in highest]).cpu().numpy()
+                range_highest = dict(zip(highest, tops, strict=True))
                 for scale, top in highest.items():
-                    np.maximum(top, here[scale], out=top)
-                parts += self._search(slab, here, highest)
+                    np.maximum(top, range_highest[scale], out=top)
+                parts += self._search(depth_range, range_highest, highest)
         peaks = Peaks.join(parts)
         tops = np.stack([highest[scale].ravel() for scale in SCALES])
         # Between two samples a peak is up to a sixth higher, so this drops all that an earlier top would have.

@@ -69,17 +69,17 @@ class Pooler:
 
     @cached_property
     def depths(self) -> np.ndarray:
-        """Those that are searched, in resolutions, as are minus them."""
+        """The depths that are searched, in resolutions. Their negatives are searched too."""
         passed = 3 * self.band.half_sensitivity_radm2 / self.band.resolution_radm2
         reach = float(np.clip(passed, self.max_depth + 1, self.max_depth + _BEYOND_RANGE))
         whole, rest = divmod(int(reach * _STEPS_PER_RESOLUTION), DEPTHS_AT_ONCE)
-        # The last slab too fills whole vector registers, or it takes several times as long.
+        # The last range of depths too fills whole vector registers, or it takes several times as long.
         count = whole * DEPTHS_AT_ONCE + (2 if not rest else 16 if rest <= 14 else DEPTHS_AT_ONCE + 2)
         return (np.arange(count) - 0.5) / _STEPS_PER_RESOLUTION
 
     @property
     def _thresholds(self) -> np.ndarray:
-        """(scale). The widest also give weak peaks, which count only beside a secure one: see `hysteresis`."""
+        """(scale): the S/N that a peak needs. The widest scales also keep weak ones, for `hysteresis` to judge."""
         weak = min(self.threshold, self.band.false_alarm_snr(self.band.resolution_radm2, _WEAK_RATE))
         return np.array([weak if scale.power_beams == WIDE else self.threshold for scale in SCALES])
 
@@ -101,54 +101,51 @@ class Pooler:
         rmsf = np.abs(synthesis(synthesis.templates[:, 0], weight)) / (norms * norms[0])
         return np.interp(np.abs(apart), lags, ndimage.maximum_filter1d(rmsf, 5))
 
-    def _leakage(self, cell: np.ndarray, found: dict[str, np.ndarray]) -> np.ndarray:
+    def _leakage(self, cell: np.ndarray, values: dict[str, np.ndarray]) -> np.ndarray:
         """The peaks that could be leakage; or, being as little polarised, its sidelobes."""
-        depth = found["depth"] - self.instrumental_rm_radm2 / self.band.resolution_radm2
-        faint = (found["frac_pol"] - 2 * found["frac_pol_err"] < self.leakage_limit) & (self.leakage_limit > 0)
-        near = faint & at_zero(torch.tensor(depth), torch.tensor(found["depth_err"])).numpy()
+        depth = values["depth"] - self.instrumental_rm_radm2 / self.band.resolution_radm2
+        faint = (values["frac_pol"] - 2 * values["frac_pol_err"] < self.leakage_limit) & (self.leakage_limit > 0)
+        near = faint & at_zero(torch.tensor(depth), torch.tensor(values["depth_err"])).numpy()
         in_window = np.abs(depth) * self.band.resolution_radm2 < self.leakage_window_radm2
         return (faint & near[_best_of(cell, near * 1.0)]) | in_window
 
-    def _choose(self, peaks: Peaks, found: dict[str, np.ndarray], flags: np.ndarray) -> np.ndarray:
+    def _choose(self, peaks: Peaks, values: dict[str, np.ndarray], flags: np.ndarray) -> np.ndarray:
         """The peak that each cell takes, if any. It sets the cells' flat `flags`, and their S/N to the highest."""
-        depth, amplitude, snr, cell = found["depth"], found["amplitude"], found["snr"], peaks.cell
+        depth, amplitude, snr, cell = values["depth"], values["amplitude"], values["snr"], peaks.cell
         top = _best_of(cell * len(SCALES) + peaks.scale, amplitude)
-        beside = amplitude - self._sidelobes(depth - depth[top]) * amplitude[top]
-        real = (top == np.arange(len(top))) | (beside > _OVER_SIDELOBE_SIGMA * found["amplitude_err"])
-        here = (peaks.offset < np.where(snr < self.threshold, _MOST_WEAK_OFFSET, _MOST_OFFSET)) & (
-            found["inner_share"] > _LEAST_INNER_SHARE
-        )
-        here |= np.array([not scale.power_beams for scale in SCALES])[peaks.scale]
-        usable = (snr >= self._thresholds[peaks.scale]) & real & here & ~found["compact"]
-        leakage = usable & self._leakage(cell, found)
+        over_sidelobe = amplitude - self._sidelobes(depth - depth[top]) * amplitude[top]
+        not_sidelobe = (top == np.arange(len(top))) | (over_sidelobe > _OVER_SIDELOBE_SIGMA * values["amplitude_err"])
+        largest_offset = np.where(snr < self.threshold, _MOST_WEAK_OFFSET, _MOST_OFFSET)
+        centred = (peaks.offset < largest_offset) & (values["inner_share"] > _LEAST_INNER_SHARE)
+        centred |= np.array([not scale.power_beams for scale in SCALES])[peaks.scale]
+        usable = (snr >= self._thresholds[peaks.scale]) & not_sidelobe & centred & ~values["compact"]
+        leakage = usable & self._leakage(cell, values)
         flags[cell[leakage & (snr >= self.threshold)]] |= Flag.LEAKAGE
         usable &= ~leakage
-        # Without a counterpart in Stokes I, a peak must stand above the speckle as well.
-        significant, snr = (
-            usable & (snr >= self.threshold),
-            np.where(found["counterpart"], snr, found["snr_over_speckle"]),
-        )
+        significant = usable & (snr >= self.threshold)
+        # Without a counterpart in Stokes I, a peak must stand above the beam-to-beam variations as well.
+        snr = np.where(values["counterpart"], snr, values["snr_over_speckle"])
         usable &= snr >= self._thresholds[peaks.scale]
-        smooth = usable & (found["snr_over_speckle"] >= self.threshold)
+        smooth = usable & (values["snr_over_speckle"] >= self.threshold)
         flags[np.setdiff1d(cell[significant], cell[smooth])] |= Flag.RESIDUALS
 
         strong = usable & (snr >= self.threshold)
         competing = strong | (usable & ~strong[_best_of(cell, strong * 1.0)])
         best = _best_of(cell, np.where(competing, peaks.local_power, -np.inf))
         agrees = np.abs(depth - depth[best]) < SAME_DEPTH
-        rival = competing & ~agrees & (peaks.local_power > peaks.local_power[best] - AMBIGUOUS_CHI2)
-        ambiguous, beyond = rival[_best_of(cell, rival * 1.0)], np.abs(depth[best]) > self.max_depth
+        alternative = competing & ~agrees & (peaks.local_power > peaks.local_power[best] - AMBIGUOUS_CHI2)
+        ambiguous, beyond = alternative[_best_of(cell, alternative * 1.0)], np.abs(depth[best]) > self.max_depth
         flags[cell[strong & ambiguous]] |= Flag.AMBIGUOUS_RM
         flags[cell[strong & beyond]] |= Flag.BEYOND_RANGE
         usable &= agrees & ~ambiguous & ~beyond
-        surest = _best_of(cell, np.where(usable, snr, -np.inf))
+        most_significant = _best_of(cell, np.where(usable, snr, -np.inf))
 
         # The finest significant scale; or, where only the widest are, the better of the next if it sees the peak too.
         width = np.array([scale.power_beams for scale in SCALES])[peaks.scale]
-        guided = usable[surest] & agrees & (width == MIDDLE) & (snr >= GUIDED_SNR)
-        merit = np.select([usable & (width < WIDE), guided, usable], [2e3 - peaks.scale, 1e3 + snr, snr], -np.inf)
-        found["snr"] = snr[surest]
-        return np.flatnonzero((usable | guided) & (_best_of(cell, merit) == np.arange(len(cell))))
+        guided = usable[most_significant] & agrees & (width == MIDDLE) & (snr >= GUIDED_SNR)
+        preference = np.select([usable & (width < WIDE), guided, usable], [2e3 - peaks.scale, 1e3 + snr, snr], -np.inf)
+        values["snr"] = snr[most_significant]
+        return np.flatnonzero((usable | guided) & (_best_of(cell, preference) == np.arange(len(cell))))
 
     def measure(self, sums: CellSums, bright: np.ndarray, stokes_i: np.ndarray, inner: Block) -> np.ndarray:
         """Pools a block, and returns the `CELL_VALUES` (value, y, x) of its `inner` cells, NaN where there is no RM.
@@ -157,6 +154,7 @@ class Pooler:
             sums: Of the block, which must reach `margin` beyond those cells or to the edge. Its arrays are used up.
             bright: (y, x): the cells that hold a pixel so bright that its wings must not be pooled.
             stokes_i: (y, x): the mean of each cell over all its pixels, bright ones too; 0 without Stokes I.
+            inner: The cells whose values are wanted.
         """
         cells = Cells.of(sums, self.response, (0, NARROW), self.device)
         y, x = np.ogrid[-1 : 1 : (2 * self._wing_cells[0] + 1) * 1j, -1 : 1 : (2 * self._wing_cells[1] + 1) * 1j]
@@ -168,11 +166,11 @@ class Pooler:
         maps = np.full((len(CELL_VALUES), bright.size), np.nan, np.float32)
         flags = np.zeros(bright.size, int)
         if len(peaks.cell):
-            found = measure_peaks(peaks, highest, sweep, sums)
+            values = measure_peaks(peaks, highest, sweep, sums)
             side = 2 * np.round(_RESIDUAL_BEAMS * self.lattice.beam_cells).astype(int) + 1
             brightest = ndimage.maximum_filter(stokes_i, side).ravel()[peaks.cell]
-            found["counterpart"] &= found["pol_int"] > LEAST_FRACTION * brightest
-            chosen = self._choose(peaks, found, flags)
-            maps[:-1, peaks.cell[chosen]] = [found[name][chosen] for name in CELL_VALUES[:-1]]
+            values["counterpart"] &= values["pol_int"] > LEAST_FRACTION * brightest
+            chosen = self._choose(peaks, values, flags)
+            maps[:-1, peaks.cell[chosen]] = [values[name][chosen] for name in CELL_VALUES[:-1]]
         maps[-1] = flags | cells.had_spike.ravel() * Flag.OUTLIER.value
         return maps.reshape(-1, *bright.shape)[:, *inner]

@@ -82,8 +82,8 @@ def missed_variance(
     values, noise, scale_number, offset = maps
     if np.isnan(values).all():
         return values
-    offsets, missed = _missed_by_offset()
-    prior = typical**2 / missed[1, 0]
+    offsets, missed_by_offset = _missed_by_offset()
+    prior = typical**2 / missed_by_offset[1, 0]
     noise_sq = lattice.noise_beams**2
     pair_sq, own_sq = _KERNELS_SQ[:, None] + _KERNELS_SQ, noise_sq + 2 * _KERNELS_SQ
     sums = np.zeros((3, *values.shape), np.float32)
@@ -115,4 +115,4 @@ def missed_variance(
     (region, _), (spot, spot_err) = around(_REGION_BEAMS), around(_SPOT_BEAMS)
     strength = np.maximum(region.clip(0), spot - _SPOT_SIGMA * np.hypot(spot_err, 0.7 * region))
     place = np.interp(np.nan_to_num(offset), offsets, np.arange(len(offsets))).round().astype(int)
-    return strength * missed[np.nan_to_num(scale_number).astype(int), place]
+    return strength * missed_by_offset[np.nan_to_num(scale_number).astype(int), place]

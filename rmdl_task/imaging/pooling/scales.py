@@ -43,7 +43,7 @@ SCALES = (
 )
 
 
-def beside(values: np.ndarray, cubes: Tensor) -> Tensor:
+def broadcast_map(values: np.ndarray, cubes: Tensor) -> Tensor:
     """A map (y, x) as a tensor that broadcasts against `cubes` (..., y, x, depth), on their device."""
     return torch.from_numpy(values).to(cubes.device)[..., None]
 
@@ -91,8 +91,10 @@ class BlockNoise:
     @cached_property
     def precision(self) -> dict[float, np.ndarray]:
         """One over the variance of the cells' Faraday spectra, by their coherent smoothing; 0 where there is none."""
-        found = {beams: self.lattice.variance(self._counted(beams < MIDDLE), beams) for beams in (0, NARROW, MIDDLE)}
-        return {beams: (variance > 1e-3) / variance.clip(1e-3) for beams, variance in found.items()}
+        variances = {
+            beams: self.lattice.variance(self._counted(beams < MIDDLE), beams) for beams in (0, NARROW, MIDDLE)
+        }
+        return {beams: (variance > 1e-3) / variance.clip(1e-3) for beams, variance in variances.items()}
 
     def weight(self, beams: float) -> np.ndarray:
         """Of each cell in a mean power over this FWHM."""
@@ -104,15 +106,17 @@ class BlockNoise:
 
     def mean(self, values: np.ndarray, beams: float) -> np.ndarray:
         """The weighted mean of (..., y, x) values over a kernel of this FWHM."""
-        found = self.lattice.smoothed(values * self.weight(beams), beams)
-        found *= 1 / self._cover[beams].clip(1e-6)
-        return found
+        smoothed = self.lattice.smoothed(values * self.weight(beams), beams)
+        smoothed *= 1 / self._cover[beams].clip(1e-6)
+        return smoothed
 
     def mean_cube(self, cube: Tensor, beams: float) -> Tensor:
-        """The same for (y, x, depth)."""
+        """`mean` for a cube (y, x, depth)."""
         weight = self.weight(beams)
-        found = self.lattice.smoothed_cubes((cube if weight.min() == 1 else cube * beside(weight, cube))[None], beams)
-        return found[0].mul_(beside(1 / self._cover[beams].clip(1e-6), cube))
+        smoothed = self.lattice.smoothed_cubes(
+            (cube if weight.min() == 1 else cube * broadcast_map(weight, cube))[None], beams
+        )
+        return smoothed[0].mul_(broadcast_map(1 / self._cover[beams].clip(1e-6), cube))
 
     def samples(self, coherent_beams: float, power_beams: float) -> np.ndarray:
         """(2, y, x): as `Lattice.samples`, where blanks and edges have taken their share."""

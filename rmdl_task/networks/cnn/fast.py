@@ -1,4 +1,4 @@
-"""The `fast` classifier: judge what the best thin component leaves behind."""
+"""The `fast` classifier, which judges a spectrum by the residual of its best thin component."""
 
 import math
 
@@ -40,7 +40,7 @@ _SNR_CEILING = 1000.0  # no calibration is good enough to show more
 
 
 def network_inputs(instrument: Instrument, thin: ThinFit) -> tuple[Tensor, Tensor]:
-    """(spectrum, cell, feature) and (spectrum, feature), all of order 1 and free of units."""
+    """The inputs for each cell, (spectrum, cell, feature), and for all, (spectrum, feature). They have no units."""
     noise = (thin.snr / _SNR_CEILING).clamp_min(1)
     dirty, residual, rmsf = windows(instrument, thin, stride=2)
     residual = residual / noise
@@ -68,7 +68,7 @@ def network_inputs(instrument: Instrument, thin: ThinFit) -> tuple[Tensor, Tenso
 
 
 def complex_prior(snr: Tensor) -> Tensor:
-    """Surveys find complexity in a minority of faint sources, and in most of the bright ones."""
+    """The prior probability of being complex. Surveys find it in a minority of faint sources, and most bright ones."""
     along = ((snr / PRIOR_SNR[0]).log() / math.log(PRIOR_SNR[1] / PRIOR_SNR[0])).clamp(0, 1)
     return PRIOR_COMPLEX[0] + along * (PRIOR_COMPLEX[1] - PRIOR_COMPLEX[0])
 
@@ -81,7 +81,17 @@ def probabilities(logits: Tensor, snr: Tensor) -> Tensor:
 
 
 def classify(network: nn.Module, instrument: Instrument, thin: ThinFit) -> tuple[Tensor, Tensor]:
-    """The probability of being complex, and the class: thin, unless that probability is over one half."""
+    """Classifies spectra by their Faraday complexity.
+
+    Args:
+        network: The trained `fast` CNN.
+        instrument: The band and the search range.
+        thin: The thin fit of each spectrum.
+
+    Returns:
+        The probability of being complex, and a key of `CLASSES`, each (spectrum). The class is thin unless that
+        probability is over one half.
+    """
     logits = predict(network, *network_inputs(instrument, thin))
     simple, several, thick = probabilities(logits, thin.snr).T
     p_complex = 1 - simple
@@ -89,13 +99,17 @@ def classify(network: nn.Module, instrument: Instrument, thin: ThinFit) -> tuple
 
 
 def outside_training(instrument: Instrument, thin: ThinFit) -> Tensor:
+    """Finds the spectra (a mask) whose band, channels, depth or S/N are outside what the network was trained on.
+
+    Args:
+        instrument: The band and the search range.
+        thin: The thin fit of each spectrum.
+    """
     band, spectra = instrument.band, thin.spectra
     short, long = band.lambda_sq_edges_m2
     odd_band = not FREQUENCY_RATIOS[0] <= (long.max() / short.min()) ** 0.5 <= FREQUENCY_RATIOS[1]
     narrowed = instrument.coarsening(spectra) > 4
-    smeared = (thin.depth.abs() - 1) * band.resolution_radm2 > max(
-        2 * band.half_sensitivity_radm2, 6 * band.resolution_radm2
-    )
-    return (
-        narrowed | smeared | (spectra.channels < TRAINED_CHANNELS[0]) | (thin.snr < POPULATION.snr_range[0]) | odd_band
-    )
+    deepest_radm2 = max(2 * band.half_sensitivity_radm2, 6 * band.resolution_radm2)
+    smeared = (thin.depth.abs() - 1) * band.resolution_radm2 > deepest_radm2
+    few_channels, faint = spectra.channels < TRAINED_CHANNELS[0], thin.snr < POPULATION.snr_range[0]
+    return narrowed | smeared | few_channels | faint | odd_band

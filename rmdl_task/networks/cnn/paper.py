@@ -27,7 +27,7 @@ _CHUNK = 2000
 
 @dataclass(frozen=True)
 class ClassifierTraining:
-    """The defaults are the paper's. It does not give the batch size or the learning rate."""
+    """The sizes of the training. The defaults are the paper's, which gives no batch size or learning rate."""
 
     width: int = 64
     epochs: int = 100
@@ -39,6 +39,8 @@ class ClassifierTraining:
 
 @dataclass(frozen=True)
 class TableOne:
+    """Sources that are drawn as in the paper's Table 1."""
+
     polarisation: Tensor  # (source, channel), with noise
     second_amplitude: Tensor  # 0 for a simple source
     separation_radm2: Tensor
@@ -51,10 +53,17 @@ def architecture(width: int) -> dict:
 
 
 def depth_scale(band: Band) -> float:
+    """The factor from depths on the paper's band to depths on this one."""
     return band.resolution_radm2 / POSSUM_EARLY.resolution_radm2
 
 
 def make_operator(band: Band, device: torch.device) -> FaradayOperator:
+    """Makes the measurement operator for the paper's 201 depths, scaled to the band's resolution.
+
+    Args:
+        band: The channels.
+        device: Where its matrices are kept.
+    """
     return FaradayOperator(band, depth_scale(band) * np.arange(-100.0, 101), device, band.lambda0_sq_m2)
 
 
@@ -106,12 +115,27 @@ def train_paper(
 
 
 def classify(network: nn.Module, operator: FaradayOperator, spectra: Spectra) -> tuple[Tensor, Tensor]:
-    """The probability of being complex, and the class. This network knows only thin (1) and several thin (2)."""
+    """Classifies spectra by their Faraday complexity.
+
+    Args:
+        network: The trained `paper` CNN.
+        operator: From `make_operator`.
+        spectra: The whitened data.
+
+    Returns:
+        The probability of being complex, and the class, each (spectrum). The classes are thin (1) and several thin (2).
+    """
     p_complex = predict(network, network_input(operator, *unwhiten(spectra))).softmax(1)[:, 1]
     return p_complex, 1.0 + (p_complex > 0.5)
 
 
 def outside_training(band: Band, thin: ThinFit) -> Tensor:
+    """Finds the spectra (a mask) that are fainter, deeper or more flagged than the network's training set.
+
+    Args:
+        band: The channels.
+        thin: The thin fit of each spectrum.
+    """
     rm_radm2 = thin.depth * band.resolution_radm2
     channels = thin.spectra.channels
     faint = thin.snr < channels.sqrt() / MAX_CHANNEL_NOISE

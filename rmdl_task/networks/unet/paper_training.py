@@ -23,7 +23,7 @@ _CHUNK = 2000
 
 @dataclass(frozen=True)
 class UNetTraining:
-    """The defaults are Table 3 and section 4.3."""
+    """The sizes of the training. The defaults are those of the paper's Table 3 and section 4.3."""
 
     width: int = 64
     epochs: int = 100
@@ -46,7 +46,11 @@ PUBLISHED = Method()
 
 
 def training_pixels(total_intensity: np.ndarray, channel_noise: np.ndarray) -> np.ndarray:
-    """Whether each pixel of (channel, pixel) Stokes I lies between 3 and 30 times the sigma_I of Eq. 7."""
+    """Selects the pixels (a mask) whose mean Stokes I lies between 3 and 30 times the sigma_I of Eq. 7.
+
+    Args:
+        total_intensity, channel_noise: Stokes I and its rms, (channel, pixel), in one unit.
+    """
     valid = np.isfinite(total_intensity) & np.isfinite(channel_noise)
     count = valid.sum(0).clip(1)
     level = np.where(valid, total_intensity, 0).sum(0) / count
@@ -118,9 +122,9 @@ def semi_supervised_loss(network: nn.Module, batch: Examples, operator: FaradayO
     misfit = (torch.view_as_real(residual).square().sum(2) * unflagged).sum(1)
     error = (output - truth).square().sum((1, 2))
     observed = ~simulated
-    return beta * (misfit * observed).sum() / observed.sum().clamp_min(1) + (
-        error * simulated
-    ).sum() / simulated.sum().clamp_min(1)
+    on_observed = beta * (misfit * observed).sum() / observed.sum().clamp_min(1)
+    on_simulated = (error * simulated).sum() / simulated.sum().clamp_min(1)
+    return on_observed + on_simulated
 
 
 def train_paper(

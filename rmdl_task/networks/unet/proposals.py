@@ -19,7 +19,7 @@ ARCHITECTURE = {"inputs": 16, "outputs": POSITIONS + 1 + MAX_COMPONENTS, "widths
 
 
 def network_inputs(instrument: Instrument, thin: ThinFit) -> tuple[Tensor, Tensor]:
-    """(spectrum, cell, feature) and (spectrum, feature), all of order 1 and free of units."""
+    """The inputs for each cell, (spectrum, cell, feature), and for all, (spectrum, feature). They have no units."""
     dirty, residual, rmsf = windows(instrument, thin)
     residual_snr = residual.square().sum(1).amax(0).sqrt().clamp_min(1)
     position = (instrument.cells / 2)[:, None, None].expand(-1, 1, len(residual_snr))
@@ -34,7 +34,7 @@ def read_maps(output: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def decode(output: Tensor, centre: Tensor, reference: float) -> Proposals:
-    """From the network's `output` for windows about the depths `centre` (spectrum). `reference` is lambda0^2."""
+    """Reads the network's `output` for windows about the depths `centre` (spectrum). `reference` is lambda0^2."""
     logits, spread, count_logits = read_maps(output)
     best = logits.max(1, keepdim=True).indices
     near = (best + torch.arange(-1, 2, device=output.device)[:, None]).clamp(0, WINDOW_CELLS - 1)
@@ -45,7 +45,12 @@ def decode(output: Tensor, centre: Tensor, reference: float) -> Proposals:
 
 
 def proposer(network: nn.Module, instrument: Instrument) -> Proposer:
-    """The function by which the fit asks this network where the components of some spectra lie."""
+    """Makes the function by which the fit asks the network where the components of some spectra lie.
+
+    Args:
+        network: The trained `fast` U-Net.
+        instrument: The band and the search range.
+    """
 
     def propose(thin: ThinFit) -> Proposals:
         output = predict(network, *network_inputs(instrument, thin))

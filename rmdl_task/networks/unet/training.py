@@ -43,7 +43,7 @@ simulated_examples = maker(POPULATION, _examples)
 
 def supervised_loss(network: nn.Module, batch: Examples) -> Tensor:
     cells, context, cell, spread, count = batch[:5]
-    logits, found_spread, count_logits = read_maps(forward(network, with_context(cells, context)))
+    logits, predicted_spread, count_logits = read_maps(forward(network, with_context(cells, context)))
     slot = torch.arange(MAX_COMPONENTS, device=cell.device)
     present = slot < count[:, None]
     maps = first_position(count)[:, None] + slot * present
@@ -51,7 +51,9 @@ def supervised_loss(network: nn.Module, batch: Examples) -> Tensor:
     # Sharing a component between its two nearest cells teaches positions finer than a cell.
     share = (1 - (torch.arange(WINDOW_CELLS, device=cell.device)[:, None] - cell[:, None]).abs()).clamp_min(0)
     position = -(share * log_chance).sum(1)
-    width = functional.smooth_l1_loss(found_spread.gather(1, cell.round().long()), spread, reduction="none", beta=0.1)
+    width = functional.smooth_l1_loss(
+        predicted_spread.gather(1, cell.round().long()), spread, reduction="none", beta=0.1
+    )
     number = functional.cross_entropy(count_logits, (count - 1).clamp_min(0))
     return ((position + 2 * width) * present).sum(1).mean() + number
 

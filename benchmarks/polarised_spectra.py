@@ -5,7 +5,7 @@ import torch
 from rmdl_task.faraday.simulate.sources import Sources, observe
 
 
-def lit_spectra(band, count, draw):
+def polarised_spectra(band, count, draw):
     """(channel, spectrum) in units of one channel's noise, at S/N 12 to 96 and a third with two components; and RMs."""
     resolution = band.resolution_radm2
     rm, flux = resolution * draw.uniform(-2, 2, count), draw.log_uniform(12, 96, count) / len(band) ** 0.5
