@@ -17,6 +17,7 @@ from ..errors import InputError
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).parent.parent / "weights"
+TRAIN_AGAIN = "Delete it to train again, or set model_dir to another folder."
 
 
 @dataclass(frozen=True)
@@ -47,20 +48,21 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], card: dict[str, Any]) 
 
 
 def read_tensors(path: Path) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    fix = "Delete it to train again, or set model_dir to another folder."
     try:
         with safetensors.safe_open(path, "pt") as file:
             metadata, names = file.metadata() or {}, file.keys()
             tensors = {name: file.get_tensor(name) for name in names}
         version, description = int(metadata["format_version"]), metadata["card"]
     except (OSError, KeyError, ValueError, safetensors.SafetensorError) as error:
-        raise InputError(f"The model {path} is damaged or is not an rmdl_task model ({error}). {fix}") from error
+        raise InputError(
+            f"The model {path} is damaged or is not an rmdl_task model ({error}). {TRAIN_AGAIN}"
+        ) from error
     if version > FORMAT_VERSION:
         raise InputError(
             f"The model {path} has format {version}; this release reads up to {FORMAT_VERSION}. Upgrade rmdl_task."
         )
     if metadata.get("sha256") != _checksum(tensors, description):
-        raise InputError(f"The model {path} is damaged: its checksum is wrong. {fix}")
+        raise InputError(f"The model {path} is damaged: its checksum is wrong. {TRAIN_AGAIN}")
     return tensors, json.loads(description)
 
 

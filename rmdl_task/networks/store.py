@@ -21,7 +21,7 @@ from ..faraday.spectra import Spectra
 from .cnn import paper as paper_cnn
 from .cnn import training as cnn_training
 from .cnn.network import Inception
-from .model_file import SHIPPED, Trained, load_model, save_model
+from .model_file import SHIPPED, TRAIN_AGAIN, Trained, load_model, save_model
 from .unet import paper as paper_unet
 from .unet import paper_training
 from .unet import training as unet_training
@@ -32,7 +32,6 @@ MIN_ADAPTATION_SPECTRA, MIN_PAPER_SPECTRA = 500, 50  # so that the tenth held ou
 _DIVERGED = 3.0  # times the untrained network's loss: more than a few unlucky steps give
 _ADAPTATION_VOXELS = 2**18
 _NETWORKS: dict[str, tuple[str, Callable[..., nn.Module]]] = {"unet": ("U-Net", UNet), "cnn": ("CNN", Inception)}
-_TRAIN_AGAIN = "Delete it to train again, or set model_dir to another folder."
 
 
 class Sampler(Protocol):
@@ -101,17 +100,17 @@ class ModelStore:
                 f"{len(hz)} channels from {hz[0] / 1e6:.6g} to {hz[-1] / 1e6:.6g} MHz" for hz in (freq_hz, band.freq_hz)
             )
             raise InputError(
-                f"The model {path} was trained for another band: {trained}, where the data have {given}. {_TRAIN_AGAIN}"
+                f"The model {path} was trained for another band: {trained}, where the data have {given}. {TRAIN_AGAIN}"
             )
         if stage == "unet" and not np.isclose(card["phi_step"], self.phi_step_radm2):
             raise InputError(
                 f"The model {path} was trained with phi_step = {card['phi_step']:g}, not {self.phi_step_radm2:g}. "
-                f"Set that. Or: {_TRAIN_AGAIN}"
+                f"Set that. Or: {TRAIN_AGAIN}"
             )
         if self.train is not False and card["recipe"] != self._design(stage):
             raise InputError(
                 f"The model {path} was trained with other settings, {card['recipe']}. Set train = false to use it. "
-                f"Or: {_TRAIN_AGAIN}"
+                f"Or: {TRAIN_AGAIN}"
             )
 
     def check(self) -> None:
