@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .band import TYPICAL_INDEX, Band
+from .band import SPEED_OF_LIGHT_M_S, TYPICAL_INDEX, Band
 from .batched import PerPixel, power, times
 from .noise.covariance import INDEPENDENT, ChannelCovariance
 from .vectorised import cos_sin, exp
@@ -121,6 +121,11 @@ class Response(PerPixel):
         """As `PerPixel.put`, but with nothing to copy if the two share one response."""
         if other is not self:
             super().put(pixels, other)
+
+    @property
+    def freq_hz(self) -> Tensor:
+        """(channel, 1): the frequency at each channel's middle in lambda^2."""
+        return SPEED_OF_LIGHT_M_S * ((self.offset + self.reference) / self.resolution_radm2).rsqrt()
 
     def instrumental(self, shape: Tensor) -> Tensor:
         """A real `shape` (channel, pixel) as a complex spectrum at the instrumental depth."""

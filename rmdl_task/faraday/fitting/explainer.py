@@ -32,7 +32,7 @@ from .sky_fit import SkyFit
 from .sky_search import search_sky
 from .thin_fit import fit_thin
 
-Fitted = TypeVar("Found", bound=Hypothesis)
+Fitted = TypeVar("Fitted", bound=Hypothesis)
 _ROUNDS = 4  # a choice: each can uncover faults that brighter ones hid; few spectra need more than two
 _GROSS_FAULT_CHI2 = 100.0  # a choice of 10 sigma: a term that gains so much is not merely fitting part of a blend
 # A choice: the sky is fitted again if its change moves a term, at the rms of its prior, by so many sigma.
