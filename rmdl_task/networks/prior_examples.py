@@ -36,13 +36,13 @@ def maker(population: Population, examples: Callable[[Instrument, Simulation, Th
 def across_bands(make: Maker, count: int, bands: int, seed: int, device: torch.device) -> list[Tensor]:
     """`count` examples from `bands` random bands, in the order of the bands."""
     rng, draw = np.random.default_rng(seed), Draw(seed, device)
-    each = count // bands
+    per_band = count // bands
     pool: list[Tensor] = []
     for band in range(bands):
-        examples = make(random_instrument(rng, device), each, draw, None)
-        pool = pool or [tensor.new_empty(each * bands, *tensor.shape[1:]) for tensor in examples]
+        examples = make(random_instrument(rng, device), per_band, draw, None)
+        pool = pool or [tensor.new_empty(per_band * bands, *tensor.shape[1:]) for tensor in examples]
         for whole, part in zip(pool, examples, strict=True):
-            whole[band * each : (band + 1) * each] = part
+            whole[band * per_band : (band + 1) * per_band] = part
         if (band + 1) % max(1, bands // 5) == 0:
             log.info("Simulated %d of %d bands.", band + 1, bands)
     return pool

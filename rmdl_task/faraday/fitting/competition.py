@@ -222,14 +222,12 @@ def _accepted_candidates(
     # A term that a source can imitate may be brighter than the sky only if the sky is one single component.
     kept_components, component_power = active[:, : joint.components], power(linearised.parts).T[pixel]
     brighter_than_sky = joint.signal_power(pixel, active) > (component_power * kept_components).amax(1, keepdim=True)
-    like_sky = active.new_tensor(
-        [False] * joint.components + [candidate.term.imitated_by_sky for candidate in candidates]
-    )
+    imitated = [candidate.term.imitated_by_sky for candidate in candidates]
+    like_sky = active.new_tensor([False] * joint.components + imitated)
     taken_for_source = active & like_sky & brighter_than_sky & (kept_components.sum(1, keepdim=True) != 1)
     accepted.index_copy_(0, pixel, active & ~taken_for_source)
-    return accepted[:, joint.components :].T, torch.zeros_like(accepted[:, 0]).index_copy_(
-        0, pixel, taken_for_source.any(1)
-    )
+    any_taken = torch.zeros_like(accepted[:, 0]).index_copy_(0, pixel, taken_for_source.any(1))
+    return accepted[:, joint.components :].T, any_taken
 
 
 def _groups_by_size(pixels: Tensor, columns_each: Tensor, channels: int) -> tuple[Tensor, ...]:
@@ -254,14 +252,12 @@ def choose_terms(
     possible = torch.stack([candidate.possible for candidate in candidates])
     optional = possible[[not candidate.term.is_known for candidate in candidates]].any(0)
     passes, taken_for_source = possible.clone(), torch.zeros_like(optional)
-    columns_each = sum(
-        candidate.possible * len(candidate.columns) for candidate in candidates
-    ) + 3 * linearised.present.sum(0)
+    term_columns = sum(candidate.possible * len(candidate.columns) for candidate in candidates)
+    columns_each = term_columns + 3 * linearised.present.sum(0)
     for rows in _groups_by_size(where(optional), columns_each, len(spectra.weight)):
         group_sky = linearised.take(rows)
-        count, *possible_here = torch.cat(
-            [group_sky.present.sum(0).amax(0, keepdim=True), take(possible, rows).any(1)]
-        ).tolist()
+        most_components = group_sky.present.sum(0).amax(0, keepdim=True)
+        count, *possible_here = torch.cat([most_components, take(possible, rows).any(1)]).tolist()  # one wait for a GPU
         tried = [k for k, is_possible in enumerate(possible_here) if is_possible]
         group_sky = LinearisedSky(*(part[:count] for part in vars(group_sky).values()))
         passes[rows.new_tensor(tried)[:, None], rows], taken_for_source[rows] = _accepted_candidates(

@@ -175,11 +175,8 @@ class Explainer:
         depth = affected.sky.parameters[: len(parts)] - instrument.response.instrumental_depth
         inside = depth.abs() * instrument.band.resolution_radm2 < self.leakage_radm2
         parts = parts * (inside * choice.scatter.rsqrt())[:, None, None]
-        columns = torch.cat(
-            LinearisedSky(parts, depth, affected.sky.variance[: len(parts)], inside, depth).columns(
-                instrument.response.offset
-            )
-        )
+        in_window = LinearisedSky(parts, depth, affected.sky.variance[: len(parts)], inside, depth)
+        columns = torch.cat(in_window.columns(instrument.response.offset))
         names = (*choice.names, *["window"] * len(columns))
         choice = replace(choice, columns=torch.cat([choice.columns, columns]), names=names)
         affected = replace(affected, thin=fit_thin(instrument, choice.applied()), choice=choice)

@@ -90,14 +90,14 @@ def _surviving_offset(model: QUModel, values: Values, scales: Scales) -> torch.T
     offset, lambda_sq = torch.zeros_like(values.depth), scales.lambda_sq[:, None, None]
     for k, term in enumerate(model.terms):
         if not term.symmetric:
-            here, beside = (
+            envelope, next_envelope = (
                 term.envelope(values.sigma[:, k], values.delta[:, k], lambda_sq * f) for f in (1, 1 + _STEP)
             )
             power = scales.power.T[..., None]
             if model.behind_screen:
                 power = power * SCREEN.envelope(values.screen[:, k], values.screen[:, k], lambda_sq).abs().square()
-            turn = (here.conj() * beside + 0j).imag / (2 * _STEP * lambda_sq)
-            offset[:, k] = (power * turn).sum(0) / (power * here.abs().square()).sum(0).clamp_min(1e-100)
+            turn = (envelope.conj() * next_envelope + 0j).imag / (2 * _STEP * lambda_sq)
+            offset[:, k] = (power * turn).sum(0) / (power * envelope.abs().square()).sum(0).clamp_min(1e-100)
     return offset
 
 

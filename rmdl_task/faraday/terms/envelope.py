@@ -50,14 +50,17 @@ class EnvelopeTerm(SkyTerm):
             sigma, delta = self.widths(term_params)
             return self.envelope(sigma[:, None], delta[:, None], lambda_sq)
 
-        here = envelope(term_params)
+        unmoved = envelope(term_params)
 
         def derivatives(amplitude: Tensor, parts: Tensor) -> list[Tensor]:
-            by_depth = scaled(average(2j * (lambda_sq - response.reference) * here), amplitude)
+            by_depth = scaled(average(2j * (lambda_sq - response.reference) * unmoved), amplitude)
             moves = self._moved(term_params, response.reference)
-            return [by_depth, *(scaled(average(envelope(to) - here), amplitude / step[:, None]) for to, step in moves)]
+            return [
+                by_depth,
+                *(scaled(average(envelope(to) - unmoved), amplitude / step[:, None]) for to, step in moves),
+            ]
 
-        return average(here), derivatives
+        return average(unmoved), derivatives
 
     def bounds(self, limits: Limits) -> list[tuple[float, float]]:
         """The lowest and highest value of each of the term's parameters."""
@@ -78,6 +81,6 @@ class EnvelopeTerm(SkyTerm):
             lambda_sq = _SMALL_TURN / (sigma + delta.abs()).clamp_min(1e-9)
             return (-0.5 * self.envelope(sigma, delta, lambda_sq).abs().log()).clamp_min(0) / lambda_sq.square()
 
-        here = from_first_fall(term_params)
-        slopes = [(from_first_fall(moved) - here) / step for moved, step in self._moved(term_params, 1.0)]
-        return here.to(term_params.dtype), torch.stack(slopes).to(term_params.dtype)
+        unmoved = from_first_fall(term_params)
+        slopes = [(from_first_fall(moved) - unmoved) / step for moved, step in self._moved(term_params, 1.0)]
+        return unmoved.to(term_params.dtype), torch.stack(slopes).to(term_params.dtype)
