@@ -92,8 +92,10 @@ class Explainer:
             suspect[rows] = in_residual(
                 blends, blend_residual * typical_variance(channel_power(blend_residual), blends.weight != 0).rsqrt()
             )
+        # Once a blend is fitted, its components say better than the thin fit's residual where the other peaks lie.
+        single = hypothesis.sky.count < 2
         for term in terms:
-            suspect |= term.could_make(spectra, thin.leftover, Peak(thin.depth, thin.snr))
+            suspect |= single & term.could_make(spectra, thin.leftover, Peak(thin.depth, thin.snr))
         if (hypothesis.sky.count > 1).any():
             suspect |= hypothesis.could_be_made_by(terms).any(0)
         return suspect
