@@ -67,10 +67,8 @@ def main(arguments: list[str] | None = None) -> None:
     for name in [options.only] if options.only else TASKS:
         began = time.monotonic()
         sizes = {key: getattr(options, key, default) for key, default in SHIPPED_SIZES[name].items()}
-        schedule, checkpoint = (
-            Schedule(sizes["epochs"], sizes["batch"], learning_rate=3e-3),
-            options.out / f"{name}.checkpoint",
-        )
+        schedule = Schedule(sizes["epochs"], sizes["batch"], learning_rate=3e-3)
+        checkpoint = options.out / f"{name}.checkpoint"
         model = TASKS[name].train(sizes["examples"], sizes["bands"], schedule, options.seed, device, checkpoint)
         flags = " ".join(f"--{key} {value}" for key, value in {**sizes, "seed": options.seed}.items())
         model.card.update(

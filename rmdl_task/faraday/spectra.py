@@ -163,9 +163,8 @@ class Spectra(PerPixel):
             for channels in self.response.calibrated_apart or [slice(None)]:
                 band_log_freq, inside = log_freq[channels], torch.zeros_like(log_freq)
                 inside[channels] = 1
-                place = (2 * log_freq - band_log_freq[0] - band_log_freq[-1]) / (
-                    band_log_freq[-1] - band_log_freq[0]
-                ).clamp_min(1e-6)
+                first, last = band_log_freq[0], band_log_freq[-1]
+                place = (2 * log_freq - first - last) / (last - first).clamp_min(1e-6)
                 shapes += [rms * inside * place**degree * shape for degree, rms in enumerate(_LEAKAGE_ERROR_BY_DEGREE)]
         return torch.stack([self.response.instrumental(shape) for shape in shapes]) if shapes else None
 

@@ -100,11 +100,9 @@ class Fitter:
                 yield Batching(bins, bool(number % 2), INDEX_KINDS[number // 2]), rows[kind[rows] == number]
 
     def _scales(self, explanation: Explanation, flux: Tensor, flux_err: Tensor) -> Scales:
-        spectra, response, resolution_radm2 = (
-            explanation.thin.spectra,
-            self.instrument.response,
-            self.setup.band.resolution_radm2,
-        )
+        spectra = explanation.thin.spectra
+        response = self.instrument.response
+        resolution_radm2 = self.setup.band.resolution_radm2
         index, channels = spectra.index_prior[0], len(response.offset)
         member = functional.one_hot(torch.arange(channels, device=flux.device) * _BAND_PARTS // channels).double()
         lambda_sq = response.offset[:, 0].double() @ member / member.sum(0).clamp_min(1) + response.reference

@@ -128,11 +128,9 @@ class Tabulation:
         """Gives the rows their probabilities, and returns the maps' values (pixel)."""
         rows, pixel, number = self.rows, np.arange(len(self.rows)), self._ln_seen.argmax(1)
         rows["probability"] = special.softmax(self._ln_seen, 1)
-        best, linearised = (
-            rows[pixel, number],
-            self._ln_seen > self._ln_seen.max(1, keepdims=True) - _COMPETITIVE_LN_ODDS,
-        )
-        flags = best["flags"] | np.bitwise_or.reduce(rows["flags"] * linearised, 1) & QUFlag.NOT_CONVERGED.value
+        best = rows[pixel, number]
+        competitive = self._ln_seen > self._ln_seen.max(1, keepdims=True) - _COMPETITIVE_LN_ODDS
+        flags = best["flags"] | np.bitwise_or.reduce(rows["flags"] * competitive, 1) & QUFlag.NOT_CONVERGED.value
         # The posteriors already allow for what the channels' scatter shows of a misfit.
         scatter = self.group.likelihood.spectra.scatter
         excess = best["chi2"] / best["dof"] / (1 if scatter is None else on_host(scatter))

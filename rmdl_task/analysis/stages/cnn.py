@@ -40,8 +40,7 @@ class ClassifierStage(Stage):
         for place, p_complex, kind, untrained in on_each(
             lambda part: (part.place, *self._classify(part, batch, results)), detections
         ):
-            products = all_on_host(
-                {"place": place, "untrained": untrained, "cnn_p_complex": p_complex, "cnn_class": kind}
-            )
-            results.flag(places := products.pop("place"), {Flag.CNN_UNTRAINED: products.pop("untrained")})
-            results.store_detected(places, products)
+            products = {"place": place, "untrained": untrained, "cnn_p_complex": p_complex, "cnn_class": kind}
+            arrays = all_on_host(products)
+            results.flag(places := arrays.pop("place"), {Flag.CNN_UNTRAINED: arrays.pop("untrained")})
+            results.store_detected(places, arrays)

@@ -103,20 +103,16 @@ def follow_stokes_i(
     for part in explainer.thin_hypotheses(spectra):
         pixel, thin, score = part.pixel, part.thin, part.score(explainer.instrument)
         fraction = thin.fit.amplitude[0].square().sum(0).sqrt() * thin.spectra.noise / flux[pixel]
-        excess, scale_gain = (
-            take((error * plain.weight / plain.noise).square(), pixel) * fraction**2,
-            take(by_scale, pixel),
-        )
+        excess = take((error * plain.weight / plain.noise).square(), pixel) * fraction**2
+        scale_gain = take(by_scale, pixel)
         score[0] += _LEAST_GAIN_CHI2 - scale_gain.square().mean(0) * excess.sum(0)
         better[pixel] &= gain(score, take(smooth_score, pixel)) > 0
         rewhitened = _with_template_noise(explainer.instrument, spectra.take(pixel), thin, excess, scale_gain)
         whitened.data[..., pixel], whitened.noise[pixel] = rewhitened.data, rewhitened.noise
     # A real source is never negative in Stokes I, but a sidelobe is in some channels.
     negative = (inverse_variance * template.clamp_max(0).square()).sum(0) > len(template) + _NEGATIVE_CHI2
-    flux_err, blank, nowhere = (
-        inverse_variance.sum(0).rsqrt(),
-        torch.full_like(flux, torch.nan),
-        torch.zeros_like(better),
-    )
+    flux_err = inverse_variance.sum(0).rsqrt()
+    blank = torch.full_like(flux, torch.nan)
+    nowhere = torch.zeros_like(better)
     measured = TotalIntensity(flux, flux_err, blank, blank, blank, 0 * flux, nowhere, total.rough, negative)
     return (rows := where(better)), whitened.take(rows), measured.take(rows)

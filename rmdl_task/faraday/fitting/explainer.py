@@ -89,9 +89,8 @@ class Explainer:
         # A blend leaves a residual in all channels. Test again with that as noise, which can only clear a pixel.
         if len(rows := where(suspect & (thin.fit.chi2 > 4 * spectra.channels))):
             blends, blend_residual = spectra.take(rows), take(residual, rows)
-            suspect[rows] = in_residual(
-                blends, blend_residual * typical_variance(channel_power(blend_residual), blends.weight != 0).rsqrt()
-            )
+            variance = typical_variance(channel_power(blend_residual), blends.weight != 0)
+            suspect[rows] = in_residual(blends, blend_residual * variance.rsqrt())
         # Once a blend is fitted, its components say better than the thin fit's residual where the other peaks lie.
         single = hypothesis.sky.count < 2
         for term in terms:
@@ -119,9 +118,8 @@ class Explainer:
         poor = where(((last.sky.excess > 1) | (choice.scatter > 1)) & whole_sky)
         current, count = current_fit(choice, parts.sum(0), last.thin, poor), len(parts)
         threshold, scale = last.component_thresholds(self.instrument)[:count], 1 / current.spectra.noise_factor
-        linearised = LinearisedSky(
-            parts * scale, last.sky.parameters[:count], last.sky.variance[:count], threshold > 0, threshold
-        )
+        depth, variance = last.sky.parameters[:count], last.sky.variance[:count]
+        linearised = LinearisedSky(parts * scale, depth, variance, threshold > 0, threshold)
         return choose_terms(_candidate_terms(whole_sky), choice.plain, current, linearised)
 
     def _loop(

@@ -123,9 +123,8 @@ class Explanation(Hypothesis):
         """(component, pixel): the sky's components that are faint, and lie at minus the RM of the brightest."""
         response, components = self.thin.spectra.response, self.components
         depth, depth_err = components.rm / response.resolution_radm2, components.rm_err / response.resolution_radm2
-        return could_be_mirror(depth - response.instrumental_depth, depth_err, components.pol_int) & bool(
-            response.leakage_limit
-        )
+        opposite = could_be_mirror(depth - response.instrumental_depth, depth_err, components.pol_int)
+        return opposite & bool(response.leakage_limit)
 
 
 def all_components(parts: list[Explanation]) -> Components:

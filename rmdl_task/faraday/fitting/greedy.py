@@ -19,7 +19,6 @@ def fit_screen(instrument: Instrument, spectra: Spectra, thin: Fit) -> Fit:
 def with_screen_at(instrument: Instrument, screens: Fit, depth: Tensor) -> tuple[SourceModel, Tensor]:
     """The model and starting parameters for a fit of `screens` and one more, thin at first, at `depth` (pixel)."""
     count, parameters = len(screens.amplitude), screens.parameters
-    start = torch.cat(
-        [parameters[:count], depth[None], parameters[count:-1], torch.zeros_like(depth)[None], parameters[-1:]]
-    )
+    depths, variances, index = parameters[:count], parameters[count:-1], parameters[-1:]
+    start = torch.cat([depths, depth[None], variances, torch.zeros_like(depth)[None], index])
     return instrument.model(*[SCREEN] * (count + 1)), start

@@ -191,9 +191,8 @@ def _descend(model: SourceModel, bounds: Tensor, tolerance: float, spectra: Spec
     trial, gain = _step(parameters, system, damping, bounds)
     # Misfits and float32 rounding both make small changes in a large cost meaningless.
     going = last.going & (gain > torch.add(tolerance, cost, alpha=1e-5))
-    going &= (last.steps < _STEPS_BEFORE_GIVING_UP) | (
-        torch.sub(cost, gain, alpha=_GAIN_OVER_PREDICTED) < last.give_up_cost
-    )
+    reachable_cost = torch.sub(cost, gain, alpha=_GAIN_OVER_PREDICTED)
+    going &= (last.steps < _STEPS_BEFORE_GIVING_UP) | (reachable_cost < last.give_up_cost)
     trial = torch.where(last.going, trial, last.trial)
     return _Descent(parameters, cost, system, damping, trial, going, last.steps + 1, last.give_up_cost)
 
@@ -224,9 +223,8 @@ def minimise(
     infinite, no_system = torch.full_like(best[0], torch.inf), best.new_zeros(len(best), len(best) + 1, len(spectra))
     damping, going = torch.full_like(infinite, 5e-4), torch.ones_like(infinite, dtype=torch.bool)
     give_up_cost = infinite.clone() if give_up_cost is None else give_up_cost
-    state = _Descent(
-        best.clone(), infinite, no_system, damping, best.clone(), going, torch.zeros_like(infinite), give_up_cost
-    )
+    steps = torch.zeros_like(infinite)
+    state = _Descent(best.clone(), infinite, no_system, damping, best.clone(), going, steps, give_up_cost)
     descend, active, steps_left = partial(_descend, model, bounds, tolerance), spectra, max_steps + 1
     group_best = None if start_group is None else infinite.clone()
     while steps_left and len(pixel):
@@ -258,16 +256,13 @@ def _covariance(model: SourceModel, spectra: Spectra, fit: Fit) -> tuple[Tensor,
     shapes, derivatives = model.shapes(fit.parameters, spectra)
     parts = scaled(shapes, fit.amplitude)
     columns = [shapes, *derivatives(fit.amplitude, parts)]
-    prior_curvature, unknowns = (
-        model.prior(fit.parameters, spectra.index_prior)[2],
-        2 * model.count + len(fit.parameters),
-    )
+    prior_curvature = model.prior(fit.parameters, spectra.index_prior)[2]
+    unknowns = 2 * model.count + len(fit.parameters)
     if model.count > model.indices:
         # Indices that the data do not show to differ may yet do so, and the errors allow for that.
         columns.append(parts * spectra.response.log_freq)
-        prior_curvature = torch.cat(
-            [prior_curvature, torch.full_like(prior_curvature[: model.count], _UNSEEN_INDEX_SCATTER**-2)]
-        )
+        of_indices = torch.full_like(prior_curvature[: model.count], _UNSEEN_INDEX_SCATTER**-2)
+        prior_curvature = torch.cat([prior_curvature, of_indices])
     all_columns = without_common(torch.cat(columns), spectra.common)
     # Close components are too nearly degenerate for float32.
     all_columns = all_columns.double() if len(fit.parameters) > 3 else all_columns
@@ -276,11 +271,9 @@ def _covariance(model: SourceModel, spectra: Spectra, fit: Fit) -> tuple[Tensor,
     _add_ridge(curvature, model.ridge(spectra))
     curvature = _whole_curvature(curvature, of_amplitudes, slopes)
     diagonal(curvature)[2 * model.count :] += prior_curvature
-    inverse_curvature = inverse(curvature)[:unknowns, :unknowns]
+    covariances = inverse(curvature)[:unknowns, :unknowns]
     if model.index == "common":
         # That inverse takes sources to scatter as widely as the prior allows, which overstates the errors of widths.
-        by_index = inverse_curvature[-1] / spectra.index_prior[1]
-        inverse_curvature = torch.addcmul(
-            inverse_curvature, by_index[:, None], by_index, value=USUAL_INDEX_SCATTER**2 - 1
-        )
-    return inverse_curvature.float(), power(parts)
+        by_index = covariances[-1] / spectra.index_prior[1]
+        covariances = torch.addcmul(covariances, by_index[:, None], by_index, value=USUAL_INDEX_SCATTER**2 - 1)
+    return covariances.float(), power(parts)

@@ -87,9 +87,8 @@ class _Derived:
         component = torch.arange(count, device=modulus.device)
         surviving, variance = [], []
         for run, term_params in model.each_run(fit.parameters):
-            rows = 2 * count + torch.arange(run.rows.start, run.rows.stop, device=component.device).view(
-                term_params.shape[:2]
-            )
+            rows = 2 * count + torch.arange(run.rows.start, run.rows.stop, device=component.device)
+            rows = rows.view(term_params.shape[:2])
             size, size_slope = run.term.surviving(term_params, reference, spectra.reference)
             spread, by_variance[component[run.components], rows] = run.term.variance(term_params)
             by_size[component[run.components], rows] = size_slope * (modulus * spectral_shape)[run.components]
@@ -99,10 +98,8 @@ class _Derived:
         self.size = modulus * factor
         by_size[component, 2 * component], by_size[component, 2 * component + 1] = factor * cos, factor * sin
         by_size[component, component - count if model.index == "own" else -1] = self.size * log_freq
-        by_angle[component, 2 * component], by_angle[component, 2 * component + 1] = (
-            -sin / (2 * modulus),
-            cos / (2 * modulus),
-        )
+        by_angle[component, 2 * component] = -sin / (2 * modulus)
+        by_angle[component, 2 * component + 1] = cos / (2 * modulus)
         by_angle[component, 2 * count + component] = -reference
 
 
@@ -115,9 +112,8 @@ def screen_dispersion(model: SourceModel, spectra: Spectra, fit: Fit) -> tuple[T
     """(pixel): the dispersion of one screen and its error, in rad/m2. It is a faster form of part of `measure`."""
     variance_err = (covariance(model, spectra, fit)[0][3, 3] * excess_variance(spectra, fit)).clamp_min(0).sqrt()
     resolution_radm2 = spectra.response.resolution_radm2
-    return fit.parameters[1].sqrt() * resolution_radm2, _dispersion_error(
-        fit.parameters[1], variance_err
-    ) * resolution_radm2
+    variance = fit.parameters[1]
+    return variance.sqrt() * resolution_radm2, _dispersion_error(variance, variance_err) * resolution_radm2
 
 
 def measure(model: SourceModel, spectra: Spectra, fit: Fit, leakage_radm2: float = 0.0) -> Components:

@@ -145,19 +145,12 @@ class Selection:
             new = measure(candidate.model, spectra, candidate.fit.take(rows), leakage_radm2)
             new = self._with_width(new, spectra, rows) if candidate is thin else new
             if candidate is thin or candidate is screen:
-                blend_variance_of_mean = blend_variance(
-                    self.instrument, spectra, thin.fit.take(rows), self._excess[rows]
-                )
-                new = replace(
-                    new,
-                    rm_mean_err=new.rm_mean_err.hypot(
-                        blend_variance_of_mean.sqrt() * spectra.response.resolution_radm2
-                    ),
-                )
+                variance = blend_variance(self.instrument, spectra, thin.fit.take(rows), self._excess[rows])
+                blend_err_radm2 = variance.sqrt() * spectra.response.resolution_radm2
+                new = replace(new, rm_mean_err=new.rm_mean_err.hypot(blend_err_radm2))
             else:
-                new = _blended_moments(
-                    components.rm_mean[pixels], components.rm_dispersion[pixels], new, candidate.margin[rows]
-                )
+                old_moments = components.rm_mean[pixels], components.rm_dispersion[pixels]
+                new = _blended_moments(*old_moments, new, candidate.margin[rows])
             components.put(pixels, new)
         return components
 

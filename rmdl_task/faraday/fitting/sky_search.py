@@ -138,9 +138,8 @@ class _Search:
         selection, instrument = self.selection, self.instrument
         trials = self._trials(selection.candidates[1].pixels, self.spectra, self.screen)
         self._refine(trials, selection.candidates[1].model, wanted)
-        wanted = (
-            wanted & (self._may_need_component(trials) | selection.wide) & (self.spectra.channels >= ENOUGH_CHANNELS)
-        )
+        may_be_blend = self._may_need_component(trials) | selection.wide
+        wanted = wanted & may_be_blend & (self.spectra.channels >= ENOUGH_CHANNELS)
         for count in range(2, MAX_COMPONENTS + 1):
             if not len(rows := where(wanted)):
                 break
@@ -213,9 +212,8 @@ def search_sky(
         return _on_all_channels(instrument, thin, proposer, leakage_radm2)
     sky, components, needs_channels = _on_bins(instrument, thin, thin.binned, proposer, leakage_radm2)
     # A search on all channels takes several times the memory that the batch was sized for.
-    for rows in (
-        where(needs_channels).split(max(_LEAST_BATCH, len(needs_channels) // 5)) if needs_channels.any() else ()
-    ):
+    size = max(_LEAST_BATCH, len(needs_channels) // 5)
+    for rows in where(needs_channels).split(size) if needs_channels.any() else ():
         full_sky, full_components = _on_all_channels(instrument, thin.take(rows), proposer, leakage_radm2)
         sky.put(rows, full_sky)
         components.put(rows, full_components)

@@ -152,9 +152,8 @@ class SourceModel:
         """What the other priors add to chi^2 (pixel), with half its downhill gradient and half its curvature."""
         prior_gradient, prior_curvature = torch.zeros_like(parameters), torch.full_like(parameters, _WEAK_CURVATURE)
         rows, (mean, spread) = self.index_rows, index_prior.unbind()
-        prior_curvature[rows] = of_index = (
-            spread.clamp_min(_OWN_INDEX_SPREAD) if self.index == "own" else spread
-        ) ** -2
+        spread = spread.clamp_min(_OWN_INDEX_SPREAD) if self.index == "own" else spread
+        prior_curvature[rows] = of_index = spread**-2
         distance = mean - parameters[rows]
         prior_gradient[rows] = on_index = distance * of_index
         cost = (distance * on_index).sum(0)

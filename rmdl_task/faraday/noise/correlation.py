@@ -112,9 +112,8 @@ def measure_correlation(band: Band, values: np.ndarray, sigma: np.ndarray, level
         variance, count = _steps(band, values, lag)
         if count < _LEAST_PAIRS:
             return ()
-        if variances[-1] > variance * (
-            1 - (least_correlation if lag == 2 else max(_LEVEL_SHARE, least_correlation / 2))
-        ):
+        least_growth = least_correlation if lag == 2 else max(_LEVEL_SHARE, least_correlation / 2)
+        if variances[-1] > variance * (1 - least_growth):
             level = (variances[-1] + variance) / 2
             break
         variances.append(variance)

@@ -45,9 +45,8 @@ def index_kind(instrument: Instrument, explanation: Explanation, other_terms: li
                 if term.parameters and term != model.terms[0]:
                     term_params = term.with_variance(term.variance_for_slope(variance, reference))[:, 0]
                     starts[instrument.model(term, index="tied")] = torch.cat([parameters[:1], term_params])
-        tied = torch.stack(
-            [minimise(tied_model, group, start, _TOLERANCE_CHI2).cost for tied_model, start in starts.items()]
-        ).amin(0)
+        tied_fits = [minimise(tied_model, group, start, _TOLERANCE_CHI2) for tied_model, start in starts.items()]
+        tied = torch.stack([fit.cost for fit in tied_fits]).amin(0)
         excess = explanation.sky.excess[pixel] / (1 if group.scatter is None else group.scatter)
         gain = (tied - explanation.sky.cost[pixel]) / excess.clamp_min(1)
         kind[pixel] = INDEX_KINDS.index(model.index) * (gain > _FREE_INDEX_CHI2 + (model.indices - 1) * INDEX_CHI2)

@@ -85,9 +85,9 @@ class Kernels:
         ln_peak = torch.lgamma((DOF + size) / 2) - math.lgamma(DOF / 2) - ln_volume - math.log(len(model.relabellings))
 
         # 1 + distance^2 / DOF is linear in `_quadratic_terms`, so that one matrix product serves all kernels.
-        prior_gradient = -(precision @ centre[..., None])
-        corner = 1 - centre[..., None, :] @ prior_gradient
-        form = torch.cat([torch.cat([precision, prior_gradient], -1), torch.cat([prior_gradient.mT, corner], -1)], -2)
+        linear_term = -(precision @ centre[..., None])
+        corner = 1 - centre[..., None, :] @ linear_term
+        form = torch.cat([torch.cat([precision, linear_term], -1), torch.cat([linear_term.mT, corner], -1)], -2)
         first, second = torch.triu_indices(*form.shape[-2:], device=form.device)
         tables = []
         for order in model.relabellings:

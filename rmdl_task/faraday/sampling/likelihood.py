@@ -111,9 +111,8 @@ class Likelihood(PerPixel):
                 places = moving[first : (first := first + len(spectra))]
                 tolerance = least_gain or _TOLERANCE_CHI2
                 start_group = None if least_gain else places // count - places[:1] // count
-                points[:, places] = minimise(
-                    model, spectra, piece_points, tolerance, max_steps, start_group=start_group
-                ).parameters
+                fit = minimise(model, spectra, piece_points, tolerance, max_steps, start_group=start_group)
+                points[:, places] = fit.parameters
             cost[moving], system[..., moving] = self._linearised(model, points[:, moving], pixel[moving])
         parts = points.T, cost, _positive_definite(system[:, :-1].permute(2, 0, 1).double())
         return Modes(*(part.double().unflatten(0, (-1, count)) for part in parts))
@@ -138,14 +137,11 @@ class Likelihood(PerPixel):
         """
         pieces = []
         size = max(1, _at_once(points) // len(self.spectra.weight))
-        for piece_points, piece_amplitude in zip(
-            _as_pixels(points).split(size, 1), amplitude[0].split(size, 1), strict=True
-        ):
+        split = zip(_as_pixels(points).split(size, 1), amplitude[0].split(size, 1), strict=True)
+        for piece_points, piece_amplitude in split:
             spectra = replace(self.spectra, common=None).take(torch.zeros_like(piece_points[0], dtype=torch.long))
-            parts = scaled(
-                model.shapes(piece_points, spectra)[0],
-                torch.stack([piece_amplitude.real, piece_amplitude.imag], 1).float(),
-            )
+            real_and_imag = torch.stack([piece_amplitude.real, piece_amplitude.imag], 1).float()
+            parts = scaled(model.shapes(piece_points, spectra)[0], real_and_imag)
             pieces.append(torch.complex(*parts.sum(0)).T)
         return torch.cat(pieces)
 

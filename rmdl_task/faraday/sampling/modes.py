@@ -56,16 +56,12 @@ class ModeFinder:
         if len(pixels) == len(self._pixel):
             return self
         subset = copy(self)
-        subset.likelihood, subset._pixel, subset._narrowed = (
-            self.likelihood.take(pixels),
-            self._pixel[: len(pixels)],
-            {},
-        )
-        subset.data_snr_sq, subset._bright, subset._known = (
-            self.data_snr_sq[pixels],
-            self._bright[pixels],
-            self._known[pixels],
-        )
+        subset.likelihood = self.likelihood.take(pixels)
+        subset._pixel = self._pixel[: len(pixels)]
+        subset._narrowed = {}
+        subset.data_snr_sq = self.data_snr_sq[pixels]
+        subset._bright = self._bright[pixels]
+        subset._known = self._known[pixels]
         subset._modes = {model: cached.take(pixels) for model, cached in self._modes.items()}
         subset._leftovers = {model: cached.take(pixels) for model, cached in self._leftovers.items()}
         return subset
@@ -161,10 +157,8 @@ class ModeFinder:
         """Adds the modes that come of placing component `k` afresh, on what the others leave of the data."""
         held, others = model.rows_without(k), model.without(k)
         peaks = self._peaks(self._leftover(others, modes.best[:, held]).snr_sq.T, max(_PEAKS, model.count))[0]
-        scattered, at_peaks = (
-            self._scattered(model, peaks, 2 * _RANDOM_STARTS),
-            self._at_peaks(model, k, peaks[:, :_PEAKS]),
-        )
+        scattered = self._scattered(model, peaks, 2 * _RANDOM_STARTS)
+        at_peaks = self._at_peaks(model, k, peaks[:, :_PEAKS])
         scattered[:, held], at_peaks[..., held] = modes.best[:, held, None], modes.best[:, None, held]
         return modes.joined(self._descend(model, [self._best_of(model, scattered, 4), at_peaks]))
 

@@ -39,9 +39,8 @@ class Internal(EnvelopeTerm):
         return variance / (1 - 1.5 * variance * reference**2).clamp_min(0.3)
 
     def variance(self, term_params: Tensor) -> tuple[Tensor, Tensor]:
-        return term_params[0] / 2 + term_params[1].square() / 12, torch.stack(
-            [torch.full_like(term_params[0], 0.5), term_params[1] / 6]
-        )
+        sigma_sq, delta = term_params
+        return sigma_sq / 2 + delta.square() / 12, torch.stack([torch.full_like(sigma_sq, 0.5), delta / 6])
 
 
 class ReversedInternal(Internal):

@@ -53,10 +53,8 @@ def _speckle_level(peaks: Peaks, lattice: Lattice) -> np.ndarray:
 
 def _compact(peaks: Peaks, highest: dict[Scale, np.ndarray], noise: BlockNoise) -> np.ndarray:
     """(peak): whether one faint point source nearby gives a peak of the widest kernels most of its power."""
-    compact, side = (
-        np.zeros(len(peaks.cell), bool),
-        2 * np.round(_POINT_BEAMS * noise.lattice.beam_cells).astype(int) + 1,
-    )
+    compact = np.zeros(len(peaks.cell), bool)
+    side = 2 * np.round(_POINT_BEAMS * noise.lattice.beam_cells).astype(int) + 1
     for number, scale in enumerate(SCALES):
         if scale.power_beams == WIDE:
             top = ndimage.maximum_filter(highest[Scale(scale.coherent_beams, 0)] * noise.clear, side)

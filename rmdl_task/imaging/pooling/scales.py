@@ -113,9 +113,8 @@ class BlockNoise:
     def mean_cube(self, cube: Tensor, beams: float) -> Tensor:
         """`mean` for a cube (y, x, depth)."""
         weight = self.weight(beams)
-        smoothed = self.lattice.smoothed_cubes(
-            (cube if weight.min() == 1 else cube * broadcast_map(weight, cube))[None], beams
-        )
+        weighted = cube if weight.min() == 1 else cube * broadcast_map(weight, cube)
+        smoothed = self.lattice.smoothed_cubes(weighted[None], beams)
         return smoothed[0].mul_(broadcast_map(1 / self._cover[beams].clip(1e-6), cube))
 
     def samples(self, coherent_beams: float, power_beams: float) -> np.ndarray:
