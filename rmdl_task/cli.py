@@ -22,7 +22,8 @@ RESUME = "Earlier products are untouched, and the same command goes on from the 
 
 
 def _full_disk(error: BaseException | None) -> str | None:
-    """By the words, and down the chain of causes, because numpy, astropy and safetensors drop the error's number."""
+    """Returns the cause if the error, or one behind it, says that the disk is full."""
+    # It goes by the words, because numpy, astropy and safetensors drop the error's number.
     causes = "|".join(os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG))
     while error is not None:
         if match := re.search(rf"({causes})|\d+ requested and \d+ written|Not enough space on disk", str(error)):
@@ -63,6 +64,7 @@ def _exit_code(program: str, work: Callable[[], object]) -> int:
 
 
 def main(arguments: list[str] | None = None) -> int:
+    """Runs `rmdl_task` with these arguments, or else the command line's, and returns its exit code."""
     return _exit_code(
         "rmdl_task", lambda: run_settings(read_command_line(sys.argv[1:] if arguments is None else arguments))
     )
@@ -201,5 +203,6 @@ def _run_tool(options: argparse.Namespace) -> None:
 
 
 def tools(arguments: list[str] | None = None) -> int:
+    """Runs `rmdl_tools` with these arguments, or else the command line's, and returns its exit code."""
     options = _tools_parser().parse_args(arguments)
     return _exit_code("rmdl_tools", lambda: _run_tool(options))

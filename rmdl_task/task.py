@@ -33,7 +33,7 @@ def run(parset: str | Path | None = None, **keys: Any) -> dict[str, Path]:
 
 
 def run_settings(settings: "Settings") -> dict[str, Path]:
-    """The same as `run`, from settings that have been read."""
+    """Runs the task with settings that have been read, and returns its files as `run` does."""
     from .driver.job import run_job
 
     return run_job(settings)
@@ -85,13 +85,13 @@ def analyse(
     source = open_arrays(freq_hz, width_hz, {name: values for name, values in arrays.items() if values is not None})
     if settings.corrects_leakage or settings.ionosphere is not None:
         source = calibrated_arrays(source, settings)
-    setup, found = process_in_memory(settings, source)
-    components = found.pop("components")
-    tables = {"qufit": found.pop("qufit")} if setup.qufit else {}
+    setup, products = process_in_memory(settings, source)
+    components = products.pop("components")
+    tables = {"qufit": products.pop("qufit")} if setup.qufit else {}
     return {
         "phi": setup.depths_radm2,
         "lambda0_sq": np.array(setup.band.lambda0_sq_m2),
-        **{name: values.T.reshape((*values.shape[1:], *np.shape(q)[1:])) for name, values in found.items()},
+        **{name: values.T.reshape((*values.shape[1:], *np.shape(q)[1:])) for name, values in products.items()},
         **({"unet_components": components} if "unet" in setup.stages else {}),
         **tables,
     }

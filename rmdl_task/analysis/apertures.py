@@ -21,72 +21,86 @@ from .images import ProductMaps, read_strips
 from .stages.pool import PoolStage
 from .stages.stage import MapStage
 
-_SIDE_PIXELS = 400  # of the blocks in which a region is measured
-_PASSED_ON: tuple[Flag, ...]
-_PASSED_ON = (Flag.FEW_CHANNELS, Flag.POOR_FIT, Flag.BEYOND_RANGE, Flag.AMBIGUOUS_RM, Flag.LEAKAGE, Flag.UNPHYSICAL)
-_PASSED_ON += (Flag.RESIDUALS,)
+_SIDE_PIXELS = 400  # a choice: the side of the blocks in which a region is measured
+_INHERITED_FLAGS: tuple[Flag, ...]
+_INHERITED_FLAGS = (
+    Flag.FEW_CHANNELS,
+    Flag.POOR_FIT,
+    Flag.BEYOND_RANGE,
+    Flag.AMBIGUOUS_RM,
+    Flag.LEAKAGE,
+    Flag.UNPHYSICAL,
+)
+_INHERITED_FLAGS += (Flag.RESIDUALS,)
 _MOMENTS = {"rm": "unet_rm_mean", "rm_err": "unet_rm_mean_err", "rm_noise": "unet_rm_mean_err"}
 _MOMENTS |= {"pol_int": "unet_pol_int_total", "pol_int_err": "unet_pol_int_total_err"}
 QUFIT_MEANS = ("qufit_p0", "qufit_sigma_rm")
-_NOTABLE_SHARE = 0.1  # of the pixels that have an RM or a flag, from which a flag of theirs is the row's
-_GUIDING_COVERAGE = 0.05  # with RMs in less of a region, its pixels together say better where the rest lie
+_NOTABLE_SHARE = 0.1  # a choice: a region gets a flag if over this share of its pixels with an RM or a flag have it
+_LEAST_RM_COVERAGE = 0.05  # a choice: if less of a region has RMs, the depth of its other pixels is found by stacking
 
 
 class Region(Protocol):
-    """Pixels are those of the input images."""
+    """A region of the sky, in the pixels of the input images."""
 
     @property
     def shape(self) -> object:
-        """None for a region on the far side of the sky."""
+        """Its outline; None for a region on the far side of the sky."""
 
     @property
     def centre(self) -> tuple[float, float]:
         """x and y of the point about which it was drawn; NaN if it has none."""
 
     def bounds(self, box: Block) -> Block | None:
-        """The part of `box` that it can cover."""
+        """Returns the part of `box` within its bounding box, or None if they do not overlap."""
 
     def leaves(self, box: Block) -> bool:
         """Whether it reaches beyond `box`."""
 
     def covers(self, block: Block) -> np.ndarray:
-        """(y, x): the pixels of the block that it holds."""
+        """Returns a (y, x) mask of the block's pixels that lie inside the region."""
 
 
 @dataclass
 class _Counts:
-    """Of a region's pixels that have data."""
+    """Running totals over those pixels of a region that have data."""
 
     pixels: int = 0
     with_rm_or_flag: int = 0
     position: np.ndarray = field(default_factory=lambda: np.zeros(2))  # the sums of y and of x
-    distance: float = 0.0  # the sum of those from the region's centre
+    distance: float = 0.0  # the sum of the distances from the region's centre, in pixels
     flags: Counter[Flag] = field(default_factory=Counter)
 
     def add(self, position: np.ndarray, distance: np.ndarray, rm: np.ndarray, flags: np.ndarray) -> None:
-        """Pixels at these (2, pixel) positions and distances, with their RMs and flags."""
+        """Adds pixels: their y and x (2, pixel), and their distances, RMs and flags (pixel)."""
         self.distance += float(distance.sum())
         self.pixels += len(flags)
         self.with_rm_or_flag += int(np.count_nonzero((flags != 0) | np.isfinite(rm)))
         self.position += position.sum(1)
-        self.flags.update({flag: np.count_nonzero(flags.astype(int) & flag.value) for flag in _PASSED_ON})
+        self.flags.update({flag: np.count_nonzero(flags.astype(int) & flag.value) for flag in _INHERITED_FLAGS})
 
     def notable_flags(self) -> int:
-        least = _NOTABLE_SHARE * max(self.with_rm_or_flag, _GUIDING_COVERAGE * self.pixels)
-        return sum(flag for flag in _PASSED_ON if self.flags[flag] > least)
+        """The flags that enough of the pixels have to count for the whole region."""
+        least = _NOTABLE_SHARE * max(self.with_rm_or_flag, _LEAST_RM_COVERAGE * self.pixels)
+        return sum(flag for flag in _INHERITED_FLAGS if self.flags[flag] > least)
 
 
 class Photometer:
     """Measures regions on the images and the maps of a run whose stages on maps are finished."""
 
     def __init__(self, stages: Mapping[str, MapStage], maps: ProductMaps) -> None:
+        """Prepares the measurements.
+
+        Args:
+            stages: The run's stages on maps, by name. They must include `pool`.
+            maps: The run's finished maps.
+        """
         stage = cast(PoolStage, stages[APERTURE_STAGE])
         self.setup, self.images, self.pooler, self.lattice = stage.setup, stage.images, stage.pooler, stage.lattice
         self.maps, self.bright_snr, setup = maps, stage.bright_snr, stage.setup
         self.instrument = Instrument(setup.band, setup.phi_max_radm2, torch.device("cpu"), setup.instrumental_rm_radm2)
 
     def _blocks(self, region: Region, margin: int) -> Iterator[tuple[Block, Block, np.ndarray]]:
-        """Blocks of the maps with this margin; the part of each that is its own; and its region's pixels with data."""
+        """Yields each padded block, its inner part, and a (y, x) mask of the region's pixels that have data."""
         box = self.images.box
         if bounds := region.bounds(box):
             for block in bounds.within(box).split(_SIDE_PIXELS):
@@ -96,14 +110,14 @@ class Photometer:
                     yield outer, inner, inside
 
     def _pooled(self, block: Block, *names: str) -> dict[str, np.ndarray]:
-        """The pool stage's maps, in which a pixel that stands alone has the moments of all its components."""
+        """Reads the pool stage's maps. An unpooled pixel with several components gets their moments."""
         names = ("rm", "rm_err", "rm_noise", "scale", "flags", *names)
-        found = {name: self.maps.read(f"pool_{name}", *block) for name in names}
-        several = (found["scale"] == 1) & (self.maps.read("unet_n_components", *block) > 1)
-        for name in found.keys() & _MOMENTS.keys():
+        pooled = {name: self.maps.read(f"pool_{name}", *block) for name in names}
+        several = (pooled["scale"] == 1) & (self.maps.read("unet_n_components", *block) > 1)
+        for name in pooled.keys() & _MOMENTS.keys():
             moment = self.maps.read(_MOMENTS[name], *block)
-            found[name] = np.where(several & np.isfinite(moment), moment, found[name])
-        return found | {"several": several}
+            pooled[name] = np.where(several & np.isfinite(moment), moment, pooled[name])
+        return pooled | {"several": several}
 
     def _spectra(self, block: Block, wanted: np.ndarray) -> Iterator[PixelSpectra]:
         for rows, strip in read_strips(self.images, block, wanted):
@@ -111,12 +125,12 @@ class Photometer:
             spectra = batch.whitened(self.instrument.response)
             yield PixelSpectra(places + rows.start * block.shape[1], spectra, batch.sigma, batch.i, batch.sigma_i)
 
-    def _one_pixel_a_cell(self, region: Region) -> Iterator[PixelSpectra]:
-        high, wide = self.lattice.cell
+    def _one_pixel_per_cell(self, region: Region) -> Iterator[PixelSpectra]:
+        cell_rows, cell_columns = self.lattice.cell
         for block, _, inside in self._blocks(region, 0):
-            some = np.zeros_like(inside)
-            some[::high, ::wide] = inside[::high, ::wide]
-            yield from self._spectra(block, some if some.any() else inside)
+            thinned = np.zeros_like(inside)
+            thinned[::cell_rows, ::cell_columns] = inside[::cell_rows, ::cell_columns]
+            yield from self._spectra(block, thinned if thinned.any() else inside)
 
     def _rms(self, region: Region, bounds: Block) -> tuple[RegionRMs, _Counts]:
         rms, counts = RegionRMs(self.lattice, self.setup.band.resolution_radm2, int(np.prod(bounds.shape))), _Counts()
@@ -131,7 +145,7 @@ class Photometer:
         return rms, counts
 
     def _qufit_means(self, region: Region, pixels: int) -> dict[str, float]:
-        """Over those of the region's `pixels` that were fitted; none if most of these owe that to their noise."""
+        """Averages the QU-fitted values, unless most fitted pixels are so faint that noise has selected them."""
         if not (means := {name: RegionMean(self.lattice.correlation) for name in QUFIT_MEANS if name in self.maps}):
             return {}
         bright = 0
@@ -139,16 +153,16 @@ class Photometer:
             bright += int((inside & (self.maps.read("snr", *block) >= self.bright_snr))[inner].sum())
             for name, mean in means.items():
                 mean.add(self.maps.read(name, *block), self.maps.read(f"{name}_err", *block), inside, inner)
-        found = {"qufit_coverage": (fitted := means["qufit_sigma_rm"].pixels) / pixels}
+        columns = {"qufit_coverage": (fitted := means["qufit_sigma_rm"].pixels) / pixels}
         for name, mean in means.items() if 2 * bright > fitted else ():
-            found |= mean.columns(name)
-        return found
+            columns |= mean.columns(name)
+        return columns
 
     def _intensities(self, region: Region, typical_rm: float | None) -> dict[str, float]:
-        """`typical_rm` is for the pixels that have none near them. Without one, it is searched for."""
+        """Measures the mean intensities. Pixels far from any RM use `typical_rm`, which is searched for if None."""
         band, searched_radm2 = self.setup.band, 0.0
         if typical_rm is None:
-            depth = stacked_depth(self.instrument.search, (part.spectra for part in self._one_pixel_a_cell(region)))
+            depth = stacked_depth(self.instrument.search, (part.spectra for part in self._one_pixel_per_cell(region)))
             typical_rm, searched_radm2 = depth * band.resolution_radm2, self.setup.phi_max_radm2
         flux = RegionFlux(band, self.instrument.response, self.lattice, typical_rm)
         for block, inner, inside in self._blocks(region, flux.margin(self.lattice)):
@@ -177,7 +191,7 @@ class Photometer:
         row = {"x": x, "y": y, "n_pixels": counts.pixels, "n_beams": counts.pixels / self.lattice.beam_area_pixels}
         row |= {"radius": counts.distance / counts.pixels} | rms.columns(threshold)
         row |= self._qufit_means(region, counts.pixels)
-        row |= self._intensities(region, rms.median if row["rm_coverage"] > _GUIDING_COVERAGE else None)
+        row |= self._intensities(region, rms.median if row["rm_coverage"] > _LEAST_RM_COVERAGE else None)
 
         drawn = sum(int(region.covers(part).sum()) for part in bounds.split(_SIDE_PIXELS))
         flags = counts.notable_flags() | Flag.EDGE * (leaves or counts.pixels < drawn)

@@ -1,4 +1,7 @@
-"""What is known to lie between a source and the data. Each correction acts only on batches that carry its values."""
+"""Corrections for leakage, the cross-hand phase, the ionosphere and the Galactic foreground.
+
+Each correction acts only on batches that carry its values.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -22,37 +25,48 @@ _OVER_STOKES_I = ("stokes_i_model", "stokes_i_mean", "frac_pol", "unet_frac_pol"
 
 
 def in_rest_frame(
-    found: Mapping[str, np.ndarray], redshift: float | None, names: tuple[str, ...] = IN_REST_FRAME
+    products: Mapping[str, np.ndarray], redshift: float | None, names: tuple[str, ...] = IN_REST_FRAME
 ) -> dict[str, np.ndarray]:
-    """Those of `names` that were found, and their errors, with `_rest` in their names; none without a redshift.
+    """Converts Faraday depths and their errors to the source's rest frame.
 
-    The wavelength at the source is shorter by 1 + z, so the same turn takes (1 + z)^2 times the Faraday depth.
+    The wavelength at the source is shorter by 1 + z, so the same rotation takes (1 + z)^2 times the Faraday depth.
+
+    Args:
+        products: Arrays of any shape by name, in rad/m2. Each one's error is under its name with `_err` added.
+        redshift: That of the source, or None.
+        names: The products to convert. Those that are missing are skipped.
+
+    Returns:
+        The converted arrays, named with `_rest` and `_rest_err`. Without a redshift it is empty.
     """
     if redshift is None:
         return {}
-    wanted = ((name, end) for name in names if name in found for end in ("", "_err"))
-    return {f"{name}_rest{end}": found[name + end] * (1 + redshift) ** 2 for name, end in wanted}
+    wanted = ((name, suffix) for name in names if name in products for suffix in ("", "_err"))
+    return {f"{name}_rest{suffix}": products[name + suffix] * (1 + redshift) ** 2 for name, suffix in wanted}
 
 
-def for_whole_band(found: Mapping[str, Any], error: float | None) -> dict[str, Any]:
-    """Those of the values found that change if Stokes I is one image of the whole band, with this relative `error`.
+def for_whole_band(products: Mapping[str, Any], error: float | None) -> dict[str, Any]:
+    """Returns the products that change when Stokes I is a single image of the whole band.
 
-    Its index was then assumed and not measured, so that is blank.
+    The spectral index was then assumed and not measured, so it becomes NaN. The errors of the values that depend on
+    Stokes I grow in quadrature by the relative `error`. If that is None, Stokes I is a cube and nothing changes.
     """
     if error is None:
         return {}
-    changed = {name: found[name] * np.nan for name in ("stokes_i_index", "stokes_i_index_err") if name in found}
-    wanted = (name for name in _OVER_STOKES_I if f"{name}_err" in found)
-    return changed | {f"{name}_err": np.hypot(found[f"{name}_err"], error * found[name]) for name in wanted}
+    changed = {name: products[name] * np.nan for name in ("stokes_i_index", "stokes_i_index_err") if name in products}
+    wanted = (name for name in _OVER_STOKES_I if f"{name}_err" in products)
+    return changed | {f"{name}_err": np.hypot(products[f"{name}_err"], error * products[name]) for name in wanted}
 
 
 class Correction:
+    """A step that acts on the spectra before the stages run, or on their results afterwards."""
+
     def before(self, batch: Batch) -> Batch:
-        """The spectra as detection and every stage will see them."""
+        """Returns the spectra as detection and every stage will see them."""
         return batch
 
     def after(self, batch: Batch, results: Results) -> None:
-        """Adds to what the stages found."""
+        """Adds products to the results of the stages."""
 
 
 class LeakageCorrection(Correction):
@@ -90,7 +104,10 @@ class CrossHandCorrection(Correction):
 
 
 def mirror_noise_gain(mirror: np.ndarray) -> np.ndarray:
-    """The factor by which `CrossHandCorrection` raises the rms of Q and U together."""
+    """Returns the factor by which `CrossHandCorrection` raises the rms of Q and U together.
+
+    `mirror` is the complex share of the conjugate of Q + iU, in any shape. The factor has the same shape.
+    """
     return np.hypot(1, np.abs(mirror)) / (1 - np.abs(mirror))
 
 
@@ -107,7 +124,7 @@ class IonosphereCorrection(Correction):
 
 
 class GalacticForeground(Correction):
-    """It is subtracted from the RMs and not from the spectra, so that observed RMs and angles stay as they are."""
+    """Subtracts the Galactic RM from the RMs and not from the spectra, so observed RMs and angles stay as they are."""
 
     RMS = (("unet", "unet_rm", "unet_rm_err"), ("rmclean", "phiPeakPIfit_rm2", "dPhiPeakPIfit_rm2"))
 
@@ -115,11 +132,11 @@ class GalacticForeground(Correction):
         if batch.foreground is None:
             return
         results.everywhere.update(galactic_rm=batch.foreground[0], galactic_rm_err=batch.foreground[1])
-        (rm, error), found = batch.foreground[:, results.detected], results.at_detections
+        (rm, error), products = batch.foreground[:, results.detected], results.at_detections
         for stage, name, error_name in self.RMS:
-            if name in found:
-                found[f"{stage}_rm_residual"] = found[name] - rm
-                found[f"{stage}_rm_residual_err"] = np.hypot(found[error_name], error)
+            if name in products:
+                products[f"{stage}_rm_residual"] = products[name] - rm
+                products[f"{stage}_rm_residual_err"] = np.hypot(products[error_name], error)
 
 
 # In the order in which they are applied, which is back along the signal's path.
@@ -128,7 +145,7 @@ CORRECTIONS: tuple[Correction, ...] = (*_CALIBRATION, GalacticForeground())
 
 
 def calibrated(batch: Batch) -> Batch:
-    """Without the leakage, cross-hand phase and ionosphere that it carries. A second call changes nothing."""
+    """Removes the leakage, cross-hand phase and ionosphere that a batch carries. A second call changes nothing."""
     for correction in _CALIBRATION:
         batch = correction.before(batch)
     return batch

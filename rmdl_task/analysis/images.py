@@ -1,4 +1,4 @@
-"""What work on maps reads: the input images, and the maps that earlier stages made of them."""
+"""The interfaces through which stages on maps read the input images, and the maps of earlier stages."""
 
 from collections.abc import Iterator
 from typing import Protocol
@@ -16,7 +16,8 @@ class Images(Protocol):
     """Cubes with a known noise. Rows and columns are counted within `box`."""
 
     @property
-    def band(self) -> Band: ...
+    def band(self) -> Band:
+        """The channels of the cubes."""
 
     @property
     def box(self) -> Block:
@@ -35,13 +36,13 @@ class Images(Protocol):
         """Whether an imager made them, and their faint emission is still seen through its dirty beam."""
 
     def read(self, ys: slice, xs: slice) -> Batch:
-        """The spectra of these pixels, row by row."""
+        """Reads the spectra of these rows and columns, row by row."""
 
     def rows_at_once(self, columns: int, multiple: int = 1) -> int:
-        """How many rows of this width to read in one go."""
+        """Returns how many rows of this many `columns` to read in one go, as a `multiple` of some number."""
 
     def beam_and_correlation(self, phi_max_radm2: float) -> tuple[np.ndarray, PixelCorrelation]:
-        """The beam's covariance in pixels (x, y), and the correlation of the noise."""
+        """Returns the beam's covariance (2, 2) in pixels^2, and the noise's correlation between pixels."""
 
 
 class ProductMaps(Protocol):
@@ -49,10 +50,11 @@ class ProductMaps(Protocol):
 
     def __contains__(self, name: str) -> bool: ...
 
-    def read(self, name: str, ys: slice, xs: slice = ...) -> np.ndarray: ...
+    def read(self, name: str, ys: slice, xs: slice = ...) -> np.ndarray:
+        """Reads these rows and columns of one map, as (y, x)."""
 
     def strips(self) -> list[slice]:
-        """Groups of rows that cover the maps, each of which fits in memory."""
+        """Returns groups of rows that cover the maps, each of which fits in memory."""
 
 
 def read_strips(images: Images, block: Block, wanted: np.ndarray, multiple: int = 1) -> Iterator[tuple[slice, Batch]]:

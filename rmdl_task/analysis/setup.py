@@ -15,29 +15,29 @@ from .qu_fitting.choices import QUChoices, choose
 
 MAX_DEPTHS = 200_001
 MAX_SEARCH_RESOLUTIONS = 10_000
-CORRECTED_LEAKAGE_LIMIT = 0.003  # a map that is good to 30% leaves this of it
+CORRECTED_LEAKAGE_LIMIT = 0.003  # of Stokes I: what is left of 1% of leakage by a map that is good to 30%
 
 
 @dataclass(frozen=True, eq=False)
 class Setup:
-    """All that a recipe is made from, with no blanks. It is small, and travels to the workers."""
+    """The settings for one band, with every default filled in. It is small, and is sent to the workers."""
 
     band: Band
     stages: tuple[str, ...]  # those that see one spectrum at a time
     phi_max_radm2: float
     phi_step_radm2: float
-    threshold: float
+    threshold: float  # the S/N of a detection
     leakage_window_radm2: float
-    leakage_limit: float
+    leakage_limit: float  # a share of Stokes I
     clean_cutoff_sigma: float
     clean_gain: float
     clean_max_iter: int
     presets: dict[str, str]  # by stage, as are the models
     cnn_spectral_index: float | str  # or "free"
     device: str
-    cubes: tuple[str, ...]  # the names of those that are wanted
+    cubes: tuple[str, ...]  # the names of the cubes to write
     qufit: QUChoices | None = None  # if that stage runs
-    extras: tuple[str, ...] = ()  # dear products that only some sinks want
+    extras: tuple[str, ...] = ()  # slow products that only some sinks want
     models: dict[str, Path] = field(default_factory=dict)
     instrumental_rm_radm2: float = 0.0  # where leakage lies once the ionosphere is removed
     band_edges_hz: tuple[float, ...] = ()
@@ -49,10 +49,12 @@ class Setup:
 
     @property
     def depths_radm2(self) -> np.ndarray:
+        """The evenly spaced Faraday depths (depth) of the cubes, symmetric about 0."""
         return depth_axis_radm2(self.phi_max_radm2, self.phi_step_radm2)
 
     @property
     def write_cubes(self) -> bool:
+        """Whether any cube is to be written."""
         return bool(self.cubes)
 
     def writes_any(self, *parts: str) -> bool:
@@ -60,16 +62,17 @@ class Setup:
         return any(part in name for name in self.cubes for part in parts)
 
     def wanted_cubes(self, cubes: dict[str, Any]) -> dict[str, Any]:
-        """Those of these cubes, by name, that are to be written."""
+        """Keeps those of the `cubes`, by name, that are to be written."""
         return {name: cubes[name] for name in self.cubes if name in cubes}
 
     @property
     def secure_threshold(self) -> float:
-        """The threshold, or the default one if it was set lower: for what needs real sources."""
+        """The S/N threshold, raised to the default if it was set lower. It is for work that needs real sources."""
         return max(self.threshold, round(self.band.false_alarm_snr(self.phi_max_radm2), 3))
 
 
 def _depth_range_radm2(settings: Settings, band: Band) -> tuple[float, float]:
+    """Returns the checked `phi_max` and `phi_step`, or their defaults for this band."""
     resolution = band.resolution_radm2
     phi_max = settings.phi_max or float(f"{band.default_phi_max_radm2:.3g}")
     # The paper samples 45 cells a resolution. RM-Tools' 10 can shift a bright source's cleaned peak by several sigma,
@@ -96,7 +99,15 @@ def _depth_range_radm2(settings: Settings, band: Band) -> tuple[float, float]:
 
 
 def resolve(settings: Settings, band: Band) -> Setup:
-    """Fills in the defaults that follow from the band. Raises `InputError` for settings that do not suit it."""
+    """Fills in the defaults that follow from the band.
+
+    Args:
+        settings: The run's parset values.
+        band: The channels and their noise.
+
+    Raises:
+        InputError: If the settings do not suit the band, or each other.
+    """
     phi_max, phi_step = _depth_range_radm2(settings, band)
     if settings.qufit_samples and "qufit" not in settings.stages:
         raise InputError("qufit_samples needs the qufit stage. Add qufit to stages, or leave the key out.")

@@ -10,7 +10,7 @@ from ..parset.external import TASK, casa_xml
 
 
 def lay_out(package: Path) -> Path:
-    """The files that `buildmytasks` starts from. Returns the XML file."""
+    """Writes the files that `buildmytasks` starts from into `package`, and returns the path of the XML file."""
     xml = package / f"{TASK}.xml"
     for name in ("private", "gotasks"):
         (package / name).mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""What CASA's generated wrappers call."""
+"""The function that CASA's generated wrappers call."""
 
 import logging
 from typing import Any
@@ -17,7 +17,10 @@ class _CasaLog(logging.Handler):
 
 
 def rmdl(parset: str, *values: Any) -> dict[str, str]:
-    """CASA passes every parameter, in the XML's order, so only those that were changed overrule the parset."""
+    """Runs the task from CASA, and returns the paths of its products by name.
+
+    CASA passes every parameter, in the XML's order, so only those that differ from their defaults overrule the parset.
+    """
     changed = {
         option.name: value
         for option, value in zip(OPTIONS.values(), values, strict=True)

@@ -16,14 +16,15 @@ _CONNECT_TIMEOUT_S = 10
 _REMIND_EVERY_S = 60
 # How many workers Dask will have is not known beforehand, so tiles are sized for this many. No more are asked for.
 DASK_WORKERS = 256
-_FRUITLESS_ROUNDS = 3  # of jobs that all end with no tile finished, after which more would only spend the allocation
+# A choice: after so many rounds of jobs that finish no tile, more would only spend the allocation.
+_FRUITLESS_ROUNDS = 3
 _TOO_LARGE = (
     "Raise the jobs' walltime or memory, or lower memory_limit. The same command goes on from the finished tiles."
 )
 
 
 class _WithoutTracebacks(logging.Filter):
-    """dask-jobqueue submits in the background, where a failure is only logged, with its traceback."""
+    """Shortens the tracebacks that dask-jobqueue logs when a job fails to be submitted in the background."""
 
     def filter(self, record: logging.LogRecord) -> bool:
         if record.exc_info and record.exc_info[1]:
@@ -42,7 +43,7 @@ def _close(cluster: Any) -> None:
 
 
 def _start(path: Path, stack: ExitStack) -> tuple[Any, Any]:
-    """The cluster that a file describes, and its `TileScaling`."""
+    """Starts the cluster that a YAML file describes, and returns it with its `TileScaling`."""
     import yaml
     from distributed.deploy import Cluster
 
@@ -103,7 +104,7 @@ class DaskCluster:
             ) from error
 
     def _check_submissions(self) -> None:
-        """A job that is listed but still only created was not submitted. Awaiting it tries again, in the open."""
+        """Submits a job again if none was accepted, so that the cause reaches the user as an `InputError`."""
         jobs = list(getattr(self._started, "workers", {}).values())
         if not jobs or any(job.status.name != "created" for job in jobs):
             return
@@ -128,7 +129,7 @@ class DaskCluster:
             raise RunError(f"{scaling.jobs_ended} jobs of the cluster ended, and no tile was finished. {_TOO_LARGE}")
 
     def threads(self, unfinished: int) -> int:
-        """How many tiles its workers can take just now, or 1 if it has none. It grows for the `unfinished` tiles."""
+        """Scales the cluster for the `unfinished` tiles, and returns how many it can take now, or else 1."""
         if self._scaling:
             self._scale_for(unfinished)
         if count := sum(self.client.nthreads().values()):
@@ -145,7 +146,7 @@ _shared: ContextVar[tuple[ExitStack, dict[str, DaskCluster]] | None] = ContextVa
 
 @contextmanager
 def one_cluster() -> Iterator[None]:
-    """All passes within this block use the same cluster, so that its jobs wait in the queue only once."""
+    """Makes all passes within the block use one cluster, so that its jobs wait in the queue only once."""
     with ExitStack() as stack:
         stack.callback(_shared.reset, _shared.set((stack, {})))
         yield
@@ -153,9 +154,9 @@ def one_cluster() -> Iterator[None]:
 
 @contextmanager
 def cluster_at(scheduler: str) -> Iterator[DaskCluster]:
-    """The cluster, which is started now unless `one_cluster` holds it."""
-    with ExitStack() as own:
-        stack, started = _shared.get() or (own, {})
+    """Gives the cluster that `scheduler` names. It is started now, unless `one_cluster` already holds it."""
+    with ExitStack() as local_stack:
+        stack, started = _shared.get() or (local_stack, {})
         if scheduler not in started:
             started[scheduler] = DaskCluster(scheduler, stack)
         from distributed import KilledWorker

@@ -34,14 +34,22 @@ log = logging.getLogger(__name__)
 
 
 def open_source(settings: Settings, scratch: Path) -> tuple[Source, Any]:
-    """The source that the settings name, and the class of the `FileSink` that suits it."""
+    """Opens the input that the settings name.
+
+    Args:
+        settings: The run's parset values.
+        scratch: A folder for unpacked and smoothed copies, which must last as long as the source.
+
+    Returns:
+        The source, and the subclass of `FileSink` that writes its products.
+    """
     with threads(1):
         if settings.spectra:
             return open_spectra(settings, scratch), TableSink
         if settings.sources:
             # Extraction needs no GPU, and is too short to queue for.
-            here = partial(execute, settings=replace(settings, scheduler=None, device="cpu"))
-            return open_source_list(settings, scratch, here), ListSink
+            execute_locally = partial(execute, settings=replace(settings, scheduler=None, device="cpu"))
+            return open_source_list(settings, scratch, execute_locally), ListSink
         return CubeSource(open_field(settings, scratch)), MapSink
 
 
@@ -60,6 +68,7 @@ def _check_before_work(sink: FileSink, folder: OutputFolder) -> None:
 
 
 def _run_tiles(plan: Plan, sink: FileSink, folder: OutputFolder, seconds: Timings) -> Journal:
+    """Processes the tiles that are not yet finished, and then runs the stages on maps."""
     models = [content_hash(path) for _, path in sink.delivery.models]
     marks = [*folder.input_stamps, *models, plan.foreground_origin, *(tile.key for tile in plan.tiles), sink.layout()]
     folder.begin(fingerprint(plan.settings, marks, PRESENTATION_KEYS))
@@ -83,7 +92,12 @@ def _run_tiles(plan: Plan, sink: FileSink, folder: OutputFolder, seconds: Timing
 
 
 def stage_maps(plan: Plan, folder: OutputFolder) -> None:
-    """Leaves only the maps of a plan on cubes in the folder's stage."""
+    """Runs a plan on cubes as far as its maps, with no catalogue or figures.
+
+    Args:
+        plan: One whose source is a `CubeSource`.
+        folder: A locked output folder. The maps are left unpublished in its `stage`.
+    """
     _run_tiles(plan, MapSink(cast(CubeSource, plan.source), _delivery(plan, folder)), folder, Timings())
 
 

@@ -22,6 +22,7 @@ MANIFEST_FORMAT = 1
 
 
 def read_manifest(path: Path) -> dict | None:
+    """Reads a finished run's `rmdl_run.json`; None if there is none. Raises `InputError` if it is damaged."""
     if not path.exists():
         return None
     try:
@@ -36,6 +37,8 @@ def read_manifest(path: Path) -> dict | None:
 
 
 class OutputFolder:
+    """The folder `out_dir`, with a hidden work folder in which the products wait until they are published."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings, self.path, self.prefix = settings, Path(settings.out_dir), settings.prefix
         self.work = self.path / f".{self.prefix}rmdl_work"
@@ -47,7 +50,7 @@ class OutputFolder:
             raise InputError(f"{error.filename} cannot be read: {error.strerror}. Check its permissions.") from None
 
     def check_inputs(self) -> None:
-        """Raises `RunError` if an input is no longer what it was at the start, as `stamps` judges that."""
+        """Raises `RunError` if an input file has changed since the run began."""
         try:
             statuses = list(map(file_status, self.inputs))
             if statuses == self._statuses:
@@ -67,13 +70,16 @@ class OutputFolder:
         self._statuses = statuses
 
     def staged(self, name: str) -> Path:
+        """Returns the path at which a product is written during the run."""
         return self.stage / f"{self.prefix}{name}"
 
     def published(self, name: str) -> Path:
+        """Returns the path of a product once the run is finished."""
         return self.path / f"{self.prefix}{name}"
 
     @contextmanager
     def locked(self) -> Iterator[None]:
+        """Holds the folder's lock and gives it an empty `scratch`. Raises `InputError` if another run has the lock."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / f".{self.prefix}rmdl_lock").open("a")
@@ -110,10 +116,11 @@ class OutputFolder:
 
     @property
     def manifest(self) -> dict | None:
+        """The record of the finished run in this folder, if there is one."""
         return read_manifest(self.published(MANIFEST))
 
     def holds_this_run(self) -> bool:
-        """Whether this very run is already here, whole. Another run is refused unless it may be replaced."""
+        """Whether this same run is already here and complete. Raises `InputError` for another, without `overwrite`."""
         if not (manifest := self.manifest):
             return False
         same = fingerprint(self.settings, self.input_stamps) in manifest["fingerprints"]
@@ -125,14 +132,14 @@ class OutputFolder:
                 f"out_dir = {self.path} holds a finished run with other inputs, settings or models. "
                 "Set overwrite = true to replace it, or choose another out_dir or prefix."
             )
-        whole = all(
+        complete = all(
             (self.path / name).is_file() and (self.path / name).stat().st_size == size
             for name, size in manifest["files"].items()
         )
-        return same and whole and all(Path(path).exists() for path in manifest["models"])
+        return same and complete and all(Path(path).exists() for path in manifest["models"])
 
     def check_names(self, names: Iterable[str]) -> None:
-        """Only an earlier run's own products are ever replaced, and not those that this run reads."""
+        """Raises `InputError` if these products would replace an input, or a file that no earlier run wrote."""
         earlier = set((self.manifest or {}).get("files", ()))
         replaced = {(self.path / name).resolve() for name in earlier}
         if clash := [path for path in self.inputs if path.resolve() in replaced]:
@@ -148,7 +155,7 @@ class OutputFolder:
                 )
 
     def begin(self, identity: str | None) -> None:
-        """Keeps what an interrupted run staged only if that had the same `identity`; with None, nothing."""
+        """Prepares the work folders. An interrupted run's files are kept only if it had the same `identity`."""
         mark = self.work / "identity"
         if not (mark.exists() and mark.read_text() == identity):
             mark.unlink(missing_ok=True)
@@ -160,6 +167,7 @@ class OutputFolder:
             folder.mkdir(exist_ok=True)
 
     def publish(self, resolved: Settings, models: Iterable[Path]) -> None:
+        """Writes the manifest for the `resolved` settings and the `models` used, and moves the products into place."""
         self.check_inputs()
         files = {path.name: path.stat().st_size for path in sorted(self.stage.iterdir())}
         self.check_names(name.removeprefix(self.prefix) for name in files)
@@ -184,10 +192,8 @@ class OutputFolder:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     def _swap(self) -> None:
-        """Renames only: all old products leave before any new one arrives.
-
-        If killed, the next run goes on from here.
-        """
+        """Moves all old products out, and then the new ones in."""
+        # These are only renames, and if the process is killed the next run goes on from here.
         (self.work / "identity").unlink(missing_ok=True)
         for name in (self.manifest or {}).get("files", ()):
             if (self.path / name).is_file():
@@ -198,7 +204,7 @@ class OutputFolder:
         shutil.rmtree(self.work, ignore_errors=True)
 
     def files(self) -> dict[str, Path]:
-        """The published files, by their names without the prefix; FITS files also without `.fits`."""
+        """Returns the published files, by their names without the prefix; FITS files also without `.fits`."""
         return {
             name.removeprefix(self.prefix).removesuffix(".fits"): self.path / name
             for name in (self.manifest or {})["files"]

@@ -28,8 +28,9 @@ _HASHED_BYTES = 500_000_000
 
 
 def input_files(settings: Settings) -> list[Path]:
+    """Lists every file that the settings name as input, and the imager's PSFs, residuals and models beside them."""
     if len(bands := split_bands(settings)) > 1:
-        return list(dict.fromkeys(path for own in bands for path in input_files(own)))
+        return list(dict.fromkeys(path for band_settings in bands for path in input_files(band_settings)))
     keys = [*_INPUT_KEYS, *(key for key in _FILE_OR_VALUE_KEYS if Path(str(getattr(settings, key))).is_absolute())]
     named = [path for key in keys if getattr(settings, key) for path in find_files(getattr(settings, key), key)]
     beside = [path for image in named if settings.psf != "none" for path in imager_files(image) if path]
@@ -37,7 +38,7 @@ def input_files(settings: Settings) -> list[Path]:
 
 
 def _files(path: Path) -> list[Path]:
-    """CASA rewrites an image's lock and log whenever it is opened, so those do not count."""
+    """The file itself, or those of a CASA image but its lock and log, which CASA rewrites whenever it is opened."""
     if not path.is_dir():
         return [path]
     if not (path / "table.dat").exists():
@@ -47,12 +48,13 @@ def _files(path: Path) -> list[Path]:
 
 
 def file_status(path: Path) -> str:
-    """Changes with every write, even one that keeps the size and sets the time back."""
+    """Hashes a file's size and times. That changes with every write, even one that sets the time back."""
     statuses = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(Path.stat, _files(path))]
     return hashlib.sha256(str(statuses).encode()).hexdigest()
 
 
 def content_hash(path: Path) -> str:
+    """Returns the SHA-256 of the name and the content of a file or a CASA image."""
     digest = hashlib.sha256(ascii(path.name).encode())
     for file in _files(path):
         with file.open("rb") as stream:
@@ -61,11 +63,12 @@ def content_hash(path: Path) -> str:
 
 
 def stamps(paths: list[Path]) -> list[str]:
-    """By content where that takes no time worth counting, and else by size and times."""
+    """Returns a hash for each path: of its content if all are small, and else of its size and times."""
     total_bytes = sum(file.stat().st_size for path in paths for file in _files(path))
     return list(map(content_hash if total_bytes <= _HASHED_BYTES else file_status, paths))
 
 
 def fingerprint(settings: Settings, inputs: list[str], ignored: tuple[str, ...] = ()) -> str:
+    """Hashes the version, the `stamps` of the inputs, and the settings that change a product, less `ignored`."""
     values = [(key, getattr(settings, key)) for key in OPTIONS if key not in (*PRACTICAL_KEYS, *ignored)]
     return hashlib.sha256(ascii([VERSION, values, inputs]).encode()).hexdigest()

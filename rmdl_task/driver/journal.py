@@ -23,6 +23,8 @@ Tile = TypeVar("Tile", bound=Keyed)  # of a source, or a block of a stage on map
 
 
 class Journal(Generic[Tile]):
+    """Keeps a file in `folder` for each finished tile, with the record that the sink made of it."""
+
     def __init__(self, folder: Path, tiles: Sequence[Tile], sink: Sink, check_inputs: Callable[[], None]) -> None:
         self.folder, self.tiles, self.sink, self.check_inputs = folder, tiles, sink, check_inputs
         self._unsynced: list[tuple[Tile, Record]] = []
@@ -32,19 +34,22 @@ class Journal(Generic[Tile]):
         return self.folder / f"{tile.key}.npz"
 
     def forget(self) -> None:
+        """Marks every tile as unfinished."""
         for tile in self.tiles:
             self._path(tile).unlink(missing_ok=True)
 
     def remaining(self) -> list[Tile]:
+        """Lists the tiles that are not finished."""
         return [tile for tile in self.tiles if not self._path(tile).exists()]
 
     def add(self, tile: Tile, record: Record) -> None:
+        """Notes that a tile is finished. It reaches the disk at the next `sync`."""
         self._unsynced.append((tile, record))
         if time.monotonic() >= self._sync_due:
             self.sync()
 
     def sync(self) -> None:
-        """A tile counts as finished only once all that the sink wrote of it is on the disk."""
+        """Flushes the sink, and only then marks the added tiles as finished on the disk."""
         began = time.monotonic()
         self.check_inputs()  # a tile read from a changed file must never be resumed
         self.sink.sync()
@@ -59,7 +64,7 @@ class Journal(Generic[Tile]):
         self._sync_due = time.monotonic() + max(_SYNC_EVERY_S, (time.monotonic() - began) / _SYNC_SHARE)
 
     def records(self) -> Iterator[Record]:
-        """Of all tiles, in their order, read one at a time."""
+        """Yields the records of all tiles in their order, reading one at a time."""
         for tile in self.tiles:
             with np.load(self._path(tile)) as stored:
                 yield stored

@@ -16,7 +16,7 @@ from ..networks.unet.paper_training import training_pixels
 
 
 def sample_key(rows: np.ndarray, seed: int) -> np.ndarray:
-    """A random number for each row, which makes the draw the same however the source is tiled."""
+    """Returns a random number for each row, which makes the draw the same however the source is tiled."""
     salt, *multipliers = np.random.default_rng(seed).integers(2**63, size=3, dtype=np.uint64) | np.uint64(1)
     key = rows.astype(np.uint64) + salt
     for multiplier in multipliers:
@@ -25,7 +25,7 @@ def sample_key(rows: np.ndarray, seed: int) -> np.ndarray:
 
 
 def _as_the_stages_see(setup: Setup, batch: Batch) -> Spectra:
-    """By the stages' own route to a `paper` network. Undetected spectra are trained on too, so none is dropped."""
+    """Prepares the spectra as the stages do for a `paper` network, but keeps the undetected ones too."""
     detector = Detector(replace(setup, threshold=0.0))
     spectra = batch.whitened(detector.instrument.response)
     if len(batch):
@@ -37,7 +37,10 @@ def _as_the_stages_see(setup: Setup, batch: Batch) -> Spectra:
 
 @torch.no_grad()
 def sample_spectra(setup: Setup, tiles: Sequence[Tile], seed: int, count: int, as_in_paper: bool) -> Spectra:
-    """Up to `count` spectra of these tiles in random order: from those detected, or those the paper would train on."""
+    """Draws up to `count` whitened spectra from these tiles, in an order that depends only on the `seed`.
+
+    They are drawn from the detections or, with `as_in_paper`, from the pixels that the paper would train on.
+    """
     detector = Detector(replace(setup, threshold=setup.secure_threshold))
     kept: list[Batch] = []
     for tile in tiles:

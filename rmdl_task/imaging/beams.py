@@ -8,11 +8,11 @@ from scipy import fft, optimize
 
 from ..faraday.band import FWHM_PER_SIGMA
 
-_SAME_BEAM = 2e-3  # of the covariance
+_SAME_BEAM = 2e-3  # a choice: beams whose covariances differ by less than this share are the same
 
 
 def covariance_deg2(beams: np.ndarray) -> np.ndarray:
-    """The beams' covariance matrices (..., 2, 2), in degrees east and north."""
+    """Converts beams (..., 3) to covariance matrices (..., 2, 2), in degrees^2 along east and north."""
     major, minor, angle = beams[..., 0] / FWHM_PER_SIGMA, beams[..., 1] / FWHM_PER_SIGMA, np.radians(beams[..., 2])
     axes = np.stack(
         [
@@ -25,48 +25,77 @@ def covariance_deg2(beams: np.ndarray) -> np.ndarray:
 
 
 def covariance_pixels2(beam: np.ndarray, to_sky: np.ndarray) -> np.ndarray:
-    """The same in pixels along x and y. `to_sky` (2, 2) turns a step in pixels into degrees east and north."""
+    """Converts beams to covariance matrices on the pixel grid.
+
+    Args:
+        beam: (..., 3), in degrees.
+        to_sky: (2, 2): turns a step in pixels (x, y) into degrees east and north.
+
+    Returns:
+        (..., 2, 2), in pixels^2 along x and y.
+    """
     to_pixels = np.linalg.inv(to_sky)
     return to_pixels @ covariance_deg2(beam) @ to_pixels.T
 
 
 def differs(beams: np.ndarray, common: np.ndarray) -> np.ndarray:
-    """Whether each of `beams` differs from `common` by more than the precision with which people copy a beam."""
+    """Tells whether beams differ from another by more than the precision with which people copy a beam.
+
+    Args:
+        beams: (..., 3), in degrees.
+        common: (3), in degrees.
+
+    Returns:
+        A mask (...).
+    """
     target = covariance_deg2(common)
     return np.abs(covariance_deg2(beams) - target).max((-1, -2)) > _SAME_BEAM * np.linalg.eigvalsh(target)[0]
 
 
 def holds(larger: np.ndarray, beam: np.ndarray) -> bool:
-    """Whether `beam` can be smoothed to `larger`, to the precision with which people copy a beam."""
-    own = covariance_deg2(beam)
-    return bool(np.linalg.eigvalsh(covariance_deg2(larger) - own)[0] >= -_SAME_BEAM * np.linalg.eigvalsh(own)[1])
+    """Tells whether one beam can be smoothed to another, to the precision with which people copy a beam.
+
+    Args:
+        larger, beam: (3), in degrees: the beam after the smoothing, and the one before it.
+    """
+    covariance = covariance_deg2(beam)
+    return bool(
+        np.linalg.eigvalsh(covariance_deg2(larger) - covariance)[0] >= -_SAME_BEAM * np.linalg.eigvalsh(covariance)[1]
+    )
 
 
 def common_beam(beams: np.ndarray) -> np.ndarray:
-    """The beam of least area to which all of these (beam, 3) can be smoothed."""
+    """Finds the beam (3) of least area to which all of these (beam, 3) can be smoothed, in degrees."""
     largest = beams[(beams[:, 0] * beams[:, 1]).argmax()]
     if not differs(beams, largest).any():
         return largest
     # In these axes the largest beam is a circle. Any shape of unit determinant is then scaled until it holds them all.
     root = np.linalg.cholesky(covariance_deg2(largest))
-    own = np.linalg.inv(root) @ covariance_deg2(beams) @ np.linalg.inv(root).T
+    covariances = np.linalg.inv(root) @ covariance_deg2(beams) @ np.linalg.inv(root).T
 
     def shape(stretch: np.ndarray) -> np.ndarray:
         return np.sqrt(1 + stretch @ stretch) * np.eye(2) + [[stretch[0], stretch[1]], [stretch[1], -stretch[0]]]
 
     def area(stretch: np.ndarray) -> float:
-        half_trace = (shape(-stretch) * own).sum((1, 2)) / 2
-        return float((half_trace + np.sqrt((half_trace**2 - np.linalg.det(own)).clip(0))).max())
+        half_trace = (shape(-stretch) * covariances).sum((1, 2)) / 2
+        return float((half_trace + np.sqrt((half_trace**2 - np.linalg.det(covariances)).clip(0))).max())
 
     search = {"initial_simplex": 0.1 * np.eye(3, 2, -1), "xatol": 1e-5, "fatol": 1e-6}
     best = optimize.minimize(area, np.zeros(2), method="Nelder-Mead", options=search)
     if area(np.zeros(2)) < 1 + 1e-6:
         return largest
     variances, axes = np.linalg.eigh(root @ (best.fun * shape(best.x)) @ root.T)
-    return np.array([*FWHM_PER_SIGMA * variances[::-1] ** 0.5, (np.degrees(np.arctan2(*axes[:, 1])) + 90) % 180 - 90])
+    major, minor = FWHM_PER_SIGMA * variances[::-1] ** 0.5
+    angle_deg = np.degrees(np.arctan2(*axes[:, 1]))
+    return np.array([major, minor, (angle_deg + 90) % 180 - 90])
 
 
 def area_ratio(larger: np.ndarray, beam: np.ndarray) -> float:
+    """Returns the area of one beam over that of another.
+
+    Args:
+        larger, beam: (3), in degrees: the numerator and the denominator.
+    """
     return float(larger[0] * larger[1] / (beam[0] * beam[1]))
 
 
@@ -86,14 +115,28 @@ def convolve(plane: np.ndarray, kernel: np.ndarray) -> np.ndarray:
 
 
 def smoothing_cover(valid: np.ndarray, kernel: np.ndarray) -> np.ndarray:
-    """(y, x): the share of a Gaussian of covariance `kernel` that lies on `valid` pixels; NaN at the others."""
+    """Computes the share of a smoothing kernel that lies on valid pixels.
+
+    Args:
+        valid: (y, x): a mask.
+        kernel: (2, 2): the Gaussian's covariance, in pixels^2 along x and y.
+
+    Returns:
+        (y, x), from 0 to 1; NaN at the pixels that are not valid.
+    """
     return np.where(valid, convolve(valid.astype(np.float32), kernel), np.float32(np.nan))
 
 
 def smooth(plane: np.ndarray, beam: np.ndarray, common: np.ndarray, to_sky: np.ndarray, per_beam: bool) -> np.ndarray:
-    """Smooths a (y, x) plane from `beam` to `common`. Values that are `per_beam` become per new beam.
+    """Smooths a plane from its own beam to a larger one.
 
     Blanks stay blank, and their neighbours are means over what is left.
+
+    Args:
+        plane: (y, x), with NaN for blanks.
+        beam, common: (3), in degrees: its beam, and the larger one.
+        to_sky: (2, 2): turns a step in pixels (x, y) into degrees east and north.
+        per_beam: Whether the unit is per beam, as Jy/beam is. The result is then per new beam.
     """
     kernel, valid = covariance_pixels2(common, to_sky) - covariance_pixels2(beam, to_sky), np.isfinite(plane)
     smoothed = convolve(np.where(valid, plane, 0), kernel) / smoothing_cover(valid, kernel)
@@ -101,9 +144,16 @@ def smooth(plane: np.ndarray, beam: np.ndarray, common: np.ndarray, to_sky: np.n
 
 
 def edge_noise(valid: np.ndarray, kernel: np.ndarray) -> np.ndarray:
-    """(y, x): the factor by which `smooth` leaves more noise where only the `valid` pixels fill the kernel.
+    """Computes the factor by which `smooth` leaves more noise beside blanks and edges.
 
-    `kernel` is its covariance in pixels (x, y). The square of a Gaussian kernel has half that covariance.
+    The square of a Gaussian kernel, which weights the variance, has half the kernel's covariance.
+
+    Args:
+        valid: (y, x): a mask.
+        kernel: (2, 2): the Gaussian's covariance, in pixels^2 along x and y.
+
+    Returns:
+        (y, x), at least 1.
     """
     valid = valid.astype(np.float32)
     return (np.sqrt(convolve(valid, kernel / 2).clip(1e-6)) / convolve(valid, kernel).clip(1e-3)).clip(1)

@@ -16,53 +16,61 @@ _GAUSSIAN_SIGMAS = 6  # beyond which a beam is under float32's precision
 
 
 def filter_reach(beam_pixels: float, shape: tuple[int, int]) -> int:
-    """The pixels to either side from which `residual_kernel` draws, for a beam of this FWHM in an image (y, x)."""
+    """Returns how many pixels to either side `residual_kernel` should reach.
+
+    Args:
+        beam_pixels: The beam's FWHM.
+        shape: The image's (y, x).
+    """
     least = _GAUSSIAN_SIGMAS * beam_pixels
     return int(max(least, min(_REACH_BEAMS * beam_pixels, _MOST_REACH_PIXELS, max(shape))))
 
 
 def gaussian_kernel(covariance_pixels2: np.ndarray) -> np.ndarray:
-    """(y, x): a beam with this covariance in (x, y) and a peak of 1, which turns Jy/pixel into Jy/beam."""
+    """Draws a beam (y, x) with a peak of 1, from its covariance (2, 2) in x and y. It turns Jy/pixel into Jy/beam."""
     reach = int(_GAUSSIAN_SIGMAS * covariance_pixels2.diagonal().max() ** 0.5) + 1
     lags = np.stack(np.meshgrid(*[np.arange(-reach, reach + 1)] * 2), -1)
     return np.exp(-0.5 * ((lags @ np.linalg.inv(covariance_pixels2)) * lags).sum(-1)).astype(np.float32)
 
 
 def _transform(kernel: np.ndarray, peak: tuple[int, ...], size: int) -> np.ndarray:
-    """Of a symmetric kernel whose middle is the pixel `peak`, on a square grid of this side."""
+    """The Fourier transform, on a square grid of side `size`, of a symmetric kernel centred on the pixel `peak`."""
     padded = np.zeros((size, size), np.float32)
     padded[np.ix_(*(np.arange(length) - at for length, at in zip(kernel.shape, peak, strict=True)))] = kernel
     return fft.rfft2(padded).real
 
 
 def _filter(psf: np.ndarray, covariance_pixels2: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The filter, W and G, on half of the Fourier plane of a square grid."""
+    """Returns the filter, W and G, on half of the Fourier plane of a square grid."""
     beam, peak = gaussian_kernel(covariance_pixels2), divmod(int(psf.argmax()), psf.shape[1])
-    weight, wanted = _transform(psf, peak, size), _transform(beam, (len(beam) // 2,) * 2, size)
-    core = wanted > wanted.max() / 2
+    weight, gaussian = _transform(psf, peak, size), _transform(beam, (len(beam) // 2,) * 2, size)
+    core = gaussian > gaussian.max() / 2
     # e falls as G does, so that a PSF that is the Gaussian itself changes nothing.
-    least = _LEAST_WEIGHT * np.percentile(weight[core] / wanted[core], 75) * wanted.clip(1e-6 * wanted.max())
-    return (1 + _LEAST_WEIGHT**2) * wanted * weight / (weight**2 + least**2), weight, wanted
+    floor = _LEAST_WEIGHT * np.percentile(weight[core] / gaussian[core], 75) * gaussian.clip(1e-6 * gaussian.max())
+    return (1 + _LEAST_WEIGHT**2) * gaussian * weight / (weight**2 + floor**2), weight, gaussian
 
 
-def _share_kept(response: np.ndarray, wanted: np.ndarray, source: np.ndarray) -> float:
-    """Of the peak of a source with this transform, seen with `response` and not with `wanted`."""
-    mirrored = np.where(np.arange(wanted.shape[1]) > 0, 2, 1) * source  # half of the plane stands for both
-    return float((mirrored * response).sum() / (mirrored * wanted).sum())
+def _share_kept(response: np.ndarray, gaussian: np.ndarray, source: np.ndarray) -> float:
+    """The share of its peak that a source with the transform `source` keeps, with `response` for `gaussian`."""
+    mirrored = np.where(np.arange(gaussian.shape[1]) > 0, 2, 1) * source  # half of the plane stands for both
+    return float((mirrored * response).sum() / (mirrored * gaussian).sum())
 
 
 def extended_share(psf: np.ndarray, covariance_pixels2: np.ndarray, source_beams: float) -> float:
-    """The share of its peak that a Gaussian source of this FWHM keeps. The rest is on spacings that were not observed.
+    """Computes the share of its peak that an extended source keeps. The rest is on spacings that were not observed.
 
-    The other arguments are as for `residual_kernel`.
+    Args:
+        psf: (y, x), with a peak of 1 and no blanks.
+        covariance_pixels2: (2, 2): that of the Gaussian beam, in x and y.
+        source_beams: The FWHM of a Gaussian source, in beams.
     """
     size = fft.next_fast_len(2 * max(*psf.shape, len(gaussian_kernel(covariance_pixels2))), real=True)
-    response, weight, wanted = _filter(psf, covariance_pixels2, size)
-    return _share_kept(response * weight, wanted, (wanted / wanted.max()).clip(0) ** source_beams**2)
+    response, weight, gaussian = _filter(psf, covariance_pixels2, size)
+    return _share_kept(response * weight, gaussian, (gaussian / gaussian.max()).clip(0) ** source_beams**2)
 
 
 def residual_kernel(psf: np.ndarray, covariance_pixels2: np.ndarray, reach: int, for_points: bool) -> np.ndarray:
-    """The (y, x) kernel that turns a residual in Jy per dirty beam into Jy per Gaussian beam.
+    """Computes the (y, x) kernel that turns a residual in Jy per dirty beam into Jy per Gaussian beam.
 
     Args:
         psf: (y, x), with a peak of 1 and no blanks, reaching no further than `reach` from that peak.
@@ -72,14 +80,20 @@ def residual_kernel(psf: np.ndarray, covariance_pixels2: np.ndarray, reach: int,
             extended emission. The two differ by the share of the beam's spacings that were not observed.
     """
     size, lags = fft.next_fast_len(3 * reach, real=True), np.arange(-reach, reach + 1)
-    response, weight, wanted = _filter(psf, covariance_pixels2, size)
+    response, weight, gaussian = _filter(psf, covariance_pixels2, size)
     if for_points:
-        response /= _share_kept(response * weight, wanted, wanted)
+        response /= _share_kept(response * weight, gaussian, gaussian)
     return fft.irfft2(response.astype(np.float32), (size, size))[np.ix_(lags, lags)]
 
 
 def convolved_part(values: np.ndarray, kernel: np.ndarray, inner: tuple[slice, slice]) -> np.ndarray:
-    """The `inner` part of (y, x) values convolved with a square kernel of odd side. Blanks count as 0."""
+    """Convolves an image with a kernel, and returns a part of the result.
+
+    Args:
+        values: (y, x). Blanks count as 0.
+        kernel: (y, x): square, with an odd side.
+        inner: The rows and columns to return.
+    """
     reach = len(kernel) // 2
     # What wraps round may fall anywhere but on the inner part.
     size = [
@@ -88,5 +102,5 @@ def convolved_part(values: np.ndarray, kernel: np.ndarray, inner: tuple[slice, s
     ]
     spectrum = fft.rfft2(np.nan_to_num(values), size)
     spectrum *= fft.rfft2(kernel, size)
-    found = fft.irfft2(spectrum, size, overwrite_x=True)
-    return found[reach:, reach:][inner].copy()
+    convolved = fft.irfft2(spectrum, size, overwrite_x=True)
+    return convolved[reach:, reach:][inner].copy()

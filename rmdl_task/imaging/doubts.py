@@ -15,28 +15,35 @@ COUNTERPART_SNR = 3.0  # of Stokes I
 LEAST_FRACTION = 1e-3  # a choice: few calibrations are good to under this share of a source's Stokes I
 REACH_BEAMS = 12  # from a bright source. With gains 0.2% off, residuals of S/N 5 lay up to 6 beams from 1 Jy
 _RESIDUAL_SHARE = 0.01  # of that source's Stokes I: sidelobes are seldom higher, times any polarised fraction
-_CROWD_BEAMS, _CROWDED = 10, 0.3  # over this share of a box above S/N `raised_snr` is 5 sigma more than noise gives
+# Raised S/N in over this share of a box so many beams wide is 5 sigma more than noise gives.
+_CROWD_BEAMS, _CROWDED = 10, 0.3
 RAISED_RATE = 0.1  # at which noise passes `raised_snr`
 _SOURCE_BEAMS, _FILLED = 3, 0.4  # a point source fills under half as much of such a box, unless it is bright
 
 
 def _side(beams: float, beam: float) -> int:
+    """The odd number of samples that is nearest to so many beams."""
     return 2 * round(beams * beam / 2) + 1
 
 
 def among_residuals(
     snr: np.ndarray, noise: np.ndarray, stokes_i: np.ndarray, phasor: np.ndarray, raised_snr: float, beam: float
 ) -> np.ndarray:
-    """Where a detection would be no source, but a sidelobe or an error of the calibration.
+    """Finds where a detection would be a sidelobe or an error of the calibration, and no source.
 
-    It then has no counterpart in Stokes I, and its angle is not that of its neighbours, as Galactic emission's is. It
-    also lies near a bright source, or among many more peaks than noise gives.
+    Such a detection has no counterpart in Stokes I, and its angle is not that of its neighbours, as Galactic emission's
+    is. It also lies near a bright source, or among many more peaks than noise gives.
 
     Args:
-        snr: The S/N of each Faraday spectrum's peak.
-        noise: That of the band, in the unit of `stokes_i`.
-        phasor: exp(2i angle) at lambda0^2 of each detection, and 0 elsewhere.
+        snr: (y, x): the S/N of each Faraday spectrum's peak.
+        noise: (y, x): the rms of Q or U over the band, in the unit of `stokes_i`.
+        stokes_i: (y, x): its mean over the band.
+        phasor: (y, x): exp(2i angle) at lambda0^2 of each detection, and 0 elsewhere.
         raised_snr: The S/N that noise exceeds in `RAISED_RATE` of the spectra.
+        beam: The beam's FWHM, in samples of the maps.
+
+    Returns:
+        A mask (y, x).
     """
     valid = np.isfinite(snr + stokes_i)
     pol_int, total = (np.where(valid, values, 0) for values in (snr * noise, stokes_i))
@@ -49,15 +56,27 @@ def among_residuals(
     # Any box that holds the pixel will do, so that the rim of smooth emission counts with it.
     smooth = ndimage.maximum_filter(np.abs(ndimage.uniform_filter(phasor, side)) > 2 * _FILLED, side)
     near_bright = pol_int < _RESIDUAL_SHARE * ndimage.maximum_filter(total, _side(2 * REACH_BEAMS, beam))
-    raised, empty = (
+    raised_share, empty_share = (
         ndimage.uniform_filter((mask & valid & ~counterpart).astype(np.float32), _side(_CROWD_BEAMS, beam))
         for mask in (snr > raised_snr, True)
     )
-    return valid & ~(counterpart & polarised) & ~smooth & (near_bright | (raised > _CROWDED * empty.clip(0.2)))
+    return (
+        valid & ~(counterpart & polarised) & ~smooth & (near_bright | (raised_share > _CROWDED * empty_share.clip(0.2)))
+    )
 
 
 def extended_and_faint(snr: np.ndarray, raised_snr: float, channels: int, beam: float) -> np.ndarray:
-    """Where emission is wider than the beam, and too faint in each of so many channels to have been cleaned."""
+    """Finds emission that is wider than the beam, and too faint in each channel to have been cleaned.
+
+    Args:
+        snr: (y, x): the S/N of each Faraday spectrum's peak.
+        raised_snr: The S/N that noise exceeds in `RAISED_RATE` of the spectra.
+        channels: The number of channels in the band.
+        beam: The beam's FWHM, in samples of the maps.
+
+    Returns:
+        A mask (y, x).
+    """
     power, side = np.nan_to_num(snr**2 - raised_snr**2).clip(0), _side(_SOURCE_BEAMS, beam)
     wide = ndimage.uniform_filter(power, side) > _FILLED / 2 * ndimage.maximum_filter(power, side)
     return ndimage.maximum_filter(wide & (power > 0), _side(1, beam)) & (snr < CLEANED_CHANNEL_SNR * channels**0.5)

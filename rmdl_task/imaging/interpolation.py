@@ -4,7 +4,15 @@ import numpy as np
 
 
 def bracket(position: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-    """The two samples (2, ...) around each position on an axis of this length, and their weights (2, ...)."""
+    """Finds the two samples around each position on an axis.
+
+    Args:
+        position: (...), in samples from 0. Those beyond an end are moved to it.
+        length: The number of samples.
+
+    Returns:
+        Their indices (2, ...), and their linear weights (2, ...).
+    """
     position = position.clip(0, length - 1)
     low = position.astype(int)
     rest = (position - low).astype(np.float32)
@@ -12,9 +20,16 @@ def bracket(position: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def corners(x: np.ndarray, y: np.ndarray, shape: tuple[int, int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The rows, columns and bilinear weights, each (corner, position), of the pixels around these positions.
+    """Finds the pixels around some positions, for bilinear interpolation.
 
     Corners that have no weight at any position are left out, so the image's own pixels need only one.
+
+    Args:
+        x, y: (position), in pixels from 0.
+        shape: The image's (y, x).
+
+    Returns:
+        The rows, the columns and the weights, each (corner, position).
     """
     (xs, x_weights), (ys, y_weights) = bracket(x, shape[1]), bracket(y, shape[0])
     weights = (y_weights[:, None] * x_weights).reshape(4, -1)
@@ -23,7 +38,13 @@ def corners(x: np.ndarray, y: np.ndarray, shape: tuple[int, int]) -> tuple[np.nd
 
 
 def mean_of_valid(values: np.ndarray, weights: np.ndarray, axis: int) -> np.ndarray:
-    """The weighted mean of the finite values along an axis, or NaN where they have under half of the weight."""
+    """Computes the weighted mean of the finite values along an axis; NaN where they have under half of the weight.
+
+    Args:
+        values: Any shape, with NaN for blanks.
+        weights: They broadcast against the values, and sum to 1 along the axis.
+        axis: The axis to average over.
+    """
     valid = np.isfinite(values)
     total = (weights * valid).sum(axis)
     return (weights * np.where(valid, values, 0)).sum(axis) / np.where(total >= 0.5, total, np.float32(np.nan))

@@ -23,10 +23,8 @@ _MOST_REPEATS = 16
 _REACH_RAD = np.radians(10.0)  # no value is given farther than this from every source
 _SLOPES = (0.4, 0.7, 1.0, 1.3, 1.6)  # observed ones run from about 0.3 to Kolmogorov's 5/3
 _USUAL_SLOPE, _SLOPE_SPREAD = 1.0, 0.25  # a prior, for a foreground that is too weak to show its slope
-_EXTRAGALACTIC_RADM2 = (
-    0.5,
-    100.0,
-)  # the range searched. It is about 1.5 at 150 MHz, 7 at 1.4 GHz, and more in clusters
+# The range searched for the extragalactic scatter. It is about 1.5 at 150 MHz, 7 at 1.4 GHz, and more in clusters.
+_EXTRAGALACTIC_RADM2 = (0.5, 100.0)
 # The foreground's variance across a neighbourhood, over that of one source, as powers of 2; and their possible priors.
 _OCTAVES = np.arange(-5.0, 15)
 _AMPLITUDE_PRIORS = np.concatenate(
@@ -38,14 +36,21 @@ _FITTED_NEIGHBOURHOODS, _POSITIONS_AT_ONCE = 80, 2000
 
 
 def unit_vectors(ra_deg: np.ndarray, dec_deg: np.ndarray) -> np.ndarray:
-    """(position, 3). The distance between two of them is nearly their separation in radians."""
+    """Converts sky positions to unit vectors, whose distances are nearly their separations in radians.
+
+    Args:
+        ra_deg, dec_deg: (position).
+
+    Returns:
+        (position, 3).
+    """
     ra, dec = np.radians([ra_deg, dec_deg])
     return np.stack([np.cos(dec) * np.cos(ra), np.cos(dec) * np.sin(ra), np.sin(dec)], -1)
 
 
 @dataclass(frozen=True, eq=False)
 class KrigedSky:
-    """Arrays have a value for each source of the catalogue."""
+    """A catalogue of RMs with the fitted statistics of its foreground. `rm_radm2` and `variance` are (source)."""
 
     tree: KDTree
     rm_radm2: np.ndarray
@@ -56,7 +61,15 @@ class KrigedSky:
 
     @classmethod
     def fit(cls, vectors: np.ndarray, rm_radm2: np.ndarray, error_radm2: np.ndarray) -> "KrigedSky":
-        """From the sources' `unit_vectors`, their RMs, and the errors of those. Raises `ValueError` for too few."""
+        """Fits the foreground's statistics to a catalogue.
+
+        Args:
+            vectors: (source, 3), from `unit_vectors`.
+            rm_radm2, error_radm2: (source): the RMs and their 1-sigma errors.
+
+        Raises:
+            ValueError: If there are too few sources.
+        """
         # The entries of one source share its extragalactic RM, so only the best is kept.
         order = np.argsort(error_radm2, kind="stable")
         distance, near = KDTree(vectors[order]).query(vectors[order], _MOST_REPEATS, distance_upper_bound=_REPEAT_RAD)
@@ -65,18 +78,21 @@ class KrigedSky:
             raise ValueError(f"it has RMs with errors for {len(kept)} sources, and at least {_MIN_SOURCES} are needed")
         vectors, rm_radm2, error_radm2 = vectors[kept], rm_radm2[kept], error_radm2[kept]
         tree = KDTree(vectors)
-        around = rm_radm2[tree.query(vectors, min(len(vectors), _OUTLIER_NEIGHBOURS + 1))[1][:, 1:]]
-        median = np.median(around, 1)
-        offset_sq, usual = (rm_radm2 - median) ** 2, median_variance((around - median[:, None]) ** 2, dof=1)
+        neighbour_rms = rm_radm2[tree.query(vectors, min(len(vectors), _OUTLIER_NEIGHBOURS + 1))[1][:, 1:]]
+        median = np.median(neighbour_rms, 1)
+        offset_sq, neighbour_variance = (
+            (rm_radm2 - median) ** 2,
+            median_variance((neighbour_rms - median[:, None]) ** 2, dof=1),
+        )
         # Catalogues hold false detections, n pi ambiguities, and sources with large RMs of their own.
-        outlier = offset_sq > _OUTLIER_SIGMA**2 * (usual + error_radm2**2)
+        outlier = offset_sq > _OUTLIER_SIGMA**2 * (neighbour_variance + error_radm2**2)
         sky = cls(tree, rm_radm2, np.where(outlier, offset_sq, error_radm2**2))
         # The tree's order spreads them over the sky. Each source is in a few neighbourhoods at most.
         centres = vectors[tree.indices[:: max(_NEIGHBOURS // 4, len(vectors) // _FITTED_NEIGHBOURHOODS)]]
         return max((sky._with_slope(slope, centres) for slope in _SLOPES), key=lambda fitted: fitted[0])[1]
 
     def _with_slope(self, slope: float, centres: np.ndarray) -> tuple[float, "KrigedSky"]:
-        """The likeliest sky of this slope, judged in the neighbourhoods of `centres`, after its log posterior."""
+        """Returns the log posterior of this slope in the neighbourhoods of `centres`, and its likeliest sky."""
 
         def trial(ln_scatter: float) -> tuple[float, KrigedSky]:
             sky = replace(self, slope=slope, extragalactic_radm2=float(np.exp(ln_scatter)))
@@ -91,43 +107,43 @@ class KrigedSky:
         return trial(optimize.minimize_scalar(lambda x: -trial(x)[0], bounds=bounds, options=options).x)
 
     def _krige(self, targets: np.ndarray, left_out_rad: float) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The foreground at each target, its variance, and the log likelihood of the neighbours' RMs.
-
-        Each is (target, amplitude).
-        """
+        """Returns the foreground, its variance and the neighbours' log likelihood, each (target, amplitude)."""
         distance, near = self.tree.query(targets, min(_NEIGHBOURS, self.tree.n))
         rm, offsets = self.rm_radm2[near], self.tree.data[near] - targets[:, None]
-        own_variance = self.variance[near] + self.extragalactic_radm2**2
-        weight = (distance >= left_out_rad) * own_variance**-0.5
+        source_variance = self.variance[near] + self.extragalactic_radm2**2
+        weight = (distance >= left_out_rad) * source_variance**-0.5
         # The covariance of the foreground's differences from its value at the target, per unit amplitude.
-        size = np.maximum(distance[:, -1:], SAME_SOURCE_RAD)
+        radius = np.maximum(distance[:, -1:], SAME_SOURCE_RAD)
         apart_sq = distance[:, :, None] ** 2 + distance[:, None] ** 2 - 2 * offsets @ offsets.mT
-        to_target = (distance / size) ** self.slope
-        between = (apart_sq.clip(0) / size[..., None] ** 2) ** (self.slope / 2)
+        to_target = (distance / radius) ** self.slope
+        between = (apart_sq.clip(0) / radius[..., None] ** 2) ** (self.slope / 2)
         covariance = (to_target[:, :, None] + to_target[:, None] - between) / 2
-        strength, modes = np.linalg.eigh(covariance * weight[:, :, None] * weight[:, None])
+        eigenvalues, modes = np.linalg.eigh(covariance * weight[:, :, None] * weight[:, None])
         ones, data = ((values[:, None] @ modes) for values in (weight, weight * (rm - np.median(rm, 1)[:, None])))
         # The value at the target is then the generalised least-squares mean: (target, amplitude).
-        amplitude = np.median(own_variance, 1)[:, None, None] * 2 ** _OCTAVES[:, None]
-        inverse = 1 / (1 + amplitude * strength.clip(0)[:, None])
+        amplitude = np.median(source_variance, 1)[:, None, None] * 2 ** _OCTAVES[:, None]
+        inverse = 1 / (1 + amplitude * eigenvalues.clip(0)[:, None])
         information = (inverse * ones**2).sum(2) + 1e-30
         mean = (inverse * ones * data).sum(2) / information
         chi2 = (inverse * data**2).sum(2) - information * mean**2
-        ln_likelihood = 0.5 * (np.log(inverse / own_variance[:, None]).sum(2) - np.log(information) - chi2)
+        ln_likelihood = 0.5 * (np.log(inverse / source_variance[:, None]).sum(2) - np.log(information) - chi2)
         known = (distance[:, 0] < _REACH_RAD) & ((weight > 0).sum(1) >= _MIN_SOURCES // 2)
         return mean + np.where(known, np.median(rm, 1), np.nan)[:, None], 1 / information, ln_likelihood
 
     def at(self, targets: np.ndarray, left_out_rad: float = SAME_SOURCE_RAD) -> np.ndarray:
-        """The foreground RM and its 1-sigma error, (2, target) in rad/m2. NaN far from every source.
+        """Interpolates the foreground.
 
         Args:
             targets: (target, 3), as `unit_vectors` gives them. They may be NaN.
             left_out_rad: Sources this near a target are left out, so that none is its own foreground.
+
+        Returns:
+            (2, target): the RM and its 1-sigma error in rad/m2; NaN far from every source.
         """
-        found, valid = np.full((2, len(targets)), np.nan), np.flatnonzero(np.isfinite(targets).all(1))
-        for some in (valid[start : start + _POSITIONS_AT_ONCE] for start in range(0, len(valid), _POSITIONS_AT_ONCE)):
-            rm, variance, ln_likelihood = self._krige(targets[some], left_out_rad)
-            share = special.softmax(ln_likelihood + np.log(self.amplitude_prior), 1)
-            mean = (share * rm).sum(1)
-            found[:, some] = mean, (share * (variance + (rm - mean[:, None]) ** 2)).sum(1) ** 0.5
-        return found
+        foreground, valid = np.full((2, len(targets)), np.nan), np.flatnonzero(np.isfinite(targets).all(1))
+        for chunk in (valid[start : start + _POSITIONS_AT_ONCE] for start in range(0, len(valid), _POSITIONS_AT_ONCE)):
+            rm, variance, ln_likelihood = self._krige(targets[chunk], left_out_rad)
+            posterior = special.softmax(ln_likelihood + np.log(self.amplitude_prior), 1)
+            mean = (posterior * rm).sum(1)
+            foreground[:, chunk] = mean, (posterior * (variance + (rm - mean[:, None]) ** 2)).sum(1) ** 0.5
+        return foreground

@@ -33,8 +33,8 @@ def group_repeats(position_deg: np.ndarray, beam_deg: np.ndarray, order: np.ndar
     vectors, distinct = unit_vectors(*position_deg[:, rows[first]]), rows[first]
     reach_rad = np.radians(np.where(beam_deg > 0, _SAME_SOURCE_BEAMS * beam_deg, _WITHOUT_A_BEAM_DEG))[distinct]
     apart_rad, near = KDTree(vectors).query(vectors, _NEIGHBOURS, distance_upper_bound=reach_rad.max(initial=0))
-    own, place = np.nonzero(apart_rad < np.minimum(reach_rad[:, None], np.r_[reach_rad, 0][near]))
-    pairs = np.r_[rows, distinct[own]], np.r_[distinct[same], distinct[near[own, place]]]
+    row, rank = np.nonzero(apart_rad < np.minimum(reach_rad[:, None], np.r_[reach_rad, 0][near]))
+    pairs = np.r_[rows, distinct[row]], np.r_[distinct[same], distinct[near[row, rank]]]
     links = sparse.coo_array((np.ones(len(pairs[0])), pairs), (count, count))
     group = sparse.csgraph.connected_components(links, directed=False)[1]
     primary = np.zeros(count, bool)
@@ -44,7 +44,7 @@ def group_repeats(position_deg: np.ndarray, beam_deg: np.ndarray, order: np.ndar
 
 @dataclass(frozen=True)
 class Agreement:
-    """Each repeat that has an RM, against the best row of its source. Arrays have a value for each, in rad/m2."""
+    """The RM of each repeated row against that of its source's best row. Arrays are (repeat), in rad/m2."""
 
     rm: np.ndarray  # of the best row
     difference: np.ndarray
@@ -52,7 +52,12 @@ class Agreement:
 
     @classmethod
     def of(cls, group: np.ndarray, primary: np.ndarray, rm: np.ndarray, error: np.ndarray) -> "Agreement":
-        """From a value for each row, with the groups that `group_repeats` gives."""
+        """Compares each repeat that has an RM with the best row of its group.
+
+        Args:
+            group, primary: (row), from `group_repeats`.
+            rm, error: (row), in rad/m2; NaN without an RM.
+        """
         best = np.zeros(1 + group.max(), int)
         best[group[primary]] = np.flatnonzero(primary)
         difference = rm - rm[best[group]]
@@ -65,12 +70,11 @@ class Agreement:
 
     @property
     def scatter(self) -> tuple[float, float]:
-        """The robust rms of the differences over their errors, which should be 1; and its error if it is."""
-        return float(median_variance((self.difference / self.error) ** 2, dof=1)) ** 0.5, _MEDIAN_ERROR / len(
-            self
-        ) ** 0.5
+        """The robust rms of the differences over their errors, and its 1-sigma error. It is 1 for correct errors."""
+        variance = float(median_variance((self.difference / self.error) ** 2, dof=1))
+        return variance**0.5, _MEDIAN_ERROR / len(self) ** 0.5
 
     @property
     def outlying_share(self) -> float:
-        """Of those that differ by over 3 sigma."""
+        """The share of the repeats that differ by over 3 sigma."""
         return float(np.mean(np.abs(self.difference) > 3 * self.error))

@@ -8,13 +8,13 @@ from ..faraday.response import Response
 
 
 def inverse_variance(values: np.ndarray, sigma: np.ndarray) -> np.ndarray:
-    """0 where the values or their rms are not finite."""
+    """Returns 1 / sigma^2, with 0 where the values or their rms are not finite."""
     with np.errstate(all="ignore"):
         return torch.from_numpy(1 / np.square(sigma) + 0 * values).nan_to_num_(0.0, 0.0, 0.0).numpy()
 
 
 def weighted(values: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """The product, with 0 for flags."""
+    """Multiplies values by their weights, with 0 for flags."""
     with np.errstate(invalid="ignore"):
         return torch.from_numpy(values * weight).nan_to_num_(0.0, 0.0, 0.0).numpy()
 

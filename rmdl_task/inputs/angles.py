@@ -19,13 +19,15 @@ _UNITS = {
 
 
 def cell_text(cell: object) -> str:
-    """A cell of any type as text, which is empty for a blank."""
+    """Returns a cell of any type as text, which is empty for a blank."""
     text = cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
     return "" if cell is None or cell is np.ma.masked else " ".join(text.split())
 
 
 def degrees(cells: Any, written_unit: str, is_ra: bool) -> np.ndarray:
-    """The cells of one column in degrees, with NaN for blanks. Raises `ValueError`, a `Warning` or a `UnitsError`.
+    """Converts the cells of one column to degrees, with NaN for blanks.
+
+    Raises `ValueError`, a `Warning` or a `UnitsError`.
 
     A unit in a cell or in `written_unit` holds. Without one, a right ascension in several parts is in hours, and all
     else in degrees.
@@ -52,10 +54,11 @@ def degrees(cells: Any, written_unit: str, is_ra: bool) -> np.ndarray:
 
 
 def sky_position(position: str) -> SkyCoord:
-    """Of a typed ICRS position such as '90.43d -39.99d'. Raises `ValueError`, a `Warning` or a `UnitsError`."""
+    """Parses a typed ICRS position such as '90.43d -39.99d'. Raises `ValueError`, a `Warning` or a `UnitsError`."""
     if len(words := position.replace(",", " ").split()) not in (2, 6):
         raise ValueError("it is not two values")
     ra, dec = " ".join(words[: len(words) // 2]), " ".join(words[len(words) // 2 :])
-    if not np.isfinite(found := np.r_[degrees([ra], "", is_ra=True), degrees([dec], "", is_ra=False)]).all():
+    position_deg = np.r_[degrees([ra], "", is_ra=True), degrees([dec], "", is_ra=False)]
+    if not np.isfinite(position_deg).all():
         raise ValueError("it is not two numbers")
-    return SkyCoord(*found, unit="deg")
+    return SkyCoord(*position_deg, unit="deg")

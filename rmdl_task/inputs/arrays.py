@@ -18,7 +18,7 @@ from .source import HeldSource
 
 
 def _columns(values: ArrayLike, name: str, shape: tuple[int, ...]) -> np.ndarray:
-    """(channel, pixel), from a number, a value a channel, or a value a voxel. Masked values become NaN."""
+    """Broadcasts a number, a value a channel or a value a voxel to (channel, pixel). Masked values become NaN."""
     array = np.ma.filled(np.ma.asarray(values, np.float32), np.nan)
     if array.shape not in ((), shape[:1], shape):
         raise InputError(f"{name} has shape {array.shape}, but q has {shape}. The channel axis comes first.")
@@ -26,7 +26,17 @@ def _columns(values: ArrayLike, name: str, shape: tuple[int, ...]) -> np.ndarray
 
 
 def open_arrays(freq_hz: ArrayLike, width_hz: ArrayLike | None, arrays: dict[str, ArrayLike]) -> HeldSource:
-    """`arrays` has q, u and noise, and may have i and i_noise, as `rmdl_task.analyse` takes them."""
+    """Checks arrays in memory, and makes a source of their usable channels in ascending frequency.
+
+    Args:
+        freq_hz: (channel): the centres, in any order.
+        width_hz: The channels' widths, or None to infer them.
+        arrays: `q` and `u` as (channel, ...) in any one unit, and `noise`; perhaps also `i` and `i_noise`. Each noise
+            is one number, (channel), or shaped like `q`.
+
+    Raises:
+        InputError: If the shapes differ, or too few channels are usable.
+    """
     freq, shape = np.asarray(freq_hz, float), np.shape(arrays["q"])
     if shape[:1] != freq.shape or freq.ndim != 1 or np.shape(arrays["u"]) != shape:
         raise InputError(
@@ -50,7 +60,15 @@ def open_arrays(freq_hz: ArrayLike, width_hz: ArrayLike | None, arrays: dict[str
 
 
 def calibrated_arrays(source: HeldSource, settings: Settings) -> HeldSource:
-    """Without the leakage and the ionosphere of `settings`, on the band that the corrected noise gives."""
+    """Removes the leakage and the ionosphere from spectra in memory.
+
+    Args:
+        source: From `open_arrays`.
+        settings: They give `leakage_q`, `leakage_u` and `ionosphere`.
+
+    Returns:
+        The corrected source, whose band has the corrected noise.
+    """
     (band,), (batch,) = source.bands, source.batches
     with TemporaryDirectory() as scratch:
         calibration = open_calibration(settings, Path(scratch))

@@ -21,24 +21,21 @@ from .leakage import Leakage, LeakageMap, Places, open_leakage
 from .source import KnownLeakage
 
 log = logging.getLogger(__name__)
-_USUAL_DEVIATIONS = 1.5  # about the rms of the modulus, over that of Q or U
+_MODULUS_PER_PART = 1.5  # about the rms of a complex leakage's modulus, over that of its part in Q or U
 
 
 def _bridged(batch: Batch, band: Band, beyond_ends: bool) -> np.ndarray | None:
-    """Stokes I, interpolated linearly across blank channels that have Q and U and lie between valid ones.
-
-    Only its leaked share is used, so that is good enough to keep those channels. With `beyond_ends`, the last valid
-    value serves out to the ends of the band, and a spectrum without any Stokes I has 0.
-    """
+    """Stokes I, interpolated linearly across blank channels that have Q and U and lie between valid ones."""
+    # Only its leaked share is used, so that is good enough to keep those channels. With `beyond_ends`, the last valid
+    # value serves out to the ends of the band, and a spectrum without any Stokes I has 0.
     if batch.i is None:
         return None
     blank = np.isnan(batch.i)
-    wanted = np.flatnonzero((blank & np.isfinite(batch.q + batch.u)).any(0) & ~blank.all(0))
-    total = batch.i.copy() if len(wanted) else batch.i
-    for place, valid in zip(wanted, ~blank.T[wanted], strict=True):
-        total[:, place] = np.interp(
-            band.freq_hz, band.freq_hz[valid], total[valid, place], *[None if beyond_ends else np.nan] * 2
-        )
+    with_gaps = np.flatnonzero((blank & np.isfinite(batch.q + batch.u)).any(0) & ~blank.all(0))
+    total = batch.i.copy() if len(with_gaps) else batch.i
+    outside = None if beyond_ends else np.nan
+    for place, valid in zip(with_gaps, ~blank.T[with_gaps], strict=True):
+        total[:, place] = np.interp(band.freq_hz, band.freq_hz[valid], total[valid, place], outside, outside)
     return np.nan_to_num(total) if beyond_ends and blank.any() else total
 
 
@@ -52,7 +49,7 @@ class Losses:
     depolarised_hz: set[float] = dataclass_field(default_factory=set)
 
     def add(self, batch: Batch, band: Band) -> None:
-        """Those of a batch that `Calibration.attach` has given."""
+        """Counts the losses in a batch that has been through `Calibration.attach`."""
         valid = np.isfinite(batch.q + batch.u + batch.sigma)
         self.valid += int(valid.sum())
         if batch.leakage is not None:
@@ -62,6 +59,7 @@ class Losses:
             self.depolarised_hz |= set(band.freq_hz[(valid & np.isnan(batch.ionosphere)).any(1)].tolist())
 
     def report(self) -> None:
+        """Logs the dropped channels, and warns of the share of the data that was dropped."""
         for freq_hz in sorted(self.depolarised_hz):
             log.info("Dropped the channel at %.7g MHz: depolarised by the ionosphere, or flagged there.", freq_hz / 1e6)
         causes = {
@@ -79,7 +77,10 @@ class Losses:
 
 @dataclass(frozen=True)
 class Calibration:
-    """Where a method takes `places`, None stands for spectra that have no position."""
+    """The instrumental and ionospheric corrections of one band.
+
+    Where a method takes `places`, those are the spectra's positions, and None stands for spectra that have none.
+    """
 
     leakage: tuple[Leakage, Leakage] | None = None  # into Q and into U
     ionosphere: Ionosphere | None = None
@@ -91,6 +92,7 @@ class Calibration:
 
     @property
     def solved_fields(self) -> tuple[SolvedField, ...]:
+        """The field's own solution, if it has one."""
         return (self.field,) if self.field else ()
 
     @property
@@ -102,7 +104,7 @@ class Calibration:
         return self.field.solution.mirror if self.field else None
 
     def shares(self, band: Band, places: Places | None, count: int) -> np.ndarray:
-        """The leakage into Q + iU at `count` places: complex, (channel or 1, place)."""
+        """Returns the complex share of Stokes I in Q + iU at `count` places, as (channel or 1, place)."""
         if self.field and self._pattern and places is not None:
             return self._pattern.at(band.freq_hz, self.field.position(places))
         if self.leakage is None:
@@ -115,42 +117,44 @@ class Calibration:
         return into_q + np.complex64(1j) * into_u
 
     def removed_rm_radm2(self, band: Band) -> float:
-        """The mean RM of the ionosphere that this run or an earlier program removes; NaN if none, or not known."""
+        """Returns the mean ionospheric RM that this run or an earlier program removes; NaN if none, or not known."""
         return mean_rm_radm2(self.ionosphere, band) if self.ionosphere else self.earlier_rm_radm2
 
     def known_leakage(self, band: Band) -> KnownLeakage:
+        """Returns where the leakage lies in Faraday depth after the corrections, and how much may be left."""
         rm_radm2, pattern = -float(np.nan_to_num(self.removed_rm_radm2(band))), self._pattern
-        # Real sources raise that bound, so it counts only as far as leaving `leakage_limit` as it was.
-        left = min(_USUAL_DEVIATIONS * pattern.most_deviation, LEAKAGE_LIMIT / 2) if pattern else 0.0
-        return KnownLeakage(rm_radm2, left, bool(self.leakage or pattern))
+        # Real polarisation raises `most_deviation`, so it is capped where it would put `leakage_limit` back to its
+        # default.
+        leftover_share = min(_MODULUS_PER_PART * pattern.most_deviation, LEAKAGE_LIMIT / 2) if pattern else 0.0
+        return KnownLeakage(rm_radm2, leftover_share, bool(self.leakage or pattern))
 
     def details(self, band: Band, places: Places | None, count: int) -> dict[str, np.ndarray]:
-        """What the tables say of it at `count` places, under the names of `polspectra.DETAILS`.
+        """Describes the corrections at `count` places, as arrays (place) under the names of `polspectra.DETAILS`.
 
         Without `places`, those that depend on the position are left out.
         """
-        found = {"ionosphere": np.full(count, self.ionosphere.method.encode())} if self.ionosphere else {}
+        details = {"ionosphere": np.full(count, self.ionosphere.method.encode())} if self.ionosphere else {}
         if np.isfinite(removed := self.removed_rm_radm2(band)):
-            found["ionosphere_rm"] = np.full(count, removed)
+            details["ionosphere_rm"] = np.full(count, removed)
         if self.field:
             mirror = np.abs(self._mirror.at(band.freq_hz)).mean() if self._mirror else 0
-            found["cross_hand_removed"] = np.full(count, mirror, float)
+            details["cross_hand_removed"] = np.full(count, mirror, float)
         if self.field and self._pattern and places is not None:
-            found["leakage"] = np.full(count, self.known_leakage(band).share)
-            found["leakage_err"] = self._pattern.error(self.field.position(places)).astype(float)
+            details["leakage"] = np.full(count, self.known_leakage(band).share)
+            details["leakage_err"] = self._pattern.error(self.field.position(places)).astype(float)
         uniform = self.leakage and not any(isinstance(part, LeakageMap) for part in self.leakage)
         if uniform or (places is not None and (self.leakage or self._pattern)):
             sizes = np.ma.masked_invalid(np.abs(self.shares(band, places, count)))
-            found["leakage_removed"] = sizes.mean(0).filled(np.nan).astype(float)
-        return found
+            details["leakage_removed"] = sizes.mean(0).filled(np.nan).astype(float)
+        return details
 
     def noise_gain(self, band: Band) -> np.ndarray:
-        """(channel): the factor by which the corrections raise the noise; NaN where they flag the channel."""
+        """Returns the factor (channel) by which the corrections raise the noise; NaN where they flag the channel."""
         gain = 1 / np.abs(self.ionosphere.theta(band)) if self.ionosphere else np.ones(len(band))
         return gain * mirror_noise_gain(self._mirror.at(band.freq_hz)) if self._mirror else gain
 
     def check(self, band: Band, places: Places | None, count: int, has_stokes_i: bool) -> None:
-        """Raises `InputError` unless it suits these data."""
+        """Raises `InputError` unless the corrections can be applied to data on this band, at these `count` places."""
         if np.isnan(self.noise_gain(band)).all():
             raise InputError("ionosphere has a Theta of 0 or blank in every channel. Predict it again.")
         if self.leakage is None:
@@ -163,20 +167,26 @@ class Calibration:
             )
 
     def attach(self, batch: Batch, band: Band, places: Places | None, earlier: np.ndarray | None = None) -> Batch:
-        """The batch with the values that its corrections need. `earlier` is each spectrum's `earlier_rm_radm2`."""
+        """Adds to a batch the values that its corrections need, without applying them.
+
+        `earlier` (spectrum) is the ionospheric RM that another program has removed, in rad/m2, if it differs between
+        spectra.
+        """
         # These arise in the telescope, so whoever removed the ionosphere has turned them too.
         removed = np.nan_to_num(self.earlier_rm_radm2 if earlier is None else earlier)
-        turn = np.exp(-2j * np.outer(band.lambda_sq_m2, removed)).astype(np.complex64) if removed.any() else None
+        derotation = np.exp(-2j * np.outer(band.lambda_sq_m2, removed)).astype(np.complex64) if removed.any() else None
         if self.leakage or (self._pattern and batch.i is not None):
             shares = self.shares(band, places, len(batch))
             # A correction that nobody asked for must not cost any data.
             leaked_i = _bridged(batch, band, beyond_ends=not self.leakage)
-            batch = replace(batch, leakage=shares if turn is None else shares * turn, leaked_i=leaked_i)
+            batch = replace(batch, leakage=shares if derotation is None else shares * derotation, leaked_i=leaked_i)
         if self.field and self._pattern and places is not None:
             batch = replace(batch, leakage_err=self._pattern.error(self.field.position(places)))
         if self._mirror:
             mirror = self._mirror.at(band.freq_hz)[:, None]
-            batch = replace(batch, mirror=np.broadcast_to(mirror if turn is None else mirror * turn**2, batch.q.shape))
+            batch = replace(
+                batch, mirror=np.broadcast_to(mirror if derotation is None else mirror * derotation**2, batch.q.shape)
+            )
         if self.ionosphere:
             theta = self.ionosphere.theta(band).astype(np.complex64)
             batch = replace(batch, ionosphere=np.broadcast_to(theta[:, None], batch.q.shape))
@@ -185,14 +195,17 @@ class Calibration:
     def apply(
         self, batch: Batch, band: Band, places: Places | None, losses: Losses, earlier: np.ndarray | None = None
     ) -> Batch:
-        """The corrected batch, for a source whose band must follow from the corrected noise."""
+        """Corrects a batch at once, and counts its `losses`.
+
+        It is for a source whose band follows from the corrected noise.
+        """
         losses.add(attached := self.attach(batch, band, places, earlier), band)
         return calibrated(attached)
 
     def without_given_leakage(
         self, batch: Batch, band: Band, places: Places, earlier: np.ndarray | None = None
     ) -> Batch:
-        """The batch less the leakage that the settings name, and with the ionosphere still in it."""
+        """Removes only the leakage that the settings name, and leaves the ionosphere in the batch."""
         return calibrated(replace(self, ionosphere=None, field=None).attach(batch, band, places, earlier))
 
 
@@ -200,7 +213,10 @@ NO_CALIBRATION = Calibration()
 
 
 def open_calibration(settings: Settings, scratch: Path, cubes: Observation | None = None) -> Calibration:
-    """`cubes` must still have all their channels. Packed maps are unpacked into `scratch`."""
+    """Opens the leakage and the ionosphere that the settings name. Raises `InputError`.
+
+    `cubes` must still have all their channels. Compressed maps are unpacked into `scratch`.
+    """
     leakage, ionosphere = None, None
     if settings.corrects_leakage:
         leakage = (
@@ -211,10 +227,10 @@ def open_calibration(settings: Settings, scratch: Path, cubes: Observation | Non
             raise InputError(f"leakage_q and leakage_u are the same data, {settings.leakage_q}. Give each its own.")
     if settings.ionosphere is not None:
         ionosphere = open_ionosphere(settings.ionosphere)
-    if cubes and (said := cubes.ionosphere_history):
+    if cubes and (history_line := cubes.ionosphere_history):
         if ionosphere:
             raise InputError(
-                f"The history of the cubes says that they are already corrected for the ionosphere: {said!r}. "
+                f"The history of the cubes says that they are already corrected for the ionosphere: {history_line!r}. "
                 "Leave ionosphere out, or give the cubes as they were before."
             )
         if leakage and np.isnan(cubes.ionosphere_rm_radm2):

@@ -7,7 +7,13 @@ from ..errors import InputError
 
 
 def check_disk_space(folder: Path, needed_bytes: int, purpose: str) -> None:
-    """Raises `InputError`, naming `purpose`, unless the disk of `folder` has that much room."""
+    """Raises `InputError` unless a disk has enough room.
+
+    Args:
+        folder: Any folder on that disk.
+        needed_bytes: The room that is needed.
+        purpose: The subject of the message, such as "Writing the products".
+    """
     free = shutil.disk_usage(folder).free
     if needed_bytes > free:
         raise InputError(

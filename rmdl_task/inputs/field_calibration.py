@@ -22,38 +22,41 @@ _TABLE_SIDE_PIXELS = 1000
 
 @dataclass(frozen=True, eq=False)
 class SolvedField:
+    """A field's solved leakage and cross-hand phase, with the grid on which they were solved."""
+
     solution: FieldSolution  # whose positions are pixels of the grid
     grid: SkyGrid  # that of the cubes, or one that holds a table's sources
 
     def position(self, places: Places) -> np.ndarray:
-        """As the solution takes them."""
+        """Converts sky positions, or pixels (x, y), to the x + iy (place) that the solution takes."""
         x, y = places if isinstance(places, tuple) else self.grid.wcs.world_to_pixel(places)
         return x + 1j * y
 
     def error_within_grid(self, places: SkyCoord) -> np.ndarray:
-        """`LeakagePattern.error` at these places, or 0 where they are off the grid."""
+        """Returns `LeakagePattern.error` at these places, or 0 where they are off the grid."""
         position, pattern = self.position(places), self.solution.leakage
         return np.where(self.grid.holds(position.real, position.imag), pattern.error(position) if pattern else 0, 0)
 
     @property
     def corrects(self) -> bool:
+        """Whether any leakage or cross-hand phase was found."""
         return bool(self.solution.leakage or self.solution.mirror)
 
     def describe(self) -> str:
-        """What was found, as a sentence for the log and the report."""
-        solution, found = self.solution, []
+        """Says what was found, in words for the log and the report."""
+        solution, phrases = self.solution, []
         if pattern := solution.leakage:
-            most = np.abs(pattern.at(solution.freq_hz, solution.position).mean(0)).max()
-            left = np.median(pattern.error(solution.position))
-            found.append(f"leakage of up to {100 * most:.2g}% was removed, to about {100 * left:.2g}%")
+            largest = np.abs(pattern.at(solution.freq_hz, solution.position).mean(0)).max()
+            leftover = np.median(pattern.error(solution.position))
+            phrases.append(f"leakage of up to {100 * largest:.2g}% was removed, to about {100 * leftover:.2g}%")
         if solution.mirror:
             phase_deg = solution.mirror.phase_deg(solution.freq_hz).mean()
-            found.append(f"a cross-hand phase of {phase_deg:.0f} degrees was removed")
-        return f"from {len(solution.position)} sources: {'; '.join(found) or 'none shows, so nothing was changed'}"
+            phrases.append(f"a cross-hand phase of {phase_deg:.0f} degrees was removed")
+        return f"from {len(solution.position)} sources: {'; '.join(phrases) or 'none shows, so nothing was changed'}"
 
 
 def grid_around(ra_deg: np.ndarray, dec_deg: np.ndarray) -> SkyGrid | None:
-    """A grid that holds these positions, or None if they are too close together or too far apart to be a field."""
+    """Builds a grid that holds these positions; None if they are too close together or too far apart to be a field."""
     vectors = unit_vectors(ra_deg, dec_deg)
     x, y, z = middle = vectors.mean(0) / np.linalg.norm(vectors.mean(0))
     radius_deg = np.degrees(np.arccos((vectors @ middle).min().clip(-1, 1)))
@@ -61,10 +64,8 @@ def grid_around(ra_deg: np.ndarray, dec_deg: np.ndarray) -> SkyGrid | None:
         return None
     centre, wcs = SkyCoord(np.arctan2(y, x), np.arcsin(z), unit="rad"), WCS(naxis=2)
     wcs.wcs.ctype, wcs.wcs.crval = ["RA---ARC", "DEC--ARC"], [centre.ra.deg, centre.dec.deg]
-    wcs.wcs.crpix, wcs.wcs.cdelt = (
-        [_TABLE_SIDE_PIXELS / 2] * 2,
-        np.array([-2.02, 2.02]) * radius_deg / _TABLE_SIDE_PIXELS,
-    )
+    wcs.wcs.crpix = [_TABLE_SIDE_PIXELS / 2] * 2
+    wcs.wcs.cdelt = np.array([-2.02, 2.02]) * radius_deg / _TABLE_SIDE_PIXELS
     return SkyGrid(wcs, (_TABLE_SIDE_PIXELS,) * 2)
 
 
@@ -77,12 +78,15 @@ def solve_on_grid(
     removed_rm_radm2: np.ndarray | float,
     with_leakage: bool,
 ) -> SolvedField | None:
-    """The solution from these calibrators, or None if they are too few.
+    """Solves the field from these calibrators, and logs the result. It is None if they are too few.
 
     Args:
+        batch, band: The calibrators' spectra, and their channels.
+        grid: The grid that the solution is tied to.
         position: (source): x + iy in pixels of the `grid`.
+        settings: They give `band_edges`.
         removed_rm_radm2: The ionosphere's RM that another program has taken out of each, or NaN.
-        with_leakage: False if that is already out of the spectra.
+        with_leakage: False if the leakage is already out of the spectra.
     """
     if len(batch) < MIN_CALIBRATORS or batch.i is None:
         return None

@@ -20,26 +20,37 @@ _LISTS = {
 
 
 def _listed_files(listing: Path, key: str) -> list[Path]:
-    found: list[Path] = []
+    files: list[Path] = []
     for number, line in enumerate(read_lines(listing), 1):
         if not (name := line.strip().strip("\"'")) or name.startswith("#"):
             continue
-        places = [(folder / Path(name).expanduser()).absolute() for folder in (listing.parent, Path())]
-        existing = {path.resolve(): path for path in places if os.path.exists(path)}  # noqa: PTH110 (never raises)
+        candidates = [(folder / Path(name).expanduser()).absolute() for folder in (listing.parent, Path())]
+        existing = {path.resolve(): path for path in candidates if os.path.exists(path)}  # noqa: PTH110 (never raises)
         if len(existing) != 1:
             cause = "is both beside the list and in the working directory" if existing else "is no file"
             raise InputError(
                 f"{key} = {listing} is read as a list of files, but {name[:200]!r} on line {number} {cause}. "
                 "Give one full path a line."
             )
-        found += existing.values()
-    if not found:
+        files += existing.values()
+    if not files:
         raise InputError(f"{key} = {listing} lists no files. Give one path a line.")
-    return found
+    return files
 
 
 def find_files(pattern: str, key: str) -> list[Path]:
-    """The file itself, the files that it lists in their order, or a glob's matches in natural order."""
+    """Finds the files that a parset value names.
+
+    Args:
+        pattern: A path, a glob, or the path of a text file that lists paths.
+        key: The parset key. It names the value in messages, and sets which endings mark a list.
+
+    Returns:
+        The file itself, the files that it lists in their order, or the glob's matches in natural order.
+
+    Raises:
+        InputError: If there is no such file.
+    """
     if (path := Path(pattern)).exists():
         return _listed_files(path, key) if path.is_file() and path.suffix.lower() in _LISTS.get(key, ()) else [path]
     # Folders that exist are meant literally, whatever brackets their names hold.

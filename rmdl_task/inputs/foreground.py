@@ -25,19 +25,23 @@ log = logging.getLogger(__name__)
 
 
 class Foreground(Protocol):
+    """A model of the Galactic RM over the sky."""
+
     @property
     def origin(self) -> str:
         """Where a map came from, for the products' headers; empty for a number."""
 
     def at(self, positions: SkyCoord) -> np.ndarray:
-        """(2, position): the RM and its error, rad/m2."""
+        """Returns the RM and its 1-sigma error at these positions, as (2, position) in rad/m2."""
 
     def on_grid(self, grid: SkyGrid) -> CoarseGrid:
-        """The same over an image."""
+        """Returns the RM and its error over an image, as two maps in rad/m2."""
 
 
 @dataclass(frozen=True)
 class UniformForeground:
+    """A `Foreground` that is the same everywhere."""
+
     rm_radm2: float
     error_radm2: float = 0.0
 
@@ -54,7 +58,7 @@ class UniformForeground:
 
 
 def _kind_of_file(path: Path) -> str:
-    """Whether it holds an "image", a "catalogue" or a "healpix" map."""
+    """Tells whether a file holds an "image", a "catalogue" or a "healpix" map."""
     if path.is_dir():
         return "image"
     if format_by_ending(path) != "fits" and path.suffix != ".fz":
@@ -70,7 +74,7 @@ def _kind_of_file(path: Path) -> str:
 
 
 def _open_named(name: str, scratch: Path) -> Foreground:
-    """The default map, or the foreground in the files that `name` matches."""
+    """Opens the default map, or the foreground in the files that `name` matches."""
     if name == "hutschenreuter":
         return galactic.open_sky(name)
     paths = find_files(name, "galactic_rm")
@@ -93,7 +97,19 @@ def check_cover(values: np.ndarray) -> None:
 
 
 def open_foreground(settings: Settings, on_sky: bool, scratch: Path) -> Foreground | None:
-    """None if there is none. `on_sky` says whether the source's spectra have positions."""
+    """Opens the foreground that `galactic_rm` names.
+
+    Args:
+        settings: The run's parset values.
+        on_sky: Whether the source's spectra have positions.
+        scratch: A folder into which a compressed or CASA image is unpacked.
+
+    Returns:
+        The foreground. It is None for `none`, and for a map where text spectra have no positions.
+
+    Raises:
+        InputError: If it cannot be read, or needs positions that arrays or images lack.
+    """
     if isinstance(settings.galactic_rm, tuple):
         return UniformForeground(*settings.galactic_rm)
     if not isinstance(settings.galactic_rm, str):

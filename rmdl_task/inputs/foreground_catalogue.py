@@ -25,6 +25,8 @@ _MOST_NODES_A_SIDE = 256  # of an image, at which the foreground is computed
 
 @dataclass(frozen=True)
 class CatalogueForeground:
+    """A `Foreground` that is interpolated between the RMs of a catalogue."""
+
     sky: KrigedSky
     origin: str
 
@@ -43,24 +45,25 @@ def _kind_of(title: str) -> str:
     return "rm" if plain(title) in _RM_TITLES + _ERROR_TITLES else "position" * is_position_title(title)
 
 
-def _rms(rows: Rows) -> np.ndarray:
-    """(2, row): the RM and its error. The RM is NaN for rows that say nothing of the whole path through the Galaxy."""
-    columns = {plain(title): at for at, title in enumerate(rows.titles)}
+def _rm_columns(rows: Rows) -> np.ndarray:
+    """Reads the RM and its error, (2, row)."""
+    # The RM is NaN for pulsars and leakage, which do not probe the whole Galaxy.
+    columns = {plain(title): column for column, title in enumerate(rows.titles)}
     places = [
         next((columns[title] for title in titles if title in columns), -1) for titles in (_RM_TITLES, _ERROR_TITLES)
     ]
     if -1 in places:
         raise InputError(f"galactic_rm = {rows.path} has {rows.listing()}, but a catalogue needs rm and rm_err.")
-    found = np.stack([rows.numbers(at) for at in places])
+    rm_and_error = np.stack([rows.numbers(column) for column in places])
     for title, words in (("type", ("pulsar",)), ("onlyleakage", ("true", "1"))):
         if title in columns:
-            found[0, [cell_text(cell).lower() in words for cell in rows.columns[columns[title]]]] = np.nan
-    return found
+            rm_and_error[0, [cell_text(cell).lower() in words for cell in rows.columns[columns[title]]]] = np.nan
+    return rm_and_error
 
 
 def read_catalogues(paths: list[Path], origin: str) -> CatalogueForeground:
-    """The foreground that the RMs in these tables show. Raises `InputError` or `ValueError`."""
-    parts = [rows for path in paths for rows in map(_rms, read_table(path, _kind_of, _ROWS_AT_ONCE))]
+    """Fits the foreground to the RMs in these tables. Raises `InputError` or `ValueError`."""
+    parts = [rows for path in paths for rows in map(_rm_columns, read_table(path, _kind_of, _ROWS_AT_ONCE))]
     rm, error = np.concatenate(parts, 1)
     positions = [read_positions(str(path), "galactic_rm")[1] for path in paths]
     vectors = np.concatenate([unit_vectors(where.ra.deg, where.dec.deg) for where in positions])

@@ -24,6 +24,8 @@ _NODES_PER_IMAGE_PIXEL = 16  # interpolating between these misses under 2% of a 
 
 @dataclass(frozen=True)
 class ImageForeground:
+    """A `Foreground` that is interpolated bilinearly in an image."""
+
     values: np.ndarray  # (2, y, x): the RM and its error, rad/m2
     grid: SkyGrid
     origin: str
@@ -46,7 +48,7 @@ class ImageForeground:
 
 
 def _planes(image: Image) -> list[np.ndarray]:
-    """All of them, and that of an extension which is named as an error."""
+    """Reads the image's one or two planes (y, x). After a single one comes any extension that is named as an error."""
     spectral, stokes = (image.length(axis) for axis in (image.axes.spectral, image.axes.stokes))
     if spectral * stokes > 2:
         raise ValueError(f"it has {spectral * stokes} planes")
@@ -59,7 +61,7 @@ def _planes(image: Image) -> list[np.ndarray]:
 
 
 def read_image(path: Path, scratch: Path, origin: str) -> ImageForeground:
-    """The first plane is the RM, and a second one its error. Raises `ValueError` with the cause."""
+    """Reads a foreground whose first plane is the RM, and any second its error. Raises `ValueError` with the cause."""
     image = open_image(path, scratch)
     (rm, *error), factor = _planes(image), to_radm2(written_unit(image), "it")
     if error and (error[0] < 0).any():

@@ -31,6 +31,8 @@ _NODES_PER_MAP_PIXEL = 32  # interpolating between these misses under 1% of a st
 
 @dataclass(frozen=True)
 class FaradaySky:
+    """A `Foreground` in a HEALPix map."""
+
     values: np.ndarray  # (2, HEALPix pixel): mean and error in rad/m2, in Galactic coordinates
     nested: bool
     origin: str  # where the file came from and its SHA-256, for the products
@@ -40,31 +42,31 @@ class FaradaySky:
         return round((self.values.shape[1] / 12) ** 0.5)
 
     def at(self, positions: SkyCoord) -> np.ndarray:
-        """Mean and error in rad/m2, (2, position), interpolated bilinearly."""
+        """Interpolates the RM and its error bilinearly, as (2, position) in rad/m2."""
         from astropy_healpix import HEALPix
 
         sphere = HEALPix(self.nside, "nested" if self.nested else "ring", Galactic())
-        galactic, found = positions.galactic, np.full((2, len(positions)), np.nan)
+        galactic, rm_and_error = positions.galactic, np.full((2, len(positions)), np.nan)
         valid = np.isfinite(galactic.b.deg)  # the corners of a whole-sky image are not
         pixels, weights = sphere.bilinear_interpolation_weights(galactic.l[valid], galactic.b[valid])
-        found[:, valid] = (self.values[:, pixels] * weights).sum(1)
-        return found
+        rm_and_error[:, valid] = (self.values[:, pixels] * weights).sum(1)
+        return rm_and_error
 
     def on_grid(self, grid: SkyGrid) -> CoarseGrid:
-        """Its pixels are far larger than an image's, so it is interpolated at a few of those only."""
+        """Samples the map over an image. Its pixels are far larger than an image's, so a coarse grid is enough."""
         map_pixel_deg = (4 * 180**2 / np.pi / self.values.shape[1]) ** 0.5
         step = int(np.clip(map_pixel_deg / _NODES_PER_MAP_PIXEL / grid.pixel_deg, 1, 64))
         return CoarseGrid.of(lambda x, y: self.at(grid.wcs.pixel_to_world(x, y)), grid.shape, step)
 
 
 def origin_of(paths: list[Path], source: str) -> str:
-    """What the products say of files that came from `source`. Only the published map is credited to its authors."""
+    """Describes files that came from `source`, for the products' headers. Only the published map is cited."""
     digests = []
     for path in filter(Path.is_file, paths):
         with path.open("rb") as file:
             digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-    credit = "Hutschenreuter et al. 2022, " if digests == [PUBLISHED_SHA256] else ""
-    return ", SHA-256 ".join([f"{credit}{source}", *digests])
+    citation = "Hutschenreuter et al. 2022, " if digests == [PUBLISHED_SHA256] else ""
+    return ", SHA-256 ".join([f"{citation}{source}", *digests])
 
 
 @contextmanager
@@ -81,7 +83,7 @@ def refusing(source: str) -> Iterator[None]:
 
 
 def read_map(path: Path, source: str) -> FaradaySky:
-    """The map in a file that came from `source`. Raises `InputError`."""
+    """Reads the map in a file that came from `source`. Raises `InputError`."""
     with refusing(source):
         return FaradaySky(*read_healpix(path), origin_of([path], source))
 
@@ -93,7 +95,11 @@ def _source() -> tuple[str, str]:
 
 
 def fetch_map() -> Path:
-    """The map in astropy's cache, under the address that it came from. What arrives is checked before it is kept."""
+    """Returns the path of the default map in astropy's cache, and first downloads it if it is not there.
+
+    The cache holds it under the address that it came from. What arrives is checked before it is kept. Raises
+    `InputError`.
+    """
     address, shown = _source()
     if not download_cache.is_url_in_cache(address):
         log.info("Downloading the Galactic RM map from %s.", shown)
@@ -119,7 +125,7 @@ def fetch_map() -> Path:
 
 
 def open_sky(galactic_rm: str) -> FaradaySky:
-    """The map that the key names: hutschenreuter, which is downloaded once, or a path."""
+    """Opens the map that the key names: hutschenreuter, which is downloaded once, or a path."""
     if galactic_rm != "hutschenreuter":
         sky = read_map(Path(galactic_rm), galactic_rm)
     elif PUBLISHED_SHA256 not in (sky := read_map(fetch_map(), _source()[1])).origin:

@@ -48,7 +48,7 @@ def _fits_maps(path: Path) -> list[HealpixMap]:
 def _hdf5_maps(path: Path) -> list[HealpixMap]:
     import h5py
 
-    found = []
+    maps = []
     with h5py.File(path, "r") as file:
         names: list[str] = []
         file.visit(names.append)
@@ -58,34 +58,37 @@ def _hdf5_maps(path: Path) -> list[HealpixMap]:
                     key.upper(): value.decode() if isinstance(value, bytes) else value
                     for key, value in {**file.attrs, **item.attrs}.items()
                 }
-                found.append(HealpixMap(name.lower(), np.asarray(item[()]), cards, str(cards.get("UNIT", ""))))
-    return found
+                maps.append(HealpixMap(name.lower(), np.asarray(item[()]), cards, str(cards.get("UNIT", ""))))
+    return maps
 
 
 def _only_one(maps: list[HealpixMap], purpose: str) -> HealpixMap:
+    """Picks the one map whose name fits best. Raises `ValueError`, which names its `purpose`, if several do."""
     for pattern in (_DEPTH, _MEAN):
         if len(maps) > 1:
-            maps = [each for each in maps if pattern.search(each.name)] or maps
+            maps = [candidate for candidate in maps if pattern.search(candidate.name)] or maps
     if len(maps) > 1:
-        raise ValueError(f"any of {', '.join(each.name for each in maps[:10])} could be its {purpose}")
+        raise ValueError(f"any of {', '.join(candidate.name for candidate in maps[:10])} could be its {purpose}")
     return maps[0]
 
 
 def _mean_and_error(maps: list[HealpixMap]) -> list[HealpixMap]:
-    """By their names; or, of two whose names say nothing, the first and the second."""
-    errors = [each for each in maps if ERROR_NAME.search(each.name)]
-    means = [each for each in maps if not (ERROR_NAME.search(each.name) or _NEITHER.search(each.name))]
+    """Picks the RM and any error by their names; or, of two whose names say nothing, the first and the second."""
+    errors = [candidate for candidate in maps if ERROR_NAME.search(candidate.name)]
+    means = [
+        candidate for candidate in maps if not (ERROR_NAME.search(candidate.name) or _NEITHER.search(candidate.name))
+    ]
     if not errors and len(maps) == len(means) == 2 and not _DEPTH.search(maps[1].name.split()[-1]):
         means, errors = means[:1], means[1:]
     if not means:
         raise ValueError("it holds no whole HEALPix sky of RMs")
     if not errors and len(maps) > 1:
-        raise ValueError(f"none of {', '.join(each.name for each in maps[:10])} is named as an error")
+        raise ValueError(f"none of {', '.join(candidate.name for candidate in maps[:10])} is named as an error")
     return [_only_one(means, "RM"), *([_only_one(errors, "error")] if errors else [])]
 
 
 def to_radm2(unit: str, name: str) -> float:
-    """The factor from this unit, or 1 if it is not understood. Raises `ValueError` if it is not that of an RM."""
+    """Returns the factor from `unit` to rad/m2, or 1 if it is not understood. Raises `ValueError` if it is no RM's."""
     others = (*FLUX_UNITS, "pc/cm3")
     converted = convert_unit(unit.lower().replace("rad/m/m", "rad/m2"), ("rad/m2", *others))
     if (converted and converted[0] != "rad/m2") or re.match(r"[mu]?K", unit):
@@ -93,19 +96,19 @@ def to_radm2(unit: str, name: str) -> float:
     return converted[1] if converted else 1.0
 
 
-def _in_radm2(found: HealpixMap) -> np.ndarray:
-    factor = to_radm2(found.unit, found.name)
-    if not str(found.cards.get("COORDSYS", "G")).upper().startswith("G"):
+def _in_radm2(healpix: HealpixMap) -> np.ndarray:
+    factor = to_radm2(healpix.unit, healpix.name)
+    if not str(healpix.cards.get("COORDSYS", "G")).upper().startswith("G"):
         raise ValueError("it is not in Galactic coordinates")
-    if str(found.cards.get("INDXSCHM", "")).upper() == "EXPLICIT":
+    if str(healpix.cards.get("INDXSCHM", "")).upper() == "EXPLICIT":
         raise ValueError("it lists its pixels by number, where the whole sky is needed in order")
-    values = np.ravel(found.values).astype(float)
+    values = np.ravel(healpix.values).astype(float)
     # Beyond 1e29 is HEALPix's mark for a blank.
     return np.where(np.abs(values) > 1e29, np.nan, values) * factor
 
 
 def read_healpix(path: Path) -> tuple[np.ndarray, bool]:
-    """The RM and its error in rad/m2, as (2, HEALPix pixel), and whether the pixels are in nested order.
+    """Reads the RM and its error in rad/m2, as (2, HEALPix pixel), and whether the pixels are in nested order.
 
     Raises ValueError with the cause if the file holds no such map, or leaves a doubt about which it is.
     """
@@ -113,10 +116,10 @@ def read_healpix(path: Path) -> tuple[np.ndarray, bool]:
 
     maps = _hdf5_maps(path) if h5py.is_hdf5(path) else _fits_maps(path)
     chosen = _mean_and_error(
-        [each for each in maps if each.values.dtype.kind == "f" and _is_whole_sky(each.values.size)]
+        [healpix for healpix in maps if healpix.values.dtype.kind == "f" and _is_whole_sky(healpix.values.size)]
     )
     # The published file has no ORDERING card, and is in RING order.
-    nested = {str(each.cards.get("ORDERING", "")).upper().startswith("NEST") for each in chosen}
+    nested = {str(healpix.cards.get("ORDERING", "")).upper().startswith("NEST") for healpix in chosen}
     if len(nested) > 1 or chosen[0].values.size != chosen[-1].values.size:
         raise ValueError("its RM and its error differ in NSIDE or ORDERING")
     mean, *error = map(_in_radm2, chosen)

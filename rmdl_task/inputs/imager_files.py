@@ -9,7 +9,7 @@ _CASA = re.compile(r"(?P<run>.+)\.image(?P<pb>\.pbcor)?(?P<ending>(\.fits(\.gz|\
 
 
 class ImagerFiles(NamedTuple):
-    """Those that exist, and that can be used with the image."""
+    """The imager's other products that exist, and that can be used with the image."""
 
     psf: Path | None = None
     residual: Path | None = None
@@ -24,7 +24,12 @@ class ImagerFiles(NamedTuple):
 
 
 def imager_files(image: Path, folder: Path | None = None) -> ImagerFiles:
-    """The products that belong to a restored image, in its own folder or in this one."""
+    """Finds the PSF, residual and model of a restored image, by WSClean's and tclean's names.
+
+    Args:
+        image: The path of the restored image.
+        folder: Where to look. By default it is the image's own folder.
+    """
 
     def existing(name: str) -> Path | None:
         return path if (path := (folder or image.parent) / name).exists() else None

@@ -28,11 +28,13 @@ _DENIED = re.compile(r"(?i)\b(no|not|none|false|without|uncorrected|skip\w*)\b")
 
 @dataclass(frozen=True)
 class ConstantIonosphere:
+    """An ionosphere whose RM did not change during the observation."""
+
     rm_radm2: float
     method: ClassVar[str] = "Constant RM"
 
     def theta(self, band: Band) -> np.ndarray:
-        """(channel), complex."""
+        """Returns the complex factor (channel) by which it has multiplied Q + iU."""
         return np.exp(2j * self.rm_radm2 * (SPEED_OF_LIGHT_M_S / band.freq_hz) ** 2)
 
 
@@ -46,7 +48,7 @@ class PredictedIonosphere:
     method: str
 
     def theta(self, band: Band) -> np.ndarray:
-        """(channel), complex, or NaN where nothing is left of the signal. Rows are matched by frequency."""
+        """Returns the complex factor (channel), or NaN where no signal is left. Rows are matched by frequency."""
         rows = np.searchsorted((self.freq_hz[1:] + self.freq_hz[:-1]) / 2, band.freq_hz)
         missing = np.abs(self.freq_hz[rows] - band.freq_hz) > SAME_CHANNEL * band.width_hz
         # Finer rows may hit every channel by chance, but they were made for other data.
@@ -65,7 +67,7 @@ Ionosphere = ConstantIonosphere | PredictedIonosphere
 
 
 def open_ionosphere(value: float | str) -> Ionosphere:
-    """From an RM in rad/m2, or the path of a prediction by FRion or spinifex."""
+    """Builds the ionosphere from an RM in rad/m2, or from the path of a prediction by FRion or spinifex."""
     if not isinstance(value, str):
         return ConstantIonosphere(value)
     rows, label, names = read_channel_rows(Path(value)), f"ionosphere = {value}", ("freq", "real", "imaginary")
@@ -83,15 +85,13 @@ def open_ionosphere(value: float | str) -> Ionosphere:
             f"{label} has a largest |Theta| of {largest:.3g}, but that of a prediction is above 0 and at most 1. "
             "Its columns must be Hz, Re Theta and Im Theta."
         )
-    order, method = (
-        np.argsort(freq_hz),
-        "spinifex" if "spinifex" in str([rows.path.name, rows.remarks]).lower() else "FRion",
-    )
+    order = np.argsort(freq_hz)
+    method = "spinifex" if "spinifex" in str([rows.path.name, rows.remarks]).lower() else "FRion"
     return PredictedIonosphere(Path(value), freq_hz[order], theta[order], method)
 
 
 def correction_in_history(lines: Iterable[str]) -> str:
-    """The first line that says that the ionosphere's rotation was removed; empty if none does."""
+    """Returns the first HISTORY line that says that the ionosphere's rotation was removed, or an empty string."""
     for line in lines:
         subject = "ionosph" in line.lower() and (_ROTATION.search(line) or not _PHASES.search(line))
         if (subject or _PROGRAM.search(line)) and _DONE.search(line) and not _DENIED.search(line):
@@ -100,7 +100,7 @@ def correction_in_history(lines: Iterable[str]) -> str:
 
 
 def method_in_history(line: str) -> str:
-    """What the tables call the correction of which such a line tells."""
+    """Returns the tables' name for the correction that a line from `correction_in_history` describes."""
     named = (name for name in ("FRion", "RMextract", "ionFR", "spinifex") if name.lower() in line.lower())
     return next(named, "Corrected" if line else "Unknown")
 
@@ -111,6 +111,7 @@ def names_a_method(entry: str) -> bool:
 
 
 def log_unknown_rm() -> None:
+    """Warns that the ionosphere was removed earlier by an RM that is not known."""
     log.warning(
         "Warning: the ionosphere is already removed, but the input does not say what RM that was. Leakage then lies at "
         "minus that RM, where it is not looked for. Give the data as they were, with ionosphere; or set leakage_window."
@@ -118,6 +119,6 @@ def log_unknown_rm() -> None:
 
 
 def mean_rm_radm2(ionosphere: Ionosphere, band: Band) -> float:
-    """The rotation that it gives this band, from the turns between neighbouring channels."""
+    """Estimates the ionosphere's mean RM in this band, from the rotation between neighbouring channels."""
     theta, step_m2 = ionosphere.theta(band), np.diff(band.lambda_sq_m2)
     return float(np.nanmedian(np.angle(theta[1:] * theta[:-1].conj()) / (2 * step_m2)))

@@ -24,16 +24,18 @@ _SAMPLE_SIDE_PIXELS = 32
 
 @dataclass(frozen=True)
 class UniformLeakage:
+    """A share of Stokes I that is the same at every position and frequency."""
+
     share: float
 
     def at(self, freq_hz: np.ndarray, places: Places) -> np.ndarray:
-        """(1, place)."""
+        """Returns the share as (1, place)."""
         return np.full((1, len(places[0] if isinstance(places, tuple) else places)), self.share, np.float32)
 
 
 @dataclass(frozen=True, eq=False)
 class LeakageMap:
-    """It is interpolated linearly, on the sky and in frequency, and read only where it is needed."""
+    """An image or a cube of leakage. It is interpolated linearly, and read only where it is needed."""
 
     label: str
     stack: Stack  # in ascending frequency
@@ -48,20 +50,23 @@ class LeakageMap:
         return self.grid.wcs.world_to_pixel(places)
 
     def _planes(self, freq_hz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        own_hz = self.stack.freq_hz
-        if len(own_hz) == 1:
+        """The two planes (2, channel) around each frequency, and their weights."""
+        planes_hz = self.stack.freq_hz
+        if len(planes_hz) == 1:
             return bracket(np.zeros(1), 1)
         # Each end plane reaches half a step beyond its centre, and a little more for rounding.
-        low, high = own_hz[0] - 0.55 * (own_hz[1] - own_hz[0]), own_hz[-1] + 0.55 * (own_hz[-1] - own_hz[-2])
+        low = planes_hz[0] - 0.55 * (planes_hz[1] - planes_hz[0])
+        high = planes_hz[-1] + 0.55 * (planes_hz[-1] - planes_hz[-2])
         if freq_hz.min() < low or freq_hz.max() > high:
             raise InputError(
-                f"{self.label} has planes from {own_hz[0] / 1e6:.7g} to {own_hz[-1] / 1e6:.7g} MHz, but the channels "
-                f"run from {freq_hz.min() / 1e6:.7g} to {freq_hz.max() / 1e6:.7g} MHz. Give a cube that covers them."
+                f"{self.label} has planes from {planes_hz[0] / 1e6:.7g} to {planes_hz[-1] / 1e6:.7g} MHz, but the "
+                f"channels run from {freq_hz.min() / 1e6:.7g} to {freq_hz.max() / 1e6:.7g} MHz. "
+                "Give a cube that covers them."
             )
-        return bracket(np.interp(freq_hz, own_hz, np.arange(len(own_hz))), len(own_hz))
+        return bracket(np.interp(freq_hz, planes_hz, np.arange(len(planes_hz))), len(planes_hz))
 
     def at(self, freq_hz: np.ndarray, places: Places) -> np.ndarray:
-        """(channel, place), or (1, place) for an image. NaN where the map is blank or does not reach."""
+        """Returns the share (channel or 1, place); NaN where the map is blank or does not reach."""
         x, y = self._pixels(places)
         inside = self.grid.holds(x, y)
         rows, columns, weights = corners(np.where(inside, x, 0), np.where(inside, y, 0), self.grid.shape)
@@ -77,7 +82,7 @@ Leakage = UniformLeakage | LeakageMap
 
 
 def _stokes_plane(image: Image, stokes: str, label: str) -> int:
-    """The label of a single plane is often that of the image whose header was copied, and says nothing."""
+    """The plane to read. The label of a single plane is ignored, since it is often copied from another image."""
     labels = image.stokes_labels or []
     if len(labels) > 1 and (stokes not in labels or "I" in labels):
         raise InputError(
@@ -112,7 +117,7 @@ def _check_size(stack: Stack, grid: SkyGrid, label: str) -> None:
 def open_leakage(
     value: float | str | None, stokes: str, cubes: Observation | None, scratch: Path, freq_file: bool = False
 ) -> Leakage:
-    """The leakage into `stokes`, Q or U. `cubes` must still have all their channels, and are None for spectra.
+    """Opens the leakage into `stokes`, Q or U. `cubes` must still have all their channels, and are None for spectra.
 
     With `freq_file`, a leakage cube that has as many planes as they have takes their frequencies.
     """

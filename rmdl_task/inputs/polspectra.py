@@ -50,7 +50,7 @@ class Part(NamedTuple):
 
 
 def _scale(column: Column, target: str) -> float:
-    """To `target`, which a column without a unit is taken to be in. A peak value per beam counts as a flux."""
+    """The factor to the unit `target`, which a column without a unit is in. A peak value per beam counts as a flux."""
     unit = units.Unit(str(column.unit or "") or target)
     return float((unit * units.beam if unit.is_equivalent("Jy/beam") else unit).to(target))
 
@@ -75,7 +75,7 @@ def _names(columns: dict[str, Column], rows: range) -> list[str]:
 
 
 def _detail(column: Column, name: str) -> np.ndarray:
-    """A value a row. A beam that differs between channels has none, and leakage its median."""
+    """Reads one of `DETAILS` as (row). A beam that differs between channels is blank, and leakage is its median."""
     blank, unit = DETAILS[name]
     if isinstance(blank, bytes):
         return np.array([cell_text(cell).encode("ascii", "backslashreplace") or blank for cell in column], bytes)
@@ -125,7 +125,7 @@ def _part(table: Table, rows: range, path: Path) -> Part:
 
 
 def read_polspectra(path: Path, kind: str) -> Iterator[Part]:
-    """The rows, each named by its `cat_id` or else its `source_number`. `kind` is astropy's name for the format."""
+    """Yields the rows in parts, each named by its `cat_id` or else its `source_number`. `kind` is astropy's format."""
     try:
         # Earlier releases gave the RM of a constant ionosphere only in the header.
         start, removed = 0, fits.getheader(path).get("IONO_RM") if kind == "fits" else None

@@ -60,31 +60,31 @@ def _kind_of(title: str) -> str:
 
 
 def _best_pairs(rows: Rows, grid: SkyGrid | None) -> list[Pair]:
-    """All pairs of columns of the best rank. Raises `InputError` if there are none."""
-    titles, found = list(map(plain, rows.titles)), []
+    """Finds all pairs of position columns of the best rank. Raises `InputError` if there are none."""
+    titles, ranked = list(map(plain, rows.titles)), []
     frames = {"aegean": "galactic" if {"island", "source"} <= set(titles) else None}
     frames["image"] = wcs_to_celestial_frame(grid.wcs).name if grid and grid.on_sky else None
     for rank, *patterns, frame in _PAIRS:
         places = ([at for at, title in enumerate(titles) if re.fullmatch(pattern, title)] for pattern in patterns)
         # Titles such as alpha and b have other uses, so they do not count beside an RA that is not understood.
         doubted = rank == _LOOSE_RANK and any(re.match(r"(?i)ra(?![a-z])", title) for title in rows.titles)
-        if (own := frames.get(frame, frame)) and not doubted:
-            found += [(rank, (lon, lat, own)) for lon, lat in zip(*places, strict=False)]
+        if (known_frame := frames.get(frame, frame)) and not doubted:
+            ranked += [(rank, (lon, lat, known_frame)) for lon, lat in zip(*places, strict=False)]
     ucds = [note.partition(" ")[0].lower() for note in rows.notes]
     for lon, lat, frame in _UCDS:
         for end, rank in _UCD_RANKS.items():
             places = ([at for at, ucd in enumerate(ucds) if ucd == name + end] for name in (lon, lat))
-            found += [(rank, (*pair, frame)) for pair in zip(*places, strict=False)]  # type: ignore[misc]
-    if not found:
+            ranked += [(rank, (*pair, frame)) for pair in zip(*places, strict=False)]  # type: ignore[misc]
+    if not ranked:
         raise InputError(f"{rows.path} has {rows.listing()}, so no pair such as ra and dec is found. {_HOW_TO_CHOOSE}")
-    return [pair for rank, pair in found if rank == min(found)[0]]
+    return [pair for rank, pair in ranked if rank == min(ranked)[0]]
 
 
 def _joined_parts(rows: Rows, at: int) -> list[str]:
     """The cells of RAh or DEd with their minutes, seconds and sign, as in -0:18:00.0."""
     stem, titles = plain(rows.titles[at])[:-1], list(map(plain, rows.titles))
     parts = [rows.columns[titles.index(stem + end)] for end in "ms" if stem + end in titles]
-    signs = [rows.columns[own] for own, title in enumerate(rows.titles) if _SIGN.fullmatch(split_unit(title)[0])]
+    signs = [rows.columns[column] for column, title in enumerate(rows.titles) if _SIGN.fullmatch(split_unit(title)[0])]
     texts = [":".join(filter(None, map(cell_text, cells))) for cells in zip(rows.columns[at], *parts, strict=True)]
     if stem == "ra":
         return texts
@@ -94,27 +94,27 @@ def _joined_parts(rows: Rows, at: int) -> list[str]:
 
 
 def _icrs_deg(rows: Rows, pair: Pair) -> np.ndarray:
-    """(2, row): right ascension and declination."""
+    """Reads one pair of columns as ICRS right ascension and declination, (2, row)."""
     *places, frame = pair
-    found = []
+    lon_lat_deg = []
     for at in places:
         title, unit, cells = plain(rows.titles[at]), split_unit(rows.titles[at])[1], rows.columns[at]
         if re.fullmatch("rah|dec?d", title):
             cells, unit = _joined_parts(rows, at), "h" if title == "rah" else "deg"
         unit = unit or ("deg" if "deg" in title else "h" if "hms" in title else "")
-        found.append(degrees(cells, unit, is_ra=at == places[0] and frame != "galactic"))
-    if (blank := ~np.isfinite(found).all(0)).any():
+        lon_lat_deg.append(degrees(cells, unit, is_ra=at == places[0] and frame != "galactic"))
+    if (blank := ~np.isfinite(lon_lat_deg).all(0)).any():
         raise ValueError(f"{rows.place(int(blank.argmax()))} has no position")
-    if (np.abs(found[0]) > 360).any():
-        raise ValueError(f"{np.abs(found[0]).max():g} degrees is more than a full circle")
+    if (np.abs(lon_lat_deg[0]) > 360).any():
+        raise ValueError(f"{np.abs(lon_lat_deg[0]).max():g} degrees is more than a full circle")
     if frame == "icrs" and rows.notes and re.search(r"\bB?1950\b", rows.notes[places[0]]):
         frame = "fk4"
-    where = SkyCoord(*found, unit="deg", frame=frame).icrs
+    where = SkyCoord(*lon_lat_deg, unit="deg", frame=frame).icrs
     return np.stack([where.ra.deg, where.dec.deg])
 
 
 def _positions_deg(rows: Rows, pairs: list[Pair]) -> np.ndarray:
-    """(2, row), from the first pair. The others must give the same."""
+    """Reads the positions (2, row) from the first pair. Raises `InputError` if another pair disagrees."""
     for line, cells in rows.commented.items():
         if re.match(r"#[^\s#]", cells[0]) and all(at and re.match(r"[-+]?\d", cells[at]) for at in pairs[0][:2]):
             raise InputError(
@@ -146,24 +146,36 @@ def read_positions(
     columns: Sequence[str] | None = None,
     each_part: Callable[[Rows, str], None] = lambda rows, frame: None,
 ) -> tuple[list[str], SkyCoord]:
-    """The name and the ICRS position of each row of a table, or each region of a region file, in its order.
+    """Reads the name and the position of each row of a table, or of each region of a region file.
 
     Names come from a column called name, or else from the first identifier that tells all rows apart, or else count
-    from 1. They may be blank or repeat: see `distinct_names`. `key` names the file in messages, `grid` is that of
-    regions in pixels, and `columns` is that key. `each_part` is given each part of a table and the frame of its
-    positions, to read other columns.
+    from 1. They may be blank or repeat: see `distinct_names`.
+
+    Args:
+        file: The path.
+        key: The parset key, which names the file in messages.
+        grid: The pixels that regions or columns in the image's frame refer to.
+        columns: The value of the `columns` key.
+        each_part: It is called with each part of a table and the frame of its positions, to read other columns.
+
+    Returns:
+        The names, and the ICRS positions (row), in the file's order.
+
+    Raises:
+        InputError: If the positions cannot be read.
     """
-    path, found, identifiers = Path(file), [], []
+    path, parts_deg, identifiers = Path(file), [], []
     try:
         if region_file.region_format(path):
             return region_points.read_region_points(path, grid)
         stated = "longitude" in {_kind_of(entry.partition("=")[0]) for entry in columns or ()}
         for rows in read_table(path, _kind_of, _ROWS_AT_ONCE, columns or ()):
             pairs = _best_pairs(replace(rows, notes=[]) if stated else rows, grid)
-            found.append(_positions_deg(rows, pairs))
+            parts_deg.append(_positions_deg(rows, pairs))
             each_part(rows, pairs[0][2])
             identifiers.append(_identifiers(rows))
-        if not (count := (position_deg := np.concatenate(found, 1)).shape[1]):
+        position_deg = np.concatenate(parts_deg, 1)
+        if not (count := position_deg.shape[1]):
             raise ValueError("it has no rows")
     except (OSError, ValueError, TypeError, Warning, units.UnitsError) as error:
         raise InputError(
@@ -177,20 +189,20 @@ def read_positions(
 
 
 def distinct_names(names: Sequence[str]) -> list[str]:
-    """A blank name becomes its row's number, from 1. One that was there before gains _2, _3, ..."""
-    taken, counts, found = set(names), Counter[str](), []
+    """Makes names distinct. A blank one becomes its row's number, from 1, and a repeat gains _2, _3, ..."""
+    taken, counts, distinct = set(names), Counter[str](), []
     if len(taken) == len(names) and "" not in taken:
         return list(names)
     unused = taken - {""}
     for number, name in enumerate(names, 1):
-        own = stem = name or str(number)
-        while own in taken and name not in unused:
+        candidate = stem = name or str(number)
+        while candidate in taken and name not in unused:
             counts[stem] += 1
-            own = f"{stem}_{counts[stem] + 1}"
+            candidate = f"{stem}_{counts[stem] + 1}"
         unused.discard(name)
-        taken.add(own)
-        found.append(own)
-    return found
+        taken.add(candidate)
+        distinct.append(candidate)
+    return distinct
 
 
 def is_pixel(position: str) -> bool:
@@ -199,7 +211,15 @@ def is_pixel(position: str) -> bool:
 
 
 def pixel_of(position: str, grid: SkyGrid) -> tuple[int, int]:
-    """(x, y) in the products, of a pixel such as '120 45' or a position such as '90.43d -39.99d'."""
+    """Converts a typed position to the pixel (x, y) of the products.
+
+    Args:
+        position: A pixel such as '120 45', or an ICRS position such as '90.43d -39.99d'.
+        grid: That of the products.
+
+    Raises:
+        InputError: If it cannot be read, or is off the map.
+    """
     try:
         if is_pixel(position):
             x, y = map(int, position.replace(",", " ").split())

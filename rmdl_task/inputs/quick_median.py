@@ -4,6 +4,9 @@ import numpy as np
 
 
 def quick_median(values: np.ndarray) -> float:
-    """Of finite values. np.median spends several times as long on its checks as on the sort."""
+    """Returns the median of a 1-d array of finite values.
+
+    np.median spends far longer on its checks than on the sort.
+    """
     ordered = np.sort(values)
     return float(ordered[len(values) // 2] + ordered[(len(values) - 1) // 2]) / 2

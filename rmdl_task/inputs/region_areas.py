@@ -29,22 +29,22 @@ def _bounds(shape: Any) -> Block:
 
 
 def _covers(shape: Any, block: Block) -> np.ndarray:
-    """The pixels whose centres lie inside. A point, or a shape that is under a pixel, covers the one that it is in."""
+    """A mask (y, x) of the pixels whose centres lie inside. A shape under one pixel covers the one that it is in."""
     from regions import PixCoord
 
-    found = np.zeros(block.shape, bool)
+    covered = np.zeros(block.shape, bool)
     if part := _bounds(shape).overlap(block):
         y, x = np.mgrid[part]
         inside = shape.contains(PixCoord(x, y)) if shape.area else np.zeros_like(x, bool)
         if shape.area <= 1 and hasattr(shape, "center"):
             inside |= (np.floor(shape.center.x + 0.5) == x) & (np.floor(shape.center.y + 0.5) == y)
-        found[part.within(block)] = inside
-    return found
+        covered[part.within(block)] = inside
+    return covered
 
 
 @dataclass(frozen=True, eq=False)
 class Area:
-    """Pixels are those of its `grid`: the input images, or for a table of spectra a plane of its own."""
+    """One region with its holes, in the pixels of its `grid`: the input images, or for spectra a plane of its own."""
 
     name: str
     shape: Any  # a `PixelRegion` or a `Sector`; or None, for one on the far side of the sky
@@ -53,7 +53,7 @@ class Area:
 
     @property
     def centre(self) -> tuple[float, float]:
-        """x and y of the point about which it was drawn; NaN for a polygon."""
+        """The pixel x and y about which it was drawn; NaN for a polygon."""
         return self.shape.center.xy if hasattr(self.shape, "center") else (np.nan, np.nan)
 
     @property
@@ -66,35 +66,38 @@ class Area:
         return round(float(centre.position_angle(tip).deg), 2) % 360
 
     def holds(self, positions: SkyCoord) -> np.ndarray:
-        """Whether each of these positions on the sky lies inside."""
+        """Returns a mask (position) of the sky positions that lie inside."""
         from regions import PixCoord
 
         if self.shape is None:
             return np.zeros(len(positions), bool)
         pixels = PixCoord(*self.grid.wcs.world_to_pixel(positions))
-        found = np.isfinite(pixels.x + pixels.y) & self.shape.contains(pixels)
+        inside = np.isfinite(pixels.x + pixels.y) & self.shape.contains(pixels)
         for hole in self.holes:
-            found &= ~hole.contains(pixels)
-        return found
+            inside &= ~hole.contains(pixels)
+        return inside
 
     def bounds(self, box: Block) -> Block | None:
-        """The part of `box` that it can cover."""
+        """Returns the part of `box` within its bounding box, or None if they do not overlap."""
         return None if self.shape is None else _bounds(self.shape).overlap(box)
 
     def leaves(self, box: Block) -> bool:
         """Whether it reaches beyond `box` by over a pixel."""
         whole = _bounds(self.shape)
-        return any(own.start < its.start - 1 or own.stop > its.stop + 1 for own, its in zip(whole, box, strict=True))
+        return any(
+            span.start < limit.start - 1 or span.stop > limit.stop + 1 for span, limit in zip(whole, box, strict=True)
+        )
 
     def covers(self, block: Block) -> np.ndarray:
-        found = _covers(self.shape, block)
-        for hole in self.holes if found.any() else ():
-            found &= ~_covers(hole, block)
-        return found
+        """Returns a mask (y, x) of the block's pixels that lie inside."""
+        inside = _covers(self.shape, block)
+        for hole in self.holes if inside.any() else ():
+            inside &= ~_covers(hole, block)
+        return inside
 
 
 def _in_frame_of(grid: SkyGrid, region: Any) -> Any:
-    """`regions` counts an angle from the north of the image's frame, whichever frame the region is in."""
+    """Moves a region to the grid's frame, since `regions` counts every angle from the north of that."""
     if not hasattr(region, "angle"):
         return region
     north = region.center.directional_offset_by(0 * units.deg, 1 * units.arcsec)
@@ -103,7 +106,7 @@ def _in_frame_of(grid: SkyGrid, region: Any) -> Any:
 
 
 def _from_diagonal(box: Any) -> Any:
-    """A CRTF box, whose sides follow the coordinates that it is given in."""
+    """Builds a CRTF box from its diagonal. Its sides follow the coordinates that it is given in."""
     from regions import PixCoord, PixelRegion, PolygonSkyRegion, RectanglePixelRegion
 
     if isinstance(box, PixelRegion):
@@ -115,9 +118,8 @@ def _from_diagonal(box: Any) -> Any:
 
 def _plane_at(region: Any) -> SkyGrid:
     """A zenithal equidistant projection about a region's middle, on which a circle of any size is exact."""
-    if hasattr(
-        points := next(getattr(region, name) for name in ("center", "vertices", "start") if hasattr(region, name)), "xy"
-    ):
+    points = next(getattr(region, name) for name in ("center", "vertices", "start") if hasattr(region, name))
+    if hasattr(points, "xy"):
         raise ValueError("its regions are in pixels, which spectra have not")
     x, y, z = points.icrs.cartesian.xyz.value.reshape(3, -1).mean(1)
     wcs = WCS(naxis=2)
@@ -127,7 +129,7 @@ def _plane_at(region: Any) -> SkyGrid:
 
 
 def _in_pixels(region: Any, grid: SkyGrid) -> Any:
-    """The shape of an `Area`."""
+    """Converts a region to the `shape` of an `Area`."""
     shape, cut = _whole_in_pixels(region, grid), getattr(region, "cut", None)
     return Sector.of(shape, cut, region.center, grid) if cut and shape is not None else shape
 
@@ -167,36 +169,44 @@ def _areas(regions: list[Any], grid: SkyGrid | None, holes_in_order: bool) -> li
             raise ValueError("it holds only excluded regions")
         whole = RectanglePixelRegion(PixCoord(*(np.array(grid.shape[::-1]) - 1) / 2), *grid.shape[::-1])
         return [Area("1", whole, grid, tuple(holes(grid).values()))]
-    found = []
+    areas = []
     for number, place in enumerate(included, 1):
         name, plane = regions[place].meta["label"] or str(number), grid or _plane_at(regions[place])
         cut_out = tuple(hole for at, hole in holes(plane).items() if at > place or not holes_in_order)
-        found.append(Area(name, _in_pixels(regions[place], plane), plane, cut_out))
-    return found
+        areas.append(Area(name, _in_pixels(regions[place], plane), plane, cut_out))
+    return areas
 
 
 def read_areas(path: Path, key: str, grid: SkyGrid | None) -> list[Area]:
-    """The regions that include pixels, less those that exclude them. Raises `InputError`, which names `key`.
+    """Reads the regions that include pixels, less those that exclude them. Raises `InputError`, which names `key`.
 
     An excluded region cuts into all others in DS9, and into those before it in CRTF. Alone, it cuts the whole image.
     Without a `grid`, they must be on the sky.
     """
     try:
-        marks = read_regions(path, grid, physical_is_image=True)
-        if not (kept := [each for each in marks if each.meta.get("type") != "ann"]):
+        regions = read_regions(path, grid, physical_is_image=True)
+        if not (kept := [region for region in regions if region.meta.get("type") != "ann"]):
             raise ValueError("it holds only annotations, which have no area")
-        found = _areas(kept, grid, region_format(path) == "crtf")
+        areas = _areas(kept, grid, region_format(path) == "crtf")
     except ValueError as error:
         raise InputError(
             f"{key} = {path} cannot be read as a DS9 or CRTF region file: {' '.join(str(error).split())[:300]}. "
             f"Save circles, ellipses, boxes, polygons, annuli or pandas, {'in pixels or ' * bool(grid)}in a "
             "celestial frame."
         ) from error
-    if len(kept) < len(marks):
-        log.info("%s: %d annotations have no area, and are skipped.", path.name, len(marks) - len(kept))
-    return found
+    if len(kept) < len(regions):
+        log.info("%s: %d annotations have no area, and are skipped.", path.name, len(regions) - len(kept))
+    return areas
 
 
 def read_apertures(pattern: str, grid: SkyGrid | None) -> list[Area]:
-    """The regions of all the files that the key `apertures` names."""
+    """Reads the regions of all the files that the key `apertures` names.
+
+    Args:
+        pattern: The value of that key.
+        grid: That of the input images; or None for spectra, whose regions must be on the sky.
+
+    Raises:
+        InputError: If a file cannot be read.
+    """
     return [area for path in find_files(pattern, "apertures") for area in read_areas(path, "apertures", grid)]

@@ -30,7 +30,7 @@ _CRTF_FRAME = re.compile(r"""\bcoord\s*=\s*["']?(\w+)""")
 
 
 def region_format(path: Path) -> str | None:
-    """Its name in `regions`, or None if the file is no region file."""
+    """Returns "ds9" or "crtf", or None if the file is no region file."""
     if not path.is_file():
         return None
     with path.open("rb") as file:
@@ -44,7 +44,7 @@ def _quoted(match: re.Match | None) -> str:
 
 
 def _parse(text: str, kind: str, line: str) -> list[Any]:
-    """One shape, of which `regions` may make several rings. `line` is what a message shows."""
+    """Parses one shape, of which `regions` may make several rings. `line` is what a message shows."""
     from regions import Regions
     from regions.io.crtf.core import CRTFRegionParserError
 
@@ -81,7 +81,8 @@ def _ds9_parts(kind: str, numbers: list[str], line: str) -> list[tuple[str, list
 
 
 def _read_ds9(lines: list[str], physical_is_image: bool) -> Iterator[Any]:
-    """Yields None for a shape without an area. Only shapes and frames go to `regions`, which would make 7 of 007."""
+    """Yields each region, or None for one without an area."""
+    # Only shapes and frames go to `regions`, which would read the label 007 as 7.
     frame, label = "physical", ""  # DS9's default
     statements = (part for line in lines if not line.lstrip().startswith("#") for part in _DS9_STATEMENT.findall(line))
     for line in filter(None, map(str.strip, statements)):
@@ -94,19 +95,20 @@ def _read_ds9(lines: list[str], physical_is_image: bool) -> Iterator[Any]:
             if kind in _NO_AREA or kind.startswith("ann "):
                 yield None
                 continue
-            own = "image" if frame == "physical" and physical_is_image else frame
+            shape_frame = "image" if frame == "physical" and physical_is_image else frame
             included = sign != "-" and not re.search(r"\binclude\s*=\s*0", _DS9_TEXT.sub("", style))
             # DS9 writes a panda with uneven steps as a line for each cell, and only the first has its text.
             label = label if re.search(r"panda\s*=\s*ignore", style) else _quoted(_DS9_TEXT.search(line))
             for shape, values, cut in _ds9_parts(kind, numbers, line):
-                for region in _parse(f"{own}\n{shape}({','.join(values)})", "ds9", line):
+                for region in _parse(f"{shape_frame}\n{shape}({','.join(values)})", "ds9", line):
                     region.meta.update(label=label, include=included)
                     region.cut = cut
                     yield region
 
 
 def _read_crtf(lines: list[str], grid: SkyGrid | None) -> Iterator[Any]:
-    """The same for CRTF, where `regions` cuts labels short, and refuses some of CARTA's styles."""
+    """Yields each region, or None for one without an area."""
+    # Only shapes and frames go to `regions`, which cuts labels short and refuses some of CARTA's styles.
     frame = wcs_to_celestial_frame(grid.wcs).name if grid and grid.on_sky else "image"
     for line in map(str.strip, lines):
         if line.startswith("global"):
@@ -122,30 +124,32 @@ def _read_crtf(lines: list[str], grid: SkyGrid | None) -> Iterator[Any]:
                 r"\d(arc|deg|rad|['\":h])", re.sub(r",[^][]*(deg|rad)\s*]$", "", numbers)
             ):
                 raise ValueError(f"{line[:80]!r} mixes pixels with units on the sky")
-            own = "image" if "pix" in numbers else _quoted(_CRTF_FRAME.search(_CRTF_LABEL.sub("", rest))) or frame
-            if own == "image" and "pix" not in numbers:
+            shape_frame = (
+                "image" if "pix" in numbers else _quoted(_CRTF_FRAME.search(_CRTF_LABEL.sub("", rest))) or frame
+            )
+            if shape_frame == "image" and "pix" not in numbers:
                 raise ValueError(f"{line[:80]!r} is not in pixels, and names no frame")
             # `regions` would take the width of a box in right ascension for one on the sky.
             shape, numbers = "line" if kind == "box" else kind, "".join(numbers.split())
             if kind == "annulus" and (radii := re.fullmatch(r"(.*)\[(.*),(.*)\]\]", numbers)) and _is_zero(radii[2]):
                 shape, numbers = "circle", f"{radii[1]}{radii[3]}]"
-            (region,) = _parse(f"{sign}{shape} {numbers} coord={own}", "crtf", line)
+            (region,) = _parse(f"{sign}{shape} {numbers} coord={shape_frame}", "crtf", line)
             region.meta.update(label=_quoted(_CRTF_LABEL.search(rest)), type="ann" if annotation else kind)
             yield region
 
 
 def read_regions(path: Path, grid: SkyGrid | None, physical_is_image: bool = False) -> list[Any]:
-    """The regions in their order, without lines and texts, each with its own text in `meta["label"]`.
+    """Reads the regions in their order, without lines and texts, each with its own text in `meta["label"]`.
 
-    A cell of a DS9 panda comes as its whole ring, with a `Cut` in its `cut`.
-    A CRTF region has its own word in `meta["type"]`, or "ann"; a box comes as its diagonal. One that names no frame is
-    in that of `grid`. DS9's physical pixels are those of an image without LTV cards, as radio images are; a list of
-    sources may come from any other. Raises `ValueError` for any line that cannot be read.
+    A cell of a DS9 panda comes as its whole ring, with a `Cut` in its `cut`. A CRTF region has its own word in
+    `meta["type"]`, or "ann"; a box comes as its diagonal. One that names no frame is in that of `grid`. DS9's physical
+    pixels are those of an image without LTV cards, as radio images are; a list of sources may come from any other.
+    Raises `ValueError` for any line that cannot be read.
     """
     lines = read_lines(path)
     marks = list(_read_crtf(lines, grid) if region_format(path) == "crtf" else _read_ds9(lines, physical_is_image))
-    if not (found := [region for region in marks if region is not None]):
+    if not (regions := [region for region in marks if region is not None]):
         raise ValueError("it holds only lines and texts, which have no area" if marks else "it holds no regions")
-    if len(found) < len(marks):
-        log.info("%s: %d lines and texts have no area, and are skipped.", path.name, len(marks) - len(found))
-    return found
+    if len(regions) < len(marks):
+        log.info("%s: %d lines and texts have no area, and are skipped.", path.name, len(marks) - len(regions))
+    return regions

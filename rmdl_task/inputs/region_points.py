@@ -10,15 +10,15 @@ from .region_file import read_regions
 
 
 def read_region_points(path: Path, grid: SkyGrid | None) -> tuple[list[str], SkyCoord]:
-    """The text, or else the number from 1, and the ICRS centre of each region. Pixels are those of `grid`.
+    """Reads the text, or else the number from 1, and the ICRS centre of each region. Pixels are those of `grid`.
 
     Raises `ValueError`.
     """
     from regions import PixelRegion
 
-    found = read_regions(path, grid)
+    regions = read_regions(path, grid)
     centres = []
-    for number, region in enumerate(found, 1):
+    for number, region in enumerate(regions, 1):
         if region.meta.get("type") == "box":
             start, end = region.start, region.end
             on_sky = not isinstance(region, PixelRegion)
@@ -33,7 +33,7 @@ def read_region_points(path: Path, grid: SkyGrid | None) -> tuple[list[str], Sky
             centres.append(grid.wcs.pixel_to_world(*region.center.xy))
         else:
             raise ValueError(f"region {number} is in pixels")
-    return [region.meta["label"] or str(number) for number, region in enumerate(found, 1)], _joined(centres)
+    return [region.meta["label"] or str(number) for number, region in enumerate(regions, 1)], _joined(centres)
 
 
 def _midpoint(start: SkyCoord, end: SkyCoord) -> SkyCoord:
@@ -41,13 +41,11 @@ def _midpoint(start: SkyCoord, end: SkyCoord) -> SkyCoord:
 
 
 def _joined(centres: list[SkyCoord]) -> SkyCoord:
-    """Frame by frame, because transforming one position takes as long as thousands."""
-    ra_dec_deg, frames = (
-        np.empty((2, len(centres))),
-        [repr(centre.frame.replicate_without_data()) for centre in centres],
-    )
+    """Converts positions to ICRS frame by frame, because transforming one takes as long as thousands."""
+    ra_dec_deg = np.empty((2, len(centres)))
+    frames = [repr(centre.frame.replicate_without_data()) for centre in centres]
     for frame in set(frames):
-        rows = [row for row, own in enumerate(frames) if own == frame]
+        rows = [row for row, row_frame in enumerate(frames) if row_frame == frame]
         angles = np.array([(centres[row].data.lon.deg, centres[row].data.lat.deg) for row in rows]).T
         where = SkyCoord(*angles, unit="deg", frame=centres[rows[0]].frame.replicate_without_data()).icrs
         ra_dec_deg[:, rows] = where.ra.deg, where.dec.deg

@@ -53,7 +53,7 @@ def panda_cells(kind: str, numbers: list[str]) -> Iterator[tuple[list[str], Cut]
 
 
 def _pixel_angle_deg(angle_deg: float, centre: Any, grid: SkyGrid) -> float:
-    """From the x axis, anticlockwise. On the sky, DS9 counts from the west of the region's frame through its north."""
+    """Converts an angle to one from the x axis. On the sky, DS9 counts from its frame's west through north."""
     if not hasattr(centre, "frame"):
         return angle_deg
     tip = centre.directional_offset_by((angle_deg - 90) * units.deg, grid.pixel_deg * units.deg)
@@ -72,7 +72,10 @@ class Sector:
 
     @classmethod
     def of(cls, ring: Any, cut: Cut, centre: Any, grid: SkyGrid) -> "Sector":
-        """`ring` is in pixels, and `centre` is as the file has it. Like DS9, this converts each angle on its own."""
+        """Cuts a `ring` in pixels, whose `centre` is as the file has it.
+
+        Like DS9, this converts each angle on its own.
+        """
         start, stop = (_pixel_angle_deg(angle, centre, grid) for angle in (cut.start, cut.stop))
         span = round(stop - start, 3) % 360 or 360.0
         turn = 0.0 if cut.rotation is None else _pixel_angle_deg(cut.rotation, centre, grid)
@@ -105,7 +108,8 @@ class Sector:
         )
         norm = np.maximum if type(ring).__name__.startswith("Rectangle") else np.hypot
         radii = [0.5 / norm(abs(turned.real) / width, abs(turned.imag) / height) for width, height in sizes]
-        outline = complex(*ring.center.xy) + np.r_[(*radii, 0 * angle)[:2]] * np.tile(np.exp(1j * angle), 2)
+        outer, inner = radii if len(radii) == 2 else (radii[0], 0 * angle)
+        outline = complex(*ring.center.xy) + np.r_[outer, inner] * np.tile(np.exp(1j * angle), 2)
         return RegionBoundingBox.from_float(
             outline.real.min(), outline.real.max(), outline.imag.min(), outline.imag.max()
         )

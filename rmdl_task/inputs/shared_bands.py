@@ -57,7 +57,7 @@ class _Grid:
 
 
 def _grids(spectra: SpectrumFile, rows: np.ndarray) -> tuple[list[_Grid], np.ndarray]:
-    """The grids that these rows need, and the number of each row's."""
+    """Returns the grids that these rows need, and the index (row) of each one's grid."""
     grids: list[_Grid] = []
     numbers, order = np.empty(len(rows), int), np.argsort(-spectra.entries["channels"][rows], kind="stable")
     for place, spectrum in zip(order, spectra.each(rows[order]), strict=True):
@@ -69,17 +69,15 @@ def _grids(spectra: SpectrumFile, rows: np.ndarray) -> tuple[list[_Grid], np.nda
 
 
 def _groups(keys: np.ndarray) -> list[np.ndarray]:
-    """The places that have the same column of `keys` (key, place), in the order of their first places."""
+    """Groups the indices of the equal columns of `keys` (key, index), in the order of their first members."""
     _, first, inverse, counts = np.unique(keys, True, True, True, axis=1)
     groups = np.split(np.argsort(inverse.ravel(), kind="stable"), np.cumsum(counts)[:-1])
     return [groups[number] for number in np.argsort(first)]
 
 
 def _alike(entries: np.ndarray, depth_radm2: np.ndarray, share: np.ndarray, corrected: np.ndarray) -> list[np.ndarray]:
-    """The places of spectra that are alike in their resolution, reference wavelength and leakage.
-
-    Spectra with and without Stokes I get different flags, so they are not alike either.
-    """
+    """Groups the indices of spectra that are alike in their resolution, reference wavelength and leakage."""
+    # Spectra with and without Stokes I get different flags, so they are not alike either.
     mean, spread = entries["mean_m2"], entries["spread_m2"]
     coarseness = np.round(np.log(spread / np.median(spread)) / np.log(_RESOLUTION_FACTOR))
     shift = np.round((mean - np.median(mean)) / (_REFERENCE_SHARE * np.median(spread) * _RESOLUTION_FACTOR**coarseness))
@@ -91,36 +89,38 @@ def _alike(entries: np.ndarray, depth_radm2: np.ndarray, share: np.ndarray, corr
 
 
 def sample_of(rows: np.ndarray, band: Band) -> np.ndarray:
-    """Evenly spaced ones, few enough to be held with all the channels of `band`."""
+    """Thins `rows` evenly, until their spectra fit in a small sample with all the channels of `band`."""
     return rows[:: max(1, len(rows) * len(band) // _SAMPLE_VOXELS)]
 
 
 def _batch(spectra: SpectrumFile, rows: np.ndarray, blank_rows: np.ndarray, grid: _Grid) -> tuple[Band, StoredBatch]:
+    """Builds the band that these rows share, with their mean weights, and their batch."""
     inverse_variance = np.zeros(len(grid.freq_hz))
     for spectrum in spectra.each(rows):
-        own = spectrum.values[2].astype(float) ** -2
-        inverse_variance[nearest_channels(grid.freq_hz, grid.receiver, spectrum)] += own / own.sum()
-    used, every = inverse_variance > 0, np.r_[rows, blank_rows]
+        weight = spectrum.values[2].astype(float) ** -2
+        inverse_variance[nearest_channels(grid.freq_hz, grid.receiver, spectrum)] += weight / weight.sum()
+    used, all_rows = inverse_variance > 0, np.r_[rows, blank_rows]
     band = grid.band(used, inverse_variance[used] ** -0.5)
-    batch = StoredBatch(spectra.path, every, spectra.entries[every], band, spectra.entries["has_i"][rows[0]])
-    some = batch.take(sample_of(np.arange(len(rows)), band))
-    return with_correlation(band, some.q + 1j * some.u, some.sigma), batch
+    batch = StoredBatch(spectra.path, all_rows, spectra.entries[all_rows], band, spectra.entries["has_i"][rows[0]])
+    sample = batch.take(sample_of(np.arange(len(rows)), band))
+    return with_correlation(band, sample.q + 1j * sample.u, sample.sigma), batch
 
 
 def on_grids(spectra: SpectrumFile, rows: np.ndarray) -> Iterator[tuple[Band, StoredBatch]]:
-    """These rows, gathered by their channels alone. The bands have equal weights."""
+    """Yields these rows in groups that share their channels, each after its band. The bands have equal weights."""
     grids, numbers = _grids(spectra, rows)
-    for own in _groups(numbers[None]) if len(rows) else ():
-        band, entries = grids[numbers[own[0]]].band(), spectra.entries[rows[own]]
-        yield band, StoredBatch(spectra.path, rows[own], entries, band, entries["has_i"].any())
+    for members in _groups(numbers[None]) if len(rows) else ():
+        band, entries = grids[numbers[members[0]]].band(), spectra.entries[rows[members]]
+        yield band, StoredBatch(spectra.path, rows[members], entries, band, entries["has_i"].any())
 
 
 def share_bands(
     spectra: SpectrumFile, details: dict[str, np.ndarray]
 ) -> tuple[list[Band], list[StoredBatch], list[KnownLeakage]]:
-    """Bands, each with its batch and leakage. At least one spectrum must be usable; the others join the first band.
+    """Groups the spectra into bands, and returns those with the batch and the leakage of each.
 
-    `details` are those of `TableSource`, which may give each row's leakage and the ionospheric RM that it has lost.
+    At least one spectrum must be usable; the unusable ones join the first band. `details` are those of `TableSource`,
+    which may give each row's leakage and the ionospheric RM that was removed from it.
     """
     usable, blank = np.flatnonzero(spectra.usable), np.flatnonzero(~spectra.usable)
     removed, share, subtracted, error = (
@@ -137,11 +137,12 @@ def share_bands(
     bands, batches, leakage = list[Band](), [], []
     for on_grid in _groups(numbers[None]):
         rows = usable[on_grid]
-        for own in (
-            rows[places] for places in _alike(spectra.entries[rows], depth_radm2[rows], share[rows], corrected[rows])
-        ):
-            band, batch = _batch(spectra, own, blank[:0] if bands else blank, grids[numbers[on_grid[0]]])
+        for places in _alike(spectra.entries[rows], depth_radm2[rows], share[rows], corrected[rows]):
+            members = rows[places]
+            band, batch = _batch(spectra, members, blank[:0] if bands else blank, grids[numbers[on_grid[0]]])
             bands.append(band)
-            batches.append(replace(batch, leakage_err=error[batch.row]) if (error[own] > 0).any() else batch)
-            leakage.append(KnownLeakage(float(np.median(depth_radm2[own])), float(share[own].max()), corrected[own[0]]))
+            batches.append(replace(batch, leakage_err=error[batch.row]) if (error[members] > 0).any() else batch)
+            leakage.append(
+                KnownLeakage(float(np.median(depth_radm2[members])), float(share[members].max()), corrected[members[0]])
+            )
     return bands, batches, leakage

@@ -31,49 +31,61 @@ class Tile(Protocol):
 
     @property
     def key(self) -> str:
-        """Tells it from the other tiles of its source, and can be a file's name."""
+        """A name that tells it from the other tiles of its source, and can be a file's."""
 
     @property
     def band_number(self) -> int:
-        """The place of its band in `Source.bands`."""
+        """The index of its band in `Source.bands`."""
 
-    def read(self) -> Batch: ...
+    def read(self) -> Batch:
+        """Reads its spectra."""
 
     def pieces(self, spectra: int) -> Sequence["Tile"]:
-        """Its parts in order, of which none takes more memory to read than so many spectra."""
+        """Splits it into parts, in order, of which none takes more memory to read than so many `spectra`."""
 
     def locate(self, places: np.ndarray) -> dict[str, np.ndarray]:
-        """`x`, `y`, and ICRS `ra` and `dec` in degrees, of the spectra at these places in its batch."""
+        """Returns `x`, `y`, and ICRS `ra` and `dec` in degrees, each (place), for these indices into its batch."""
 
 
 class Source(Protocol):
+    """Spectra on one band or several, which can be read tile by tile."""
+
     @property
-    def bands(self) -> Sequence[Band]: ...
+    def bands(self) -> Sequence[Band]:
+        """The sets of channels that its spectra have."""
 
     @property
     def leakage(self) -> Sequence[KnownLeakage]:
-        """That of each band."""
+        """What is known of the leakage in each band."""
 
     @property
     def solved_fields(self) -> Sequence[SolvedField]:
         """What field calibration has found, for each field and band that had enough sources."""
 
     @property
-    def has_stokes_i(self) -> bool: ...
+    def has_stokes_i(self) -> bool:
+        """Whether any of its spectra have Stokes I."""
 
     @property
     def on_sky(self) -> bool:
         """Whether its spectra have sky positions."""
 
     def with_foreground(self, foreground: Foreground, scratch: Path) -> Self:
-        """The same source, whose batches carry the Galactic RM."""
+        """Returns the same source, whose batches carry the Galactic RM.
+
+        Args:
+            foreground: The model of that RM.
+            scratch: A folder for a map of it that is too large to send to the workers.
+        """
 
     def tiles(self, size: TileSize) -> Sequence[Tile]:
-        """Tiles that cover it once."""
+        """Cuts it into tiles that cover it once, each of as many spectra as `size` says."""
 
 
 @dataclass(frozen=True, eq=False)
 class HeldTile:
+    """A `Tile` whose spectra are in memory."""
+
     band_number: int
     batch: Batch
     position_deg: np.ndarray  # (2, spectrum)
@@ -95,7 +107,7 @@ class HeldTile:
 
 @dataclass(frozen=True, eq=False)
 class HeldSource:
-    """Spectra in memory: arrays, or an injection. `x` of a component is its row."""
+    """A `Source` whose spectra are in memory: arrays, or an injection. `x` of a component is its row."""
 
     bands: list[Band]
     batches: list[Batch]  # one a band
@@ -104,6 +116,7 @@ class HeldSource:
 
     @property
     def count(self) -> int:
+        """The number of its spectra."""
         return sum(map(len, self.batches))
 
     @property

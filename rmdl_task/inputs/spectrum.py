@@ -15,7 +15,7 @@ _KEYS = ("freq", "width", "q", "u", "dq", "du", "i", "di", "receiver")
 
 @dataclass(frozen=True, eq=False)
 class Spectrum:
-    """Its usable channels, in ascending frequency. Fluxes are in Jy."""
+    """One spectrum's usable channels, in ascending frequency. Fluxes are in Jy."""
 
     name: str
     freq_hz: np.ndarray
@@ -25,10 +25,13 @@ class Spectrum:
 
     @classmethod
     def of(cls, name: str, columns: dict[str, np.ndarray], origin: str) -> "Spectrum":
-        """From the columns freq, q, u, dq and du, and any of i, di, width and receiver; in Hz and Jy, in any order.
+        """Builds a spectrum from columns. A channel is dropped if it has a blank, no error, or Q and U both exactly 0.
 
-        A column of one value serves all rows. A channel is dropped if it has a blank, no error, or Q and U both
-        exactly 0. `origin` names it in messages.
+        Args:
+            name: The spectrum's name.
+            columns: Arrays (channel) in any order of frequency: freq, q, u, dq and du, and any of i, di, width and
+                receiver. They are in Hz and Jy. A column of one value serves all channels.
+            origin: It names the spectrum in messages.
         """
         for number in np.unique(columns["receiver"]) if "receiver" in columns else [None]:
             check_frequencies(columns["freq"][columns.get("receiver") == number].ravel(), origin)
@@ -48,7 +51,7 @@ class Spectrum:
 
     @classmethod
     def joined(cls, bands: Sequence["Spectrum"]) -> "Spectrum":
-        """The channels of several bands of one source, given from the lowest up. Without any, it is blank."""
+        """Joins the channels of several bands of one source, given from the lowest up. Without any, it is blank."""
         bands = [cls("", np.zeros(0), np.zeros(0), np.zeros((5, 0), np.float32), np.zeros(0, np.int8)), *bands]
         first = np.cumsum([0, *(band.receiver.max(initial=-1) + 1 for band in bands)])
         receiver = np.concatenate([band.receiver + start for band, start in zip(bands, first, strict=False)])
@@ -58,7 +61,7 @@ class Spectrum:
 
     @classmethod
     def in_batch(cls, name: str, batch: Batch, place: int, band: Band) -> "Spectrum":
-        """The spectrum at that place in a batch on `band`."""
+        """Takes the spectrum with the index `place` out of a batch on `band`."""
         arrays = {"q": batch.q, "u": batch.u, "dq": batch.sigma, "du": batch.sigma, "i": batch.i, "di": batch.sigma_i}
         columns = {key: values[:, place] for key, values in arrays.items() if values is not None}
         columns |= {} if band.receiver is None else {"receiver": band.receiver}

@@ -31,7 +31,7 @@ def _read(path: Path, entries: np.ndarray) -> Iterator[Spectrum]:
 
 
 def nearest_channels(channels_hz: np.ndarray, receiver: np.ndarray | None, spectrum: Spectrum) -> np.ndarray:
-    """For each channel of a spectrum, the place of the nearest among the ascending `channels_hz` of its `receiver`."""
+    """Returns, for each channel of a spectrum, the index of the nearest ascending `channels_hz` of its `receiver`."""
     if receiver is None or not receiver.any():
         return np.searchsorted((channels_hz[1:] + channels_hz[:-1]) / 2, spectrum.freq_hz)
     order = np.argsort(keys := channels_hz + _RECEIVER_OFFSET_HZ * receiver)
@@ -40,7 +40,7 @@ def nearest_channels(channels_hz: np.ndarray, receiver: np.ndarray | None, spect
 
 
 class SpectrumFile:
-    """A named spectrum for each row. It starts with a blank one for each of `names`."""
+    """A scratch file with a named spectrum for each row. It starts with a blank one for each of `names`."""
 
     def __init__(self, scratch: Path, names: Sequence[str] = ()) -> None:
         self.path, self.names = scratch_file(scratch), list(names)
@@ -56,16 +56,16 @@ class SpectrumFile:
 
     @property
     def entries(self) -> np.ndarray:
-        """(row) of `_ENTRY`. The measures are NaN for a spectrum with too few channels to be analysed."""
+        """The summary (row) of each spectrum, as `_ENTRY`. Its measures are NaN if it has too few channels."""
         return self._entries[: len(self)]
 
     @property
     def usable(self) -> np.ndarray:
-        """(row): whether it has enough channels to be analysed."""
+        """A mask (row) of the spectra that have enough channels to be analysed."""
         return self.entries["channels"] >= MIN_CHANNELS
 
     def each(self, rows: np.ndarray | slice | list[int]) -> Iterator[Spectrum]:
-        """The spectra of these rows, without their names."""
+        """Yields the spectra of these rows, without their names."""
         return _read(self.path, self.entries[rows])
 
     def put(self, rows: Iterable[int], spectra: Iterable[Spectrum]) -> None:
@@ -81,7 +81,7 @@ class SpectrumFile:
                 self._entries[row] = start, len(spectrum), np.isfinite(spectrum.values[3]).any(), *measures
 
     def extend(self, spectra: Sequence[Spectrum]) -> None:
-        """Adds a row for each."""
+        """Appends a row for each spectrum."""
         rows = range(len(self), len(self) + len(spectra))
         self.names += [spectrum.name for spectrum in spectra]
         if len(self) > len(self._entries):
@@ -105,7 +105,7 @@ class StoredBatch:
         return len(self.row)
 
     def part(self, places: np.ndarray | slice) -> "StoredBatch":
-        """Those at these places in it, still unread."""
+        """Selects spectra by their indices or a mask, without reading them."""
         foreground = None if self.foreground is None else self.foreground[:, places]
         error = None if self.leakage_err is None else self.leakage_err[places]
         return replace(
@@ -113,7 +113,7 @@ class StoredBatch:
         )
 
     def take(self, places: np.ndarray | slice) -> Batch:
-        """Reads those at these places in it. Spectra with too few channels stay blank."""
+        """Reads the spectra with these indices. Those with too few channels stay blank."""
         part = self.part(places)
         values = np.full((len(part), 5, len(self.band)), np.nan, np.float32)
         usable = np.flatnonzero(part.entries["channels"] >= MIN_CHANNELS)
@@ -121,7 +121,7 @@ class StoredBatch:
             values[place][:, nearest_channels(self.band.freq_hz, self.band.receiver, spectrum)] = spectrum.values
         q, u, sigma, i, sigma_i = np.ascontiguousarray(values.transpose(1, 2, 0))
         total = {"i": i, "sigma_i": sigma_i} if self.has_stokes_i else {}
-        own_m2 = part.entries["mean_m2"].copy()
+        lambda0_sq_m2 = part.entries["mean_m2"].copy()
         return Batch(
             part.row,
             q,
@@ -129,6 +129,6 @@ class StoredBatch:
             sigma,
             foreground=part.foreground,
             leakage_err=part.leakage_err,
-            own_lambda0_sq_m2=own_m2,
+            own_lambda0_sq_m2=lambda0_sq_m2,
             **total,
         )

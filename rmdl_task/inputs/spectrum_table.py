@@ -28,16 +28,20 @@ _COMBINED: dict[str, Callable] = {
 
 
 def joined_details(details: Sequence[dict[str, np.ndarray]], counts: Sequence[int]) -> dict[str, np.ndarray]:
-    """The details of several tables with so many rows, one after the other, with blanks where a table lacks one."""
+    """Concatenates the details of several tables with so many rows, with blanks where a table lacks one."""
     return {
-        name: np.concatenate([own.get(name, np.full(count, blank)) for own, count in zip(details, counts, strict=True)])
+        name: np.concatenate(
+            [table.get(name, np.full(count, blank)) for table, count in zip(details, counts, strict=True)]
+        )
         for name, (blank, _) in DETAILS.items()
-        if any(name in own for own in details)
+        if any(name in table for table in details)
     }
 
 
 @dataclass(frozen=True, eq=False)
 class SpectrumTable:
+    """Spectra with the position and the details of each row."""
+
     spectra: SpectrumFile
     position_deg: np.ndarray  # (2, row): ICRS right ascension and declination, or NaN
     details: dict[str, np.ndarray]  # those of `DETAILS` that any row has, with a value for each
@@ -47,16 +51,16 @@ class SpectrumTable:
         return bool(np.isfinite(self.position_deg).any())
 
     def sky(self, rows: np.ndarray | slice) -> SkyCoord:
-        """ICRS; NaN without positions."""
+        """Returns the ICRS positions of these rows; NaN without positions."""
         return SkyCoord(*self.position_deg[:, rows], unit="deg")
 
     def detail(self, name: str) -> np.ndarray:
-        """(row): that one, or its blank."""
+        """Returns one of `DETAILS` as (row), with its blank value if the table lacks it."""
         return self.details[name] if name in self.details else np.full(len(self.spectra), DETAILS[name][0])
 
 
 def concatenated(tables: Sequence[SpectrumTable], scratch: Path) -> SpectrumTable:
-    """The rows of one table after the other's. They have positions only if all the tables do."""
+    """Concatenates the rows of several tables. They have positions only if all the tables do."""
     if len(tables) == 1:
         return tables[0]
     spectra = SpectrumFile(scratch, [name for table in tables for name in table.spectra.names])
@@ -78,7 +82,7 @@ def _check_one_place(table: SpectrumTable, rows_by_name: dict[str, list[int]]) -
 
 
 def joined_by_name(table: SpectrumTable, scratch: Path) -> SpectrumTable:
-    """A row for each name, with the channels of all its spectra. Raises `InputError` if those lie apart."""
+    """Joins the spectra that share a name into one row. Raises `InputError` if they lie apart."""
     rows_by_name = defaultdict(list)
     for row, name in enumerate(table.spectra.names):
         rows_by_name[name].append(row)
@@ -92,11 +96,11 @@ def joined_by_name(table: SpectrumTable, scratch: Path) -> SpectrumTable:
     spectra = SpectrumFile(scratch, list(rows_by_name))
     spectra.put(range(len(members)), (Spectrum.joined(list(table.spectra.each(rows))) for rows in members))
     lowest, widest = [rows[0] for rows in members], [max(rows, key=beam_deg.__getitem__) for rows in members]
-    details = {
-        name: np.array([_COMBINED[name](values[rows]) for rows in members])
-        if name in _COMBINED
-        else values[widest if name.startswith("beam_") else lowest]
-        for name, values in table.details.items()
-    }
+    details = {}
+    for name, values in table.details.items():
+        if name in _COMBINED:
+            details[name] = np.array([_COMBINED[name](values[rows]) for rows in members])
+        else:
+            details[name] = values[widest if name.startswith("beam_") else lowest]
     log.info("%d of %d sources have several bands.", sum(len(rows) > 1 for rows in members), len(members))
     return SpectrumTable(spectra, table.position_deg[:, lowest], details)

@@ -39,7 +39,7 @@ def _check_not_corrected(table: SpectrumTable, calibration: Calibration) -> None
 
 
 def _could_calibrate(table: SpectrumTable, rows: np.ndarray) -> np.ndarray:
-    """(row): whether each is bright, compact and alone, and its field has not been solved before."""
+    """A mask (row) of the sources that are bright, compact and alone, and whose field was not solved before."""
     clear = table.detail("extraction_flags")[rows] & (Flag.EDGE | Flag.BLENDED) == 0
     clear &= ~(table.detail("area_ratio")[rows] > _MOST_AREA_RATIO) & ~(table.detail("neighbours")[rows] > 0)
     fresh = np.isnan(table.detail("cross_hand_removed")[rows]) & np.isfinite(table.position_deg[:, rows]).all(0)
@@ -49,6 +49,7 @@ def _could_calibrate(table: SpectrumTable, rows: np.ndarray) -> np.ndarray:
 def _solved(
     table: SpectrumTable, stored: StoredBatch, band: Band, calibration: Calibration, settings: Settings
 ) -> SolvedField | None:
+    """Solves one field from its calibrators; None if it has too few."""
     stored = stored.part(_could_calibrate(table, stored.row))
     if len(stored) < MIN_CALIBRATORS or not (grid := grid_around(*table.position_deg[:, stored.row])):
         return None
@@ -65,6 +66,7 @@ def _solved(
 
 
 def _apply(table: SpectrumTable, stored: StoredBatch, band: Band, calibration: Calibration, losses: Losses) -> None:
+    """Corrects these rows of the table in place, and records that in their details."""
     step = max(1, _VOXELS_AT_ONCE // len(band))
     for part in (stored.part(slice(start, start + step)) for start in range(0, len(stored), step)):
         rows, places = part.row, table.sky(part.row) if table.on_sky else None
@@ -72,15 +74,15 @@ def _apply(table: SpectrumTable, stored: StoredBatch, band: Band, calibration: C
             batch = calibration.apply(part.take(slice(None)), band, places, losses, table.detail("ionosphere_rm")[rows])
             table.spectra.put(rows, (Spectrum.in_batch("", batch, place, band) for place in range(len(rows))))
         for name, values in calibration.details(band, places, len(rows)).items():
-            whole = table.detail(name)
-            table.details[name] = whole.astype(np.result_type(whole, values), copy=False)
+            column = table.detail(name)
+            table.details[name] = column.astype(np.result_type(column, values), copy=False)
             table.details[name][rows] = values
 
 
 def calibrate_table(
     table: SpectrumTable, fields: list[np.ndarray], calibration: Calibration, settings: Settings
 ) -> list[SolvedField]:
-    """Corrects the table, and returns the solutions. `fields` are the rows of each that is to be solved for itself."""
+    """Corrects the table in place, and returns the solutions. `fields` holds the rows of each field to solve."""
     _check_not_corrected(table, calibration)
     usable, losses, solved = table.spectra.usable, Losses(), []
     checked = not calibration
@@ -89,9 +91,9 @@ def calibrate_table(
         solvable = solvable and grid_around(*table.position_deg[:, rows[_could_calibrate(table, rows)]]) is not None
         for band, stored in on_grids(table.spectra, rows) if calibration or solvable else ():
             if not checked:
-                some, checked = sample_of(np.flatnonzero(usable), band), True
+                sample, checked = sample_of(np.flatnonzero(usable), band), True
                 has_stokes_i = bool(table.spectra.entries["has_i"].any())
-                calibration.check(band, table.sky(some) if table.on_sky else None, len(some), has_stokes_i)
+                calibration.check(band, table.sky(sample) if table.on_sky else None, len(sample), has_stokes_i)
             field = _solved(table, stored, band, calibration, settings) if solvable else None
             _apply(table, stored, band, replace(calibration, field=field), losses)
             solved += [field] if field else []

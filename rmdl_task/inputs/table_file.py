@@ -33,12 +33,12 @@ _PART_BYTES = 5_000_000  # of a FITS table
 
 
 def format_by_ending(path: Path) -> str | None:
-    """astropy's name for the format that the file's ending stands for, or None."""
+    """Returns astropy's name for the format that the file's ending stands for, or None."""
     return _BY_ENDING.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
 def _fits_parts(path: Path) -> Iterator[Table]:
-    """The file is opened anew for each part, because the pages of a mapped file stay in memory until it is closed."""
+    """Yields a FITS table in parts. It is opened anew for each, since a mapped file stays in memory until closed."""
     start, count = 0, 1
     while start < count:
         with fits.open(path, character_as_bytes=True) as file, warnings.catch_warnings(action="ignore"):
@@ -52,7 +52,7 @@ def _fits_parts(path: Path) -> Iterator[Table]:
 
 
 def astropy_parts(path: Path, kind: str) -> Iterator[Table]:
-    """A table in the format that astropy calls `kind`. Only plain FITS comes in more than one part."""
+    """Yields a table in the format that astropy calls `kind`. Only plain FITS comes in more than one part."""
     if kind == "fits":
         yield from _fits_parts(path)
         return
@@ -90,9 +90,10 @@ def _parts(path: Path, kind_of: KindOf, rows_at_once: int) -> Iterator[Rows]:
 
 
 def read_table(path: Path, kind_of: KindOf, rows_at_once: int, columns: Sequence[str] = ()) -> Iterator[Rows]:
-    """The parts of a table, of which there is at least one. Raises `InputError`.
+    """Yields the parts of a table, of which there is at least one. Raises `InputError`.
 
     Args:
+        path: The file.
         kind_of: What a title stands for in this kind of table, or "". In plain text, that finds the line of titles.
         rows_at_once: The most lines of plain text in a part.
         columns: The `columns` key, which changes the titles.

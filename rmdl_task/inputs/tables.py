@@ -43,6 +43,8 @@ _POSITIONS_AT_ONCE = 2**15
 
 @dataclass(frozen=True, eq=False)
 class StoredTile(HeldTile):
+    """A `Tile` whose spectra are read from a `SpectrumFile`."""
+
     batch: StoredBatch  # type: ignore[assignment]
 
     def read(self) -> Batch:
@@ -51,7 +53,10 @@ class StoredTile(HeldTile):
 
 @dataclass(frozen=True, eq=False)
 class TableSource:
-    """The spectra wait in a file, and only a few values of each row are in memory. `x` of a component is its row."""
+    """A table of spectra as a `Source`. `x` of a component is its row.
+
+    The spectra wait in a file, and only a few values of each row are in memory.
+    """
 
     bands: list[Band]
     batches: list[StoredBatch]  # one a band, as is `leakage`
@@ -64,10 +69,12 @@ class TableSource:
 
     @property
     def names(self) -> list[str]:
+        """The distinct name of each row."""
         return self.spectra.names
 
     @property
     def count(self) -> int:
+        """The number of rows."""
         return len(self.spectra)
 
     @property
@@ -79,7 +86,7 @@ class TableSource:
         return bool(np.isfinite(self.position_deg).any())
 
     def sky(self, rows: np.ndarray | slice) -> SkyCoord:
-        """ICRS; NaN without positions."""
+        """Returns the ICRS positions of these rows; NaN without positions."""
         return SkyCoord(*self.position_deg[:, rows], unit="deg")
 
     def with_foreground(self, foreground: Foreground, scratch: Path) -> Self:
@@ -97,9 +104,14 @@ class TableSource:
         return tiles
 
     def row_of(self, typed: str, grid: SkyGrid | None = None) -> int:
-        """The row with this name, or else the one within a beam of this ICRS position, or of this pixel of `grid`.
+        """Finds the row that a user means.
 
-        Raises `InputError`.
+        Args:
+            typed: A row's name; or else an ICRS position or a pixel within a beam of it.
+            grid: The grid that a pixel refers to.
+
+        Raises:
+            InputError: If there is no such row.
         """
         # FITS tables spell other letters than ASCII's as escapes.
         escaped = typed.encode("ascii", "backslashreplace").decode()
@@ -128,10 +140,8 @@ def _parts(path: Path, settings: Settings) -> Iterator[Part]:
 
 
 def _read(settings: Settings, scratch: Path) -> tuple[SpectrumTable, list[np.ndarray]]:
-    """The spectra, which have positions only if all their files do; and the rows of each field.
-
-    Each table is taken for a field, and so are all the files of a single spectrum together.
-    """
+    """Reads the spectra, which have positions only if all their files do. Also returns the rows of each field."""
+    # Each table is taken for a field, and so are all the files of a single spectrum together.
     spectra, positions, details, starts = SpectrumFile(scratch), [], [], [0]
     for path in find_files(str(settings.spectra), "spectra"):
         for part in _parts(path, settings):
@@ -145,13 +155,15 @@ def _read(settings: Settings, scratch: Path) -> tuple[SpectrumTable, list[np.nda
         position_deg = _positions_by_name(settings, spectra.names)
     files = [np.arange(*ends) for ends in pairwise(starts)]
     fields = [rows for rows in files if len(rows) > 1] + [np.array([rows[0] for rows in files if len(rows) == 1], int)]
-    return SpectrumTable(spectra, position_deg, joined_details(details, [one.shape[1] for one in positions])), fields
+    return SpectrumTable(
+        spectra, position_deg, joined_details(details, [part_deg.shape[1] for part_deg in positions])
+    ), fields
 
 
 def _positions_by_name(settings: Settings, names: list[str]) -> np.ndarray:
-    """(2, name), in degrees."""
+    """Looks up each name's ICRS position in the file `positions`, as (2, name) in degrees."""
     listed, where = read_positions(str(settings.positions), columns=settings.columns)
-    listed, names = ([unicodedata.normalize("NFKC", name) for name in own] for own in (listed, names))
+    listed, names = ([unicodedata.normalize("NFKC", name) for name in texts] for texts in (listed, names))
     rows, counts = {name: row for row, name in enumerate(listed)}, Counter(listed)
     if twice := [name for name in names if counts[name] > 1]:
         raise InputError(f"positions = {settings.positions} lists {twice[0]!r} twice. Keep one.")
@@ -178,12 +190,20 @@ def _open_band(settings: Settings, scratch: Path) -> tuple[SpectrumTable, list[S
 
 
 def open_spectra(settings: Settings, scratch: Path) -> TableSource:
-    """The spectra of the files that `settings.spectra` matches, corrected, and kept in `scratch`."""
+    """Reads, corrects and joins the spectra of the files that `settings.spectra` matches.
+
+    Args:
+        settings: The run's parset values.
+        scratch: A folder for the spectra, which must last as long as the source.
+
+    Raises:
+        InputError: If a file cannot be read, or no spectrum is usable.
+    """
     remark.cache_clear()
-    tables, solved = zip(*(_open_band(own, scratch) for own in split_bands(settings)), strict=True)
+    tables, solved = zip(*(_open_band(band, scratch) for band in split_bands(settings)), strict=True)
     table = concatenated(tables, scratch)
     table = joined_by_name(table, scratch) if settings.join_bands else table
     spectra, details = table.spectra, table.details
     spectra.names = distinct_names(spectra.names)
-    fields = tuple(field for own in solved for field in own)
+    fields = tuple(field for band_fields in solved for field in band_fields)
     return TableSource(*share_bands(spectra, details), spectra, table.position_deg, details, solved_fields=fields)

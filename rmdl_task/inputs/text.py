@@ -39,7 +39,7 @@ def remark(message: str) -> None:
 
 
 def read_channel_rows(path: Path, columns: Sequence[str] = ()) -> Rows:
-    """A table with a row for each channel. It loses the empty columns that separators at the ends of lines make."""
+    """Reads a table with a row for each channel, less the empty columns that separators at the ends of lines make."""
     parts = read_table(path, quantity_of, 4 * MAX_CHANNELS, columns)  # with room for comments
     if len((rows := next(parts)).places) > MAX_CHANNELS or next(parts, None):
         raise InputError(f"{path} has more rows than the limit of {MAX_CHANNELS} channels. Is it the right file?")
@@ -51,7 +51,7 @@ def read_channel_rows(path: Path, columns: Sequence[str] = ()) -> Rows:
 
 
 def read_list(path: Path, key: str, unit: str | None = None) -> np.ndarray:
-    """One column or one row of numbers, with NaN for blanks. `key` names the file in messages.
+    """Reads one column or one row of numbers, with NaN for blanks. `key` names the file in messages.
 
     If a title above them states a unit that converts to `unit`, they are converted.
     """
@@ -64,7 +64,7 @@ def read_list(path: Path, key: str, unit: str | None = None) -> np.ndarray:
 
 
 def places_by_title(rows: Rows) -> dict[str, int]:
-    """The column of each quantity but the flags. Where each value is followed by a plain 'error', that is its error."""
+    """Finds the column of each quantity but the flags. A plain 'error' after each value is that value's error."""
     names = list(map(quantity_of, rows.titles))
     if names.count("error") > 1:
         pairs = zip(["", *names], names, strict=False)
@@ -78,19 +78,21 @@ def places_by_title(rows: Rows) -> dict[str, int]:
 
 
 def _places(rows: Rows) -> dict[str, int]:
+    """Finds the column of each quantity: by the titles, or else in one of the usual orders."""
     if any(rows.titles):
         if {"freq", "q", "u"} <= set(places := places_by_title(rows)):
             return {name: at for name, at in places.items() if name not in ("real", "imaginary")}
         raise InputError(f"{rows.path} has {rows.listing()}, but freq, Q and U must be among them. {_HOW_TO_CHOOSE}")
     if len(rows.titles) not in ORDERS:
         raise InputError(f"{rows.path} has {rows.listing()}, which is no order of RM-Tools. {_HOW_TO_TITLE}")
-    if said := [line for line in rows.remarks if re.search(r"^(?!.*\bQ\b.*\bU\b).*\bU\b.*\bQ\b", line[:1000])]:
-        raise InputError(f"{rows.path} has no titles, and names U before Q in {said[0][:200]!r}. {_HOW_TO_TITLE}")
+    if remarks := [line for line in rows.remarks if re.search(r"^(?!.*\bQ\b.*\bU\b).*\bU\b.*\bQ\b", line[:1000])]:
+        raise InputError(f"{rows.path} has no titles, and names U before Q in {remarks[0][:200]!r}. {_HOW_TO_TITLE}")
     return {name: at for at, name in enumerate(ORDERS[len(rows.titles)])}
 
 
 def _check_not_fractions(rows: Rows, places: dict[str, int]) -> None:
-    """They would be divided by Stokes I a second time. A small q without a unit is one, unless I is written alike."""
+    """Refuses fractions beside Stokes I, which would be divided by it a second time."""
+    # A small q without a unit is a fraction, unless I is written alike.
     if "i" not in places:
         return
     total, total_unit = split_unit(rows.titles[places["i"]])
@@ -105,7 +107,7 @@ def _check_not_fractions(rows: Rows, places: dict[str, int]) -> None:
 
 
 def _flagged(rows: Rows) -> np.ndarray:
-    """(row): whether any column of flags says that the channel is bad."""
+    """A mask (row) of the channels that any column of flags marks as bad."""
     bad = np.zeros(len(rows.places), bool)
     for title, cells in zip(rows.titles, rows.columns, strict=True):
         if (kind := quantity_of(title)) in _FLAGS:
@@ -123,7 +125,7 @@ def _flagged(rows: Rows) -> np.ndarray:
 
 
 def unit_factor(rows: Rows, at: int, targets: tuple[str, ...]) -> float | None:
-    """From the unit that a column's title states to the first of `targets`; None if it states none."""
+    """Returns the factor from the unit in a column's title to the first of `targets`; None if it states none."""
     if not (unit := split_unit(rows.titles[at])[1]):
         return None
     # Capitals hide the difference between milli and mega, so MJy is more likely a slip than meant.
@@ -136,33 +138,33 @@ def unit_factor(rows: Rows, at: int, targets: tuple[str, ...]) -> float | None:
 
 
 def _flux_factor_in_remarks(rows: Rows) -> float:
-    """For fluxes whose titles state no unit."""
-    found = [match for line in rows.remarks for match in _FLUX_UNIT_IN_A_REMARK.finditer(line[:10_000])]
-    found = [match for match in found if not (match[1] or " ")[0].isdigit()]
-    factors = {(convert_unit(match[2].lower(), _JANSKY) or ("", 1.0))[1] for match in found}
-    if factors - {1.0} and (len(factors) > 1 or not any(match[1] for match in found)):
+    """The factor to Jy that the remarks give, for fluxes whose titles state no unit."""
+    mentions = [match for line in rows.remarks for match in _FLUX_UNIT_IN_A_REMARK.finditer(line[:10_000])]
+    mentions = [match for match in mentions if not (match[1] or " ")[0].isdigit()]
+    factors = {(convert_unit(match[2].lower(), _JANSKY) or ("", 1.0))[1] for match in mentions}
+    if factors - {1.0} and (len(factors) > 1 or not any(match[1] for match in mentions)):
         raise InputError(
-            f"{rows.path} mentions {', '.join(sorted({match[2] for match in found}))} above its rows, "
+            f"{rows.path} mentions {', '.join(sorted({match[2] for match in mentions}))} above its rows, "
             f"but no title says which columns are in that unit. {_HOW_TO_TITLE}"
         )
     return factors.pop() if factors else 1.0
 
 
 def _factors(rows: Rows, places: dict[str, int]) -> dict[str, float]:
-    """To Hz and Jy. A column without a unit has that of the column it belongs to, or that of all other fluxes."""
-    found = {
+    """The factors to Hz and Jy. A column without a unit has that of its value, or of all other fluxes."""
+    by_title = {
         name: unit_factor(rows, at, ("Hz",) if name in ("freq", "width") else _JANSKY) for name, at in places.items()
     }
-    stated = {name: factor for name, factor in found.items() if factor}
+    stated = {name: factor for name, factor in by_title.items() if factor}
     factors = {"freq": stated.get("freq", 1.0), "width": stated.get("width", stated.get("freq", 1.0))}
     shared = {factor for name, factor in stated.items() if name not in factors} or {_flux_factor_in_remarks(rows)}
     for name in [name for name in places if name not in factors]:
-        own = stated.get(name, stated.get("q" if name == "error" else name.removeprefix("d")))
-        if own is None and len(shared) > 1:
+        column_factor = stated.get(name, stated.get("q" if name == "error" else name.removeprefix("d")))
+        if column_factor is None and len(shared) > 1:
             raise InputError(
                 f"{rows.path} has fluxes in several units, and {rows.titles[places[name]]} states none. Add its unit."
             )
-        factors[name] = own or next(iter(shared))
+        factors[name] = column_factor or next(iter(shared))
     return factors
 
 
@@ -186,28 +188,28 @@ def _measured_errors(path: Path, column: dict[str, np.ndarray]) -> np.ndarray:
 
 
 def _with_errors(path: Path, column: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Only the columns that are analysed. A column of errors that is blank or zero throughout counts as missing."""
+    """Keeps the columns that are analysed, and fills in their errors. All blank or zero counts as missing."""
     given = {name: column[name] for name in ("dq", "du", "error", "dv") if name in column and (column[name] > 0).any()}
     if list(given) == ["dv"]:
         remark("Where a spectrum has no errors on Q and U, those of Stokes V are used.")
     shared = next(iter(given.values())) if given else _measured_errors(path, column)
-    found: dict[str, np.ndarray] = {name: column[name] for name in ("freq", "width", "i", "q", "u") if name in column}
-    found |= {name: given.get(name, shared) for name in ("dq", "du")}
+    kept: dict[str, np.ndarray] = {name: column[name] for name in ("freq", "width", "i", "q", "u") if name in column}
+    kept |= {name: given.get(name, shared) for name in ("dq", "du")}
     if "i" in column:
-        found["di"] = column["di"] if "di" in column else (found["dq"] + found["du"]) / 2
-    if "width" in found and not (found["width"] > 0).all():
-        known = found["width"] > 0
-        if (np.isfinite(found["q"] + found["u"]) & ~known).any() and known.any():
+        kept["di"] = column["di"] if "di" in column else (kept["dq"] + kept["du"]) / 2
+    if "width" in kept and not (kept["width"] > 0).all():
+        known = kept["width"] > 0
+        if (np.isfinite(kept["q"] + kept["u"]) & ~known).any() and known.any():
             raise InputError(f"{path} has a channel whose width is blank or not positive. Give each its width.")
         if known.any():
-            found["width"] = np.where(known, found["width"], np.median(found["width"][known]))
+            kept["width"] = np.where(known, kept["width"], np.median(kept["width"][known]))
         else:
-            del found["width"]
-    return found
+            del kept["width"]
+    return kept
 
 
 def read_columns(path: Path, columns: Sequence[str] = ()) -> dict[str, np.ndarray]:
-    """A text spectrum, by its titles or else in one of the usual orders. `columns` is that key.
+    """Reads a text spectrum, by its titles or else in one of the usual orders. `columns` is that key.
 
     Returns arrays (row,) in the file's order, with NaN for blanks: freq and perhaps width in Hz; q, u, dq, du and
     perhaps i with di in Jy. Errors that the file lacks are measured on it.

@@ -43,17 +43,17 @@ class Rows:
     commented: dict[int, list[str]] = field(default_factory=dict)  # by line, comments that have a cell for each title
 
     def listing(self) -> str:
-        """What a message says of the titles."""
+        """Describes the titles for a message."""
         if not any(self.titles):
             return f"{len(self.titles)} columns and no titles that are known"
         return f"the titles {', '.join(filter(None, self.titles))[:400]}"
 
     def place(self, row: int) -> str:
-        """What a message calls a row, which is counted from 0 in this part."""
+        """Names a row for a message. `row` counts from 0 in this part."""
         return f"{'row' if self.notes else 'line'} {self.places[row]}"
 
     def numbers(self, at: int) -> np.ndarray:
-        """The values of one column, counted from 0, with NaN for blanks."""
+        """Returns the values (row) of the column with the index `at`, with NaN for blanks. Raises `InputError`."""
         try:
             return as_floats(self.columns[at])
         except ValueError:
@@ -68,14 +68,14 @@ class Rows:
 
 
 def as_floats(cells: Sequence) -> np.ndarray:
-    """With NaN where they are masked. Raises `ValueError` unless each is a plain number."""
+    """Converts cells to floats, with NaN where they are masked. Raises `ValueError` unless each is a plain number."""
     if isinstance(cells, np.ndarray):
         return np.asarray(np.ma.filled(cells.astype(float), np.nan))
     return np.array(cells, float)
 
 
 def each_line(path: Path) -> Iterator[str]:
-    """The lines of a UTF-8 file, without their ends."""
+    """Yields the lines of a UTF-8 file, without their ends."""
     try:
         with path.open(encoding="utf-8-sig", errors="replace") as file:
             while line := file.readline(_MAX_LINE_BYTES):
@@ -87,14 +87,14 @@ def each_line(path: Path) -> Iterator[str]:
 
 
 def read_lines(path: Path) -> list[str]:
-    """All of them at once. A file that is too large is refused unread."""
+    """Reads all the lines of a UTF-8 file. A file that is too large is refused unread."""
     if path.is_file() and path.stat().st_size > _MAX_TEXT_BYTES:
         raise InputError(f"{path} is over {_MAX_TEXT_BYTES / 1e6:.0f} MB, which is too large. Is it the right file?")
     return list(each_line(path))
 
 
 def number_in(cell: str) -> float | None:
-    """NaN for a blank, and None for what is not a number. Fortran writes its exponent with a D."""
+    """Parses a cell: NaN for a blank, and None for what is not a number. Fortran writes its exponent with a D."""
     cell = _COMMENT.sub("", cell).strip("' \t")
     try:
         return np.nan if cell.lower() in _MISSING else float(re.sub("[dD]", "e", cell).replace("\u2212", "-"))
@@ -103,7 +103,8 @@ def number_in(cell: str) -> float | None:
 
 
 def _separator_of(line: str) -> str:
-    """A line has one separator, so that a decimal comma stays in its cell and is refused. A space means any blanks."""
+    """Finds a line's one separator; a space means any blanks."""
+    # A decimal comma then stays in its cell, and is refused.
     line = re.sub(r'"[^"]*"|\(.*?\)|\[.*?\]', "x", line.strip())
     if mark := next((mark for mark in ";|" if mark in line), ""):
         return mark
@@ -130,7 +131,7 @@ def _split(lines: Iterable[str], separator: str) -> list[list[str]]:
 
 
 def _unmarked(line: str) -> str:
-    """Without a comment's mark, a label, or the numbers of the columns."""
+    """The line without a comment's mark, a label, or the numbers of the columns."""
     return _LABEL.sub("", _NUMBERING.sub("", _MARK.sub("", line[:50_000])))
 
 
@@ -167,7 +168,11 @@ def _first_row(head: list[str], kind_of: KindOf) -> int:
         titled = titled or len(set(map(kind_of, _titles_in(line, kind_of))) - {""}) > 1
     # Without titles, rows with names or sexagesimal values are told by their likeness to a later row.
     widths = [len(cells) for cells in _split(head[: at + 1], _separator_of(head[at]))]
-    alike = (own for own in range(at) if _count(head[own], _LIKE_A_NUMBER)[0] > 1 and widths[own] == widths[at])
+    alike = (
+        earlier
+        for earlier in range(at)
+        if _count(head[earlier], _LIKE_A_NUMBER)[0] > 1 and widths[earlier] == widths[at]
+    )
     return at if titled else next(alike, at)
 
 
@@ -183,13 +188,17 @@ def _title_line(path: Path, above: list[str], row: str, kind_of: KindOf) -> int 
         if (fits and len(kinds) > 1 and ((bare and last) or known > 1)) or known > min(2, max(1, len(kinds) / 2)):
             ranked.append(((known > 1, fits, bare), at, kinds))
     rank, place, kinds = max(ranked, default=((), None, []))
-    if rivals := [above[at] for own, at, its in ranked if own == rank and all(rank[:2]) and its != kinds]:
+    if rivals := [
+        above[at]
+        for other_rank, at, other_kinds in ranked
+        if other_rank == rank and all(rank[:2]) and other_kinds != kinds
+    ]:
         raise InputError(f"{path} has two lines of titles that disagree; one is {rivals[0][:200]!r}. Keep one.")
     return place
 
 
 def _titles_one_a_line(remarks: list[str]) -> list[str]:
-    """As SExtractor lists them: # 2 ALPHA_J2000 Right ascension [deg]"""
+    """Reads titles that are listed one a line, as SExtractor does: # 2 ALPHA_J2000 Right ascension [deg]"""
     matches = filter(None, (_ONE_A_LINE.fullmatch(_MARK.sub("", line).strip()[:500]) for line in remarks))
     listed = {int(match[1]): match[2] + (match[3] or "") for match in matches}
     return list(listed.values()) if list(listed) == list(range(1, len(listed) + 1)) else []
@@ -207,14 +216,16 @@ def _with_units(titles: list[str], line: str) -> list[str] | None:
 
 
 def _rows(path: Path, lines: dict[int, str], separator: str, titles: list[str], remarks: list[str]) -> Rows:
-    """From lines by their numbers. Each must be a comment, or have a cell for each title."""
+    """Builds the rows from lines by their numbers. Each must be a comment, or have a cell for each title."""
     rows, commented, width = {}, dict[int, list[str]](), len(titles)
     for (number, line), cells in zip(lines.items(), _split(lines.values(), separator), strict=True):
         if _COMMENT.match(line):
             commented |= {number: cells} if len(cells) == width else {}
             continue
         if len(cells) != width:
-            cells = own if len(own := _cells_of(line)) == width else _split([_COMMENT.sub("", line)], separator)[0]
+            cells = (
+                resplit if len(resplit := _cells_of(line)) == width else _split([_COMMENT.sub("", line)], separator)[0]
+            )
         # Selavy's last column is blank, or free text; and separators at the ends of lines make empty cells.
         if (titles[-1].lower() == "comment" and len(cells) >= width - 1) or (cells[width:] and not any(cells[width:])):
             cells = [*cells, ""][:width]
@@ -231,7 +242,7 @@ def _rows(path: Path, lines: dict[int, str], separator: str, titles: list[str], 
 
 
 def read_text_table(path: Path, kind_of: KindOf, rows_at_once: int) -> Iterator[Rows]:
-    """The table in parts. Raises `InputError`, or `csv.Error` for what is no text."""
+    """Yields the table in parts of `rows_at_once` lines. Raises `InputError`, or `csv.Error` for what is no text."""
     mended = (unicodedata.normalize("NFKC", line) for line in each_line(path))  # no-break spaces, full-width digits
     lines = (entry for entry in enumerate(mended, 1) if entry[1].strip(_RULES + "#"))
     head = list(islice(lines, _MAX_HEADINGS))
@@ -246,8 +257,8 @@ def read_text_table(path: Path, kind_of: KindOf, rows_at_once: int) -> Iterator[
         titles, head = listed if len(listed) == width and any(map(kind_of, listed)) else [""] * width, head[first:]
     else:
         titles = _titles_in(title_line := texts[place], kind_of, width)
-        own = _separator_of(_unmarked(title_line))
-        separator = own if len(_split([texts[first]], own)[0]) == len(titles) else separator
+        title_separator = _separator_of(_unmarked(title_line))
+        separator = title_separator if len(_split([texts[first]], title_separator)[0]) == len(titles) else separator
         units = next((at for at in range(place + 1, first) if _with_units(titles, texts[at])), None)
         titles = (units and _with_units(titles, texts[units])) or titles
         head = [entry for at, entry in enumerate(head) if at > place and at != units]

@@ -34,7 +34,7 @@ _UNIT_SUFFIX = re.compile(
 
 
 def split_unit(title: str) -> tuple[str, str]:
-    """A title without its unit, and the unit, from such as Q (mJy), Q[mJy], Q_mJy or nu/GHz."""
+    """Splits a title such as Q (mJy), Q[mJy], Q_mJy or nu/GHz into its name and its unit."""
     # The brackets of err(Q), Q(err) and Re(Theta) hold part of the name.
     title = re.sub(rf"(?i)[(\[]([iquv]|[qu]/i|theta|{_ERROR})[)\]]", r"_\1", title)
     if match := _BRACKETS.search(title):
@@ -45,7 +45,7 @@ def split_unit(title: str) -> tuple[str, str]:
 
 
 def plain(title: str) -> str:
-    """A title in small letters, without its unit and punctuation. Selavy's prefix col_ goes too."""
+    """Returns a title in small letters, without its unit and punctuation. Selavy's prefix col_ goes too."""
     return re.sub(r"^col_|[\W_]", "", split_unit(title)[0].lower())
 
 
@@ -56,13 +56,13 @@ def is_fraction(title: str) -> bool:
 
 @lru_cache(1024)
 def quantity_of(title: str) -> str:
-    """The key of `_QUANTITIES` that a title stands for, or an empty string."""
+    """Returns the key of `_QUANTITIES` that a title stands for, or an empty string."""
     bare = re.sub(r"stokes|flux|density|arr(ay)?$", "", plain(_FRACTION.sub("", title)))
     return next((name for name, pattern in _QUANTITIES.items() if re.fullmatch(pattern, bare)), "")
 
 
 def shape_column(title: str) -> tuple[str, bool, str]:
-    """The key of `_SHAPE_PARTS` that a title stands for, or ""; whether it is deconvolved; and its unit, or ""."""
+    """Returns the key of `_SHAPE_PARTS` that a title stands for, or ""; whether it is deconvolved; and its unit."""
     bare = plain(title).replace("fwhm", "")
     for part, pattern in _SHAPE_PARTS.items():
         if match := re.fullmatch(f"(?P<before>{_DECONVOLVED})?({pattern})(?P<after>{_DECONVOLVED})?{_SIZE_UNIT}", bare):
@@ -71,13 +71,13 @@ def shape_column(title: str) -> tuple[str, bool, str]:
 
 
 def retitled(titles: Sequence[str], columns: Sequence[str], kind_of: Callable[[str], str], listing: str) -> list[str]:
-    """A table's titles as the `columns` key changes them. A column that is not to be used gets an empty one.
+    """Applies the `columns` key to a table's titles. A column that is not to be used gets an empty one.
 
     Args:
         titles: As the file has them, with empty strings if it has none.
         columns: A title for each column in turn; or entries such as "ra=x_wcs" and "ra=2", which count from 1.
-        kind_of: What a title stands for in this kind of table, or "". Entries for other kinds of table are passed
-            over, and a column loses its title if an entry gives another column the same kind.
+        kind_of: What a title stands for in this kind of table, or "". Entries for other kinds of table are passed over,
+            and a column loses its title if an entry gives another column the same kind.
         listing: What a message says of the file and its titles.
     """
     entries = [(new.strip(), old.strip()) for new, _, old in (entry.partition("=") for entry in columns)]
@@ -90,7 +90,7 @@ def retitled(titles: Sequence[str], columns: Sequence[str], kind_of: Callable[[s
         entries = [(new, str(number)) for number, (new, _) in enumerate(entries, 1)]
         kinds = set(map(kind_of, titles))
     spellings = [(title, _BRACKETS.sub("", title).strip(), str(number)) for number, title in enumerate(titles, 1)]
-    found = ["" if kind_of(title) in kinds else title for title in titles]
+    new_titles = ["" if kind_of(title) in kinds else title for title in titles]
     for new, old in entries:
         places = [at for at, names in enumerate(spellings) if old in names]
         places = places or [at for at, names in enumerate(spellings) if old.lower() in map(str.lower, names)]
@@ -100,12 +100,12 @@ def retitled(titles: Sequence[str], columns: Sequence[str], kind_of: Callable[[s
             )
         for at in places if kind_of(new) or new.lower() == "skip" else ():
             unit = "" if split_unit(new)[1] or shape_column(new)[2] else split_unit(titles[at])[1]
-            found[at] = (f"{new} ({unit})" if unit else new) if kind_of(new) else ""
-    return found
+            new_titles[at] = (f"{new} ({unit})" if unit else new) if kind_of(new) else ""
+    return new_titles
 
 
 def with_renamed(kind_of: Callable[[str], str], columns: Sequence[str]) -> Callable[[str], str]:
-    """`kind_of`, which then also knows the titles that the `columns` key refers to."""
+    """Extends `kind_of`, so that it also knows the titles that the `columns` key refers to."""
     renamed = {old.strip().lower(): new for new, _, old in (entry.partition("=") for entry in columns)}
     renamed = {old: new for old, new in renamed.items() if old and not old.isdecimal()}
     return lambda title: kind_of(

@@ -28,7 +28,7 @@ FLUX_UNITS = ("Jy/beam", "Jy/pixel", "Jy", "K", "MJy/sr")
 
 @lru_cache(256)
 def convert_unit(written: str, targets: tuple[str, ...]) -> tuple[str, float] | None:
-    """The first of `targets` that a value in the unit `written` converts to, and the factor; None if there is none."""
+    """Returns the first of `targets` that the unit `written` converts to, and the factor; None if there is none."""
     for pattern, replacement in _SPELLINGS:
         written = re.sub(pattern, replacement, written.strip())  # type: ignore[call-overload]
     with warnings.catch_warnings(action="ignore"):

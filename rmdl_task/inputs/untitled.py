@@ -20,6 +20,7 @@ _MIN_ROWS_FOR_SCATTER = 8
 
 
 def _mismatch(first: np.ndarray, second: np.ndarray) -> float:
+    """The median of |ln| of the ratio of two columns."""
     return quick_median(np.abs(np.log(first / second)))
 
 
@@ -47,10 +48,12 @@ def _doubt_on_errors(q: np.ndarray, u: np.ndarray, dq: np.ndarray, du: np.ndarra
         if (values > 0).all() and _mismatch(values, du) < min(mismatch, 0.2):
             return f"{name} looks like an error"
     if len(q) >= _MIN_ROWS_FOR_SCATTER:
-        scatter, of_errors = _scatter(q, u), _scatter(dq, du)
-        if min(q.min(), u.min()) > 0 and of_errors > max(1.5 * scatter, 0.4 * quick_median(q), 0.4 * quick_median(u)):
+        scatter, error_scatter = _scatter(q, u), _scatter(dq, du)
+        if min(q.min(), u.min()) > 0 and error_scatter > max(
+            1.5 * scatter, 0.4 * quick_median(q), 0.4 * quick_median(u)
+        ):
             return "Q and U look like the errors of the columns after them"
-        if 0.5 * scatter < of_errors < 2 * scatter and quick_median(du) > 3 * scatter:
+        if 0.5 * scatter < error_scatter < 2 * scatter and quick_median(du) > 3 * scatter:
             return "dQ and dU look like a signal, as noisy as Q and U and far above that noise"
         if 0.5 * scatter < _scatter(dq) < 2 * scatter and _scatter(du) < _scatter(dq) / 4:
             return "dQ looks like a signal, as noisy as Q and U, while dU is smooth"
@@ -59,9 +62,8 @@ def _doubt_on_errors(q: np.ndarray, u: np.ndarray, dq: np.ndarray, du: np.ndarra
 
 def _doubt_on_total(i: np.ndarray, q: np.ndarray, u: np.ndarray, di: np.ndarray) -> str | None:
     limit = _SIGNIFICANT * di
-    if min((i > limit).mean(), (i < -limit).mean()) > 0.1 and quick_median(np.abs(i)) < 3 * quick_median(
-        np.hypot(q, u)
-    ):
+    has_both_signs = min((i > limit).mean(), (i < -limit).mean()) > 0.1
+    if has_both_signs and quick_median(np.abs(i)) < 3 * quick_median(np.hypot(q, u)):
         return "I would swing from positive to negative, as Q and U do"
     if np.ptp(i) > 0 and (u > np.hypot(i, q) + limit).mean() > 0.9:
         return "U looks like the total intensity"
@@ -69,7 +71,7 @@ def _doubt_on_total(i: np.ndarray, q: np.ndarray, u: np.ndarray, di: np.ndarray)
 
 
 def doubt_on_order(column: dict[str, np.ndarray]) -> str | None:
-    """Why these columns, named by one of ORDERS, cannot be what their names say; None if they can."""
+    """Says why these columns, named by one of `ORDERS`, cannot be what their names say; None if they can."""
     if doubt := _doubt_on_widths(column):
         return doubt
     valid = np.isfinite(column["q"] + column["u"])

@@ -19,7 +19,7 @@ _PLAIN = {"ra": "deg", "dec": "deg", "n_beams": "", "rm_coverage": "", "rm_scale
 
 
 def _on_the_sky(row: dict[str, float], field: Field) -> dict[str, float]:
-    """With the region's position, and its flux densities if the images state what those need."""
+    """Adds the region's position to its row, and its flux densities if the images state what those need."""
     if not row["n_pixels"]:
         return row
     observation, where = field.observation, field.grid.position(*np.array([row["x"], row["y"]]))
@@ -36,6 +36,7 @@ def _on_the_sky(row: dict[str, float], field: Field) -> dict[str, float]:
 
 
 def _structure(pixels: dict[str, np.ndarray], photometer: Photometer, field: Field) -> dict[str, np.ndarray]:
+    """The structure function of a region's pixels, from `RegionRMs.screen`."""
     lattice, directions = photometer.lattice, field.grid.position(pixels["x"], pixels["y"]).cartesian.xyz.value.T
     beam_arcsec = 3600 * field.grid.pixel_deg * float(np.prod(lattice.beam_pixels)) ** 0.5
     resolution = Resolution(beam_arcsec, lattice.noise_beams, pixels["scale"])
@@ -43,7 +44,7 @@ def _structure(pixels: dict[str, np.ndarray], photometer: Photometer, field: Fie
 
 
 def measure_apertures(photometer: Photometer, field: Field, areas: list[Area]) -> Screens:
-    """A row for each region; and their structure functions, if the images are on the sky."""
+    """Measures a row for each region; and their structure functions, if the images are on the sky."""
     rows, structures, maps, redshift = [], {}, photometer.maps, photometer.setup.redshift
     for number, area in enumerate(areas, 1):
         row, pixels = photometer.measure(area)

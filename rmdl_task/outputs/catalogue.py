@@ -74,14 +74,14 @@ class Entries:
     positions: SkyCoord  # ICRS
     x: np.ndarray  # with `y`, as in the table of components
     y: np.ndarray
-    value: Callable[[str], np.ndarray]  # of a product, by its name; NaN if the run did not make it
-    columns: dict  # further ones, each one value or one a source
+    value: Callable[[str], np.ndarray]  # gives a product's values by its name; NaN if the run did not make it
+    columns: dict  # further columns, each with one value or one for each source
     flux_unit: str
     north_deg: np.ndarray | float = 0.0  # the position angle, from ICRS north, of the north that the products use
 
 
 def band_columns(channels: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> Columns:
-    """The standard's columns that follow from each source's unflagged channels: centres and widths in Hz, and rms."""
+    """Computes the standard's columns on the band, from each source's unflagged centres and widths in Hz, and rms."""
     rows = []
     for freq_hz, width_hz, sigma in channels:
         row = dict.fromkeys(_BAND_COLUMNS, np.nan) | {"Nchan": len(freq_hz)}
@@ -97,35 +97,33 @@ def band_columns(channels: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) 
 
 
 def _components_of(entries: Entries, parts: Iterable[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """The sources' components, in their order and then by rank; and the source of each."""
+    """Returns the sources' components, in their order and then by rank; and the index of each one's source."""
 
     def keys(x: np.ndarray, y: np.ndarray) -> np.ndarray:
         return y.astype(np.int64) * 2**32 + x
 
     wanted = keys(entries.x, entries.y)
     kept = [part[np.isin(keys(part["x"], part["y"]), wanted)] for part in parts]
-    found = np.concatenate([np.zeros(0, COMPONENT_DTYPE), *kept])
-    found = found[np.lexsort((found["rank"], found["x"], found["y"]))]
-    start, stop = (np.searchsorted(keys(found["x"], found["y"]), wanted, side) for side in ("left", "right"))
+    components = np.concatenate([np.zeros(0, COMPONENT_DTYPE), *kept])
+    components = components[np.lexsort((components["rank"], components["x"], components["y"]))]
+    start, stop = (np.searchsorted(keys(components["x"], components["y"]), wanted, side) for side in ("left", "right"))
     rows = np.concatenate([np.zeros(0, int), *map(np.arange, start, stop)])
-    return found[rows], np.repeat(np.arange(len(wanted)), stop - start)
+    return components[rows], np.repeat(np.arange(len(wanted)), stop - start)
 
 
 def _only_leakage(entries: Entries, source: np.ndarray, all_source: np.ndarray, from_unet: bool) -> np.ndarray:
-    """Whether all that is seen of each source could be leakage. The arrays give the source of each component.
-
-    `source` leaves out those that were set aside as leakage. A flagged source that has any is more than leakage.
-    """
+    """A mask of the sources of which all that is seen could be leakage. The arrays give each component's source."""
+    # `source` leaves out those that were set aside as leakage. A flagged source that has any is more than leakage.
     flagged = np.nan_to_num(entries.value("flags")).astype(int) & Flag.LEAKAGE > 0
     if not from_unet:
         leaked = entries.value("leakage_frac") * entries.value("stokes_i_mean")
         return flagged & (np.abs(entries.value("ampPeakPIfitEff") / leaked - 1) < _SAME_FLUX)
-    kept, every = (np.bincount(rows, minlength=len(flagged)) for rows in (source, all_source))
-    return flagged & ((kept == 0) | ((kept == 1) & (every == 1)))
+    kept, total = (np.bincount(rows, minlength=len(flagged)) for rows in (source, all_source))
+    return flagged & ((kept == 0) | ((kept == 1) & (total == 1)))
 
 
 def _kind_columns(p_complex: np.ndarray, components: np.ndarray, source: np.ndarray) -> Columns:
-    """A source is complex if the fit found several components or a significant width, or if the classifier says so."""
+    """The columns on complexity. A source is complex by several components, a significant width or the classifier."""
 
     def count(chosen: np.ndarray | None = None) -> np.ndarray:
         return np.bincount(source, chosen, len(p_complex))
@@ -147,7 +145,7 @@ def _kind_columns(p_complex: np.ndarray, components: np.ndarray, source: np.ndar
 
 
 def _width_columns(fwhm: np.ndarray, fwhm_err: np.ndarray, thin: np.ndarray) -> Columns:
-    """The standard gives a thin model the width 0. That is no measurement, so it has no error."""
+    """The standard's `rm_width`. A thin model has the width 0, which is no measurement and has no error."""
     return {
         "rm_width": np.where(thin, 0, fwhm / FWHM_PER_SIGMA),
         "rm_width_err": np.where(thin, np.nan, fwhm_err / FWHM_PER_SIGMA),
@@ -160,18 +158,18 @@ def _at_reference(columns: Columns) -> Columns:
     simple = (columns["Ncomp"] == 1) & ~(columns["rm_width"] > 0)
     angle_rad = np.where(simple, np.radians(columns["derot_polangle"]) + turn_rad, np.nan)
     error = np.where(np.isfinite(angle_rad), columns["polint_err"], np.nan)
-    found = {
+    at_reference = {
         "polangle": np.degrees(angle_rad) % 180,
         "polangle_err": np.degrees(error / (2 * columns["polint"])),
         "stokesQ": columns["polint"] * np.cos(2 * angle_rad),
         "stokesU": columns["polint"] * np.sin(2 * angle_rad),
     }
-    found = {
+    at_reference = {
         name: values.astype(np.float32)
-        for name, values in (found | {"stokesQ_err": error, "stokesU_err": error}).items()
+        for name, values in (at_reference | {"stokesQ_err": error, "stokesU_err": error}).items()
     }
-    found["polangle"] %= 180
-    return found
+    at_reference["polangle"] %= 180
+    return at_reference
 
 
 def _source_columns(
@@ -192,21 +190,21 @@ def _source_columns(
     return {name: np.broadcast_to(values, len(entries.labels)) for name, values in columns.items()}
 
 
-def _own_columns(components: np.ndarray, shared: Columns) -> Columns:
-    """What each component has for itself. `shared` are the columns of its source."""
-    own = {
+def _component_columns(components: np.ndarray, shared: Columns) -> Columns:
+    """The columns in which a component differs from its source, whose own are `shared`."""
+    columns = {
         column: components[product.removeprefix("unet_")]
         for column, product in _FROM_UNET.items()
         if product.removeprefix("unet_") in COMPONENT_DTYPE.names  # type: ignore[operator]
     }
-    fraction = own["polint"] / shared["stokesI"]
-    return own | {
+    fraction = columns["polint"] / shared["stokesI"]
+    return columns | {
         "rank": components["rank"],
         **_width_columns(components["fwhm"], components["fwhm_err"], components["thin"] == 1),
         "fracpol": fraction,
-        "fracpol_err": np.hypot(own["polint_err"], fraction * shared["stokesI_err"]) / np.abs(shared["stokesI"]),
-        "rm_residual": own["rm"] - shared["galactic_rm"],
-        "rm_residual_err": np.hypot(own["rm_err"], shared["galactic_rm_err"]),
+        "fracpol_err": np.hypot(columns["polint_err"], fraction * shared["stokesI_err"]) / np.abs(shared["stokesI"]),
+        "rm_residual": columns["rm"] - shared["galactic_rm"],
+        "rm_residual_err": np.hypot(columns["rm_err"], shared["galactic_rm_err"]),
     }
 
 
@@ -231,7 +229,7 @@ def _table(columns: Columns, north_deg: np.ndarray, products: dict[str, str], fl
 
 
 def _tables(delivery: Delivery, entries: Entries, parts: Iterable[np.ndarray]) -> list[fits.BinTableHDU]:
-    """That of the sources, and that of their components."""
+    """Builds the table of the sources, and that of their components."""
     from_unet = "unet" in delivery.settings.stages
     products = (_FROM_UNET if from_unet else _FROM_RMCLEAN) | _ALWAYS
     made = {product.name for product in delivery.products}
@@ -243,20 +241,22 @@ def _tables(delivery: Delivery, entries: Entries, parts: Iterable[np.ndarray]) -
         if column in products
     }
     products |= {column: product for column, product in at_rest.items() if product in made}
-    every, all_source = _components_of(entries, parts)
-    components, source = (part[every["leakage"] == 0] for part in (every, all_source))
+    all_components, all_source = _components_of(entries, parts)
+    components, source = (part[all_components["leakage"] == 0] for part in (all_components, all_source))
     kinds = _kind_columns(entries.value("cnn_p_complex"), components, source)
     if not from_unet:
         kinds["rm_method"] = np.array("RM Synthesis - Pol. Int")
     kinds["only_leakage"] = _only_leakage(entries, source, all_source, from_unet)
     thin = np.zeros(len(entries.labels), bool)
-    lit, first = np.unique(source, return_index=True)
-    thin[lit] = components["thin"][first] == 1
+    with_components, first = np.unique(source, return_index=True)
+    thin[with_components] = components["thin"][first] == 1
     by_source = _source_columns(entries, products, kinds, thin)
     if not from_unet:
         source = np.flatnonzero(np.isfinite(by_source["rm"]))
     by_component = {name: values[source] for name, values in by_source.items()}
-    by_component |= _own_columns(components, by_component) if from_unet else {"rank": np.ones(len(source), np.int16)}
+    by_component |= (
+        _component_columns(components, by_component) if from_unet else {"rank": np.ones(len(source), np.int16)}
+    )
     if "rm_residual_rest" in products:
         by_component |= in_rest_frame(by_component, delivery.settings.redshift, ("rm_residual",))
     north_deg = np.broadcast_to(entries.north_deg, len(entries.labels))

@@ -2,7 +2,7 @@
 
 
 def kpc_an_arcsec(redshift: float) -> float:
-    """A proper length, in the Planck 2018 cosmology."""
+    """Returns the proper length in kpc that one arcsec spans at this redshift, in the Planck 2018 cosmology."""
     from astropy.cosmology import Planck18
 
     return float(Planck18.kpc_proper_per_arcmin(redshift).value) / 60

@@ -16,10 +16,27 @@ class DepthRange(Maps):
     """A run's maps, among which each cube is read as one image: the peak, mean or sum of some of its planes."""
 
     def __init__(self, folder: Path, prefix: str, box: tuple[slice, slice], planes: slice, combination: str) -> None:
+        """Opens the maps of a finished run.
+
+        Args:
+            folder, prefix: Those of the run.
+            box: The rows and columns to read.
+            planes: The indices of the depths to combine.
+            combination: "peak", "mean" or "sum".
+        """
         super().__init__(folder, prefix, box)
         self.planes, self.combine = planes, _COMBINATIONS[combination]
 
     def read(self, name: str, ys: slice, xs: slice = slice(None)) -> np.ndarray:
+        """Reads a map, or the combined planes of a cube.
+
+        Args:
+            name: The product's name.
+            ys, xs: The rows and columns, within the box.
+
+        Returns:
+            (y, x), in the product's unit.
+        """
         if len(self._array(name).shape) == 2:
             return super().read(name, ys, xs)
         rows = range(self.shape[0])[ys]
@@ -33,6 +50,8 @@ def strip_of(maps: Maps, name: str, planes: slice, ends: np.ndarray, width: int)
     """Samples a cube along a straight line, at the nearest pixels and about a pixel apart.
 
     Args:
+        maps, name: The run's products, and the name of a cube among them.
+        planes: The indices of the depths to read.
         ends: (2, 2): x and y of the line's start, and of its end, in pixels from 0.
         width: How many pixels are averaged across the line.
 

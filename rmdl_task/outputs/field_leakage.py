@@ -15,7 +15,7 @@ _NODES_A_SIDE, _PLANES = 64, 37
 
 
 def write_field_leakage(path: Path, field: SolvedField, history: fits.Header) -> None:
-    """A cube of Q / I and U / I, then an image of its error, the calibrators, and any cross-hand solution."""
+    """Writes a cube of Q / I and U / I, then an image of its error, the calibrators, and any cross-hand solution."""
     solution, step = field.solution, 1 + max(field.grid.shape) // _NODES_A_SIDE
     y, x = np.meshgrid(*(CoarseGrid.nodes(length, step) for length in field.grid.shape), indexing="ij")
     sky, pattern = SkyGrid(field.grid.thinned(step), x.shape).header(), solution.leakage

@@ -13,7 +13,7 @@ _BLOCK_BYTES = 2880
 
 
 def stored_dtype(header: fits.Header) -> str:
-    """The type of an image's values in its file."""
+    """Returns the numpy type of an image's values in its file."""
     return np.dtype(fits.BITPIX2DTYPE[header["BITPIX"]]).newbyteorder(">").str
 
 
@@ -21,6 +21,12 @@ class ImageFile:
     """An image whose header is known in advance. Opening it again keeps what was written."""
 
     def __init__(self, path: Path, header: fits.Header) -> None:
+        """Creates the file at its full size, or opens it again.
+
+        Args:
+            path: The file.
+            header: The whole primary header, with BITPIX and the NAXIS cards.
+        """
         text = header.tostring().encode("ascii")
         shape = tuple(header[f"NAXIS{number}"] for number in range(header["NAXIS"], 0, -1))
         self.array = DiskArray(path, len(text), stored_dtype(header), shape)
@@ -32,7 +38,12 @@ class ImageFile:
         )
 
     def write(self, ys: slice, xs: slice, values: np.ndarray) -> None:
-        """`values` is (y, x) or (plane, y, x). Plain writes, because a full disk kills a process that maps the file."""
+        """Writes a rectangle. These are plain writes, because a full disk kills a process that maps the file.
+
+        Args:
+            ys, xs: Its rows and columns.
+            values: (y, x), or (plane, y, x) for a cube.
+        """
         rows, columns = self.array.shape[-2:]
         values = np.ascontiguousarray(values, self.array.dtype).reshape(-1, ys.stop - ys.start, xs.stop - xs.start)
         for plane, part in enumerate(values):
@@ -41,17 +52,19 @@ class ImageFile:
                 self._file.write(run.data)
 
     def sync(self) -> None:
+        """Returns once all that was written is on the disk."""
         self._file.flush()
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
+        """Closes the file."""
         self._file.close()
 
 
 def write_table(
     path: Path, dtype: np.dtype, units: dict[str, str], parts: Iterable[np.ndarray], primary: fits.Header
 ) -> None:
-    """A binary table of numbers, from structured arrays that arrive one at a time."""
+    """Writes a binary table of numbers, from structured arrays of `dtype` that arrive one at a time."""
     header = fits.BinTableHDU(np.zeros(0, dtype)).header
     for number, name in enumerate(dtype.names or (), 1):
         if units.get(name):

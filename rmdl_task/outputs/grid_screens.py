@@ -25,21 +25,24 @@ _OPTIONAL = with_errors({"galactic_rm": DEPTH} | {name: PRODUCTS[name].unit for 
 
 
 def _usable_sources(path: Path, threshold: float) -> tuple[Columns, int]:
-    """The sources whose RMs are not in doubt, each once; and how many rows have an RM."""
+    """Reads the sources whose RMs are not in doubt, each once. Also returns how many rows have an RM."""
     with fits.open(path) as file:
         table, names = file[1].data, file[1].columns.names
         rm, error = next(pair for pair in _RMS.items() if pair[0] in names)
         wanted = {"rm": rm, "noise": error} | {name: name for name in ("ra", "dec", "snr", *_OPTIONAL) if name in names}
-        found = {name: np.array(table[column], float) for name, column in wanted.items()}
-        usable = ~is_doubtful(np.array(table["flags"]), found["rm"] / table["resolution"])
+        columns = {name: np.array(table[column], float) for name, column in wanted.items()}
+        usable = ~is_doubtful(np.array(table["flags"]), columns["rm"] / table["resolution"])
         usable &= np.array(table["primary"], bool) if "primary" in names else True
-    found["residual"] = found["rm"] - found.get("galactic_rm", 0.0)
-    usable &= np.isfinite(found["residual"] + found["noise"] + found["ra"] + found["dec"]) & (found["snr"] >= threshold)
-    found["sure"] = found["snr"] > threshold + SURE_MARGIN
-    return {name: values[usable] for name, values in found.items()}, int(np.isfinite(found["rm"]).sum())
+    columns["residual"] = columns["rm"] - columns.get("galactic_rm", 0.0)
+    usable &= np.isfinite(columns["residual"] + columns["noise"] + columns["ra"] + columns["dec"]) & (
+        columns["snr"] >= threshold
+    )
+    columns["sure"] = columns["snr"] > threshold + SURE_MARGIN
+    return {name: values[usable] for name, values in columns.items()}, int(np.isfinite(columns["rm"]).sum())
 
 
 def _counted(sources: Columns, inside: np.ndarray) -> Columns:
+    """The sources in the mask `inside`, without the false detections."""
     rows = np.flatnonzero(inside)
     rows = rows[without_false_detections(*(sources[name][rows] for name in ("residual", "noise", "sure")))]
     return {name: values[rows] for name, values in sources.items()}
@@ -81,7 +84,7 @@ def _structure(sources: Columns) -> Columns:
 
 
 def grid_areas(delivery: Delivery, source: TableSource) -> list[Area]:
-    """The regions of `apertures`, if it is set. Raises `InputError` if they cannot be read or measured."""
+    """Reads the regions of `apertures`, if it is set. Raises `InputError` if they cannot be read or measured."""
     if not (pattern := delivery.settings.apertures):
         return []
     if not source.on_sky:
@@ -92,15 +95,15 @@ def grid_areas(delivery: Delivery, source: TableSource) -> list[Area]:
 
 
 def measure_grid(delivery: Delivery, areas: list[Area]) -> Screens:
-    """The structure function of all the sources, and of those in each region; and a row for each region."""
+    """Computes the structure function of all the sources, and of those in each region; and a row for each region."""
     redshift, threshold = delivery.settings.redshift, max(setup.secure_threshold for setup in delivery.setups)
     sources, with_rm = _usable_sources(delivery.path("spectra.fits"), threshold)
-    every, where, rows = _counted(sources, np.ones(len(sources["rm"]), bool)), _sky(sources), []
-    structures = {(0, "all"): _structure(every)}
+    counted, where, rows = _counted(sources, np.ones(len(sources["rm"]), bool)), _sky(sources), []
+    structures = {(0, "all"): _structure(counted)}
     for number, area in enumerate(areas, 1):
         rows.append(_row(inside := _counted(sources, area.holds(where)), area))
         structures[number, area.name] = _structure(inside)
-    facts = {"Statistics": f"from {len(every['rm'])} of the {with_rm} RMs; the rest are in doubt, or repeats"}
+    facts = {"Statistics": f"from {len(counted['rm'])} of the {with_rm} RMs; the rest are in doubt, or repeats"}
     if not areas:
         return Screens(None, structure_table(structures, redshift), facts)
     empty = sum(not row["n_sources"] for row in rows)

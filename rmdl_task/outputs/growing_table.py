@@ -11,7 +11,7 @@ FITS_BLOCK_BYTES = 2880
 
 
 def primary_bytes(cards: fits.Header) -> bytes:
-    """An empty primary HDU with these cards."""
+    """Encodes an empty primary HDU with these cards."""
     return bytes((fits.PrimaryHDU().header + cards).tostring().encode("ascii"))
 
 

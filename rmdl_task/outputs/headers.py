@@ -17,17 +17,24 @@ from .products import FLUX, Product, unit_of
 
 
 def ascii_text(text: str) -> str:
-    """FITS holds printable ASCII only; anything else is spelt out as an escape."""
+    """Spells out all but printable ASCII as escapes, since FITS holds nothing else."""
     return "".join(letter if " " <= letter <= "~" else letter.encode("unicode_escape").decode() for letter in text)
 
 
 def provenance(settings: Settings, notes: list[str], solved: Sequence[FieldSolution] = ()) -> fits.Header:
+    """Builds the header cards that say how a product was made.
+
+    Args:
+        settings: The run's parset values. Those that can change a product become HISTORY.
+        notes: Further lines of HISTORY.
+        solved: The solutions of field calibration.
+    """
     header = fits.Header()
     header["ORIGIN"] = f"rmdl_task {VERSION}"
     header["RMDLVERS"] = VERSION, "version of rmdl_task"
-    leaked = settings.corrects_leakage or any(one.leakage for one in solved)
+    leaked = settings.corrects_leakage or any(solution.leakage for solution in solved)
     header["LEAKCORR"] = leaked, "this run removed leakage of I into Q and U"
-    header["XYCORR"] = any(one.mirror for one in solved), "this run removed a cross-hand phase"
+    header["XYCORR"] = any(solution.mirror for solution in solved), "this run removed a cross-hand phase"
     header["IONOCORR"] = settings.ionosphere is not None, "this run removed the ionosphere's rotation"
     if isinstance(settings.ionosphere, float):
         header["IONO_RM"] = settings.ionosphere, "[rad/m2] the RM that was removed"
@@ -47,7 +54,7 @@ def provenance(settings: Settings, notes: list[str], solved: Sequence[FieldSolut
 
 
 def field_header(grid: SkyGrid, band: Band, beam: np.ndarray | None, target: str) -> fits.Header:
-    """What all images of one run share."""
+    """Builds the cards that all images of one run share. `beam` is (3), in degrees, and `target` is the OBJECT."""
     header = grid.header()
     if beam is not None:
         header.update(BMAJ=float(beam[0]), BMIN=float(beam[1]), BPA=float(beam[2]))
@@ -62,6 +69,7 @@ def field_header(grid: SkyGrid, band: Band, beam: np.ndarray | None, target: str
 def product_header(
     product: Product, shared: fits.Header, shape: tuple[int, ...], flux_unit: str, phi_step_radm2: float
 ) -> fits.Header:
+    """Builds the header of one map or cube of this `shape`, with the `shared` cards after its own."""
     header = fits.Header({"SIMPLE": True, "BITPIX": 32 if product.is_flags else -32, "NAXIS": len(shape)})
     header.update({f"NAXIS{number}": length for number, length in enumerate(reversed(shape), 1)})
     per_rmsf = (
@@ -75,10 +83,8 @@ def product_header(
         )
     if product.has_standard_bits:
         for flag, meaning in MEANINGS.items():  # a keyword has at most 8 characters
-            header[next(key for start in ("FLAG", "FLG", "F") if len(key := f"{start}{flag.value}") <= 8)] = (
-                flag.name,
-                meaning,
-            )
+            keys = (f"{start}{flag.value}" for start in ("FLAG", "FLG", "F"))
+            header[next(key for key in keys if len(key) <= 8)] = flag.name, meaning
     if product.name == "cnn_class":
         header.update(CLASS1="thin", CLASS2="several thin", CLASS3="thick")
     header.extend(shared)

@@ -18,6 +18,7 @@ _ROWS_AT_ONCE = 10_000
 
 
 def _scalars(source: TableSource, labels: np.ndarray, rows: slice, channels: np.ndarray) -> dict[str, np.ndarray]:
+    """The columns that have one value a row, for these rows."""
     where = source.sky(rows)
     angles = {"ra": where.ra, "dec": where.dec, "l": where.galactic.l, "b": where.galactic.b}
     return {
@@ -25,25 +26,29 @@ def _scalars(source: TableSource, labels: np.ndarray, rows: slice, channels: np.
         "cat_id": labels[rows],
         **{name: angle.deg for name, angle in angles.items()},
         "Nchan": channels[rows],
-        **{name: own[rows] for name, own in source.details.items() if name not in _BEAM},
+        **{name: values[rows] for name, values in source.details.items() if name not in _BEAM},
     }
 
 
 def _places(band: Band, spectrum: Spectrum) -> np.ndarray:
-    """Of a spectrum's channels in the band. One that lacks some of the receivers has numbered its own from 0."""
+    """The indices of a spectrum's channels in the band. One that lacks some receivers has numbered its own from 0."""
     if band.receiver is None:
         return np.searchsorted(band.freq_hz, spectrum.freq_hz)
     places, first = np.empty(len(spectrum), int), 0
-    for own in (spectrum.receiver == number for number in np.unique(spectrum.receiver)):
+    for of_receiver in (spectrum.receiver == number for number in np.unique(spectrum.receiver)):
         channels = (np.flatnonzero(band.receiver == number) for number in range(first, band.receiver.max() + 1))
-        found = next(some for some in channels if np.isin(spectrum.freq_hz[own], band.freq_hz[some]).all())
-        places[own] = found[np.searchsorted(band.freq_hz[found], spectrum.freq_hz[own])]
-        first = band.receiver[found[0]] + 1
+        matching = next(
+            candidates
+            for candidates in channels
+            if np.isin(spectrum.freq_hz[of_receiver], band.freq_hz[candidates]).all()
+        )
+        places[of_receiver] = matching[np.searchsorted(band.freq_hz[matching], spectrum.freq_hz[of_receiver])]
+        first = band.receiver[matching[0]] + 1
     return places
 
 
 def write_polspectra(path: Path, source: TableSource, labels: np.ndarray, band: Band, primary: fits.Header) -> None:
-    """A row gets all the channels of `band`, with NaN in those that it has lost; or none, if it has lost them all.
+    """Writes the table. A row gets all the channels of `band`, with NaN in those it has lost; or none, if it has none.
 
     The source must be on the sky, and `labels` are its names in ASCII. The standard's arrays are of variable length:
     the table holds the length of each, and where it starts in the heap that follows. astropy would hold them all.

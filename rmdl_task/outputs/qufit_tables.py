@@ -19,7 +19,7 @@ _SPECTRA_AT_ONCE = 5000  # whose rows take about 30 MB for the default models
 
 
 def parameter_unit(column: str, flux_unit: str) -> str:
-    """That of a column such as `rm_2_lo`; or none."""
+    """Returns the unit of a column such as `rm_2_lo`, or an empty string."""
     units = {"pol_int0": flux_unit, "angle": "deg", "rm": DEPTH, "sigma": DEPTH, "delta": DEPTH}
     return units.get(re.sub(r"_(\d|screen)(_lo|_hi)?$", "", column), "")
 
@@ -29,13 +29,13 @@ def _for_every_spectrum(
 ) -> Iterator[np.ndarray]:
     """Blocks of rows in the order of the spectra, with blank ones for those that were not detected."""
     for first in range(0, len(names), _SPECTRA_AT_ONCE):
-        own = names[first : first + _SPECTRA_AT_ONCE]
-        rows = blank_rows(choices, len(own))
+        block_names = names[first : first + _SPECTRA_AT_ONCE]
+        rows = blank_rows(choices, len(block_names))
         for part in parts():
-            part = part[(first <= part["x"]) & (part["x"] < first + len(own))].reshape(-1, len(choices.models))
+            part = part[(first <= part["x"]) & (part["x"] < first + len(block_names))].reshape(-1, len(choices.models))
             rows[part["x"][:, 0] - first] = part
-        rows["x"], named = first + np.arange(len(own))[:, None], np.empty(rows.shape, dtype)
-        named["name"], named[list(rows.dtype.names or ())] = own[:, None], rows
+        rows["x"], named = first + np.arange(len(block_names))[:, None], np.empty(rows.shape, dtype)
+        named["name"], named[list(rows.dtype.names or ())] = block_names[:, None], rows
         yield named.ravel()
 
 
@@ -47,9 +47,10 @@ def write_qufit_table(
     flux_unit: str,
     history: fits.Header,
 ) -> None:
-    """Each call of `parts` gives the tiles' rows, which are those of detections.
+    """Writes qufit.fits, with a row for each spectrum and model.
 
-    With `names`, which are bytes, every spectrum gets its rows, in order.
+    Each call of `parts` gives the tiles' rows, which are those of detections. With `names`, which are bytes, every
+    spectrum gets its rows, in order.
     """
     dtype = table_dtype(choices)
     units = {name: parameter_unit(name, flux_unit) for name in dtype.names or ()}
@@ -61,7 +62,15 @@ def write_qufit_table(
 
 
 def write_samples(path: Path, view: PosteriorView, history: fits.Header) -> None:
-    """An extension for each model, the likeliest first, with a column for each parameter and a row for each draw."""
+    """Writes one spectrum's posterior samples as FITS tables.
+
+    Each model gets an extension, the likeliest first, with a column for each parameter and a row for each draw.
+
+    Args:
+        path: The file, which is replaced.
+        view: The spectrum's fits.
+        history: The cards of the primary header.
+    """
     hdus = [fits.PrimaryHDU(header=history)]
     hdus[0].header["OBJECT"] = ascii_text(view.title)
     for model in view.models:

@@ -22,13 +22,14 @@ _DEPTH_SQ = "rad2/m4"
 
 
 def with_errors(units: dict[str, str]) -> dict[str, str]:
+    """Adds after each column's unit the same unit for its `_err` column."""
     return {name + end: unit for name, unit in units.items() for end in ("", "_err")}
 
 
 def region_table(
     areas: list[Area], rows: list[dict[str, float]], count: str, units: dict[str, str], redshift: float | None
 ) -> Table:
-    """A row for each region: its flags, the column `count`, and those of `units`, with NaN for what a row lacks."""
+    """Builds a row for each region: its flags, the column `count`, and those of `units`, with NaN for what it lacks."""
     units = units | {"radius": "arcsec", "position_angle": "deg"}
     columns = {name: np.array([row.get(name, np.nan) for row in rows], float) for name in units}
     columns["position_angle"] = np.array([area.position_angle_deg for area in areas])
@@ -36,23 +37,23 @@ def region_table(
     units |= dict.fromkeys(at_rest, DEPTH)
     if redshift:
         at_rest["radius_kpc"], units["radius_kpc"] = columns["radius"] * kpc_an_arcsec(redshift), "kpc"
-    whole = {
+    integers = {
         name: np.array([row[name] for row in rows], kind) for name, kind in (("flags", FLAG_DTYPE), (count, np.int64))
     }
     names = {"name": [area.name for area in areas], "number": 1 + np.arange(len(rows), dtype=np.int32)}
     # Regions that were drawn about one point, and lie in one direction from it, make a profile.
     centres = [area.grid.position(*np.array(area.centre)).to_string(precision=5) for area in areas]
-    return Table(names | whole | columns | at_rest, meta={"units": units, "centres": centres})
+    return Table(names | integers | columns | at_rest, meta={"units": units, "centres": centres})
 
 
 def structure_table(measured: dict[tuple[int, str], dict[str, np.ndarray]], redshift: float | None) -> Table:
-    """From the results of `structure_function`, by the number and the name of their regions."""
-    counts = [len(found["value"]) for found in measured.values()]
+    """Builds one table from the results of `structure_function`, keyed by their regions' numbers and names."""
+    counts = [len(bins["value"]) for bins in measured.values()]
     columns = {
         "name": np.repeat(np.array([name for _, name in measured], str), counts),
         "number": np.repeat([number for number, _ in measured], counts).astype(np.int32),
     }
-    columns |= {name: np.concatenate([[], *(found[name] for found in measured.values())]) for name in COLUMNS}
+    columns |= {name: np.concatenate([[], *(bins[name] for bins in measured.values())]) for name in COLUMNS}
     columns["n_pairs"] = columns["n_pairs"].astype(np.int64)
     units = {"separation": "arcsec"} | dict.fromkeys(("value", "value_err", "noise", "smoothed_away"), _DEPTH_SQ)
     if redshift:
@@ -73,6 +74,8 @@ def _write(path: Path, table: Table, primary: fits.Header) -> None:
 
 @dataclass(frozen=True)
 class Screens:
+    """A run's measures of its regions and its structure functions, ready to be written."""
+
     regions: Table | None  # the rows of apertures.fits
     structure: Table | None  # those of structure_function.fits
     facts: dict[str, str]  # for the summary

@@ -28,11 +28,12 @@ class Vectors:
 
 
 def has_angles(maps: Maps) -> bool:
+    """Whether the run made a map of angles from which field vectors can be drawn."""
     return any(name in maps for name, *_ in _ANGLES)
 
 
 def field_vectors(maps: Maps, spacing_pixels: int) -> Vectors:
-    """From the first of `_ANGLES` that the run made. They are spaced more widely if there would be too many."""
+    """Chooses the vectors, from the first of `_ANGLES` that the run made. Too many are spaced more widely."""
     name, error, turn_deg = next(angles for angles in _ANGLES if angles[0] in maps)
     side = max(1, min(2000, max(maps.shape) // spacing_pixels))
     while (good := maps.overview(error, side) < MAX_ANGLE_ERR_DEG).sum() > MAX_VECTORS:
@@ -49,7 +50,7 @@ def field_vectors(maps: Maps, spacing_pixels: int) -> Vectors:
 
 
 def write_regions(vectors: Vectors, ds9_path: Path, crtf_path: Path) -> None:
-    """A line region for each vector, in ICRS, for DS9 and for CASA and CARTA."""
+    """Writes a line region for each vector, in ICRS, for DS9 and for CASA and CARTA."""
     # The library `regions` takes over 2 ms a line, which would be half the time of a large run. The tests read with it.
     rows = np.transpose([angle.deg for end in (vectors.start, vectors.end) for angle in (end.ra, end.dec)]).tolist()
     ds9 = ["# Region file format: DS9", "global color=white", "icrs"]

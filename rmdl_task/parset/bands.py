@@ -11,13 +11,15 @@ PER_BAND_KEYS = tuple(name for name, option in OPTIONS.items() if option.per_ban
 
 
 def split_bands(settings: Settings) -> list[Settings]:
-    """The settings of each band alone. A key with a single value serves them all. Raises `InputError`."""
+    """Returns the settings of each band alone. A key with a single value serves them all. Raises `InputError`."""
     lists = {key: entries for key in PER_BAND_KEYS if (entries := band_entries(getattr(settings, key)))}
     if not lists:
         return [settings]
     data_key = next((key for key in _DATA_KEYS if key in lists), None)
     count = len(lists[data_key]) if data_key else 1
-    lengths = {key: 1 for key in _DATA_KEYS if getattr(settings, key)} | {key: len(own) for key, own in lists.items()}
+    lengths = {key: 1 for key in _DATA_KEYS if getattr(settings, key)} | {
+        key: len(per_band) for key, per_band in lists.items()
+    }
     if odd := [key for key, length in lengths.items() if length != count]:
         raise InputError(
             f"{odd[0]} has {lengths[odd[0]]} entries, but there are {count} bands. Give one for each band."

@@ -12,7 +12,7 @@ _NUMBER_OR_TEXT = ("galactic_rm", "stokes_i_index", "cnn_spectral_index", "leaka
 
 
 def casa_type(option: Option) -> str:
-    """CASA has no None, so a value that may be left out is a variant that starts as an empty string."""
+    """Returns an option's type in CASA. That has no None, so a value that may be left out is a variant."""
     if (
         option.kind == "list"
         or option.per_band
@@ -24,6 +24,7 @@ def casa_type(option: Option) -> str:
 
 
 def casa_default(option: Option) -> Any:
+    """Returns an option's default as CASA holds it: as text, unless it is a plain number or boolean."""
     if casa_type(option) in ("any", "string"):
         return ",".join(option.default) if isinstance(option.default, tuple) else as_text(option.default)
     return option.default
@@ -40,6 +41,7 @@ def _add_descriptions(parent: Element, short: str, long: str) -> None:
 
 
 def casa_xml() -> str:
+    """Returns the XML description of the CASA task, with a parameter for each option."""
     root = Element("casaxml", xmlns="http://casa.nrao.edu/schema/psetTypes.html")
     task = SubElement(root, "task", type="function", name=TASK, category="analysis")
     _add_descriptions(task, PURPOSE, f"{PURPOSE}. The parameters are the keys of an rmdl_task parset.")
@@ -78,7 +80,7 @@ def casa_xml() -> str:
 
 
 def _stimela_type(option: Option) -> str:
-    """As in a parset, a list of one may be given as that one, and a number as a number."""
+    """An option's type in Stimela. As in a parset, a list of one may be given as that one."""
     if option.kind == "list" and isinstance(option.default, bool):
         return "Union[bool, str, List[str]]"
     if option.kind == "list" or option.name in _NUMBER_OR_TEXT:
@@ -87,6 +89,7 @@ def _stimela_type(option: Option) -> str:
 
 
 def stimela_cab() -> str:
+    """Returns the YAML of a Stimela cab, with an input for each option."""
     import yaml
 
     # Paths are plain strings, because they may be globs. No key has a default here, so that a parset's value stands.

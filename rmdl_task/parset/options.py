@@ -10,6 +10,8 @@ from .values import boolean, choice, integer, number, path
 
 @dataclass(frozen=True)
 class Option:
+    """The declaration of one parset key."""
+
     name: str
     default: Any
     parse: Callable[[str], Any]
@@ -23,6 +25,8 @@ class Option:
 
 
 def _section(name: str) -> Callable[..., Any]:
+    """Returns a function that declares a field of `Settings` as an option of this section."""
+
     def option(default: Any, kind: str, parse: Callable[[str], Any], meaning: str, **more: Any) -> Any:
         parse = values.per_band(parse) if more.get("per_band") else parse
         return field(
@@ -41,6 +45,8 @@ _IMAGE = "a FITS cube, a CASA image, or a glob or a text list of channel images"
 
 @dataclass(frozen=True)
 class Settings:
+    """The value of every parset key. docs/parset.md gives their meanings and units."""
+
     stokes_q: str | None = _input(None, "path", path, f"Stokes Q: {_IMAGE}", per_band=True)
     stokes_u: str | None = _input(None, "path", path, f"Stokes U: {_IMAGE}", per_band=True)
     stokes_i: str | None = _input(
@@ -369,6 +375,7 @@ class Settings:
 
     @property
     def corrects_leakage(self) -> bool:
+        """Whether `leakage_q` or `leakage_u` is given."""
         return self.leakage_q is not None or self.leakage_u is not None
 
 

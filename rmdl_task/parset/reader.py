@@ -25,6 +25,7 @@ _NONE_IS_A_VALUE = ("galactic_rm", "psf", "background", "field_calibration", "ou
 
 
 def known_key(typed: str, where: str) -> str:
+    """Returns the option that a typed key names. Raises `InputError`, with the nearest one, if there is none."""
     key = typed.strip().lower().replace("-", "_")
     if key not in OPTIONS:
         starting = [name for name in OPTIONS if key and name.startswith(key)]
@@ -36,18 +37,18 @@ def known_key(typed: str, where: str) -> str:
 
 
 def _once_each(entries: Iterable[tuple[str, str, str]]) -> OrderedDict[str, str]:
-    """From (typed key, value, where it stands)."""
-    found: OrderedDict[str, str] = OrderedDict()
+    """Collects (typed key, value, where it stands) by key. Raises `InputError` for a key that is given twice."""
+    by_key: OrderedDict[str, str] = OrderedDict()
     for typed, value, where in entries:
         key = known_key(typed, where)
-        if key in found:
-            raise InputError(f"{where}: {key} is given twice, as {found[key]!r} and {value!r}. Keep one.")
-        found[key] = value
-    return found
+        if key in by_key:
+            raise InputError(f"{where}: {key} is given twice, as {by_key[key]!r} and {value!r}. Keep one.")
+        by_key[key] = value
+    return by_key
 
 
 class ParsetFileParser(configargparse.ConfigFileParser):
-    """ConfigArgParse's own parser misreads empty values, bare lists and repeated keys."""
+    """The reader of parset files. ConfigArgParse's own misreads empty values, bare lists and repeated keys."""
 
     def get_syntax_description(self) -> str:
         return ""
@@ -78,7 +79,7 @@ class _PrintTemplate(argparse.Action):
 
 
 def make_parser() -> configargparse.ArgumentParser:
-    """It merges the parset with what overrules it, converts each value, and writes the help."""
+    """Builds the parser that merges the parset with what overrules it, converts each value, and writes the help."""
     parser = _Parser(
         prog="rmdl_task",
         usage="rmdl_task parset.in [key=value ...] [--key value ...]\n       rmdl_task --template > parset.in",
@@ -142,12 +143,23 @@ def _settings(parset: str | Path | None, overrides: Iterable[tuple[str, str, str
 
 
 def read_settings(parset: str | Path | None = None, overrides: Mapping[str, Any] | None = None) -> Settings:
-    """The settings of a parset file, overruled by keys with Python values."""
+    """Reads the settings from a parset file, and from Python values that overrule it.
+
+    Args:
+        parset: The path, or None for the defaults.
+        overrides: Values by key: text as in a parset, or numbers, booleans, paths or lists.
+
+    Raises:
+        InputError: If a key or a value is refused.
+    """
     return _settings(parset, ((key, as_text(value), "argument") for key, value in (overrides or {}).items()))
 
 
 def read_command_line(arguments: list[str]) -> Settings:
-    """argparse would take a value such as -1e-05 for an option, so keys are paired with values here."""
+    """Reads the settings from the arguments of `rmdl_task`. Raises `InputError`.
+
+    argparse would take a value such as -1e-05 for an option, so keys are paired with their values here.
+    """
     parset, overrides, rest = None, [], iter(arguments)
     for argument in rest:
         if argument in ("-h", "--help", "--version", "--template"):

@@ -10,7 +10,7 @@ from .values import quote
 
 
 def as_text(value: Any) -> str:
-    """A value as a parset holds it, such that reading it back gives the same."""
+    """Writes a value as a parset holds it, such that reading it back gives the same."""
     if value is None:
         return ""
     if isinstance(value, bool):
@@ -23,7 +23,7 @@ def as_text(value: Any) -> str:
 
 
 def _quoted(value: Any, marks: str = "#") -> str:
-    """In quotes, if it is text that holds one of these `marks`, or that a parset would change in another way."""
+    """The value as text, in quotes if it holds one of these `marks` or a parset would change it in another way."""
     text = as_text(value)
     changed = re.search(rf"""[{marks}]|^\s|\s$|(?<![^\s=\[(])["'\u201c\u2018]""", text)
     return quote(text) if changed and isinstance(value, str | Path) else text
@@ -34,6 +34,7 @@ def default_text(option: Option) -> str:
 
 
 def describe(option: Option) -> str:
+    """Returns an option's help: its meaning, unit and default."""
     unit, default = f" ({option.unit})" if option.unit else "", default_text(option)
     return (
         f"{option.meaning}{unit}."
@@ -43,6 +44,7 @@ def describe(option: Option) -> str:
 
 
 def template() -> str:
+    """Returns a parset with every key at its default, each under its help."""
     lines = ["# rmdl_task parset. An empty value means the default."]
     for section, options in SECTIONS.items():
         lines += ["", f"[{section}]"]
@@ -52,6 +54,7 @@ def template() -> str:
 
 
 def parset_text(settings: Settings) -> str:
+    """Returns the text of a parset that repeats a run with these settings."""
     lines = [f"# The settings as rmdl_task {VERSION} resolved them. This file repeats the run."]
     for section, options in SECTIONS.items():
         lines += ["", f"[{section}]"]
@@ -60,6 +63,7 @@ def parset_text(settings: Settings) -> str:
 
 
 def reference_tables() -> str:
+    """Returns the manual's tables of the keys, in Markdown."""
     lines = []
     for section, options in SECTIONS.items():
         lines += [f"### {section}", "", "| Key | Default | Unit | Meaning |", "|---|---|---|---|"]

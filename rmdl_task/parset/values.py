@@ -50,6 +50,7 @@ _MAX_IONOSPHERE_RADM2 = 100.0  # a solar maximum gives about 10
 
 
 def unquote(text: str) -> str:
+    """Takes the quotes off a value, if it has any."""
     match = _QUOTED.fullmatch(text)
     if match and match[1] is not None:
         return match[1].replace('""', '"')
@@ -57,11 +58,12 @@ def unquote(text: str) -> str:
 
 
 def quote(text: str) -> str:
-    """The reverse of `unquote`."""
+    """Puts a value in quotes that `unquote` takes off again."""
     return f"'{text}'" if '"' in text and "'" not in text else '"{}"'.format(text.replace('"', '""'))
 
 
 def items(text: str) -> tuple[str, ...]:
+    """Splits a list at its commas. It may be in brackets, and its items in quotes."""
     if text[:1] + text[-1:] in ("[]", "()"):
         text = text[1:-1]
     return tuple(unquote(item.strip()) for item in _ITEM.findall(text) if item.strip())
@@ -72,7 +74,7 @@ def _words(text: str) -> list[str]:
 
 
 def columns(text: str) -> tuple[str, ...]:
-    """Titles in the order of the columns, or entries "title=column"."""
+    """Parses titles in the order of the columns, or entries "title=column"."""
     entries = [re.sub(r"\s*[=:]\s*", "=", item, count=1) for item in items(text.strip("{}"))]
     if len(entries) == 1 and "=" not in entries[0]:
         entries = re.split(r"\s+(?![(\[])", entries[0])
@@ -92,7 +94,7 @@ def boolean(text: str) -> bool:
 
 
 def as_float(text: str) -> float:
-    """NaN if it is not a number. Word processors turn the minus into a dash."""
+    """Parses a number, or returns NaN. Word processors turn the minus into a dash."""
     try:
         return float(text.replace("\u2212", "-").replace("\u2013", "-"))
     except ValueError:
@@ -100,6 +102,8 @@ def as_float(text: str) -> float:
 
 
 def number(low: float, high: float, low_allowed: bool = False) -> Callable[[str], float]:
+    """Returns a parser of numbers above `low`, or from it if `low_allowed`, and up to `high`."""
+
     def parse(text: str) -> float:
         value = as_float(text)
         if not (low < value <= high or (low_allowed and value == low)):
@@ -111,6 +115,8 @@ def number(low: float, high: float, low_allowed: bool = False) -> Callable[[str]
 
 
 def integer(low: int, high: int) -> Callable[[str], int]:
+    """Returns a parser of whole numbers from `low` to `high`."""
+
     def parse(text: str) -> int:
         value = as_float(text)
         if not (low <= value <= high and value.is_integer()):
@@ -121,6 +127,8 @@ def integer(low: int, high: int) -> Callable[[str], int]:
 
 
 def choice(*allowed: str) -> Callable[[str], str]:
+    """Returns a parser of one of these words, in any case."""
+
     def parse(text: str) -> str:
         if text.lower() not in allowed:
             raise ValueError(" or ".join(allowed))
@@ -130,12 +138,12 @@ def choice(*allowed: str) -> Callable[[str], str]:
 
 
 def path(text: str) -> str:
-    """Absolute, so that the resolved parset and other machines mean the same file."""
+    """Makes a path absolute, so that the resolved parset and other machines mean the same file."""
     return str(Path(text).expanduser().absolute())
 
 
 def band_entries(value: object) -> tuple[str, ...]:
-    """The entries of a list with one for each band, or none. A single path is absolute, so it is no list."""
+    """Returns the entries of a list with one for each band, or none. A single path is absolute, so it is no list."""
     return items(value) if isinstance(value, str) and value[:1] + value[-1:] == "[]" else ()
 
 
@@ -164,6 +172,7 @@ def prefix(text: str) -> str:
 
 
 def stages(text: str) -> tuple[str, ...]:
+    """Parses a list of stages, and returns them with those that they imply, in the order in which they run."""
     asked = {word.lower() for word in _words(text)}
     if not asked or asked - set(STAGES):
         raise ValueError(f"one or more of {', '.join(STAGES)}")
@@ -171,11 +180,12 @@ def stages(text: str) -> tuple[str, ...]:
 
 
 def map_stages(names: tuple[str, ...]) -> list[str]:
+    """Keeps those of the stages that work on maps."""
     return [name for name in names if name in MAP_STAGES]
 
 
 def cubes(text: str) -> bool | tuple[str, ...]:
-    """True for all, false for none, or else their names, in which * stands for any letters."""
+    """Parses `write_cubes`: true for all, false for none, or else their names, in which * stands for any letters."""
     words = [word.lower().removesuffix(".fits") for word in _words(text)] or ["false"]
     if len(words) == 1:
         with suppress(ValueError):
@@ -183,32 +193,32 @@ def cubes(text: str) -> bool | tuple[str, ...]:
     matches = [[name for name in CUBES if fnmatchcase(name.lower(), word)] for word in words]
     if not all(matches):
         raise ValueError(f"true, false, or one or more of {', '.join(CUBES)}")
-    return tuple(name for name in CUBES if any(name in found for found in matches))
+    return tuple(name for name in CUBES if any(name in matching for matching in matches))
 
 
 def cube_names(write_cubes: bool | tuple[str, ...]) -> tuple[str, ...]:
-    """Those that this value of `write_cubes` asks for, whichever stages run."""
+    """Returns the names of the cubes that this value of `write_cubes` asks for, whichever stages run."""
     return tuple(CUBES) if write_cubes is True else write_cubes or ()
 
 
 def beam(text: str) -> tuple[float, float, float]:
-    """The major and minor FWHM in arcsec, and the position angle in degrees."""
+    """Parses a beam, and returns its major and minor FWHM in arcsec and its position angle in degrees."""
     plain = re.sub(r"(?<![\w.\"'])([\"'])([^\"']+)\1", r"\2", text.strip("[]() ").lower().replace("\u2033", '"'))
     part = r"""([-+\u2212]?[\d.]+(?:e[-+]?\d+)?)\s*(arcsec|asec|mas|arcmin|deg|''|'|"|)"""
-    found = re.findall(part, plain)
+    quantities = re.findall(part, plain)
     # 12,5 may have a decimal comma.
     readable = not re.sub(part, "", plain).strip(" ,x\u00d7") and not re.fullmatch(r"\d+,\d+\D*", text)
-    if readable and 1 <= len(found) <= 3 and all(unit in ("", "deg") for _, unit in found[2:]):
-        shared = found[:2][-1][1]  # as in 1 x 0.8 arcmin
-        axes = [as_float(value) * _ARCSEC[unit or shared] for value, unit in found[:2]]
-        angle = as_float(found[2][0]) if found[2:] else 0.0
+    if readable and 1 <= len(quantities) <= 3 and all(unit in ("", "deg") for _, unit in quantities[2:]):
+        shared_unit = quantities[:2][-1][1]  # as in 1 x 0.8 arcmin
+        axes = [as_float(value) * _ARCSEC[unit or shared_unit] for value, unit in quantities[:2]]
+        angle = as_float(quantities[2][0]) if quantities[2:] else 0.0
         if 0 < axes[-1] <= axes[0] <= 36_000 and abs(angle) <= 360:
             return axes[0], axes[-1], angle
     raise ValueError("a FWHM such as 15 or 15arcsec, or [major, minor, position angle] such as [20, 15, 30]")
 
 
 def qufit_models(text: str) -> tuple[str, ...]:
-    """Only their form is checked here, because users may add terms."""
+    """Parses a list of models. Only their form is checked here, because users may add terms."""
     names = tuple(dict.fromkeys(_words(re.sub(r"\s*([+*])\s*", r"\1", text.lower()))))
     if not names or not all(re.fullmatch(r"[\w+*()]+", name, re.ASCII) for name in names):
         raise ValueError("one or more models, such as [thin, screen, slab+thin, m11]")
@@ -216,10 +226,10 @@ def qufit_models(text: str) -> tuple[str, ...]:
 
 
 def frequencies_hz(text: str) -> tuple[float, ...]:
-    found = sorted(set(map(as_float, _words(text))))
-    if not found or not all(1e6 <= hz <= 1e13 for hz in found):
+    freq_hz = sorted(set(map(as_float, _words(text))))
+    if not freq_hz or not all(1e6 <= hz <= 1e13 for hz in freq_hz):
         raise ValueError("one or more frequencies in Hz, such as [1.5e9, 4e9]")
-    return tuple(found)
+    return tuple(freq_hz)
 
 
 def box(text: str) -> tuple[int, ...]:
@@ -231,6 +241,7 @@ def box(text: str) -> tuple[int, ...]:
 
 
 def size_bytes(text: str) -> float:
+    """Converts a size such as 4GB or 512MiB to bytes; NaN if it cannot be read."""
     match = re.fullmatch(r"([\d.]+)\s*([kmgt]i?)b?", text.lower())
     return as_float(match[1]) * _BYTES[match[2]] if match else math.nan
 

@@ -43,6 +43,7 @@ class Cluster:
 
 
 def make_cluster(rng: np.random.Generator) -> Cluster:
+    """Draws two relics and a radio galaxy behind a random Faraday screen."""
     y, x = np.indices((SIZE, SIZE)) - SIZE / 2
     radius, azimuth = np.hypot(x, y), np.arctan2(y, x)
     relics = np.zeros((SIZE, SIZE))
@@ -64,7 +65,7 @@ def make_cluster(rng: np.random.Generator) -> Cluster:
 
 
 def observe_cluster(cluster: Cluster, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Q + iU and Stokes I, with noise that is correlated within the beam."""
+    """Simulates Q + iU and Stokes I, each (channel, y, x) in Jy/beam, with noise that is correlated within the beam."""
 
     def pair(first: np.ndarray, second: np.ndarray) -> torch.Tensor:
         return torch.tensor(np.stack([first.ravel(), second.ravel()]))
@@ -89,39 +90,43 @@ def observe_cluster(cluster: Cluster, rng: np.random.Generator) -> tuple[np.ndar
 
 
 def compare_with_truth(cluster: Cluster, files: dict[str, Path]) -> dict[str, float]:
-    found = {name: fits.getdata(path) for name, path in files.items() if path.suffix == ".fits"}
-    bright = found["snr"] > 10
+    """Computes figures of merit of a run's maps, by their labels."""
+    maps = {name: fits.getdata(path) for name, path in files.items() if path.suffix == ".fits"}
+    bright = maps["snr"] > 10
     relic, galaxy = bright & (cluster.relics > cluster.galaxy), bright & (cluster.galaxy > 100e-6)
     thin, empty = relic & (cluster.dispersion == 0), cluster.relics + cluster.galaxy < 1e-6
-    miss = np.abs(found["unet_rm_residual"] - (cluster.rm - FOREGROUND_RADM2))
-    classical_miss = np.abs(found["phiPeakPIfit_rm2"] - cluster.rm)
-    angle_miss = np.abs((found["unet_b_angle"] - np.degrees(cluster.b_angle_rad) + 90) % 180 - 90)
+    miss = np.abs(maps["unet_rm_residual"] - (cluster.rm - FOREGROUND_RADM2))
+    classical_miss = np.abs(maps["phiPeakPIfit_rm2"] - cluster.rm)
+    angle_miss = np.abs((maps["unet_b_angle"] - np.degrees(cluster.b_angle_rad) + 90) % 180 - 90)
     snr = cluster.relics / CHANNEL_NOISE_JY * len(MGCLS) ** 0.5
     faint, half_resolution = (snr > 2) & (snr < 4) & (cluster.galaxy < 1e-6), MGCLS.resolution_radm2 / 2
-    pooled_miss = np.abs(found["pool_rm"] - cluster.rm)
+    pooled_miss = np.abs(maps["pool_rm"] - cluster.rm)
     pooled = faint & np.isfinite(pooled_miss)
     return {
         "Relics: median RM error of the U-Net, rad/m2": np.median(miss[relic]),
         "Relics: the same for RMCLEAN": np.median(classical_miss[relic]),
-        "Relics: % of RMs within their 1 sigma (ideal 68)": 100 * np.mean(miss[relic] < found["unet_rm_err"][relic]),
+        "Relics: % of RMs within their 1 sigma (ideal 68)": 100 * np.mean(miss[relic] < maps["unet_rm_err"][relic]),
         "Relics: median error of the field direction, deg": np.median(angle_miss[relic]),
-        "Relics: polarised fraction at the shock (true 0.4)": np.median(found["unet_frac_pol"][thin]),
-        "Relics: % of thin pixels called complex": 100 * np.mean(found["cnn_p_complex"][thin] > 0.5),
+        "Relics: polarised fraction at the shock (true 0.4)": np.median(maps["unet_frac_pol"][thin]),
+        "Relics: % of thin pixels called complex": 100 * np.mean(maps["cnn_p_complex"][thin] > 0.5),
         "Galaxy: median RM error of the U-Net, rad/m2": np.median(miss[galaxy]),
         "Galaxy: the same for RMCLEAN": np.median(classical_miss[galaxy]),
-        "Galaxy: % with both Faraday peaks found": 100 * np.mean(found["unet_n_components"][galaxy] == 2),
-        "Galaxy: % called complex": 100 * np.mean(found["cnn_p_complex"][galaxy] > 0.5),
+        "Galaxy: % with both Faraday peaks found": 100 * np.mean(maps["unet_n_components"][galaxy] == 2),
+        "Galaxy: % called complex": 100 * np.mean(maps["cnn_p_complex"][galaxy] > 0.5),
         "Faint relic (S/N 2 to 4): % with a right RM alone": 100 * np.mean(miss[faint] < half_resolution),
         "Faint relic: the same, pooled": 100 * np.mean(pooled_miss[faint] < half_resolution),
-        "Faint relic: % within their 1 sigma": 100 * np.mean((pooled_miss < found["pool_rm_err"])[pooled]),
-        "Faint relic: polarised fraction (true 0.4)": np.nanmedian(found["pool_frac_pol"][pooled]),
-        "Empty sky: % detected (expected 0.01)": 100 * np.mean(np.isfinite(found["unet_rm"][empty])),
-        "Measured / true noise": np.median(found["noise"]) / CHANNEL_NOISE_JY * len(MGCLS) ** 0.5,
+        "Faint relic: % within their 1 sigma": 100 * np.mean((pooled_miss < maps["pool_rm_err"])[pooled]),
+        "Faint relic: polarised fraction (true 0.4)": np.nanmedian(maps["pool_frac_pol"][pooled]),
+        "Empty sky: % detected (expected 0.01)": 100 * np.mean(np.isfinite(maps["unet_rm"][empty])),
+        "Measured / true noise": np.median(maps["noise"]) / CHANNEL_NOISE_JY * len(MGCLS) ** 0.5,
     }
 
 
 def claim_folder(folder: Path, mark: str) -> Path:
-    """The path of a demo's parset, whose first line is `mark`. A folder that holds anything else is refused."""
+    """Starts a demo's parset with the line `mark`, and returns its path.
+
+    A folder that holds anything else is refused.
+    """
     parset = folder / "demo.in"
     ours = parset.is_file() and parset.read_bytes().startswith(mark.encode())
     if folder.exists() and any(folder.iterdir()) and not ours:
@@ -141,11 +146,21 @@ def write_parset(parset: Path, mark: str, keys: dict) -> str:
 
 
 def demo_text(heading: str, figures: dict[str, float], parset: Path, files: dict[str, Path]) -> str:
+    """Formats a demo's figures of merit for the terminal."""
     lines = [f"  {name:<52}{value:7.3g}" for name, value in figures.items()]
     return "\n".join([heading, *lines, f"The parset is {parset}. Open {files['report.html']}."])
 
 
 def run_demo(folder: Path, inputs_only: bool = False) -> str:
+    """Simulates and analyses the cluster.
+
+    Args:
+        folder: Where the cubes, the parset and the products go. It must be empty, new, or that of an earlier demo.
+        inputs_only: Whether to stop once the inputs are written.
+
+    Returns:
+        The text to print: the comparison with the truth, or the files that were written.
+    """
     parset, rng = claim_folder(folder, MARK), np.random.default_rng(0)
     cluster = make_cluster(rng)
     keys = write_mock_cubes(folder, MGCLS, *observe_cluster(cluster, rng), BEAM_PIXELS)

@@ -24,7 +24,7 @@ MARK = "# The rmdl_task demo: simulated Galactic emission."
 
 
 def make_sheets(rng: np.random.Generator) -> list[Emission]:
-    """Two thin sheets of polarised emission, each behind its own turbulent screen."""
+    """Draws two thin sheets of polarised emission, each behind its own turbulent screen."""
 
     def pattern(beams: float) -> np.ndarray:
         return turbulence(rng, (SIZE, SIZE), (beams * BEAM_PIXELS,) * 2, 12 / beams)
@@ -39,7 +39,7 @@ def make_sheets(rng: np.random.Generator) -> list[Emission]:
 
 
 def observe_sheets(sheets: list[Emission], rng: np.random.Generator) -> np.ndarray:
-    """Q + iU, (channel, y, x), with noise that is correlated within the beam."""
+    """Simulates Q + iU, (channel, y, x) in Jy/beam, with noise that is correlated within the beam."""
     signal = sum(sheet.polarisation(BAND, slice(None), slice(None)) for sheet in sheets)
     width = BEAM_PIXELS / FWHM_PER_SIGMA / 2**0.5
     q, u = ndimage.gaussian_filter(rng.standard_normal((2, len(BAND), SIZE, SIZE)), width, mode="wrap", axes=(2, 3))
@@ -47,7 +47,7 @@ def observe_sheets(sheets: list[Emission], rng: np.random.Generator) -> np.ndarr
 
 
 def true_moments(sheets: list[Emission]) -> dict[str, np.ndarray]:
-    """Maps (y, x), by the names of the products that measure them."""
+    """Computes the true maps (y, x), by the names of the products that measure them."""
     flux, rm = np.array([sheet.pol_int for sheet in sheets]), np.array([sheet.rm_radm2 for sheet in sheets])
     mean = np.average(rm, 0, flux)
     dispersion = np.average((rm - mean) ** 2, 0, flux) ** 0.5
@@ -55,6 +55,8 @@ def true_moments(sheets: list[Emission]) -> dict[str, np.ndarray]:
 
 
 def compare_moments(sheets: list[Emission], files: dict[str, Path]) -> dict[str, float]:
+    """Computes figures of merit of a run's moments, by their labels."""
+
     def read(name: str) -> np.ndarray:
         return fits.getdata(files[name])
 
@@ -70,7 +72,15 @@ def compare_moments(sheets: list[Emission], files: dict[str, Path]) -> dict[str,
 
 
 def run_diffuse_demo(folder: Path, inputs_only: bool = False) -> str:
-    """Simulates and analyses the field in `folder`, and returns the comparison as text."""
+    """Simulates and analyses the field of Galactic emission.
+
+    Args:
+        folder: Where the cubes, the parset and the products go. It must be empty, new, or that of an earlier demo.
+        inputs_only: Whether to stop once the inputs are written.
+
+    Returns:
+        The text to print: the comparison with the truth, or the files that were written.
+    """
     parset, rng = claim_folder(folder, MARK), np.random.default_rng(0)
     sheets = make_sheets(rng)
     keys = write_mock_cubes(folder, BAND, observe_sheets(sheets, rng), None, BEAM_PIXELS, PIXEL_DEG)

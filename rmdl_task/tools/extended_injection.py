@@ -55,22 +55,22 @@ def _maps_of(plan: Plan, field: Field) -> dict[str, np.ndarray]:
     with TemporaryDirectory() as scratch:
         folder = OutputFolder(Settings(out_dir=scratch))
         with folder.locked():
-            own = make_plan(replace(plan.settings, prefix=""), CubeSource(field), folder.scratch)
-            stage_maps(replace(own, setups=plan.setups), folder)
+            field_plan = make_plan(replace(plan.settings, prefix=""), CubeSource(field), folder.scratch)
+            stage_maps(replace(field_plan, setups=plan.setups), folder)
             return {name: Maps(folder.stage, "").read(name, slice(None)) for name in _READ}
 
 
 def _free_sites(snr: np.ndarray, secure: np.ndarray, side: tuple[int, int]) -> list[Block]:
     """Blocks of this size that have data and no secure source, and do not overlap."""
-    taken, found = secure.copy(), []
+    taken, sites = secure.copy(), []
     rows, columns = (
         range(0, length - size + 1, max(1, size // 4)) for length, size in zip(snr.shape, side, strict=True)
     )
     for site in (Block(slice(y, y + side[0]), slice(x, x + side[1])) for y in rows for x in columns):
         if not taken[site].any() and np.isfinite(snr[site]).mean() > _LEAST_VALID_SHARE:
             taken[site] = True
-            found.append(site)
-    return found
+            sites.append(site)
+    return sites
 
 
 def _windows(plan: Plan, maps: Maps, stage: PoolStage) -> Iterator[tuple[Field, dict[str, np.ndarray], list[Block]]]:
@@ -111,7 +111,8 @@ def _patches(plan: Plan, maps: Maps, count: int, rm_rms_radm2: float) -> Iterato
         for site, patch, level in placed:
             scores = score_patch(emission, before, after, (site, patch), beam, setup.band.resolution_radm2)
             x, y = (
-                (own.start + own.stop) // 2 + its.start for own, its in zip(patch[::-1], field.box[::-1], strict=True)
+                (span.start + span.stop) // 2 + box_span.start
+                for span, box_span in zip(patch[::-1], field.box[::-1], strict=True)
             )
             yield {"x": x, "y": y, "true_snr": level, **scores}
         if (done := done + len(placed)) == count:
@@ -119,9 +120,16 @@ def _patches(plan: Plan, maps: Maps, count: int, rm_rms_radm2: float) -> Iterato
 
 
 def run_extended_injection(out_dir: Path, prefix: str, count: int, rm_rms_radm2: float | None, output: Path) -> str:
-    """Adds `count` patches to the finished run, and returns the report. Its files go into `output`.
+    """Adds faint patches to a finished run's empty sky, and measures them with the pool stage.
 
-    The screen's rms is a third of the resolution unless it is given.
+    Args:
+        out_dir, prefix: Those of the finished run.
+        count: The number of patches.
+        rm_rms_radm2: The rms of their Faraday screen. With None it is a third of the resolution.
+        output: The folder for the table, the report and the figure.
+
+    Returns:
+        The report, as text.
     """
     settings = replace(injection_settings(out_dir, prefix), stages=("unet", "pool"))
     if not len(SNRS) <= count <= _MOST_PATCHES:

@@ -17,7 +17,7 @@ from ..parset.reader import read_settings
 
 
 def finished_settings(out_dir: Path, prefix: str) -> Settings:
-    """The run's own settings, less everything that would train, download or write."""
+    """Reads a finished run's settings, less all that would train, download or write. Raises `InputError`."""
     if not (manifest := read_manifest(out_dir / f"{prefix}{MANIFEST}")):
         raise InputError(
             f"{out_dir} holds no finished run: there is no {prefix}{MANIFEST}. Check the folder and --prefix."
@@ -38,6 +38,6 @@ def finished_settings(out_dir: Path, prefix: str) -> Settings:
 
 @contextmanager
 def reopened(settings: Settings) -> Iterator[Plan]:
-    """The plan of a finished run, whose tiles can be read until the block ends."""
+    """Gives the plan of a finished run, whose tiles can be read until the block ends."""
     with tempfile.TemporaryDirectory() as scratch:
         yield with_models(make_plan(settings, open_source(settings, Path(scratch))[0], Path(scratch)))

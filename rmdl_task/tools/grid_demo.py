@@ -17,19 +17,19 @@ _CLEAR_SNR, _SECOND_TILE_COLUMN = 8, 200
 
 
 def compare_grid(truth: SurveySources, spectra: Path) -> dict[str, float]:
-    """Figures of merit of a run's spectra.fits, on the sources that are neither blended nor at an edge."""
+    """Computes figures of merit of a run's spectra.fits, on the sources that are neither blended nor at an edge."""
     rows = Table.read(spectra, mask_invalid=False)
-    alone, found = rows["flags"] & (Flag.BLENDED | Flag.EDGE) == 0, np.isfinite(rows["unet_rm"])
+    alone, has_rm = rows["flags"] & (Flag.BLENDED | Flag.EDGE) == 0, np.isfinite(rows["unet_rm"])
     clear, empty = alone & (truth.polarised_jy > _CLEAR_SNR * BAND_NOISE_JY), alone & (truth.polarised_jy == 0)
-    miss, seen, faint = np.abs(rows["unet_rm"] - truth.rm_radm2), clear & found, alone & ~empty & ~found
+    miss, seen, faint = np.abs(rows["unet_rm"] - truth.rm_radm2), clear & has_rm, alone & ~empty & ~has_rm
     return {
         "% flagged as blended or at an edge, and left out": 100 * np.mean(~alone),
-        f"% with an RM, of those over S/N {_CLEAR_SNR}": 100 * np.mean(found[clear]),
+        f"% with an RM, of those over S/N {_CLEAR_SNR}": 100 * np.mean(has_rm[clear]),
         "Their median RM error, rad/m2": np.median(miss[seen]),
         "% of them within their 1 sigma (ideal 68)": 100 * np.mean((miss < rows["unet_rm_err"])[seen]),
         "Measured / true polarised intensity": np.median(rows["unet_pol_int"][seen] / truth.polarised_jy[seen]),
         "Measured / true Stokes I": np.median((rows["stokes_i_model"] / truth.total_jy)[alone]),
-        "% of unpolarised sources given an RM": 100 * np.mean(found[empty]),
+        "% of unpolarised sources given an RM": 100 * np.mean(has_rm[empty]),
         "% of undetected ones under their limit": 100 * np.mean((truth.polarised_jy < rows["pol_int_limit"])[faint]),
     }
 
@@ -46,7 +46,15 @@ def write_two_tiles(folder: Path) -> str:
 
 
 def run_grid_demo(folder: Path, inputs_only: bool = False) -> str:
-    """Simulates and analyses the tile in `folder`, and returns the comparison as text."""
+    """Simulates and analyses the POSSUM tile.
+
+    Args:
+        folder: Where the cubes, the parset and the products go. It must be empty, new, or that of an earlier demo.
+        inputs_only: Whether to stop once the inputs are written.
+
+    Returns:
+        The text to print: the comparison with the truth, or the files that were written.
+    """
     parset, rng = claim_folder(folder, MARK), np.random.default_rng(0)
     truth = SurveySources.draw(rng, COUNT, SIZE)
     keys = write_survey(folder, truth, SIZE, rng)

@@ -41,7 +41,7 @@ def _empty_pixels(plan: Plan, maps: Maps, count: int, rng: np.random.Generator) 
     """A sample of the pixels two beams clear of any secure source, how many there are, and how many were detected."""
     (setup,), tiles = plan.setups, cast(list[CubeTile], plan.pieces)
     secure, threshold = setup.band.false_alarm_snr(setup.phi_max_radm2) + SECURE_SNR_MARGIN, setup.threshold
-    reach, found = int(2 * cast(CubeSource, plan.source).field.observation.beam_pixels) + 1, []
+    reach, packed_masks = int(2 * cast(CubeSource, plan.source).field.observation.beam_pixels) + 1, []
     detected = 0
     for ys, xs in ((tile.ys, tile.xs) for tile in tiles):
         padded = slice(max(0, ys.start - reach), ys.stop + reach)
@@ -49,15 +49,15 @@ def _empty_pixels(plan: Plan, maps: Maps, count: int, rng: np.random.Generator) 
         inner = slice(ys.start - padded.start, ys.stop - padded.start), xs
         empty = (np.isfinite(snr) & ~ndimage.maximum_filter(snr > secure, 2 * reach + 1))[inner]
         detected += int(np.count_nonzero(snr[inner][empty] >= threshold))
-        found.append(np.packbits(empty))
-    sizes = np.array([np.unpackbits(bits).sum() for bits in found], int)
+        packed_masks.append(np.packbits(empty))
+    sizes = np.array([np.unpackbits(bits).sum() for bits in packed_masks], int)
     if sizes.sum() < _MIN_COUNT:
         raise InputError(
             f"The run has {sizes.sum()} empty pixels, and the injection test needs {_MIN_COUNT}. "
             "Run it on a larger region, without a mask."
         )
     parts = []
-    for tile, bits, wanted in zip(tiles, found, rng.multinomial(count, sizes / sizes.sum()), strict=True):
+    for tile, bits, wanted in zip(tiles, packed_masks, rng.multinomial(count, sizes / sizes.sum()), strict=True):
         if wanted:
             rows = np.flatnonzero(np.unpackbits(bits))
             parts.append(calibrated(tile.read().take(rng.choice(rows, wanted, replace=wanted > len(rows)))))
@@ -65,7 +65,7 @@ def _empty_pixels(plan: Plan, maps: Maps, count: int, rng: np.random.Generator) 
 
 
 def _inject(setup: Setup, empty: Batch, draw: Draw) -> tuple[Batch, dict[str, np.ndarray]]:
-    """Half thin, a quarter pairs, and a quarter thick."""
+    """Adds a source to each empty spectrum: half thin, a quarter pairs and a quarter thick. Also returns the truth."""
     band, count, resolution = setup.band, len(empty), setup.band.resolution_radm2
     kind = 1 + draw.choice([2, 1, 1], count)
     reach = 0.9 * setup.phi_max_radm2
@@ -95,7 +95,7 @@ def _inject(setup: Setup, empty: Batch, draw: Draw) -> tuple[Batch, dict[str, np
 
 
 def injection_settings(out_dir: Path, prefix: str) -> Settings:
-    """Those of a finished run on images."""
+    """Reads the settings of a finished run. Raises `InputError` unless it was on images."""
     settings = replace(finished_settings(out_dir, prefix), apertures=None, qufit_samples=None)
     if settings.spectra:
         raise InputError(
@@ -107,7 +107,7 @@ def injection_settings(out_dir: Path, prefix: str) -> Settings:
 def make_output(output: Path, prefix: str, name: str) -> None:
     """Makes the folder, and refuses now, before the long work, if the results would replace someone else's files."""
     names = (f"{name}.fits", f"{name}.md", f"fig_{name}.png", f"fig_{name}.pdf")
-    check_replaceable((output / f"{prefix}{own}" for own in names), f"--output {output}")
+    check_replaceable((output / f"{prefix}{file_name}" for file_name in names), f"--output {output}")
     try:
         output.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -115,7 +115,16 @@ def make_output(output: Path, prefix: str, name: str) -> None:
 
 
 def run_injection(out_dir: Path, prefix: str, count: int, output: Path) -> str:
-    """Adds `count` sources to the finished run, and returns the report. Its files go into `output`."""
+    """Adds compact sources to a finished run's empty pixels, and measures them with each stage.
+
+    Args:
+        out_dir, prefix: Those of the finished run.
+        count: The number of sources.
+        output: The folder for the table, the report and the figure.
+
+    Returns:
+        The report, as text.
+    """
     settings = replace(injection_settings(out_dir, prefix), stages=_COMPARED_STAGES)
     if not _MIN_COUNT <= count <= 1_000_000:
         raise InputError(f"--count {count} is refused: give from {_MIN_COUNT} to 1000000 sources.")
@@ -125,10 +134,12 @@ def run_injection(out_dir: Path, prefix: str, count: int, output: Path) -> str:
             plan, Maps(out_dir, prefix), count, np.random.default_rng(settings.seed)
         )
     batch, truth = _inject(plan.setups[0], empty, Draw(settings.seed, torch.device("cpu")))
-    setup, found = process_in_memory(
+    setup, products = process_in_memory(
         plan.settings, HeldSource([plan.setups[0].band], [batch], plan.source.leakage), ("mom2CCFDF",)
     )
-    table = Table(truth | {name: found[name] for name in _KEPT} | {"rmclean_fwhm": FWHM_PER_SIGMA * found["mom2CCFDF"]})
+    table = Table(
+        truth | {name: products[name] for name in _KEPT} | {"rmclean_fwhm": FWHM_PER_SIGMA * products["mom2CCFDF"]}
+    )
 
     report, curves = injection_report(table, setup.band.resolution_radm2, empty_count, false_count)
     with writing_into(output, f"--output {output}") as drafts:

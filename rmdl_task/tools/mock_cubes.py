@@ -13,7 +13,7 @@ PIXEL_DEG = 4 / 3600
 def mock_header(
     band: Band, stokes: str, shape: tuple[int, ...], beam_pixels: float = 3.0, pixel_deg: float = PIXEL_DEG
 ) -> fits.Header:
-    """For data shaped (1, channel, y, x). Uneven channels get Obit's cards."""
+    """Builds the header for data shaped (1, channel, y, x). Uneven channels get Obit's cards."""
     axes = [
         ("RA---SIN", 90.4, -pixel_deg, shape[-1] // 2 + 1, "deg"),
         ("DEC--SIN", -40.0, pixel_deg, shape[-2] // 2 + 1, "deg"),
@@ -45,7 +45,7 @@ def write_mock_cubes(
     beam_pixels: float = 3.0,
     pixel_deg: float = PIXEL_DEG,
 ) -> dict[str, str]:
-    """From (channel, y, x) arrays. Returns the parset keys that name the files."""
+    """Writes Q + iU and any Stokes I, each (channel, y, x) in Jy/beam. Returns the parset keys that name the files."""
     keys = {}
     for stokes, values in (("Q", polarisation.real), ("U", polarisation.imag), ("I", total)):
         if values is not None:

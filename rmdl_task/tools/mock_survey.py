@@ -39,7 +39,10 @@ class SurveySources:
 
     @classmethod
     def draw(cls, rng: np.random.Generator, count: int, size: int, width: int | None = None) -> "SurveySources":
-        """Scattered at random over a square, or a strip of this `width`. A quarter are not polarised."""
+        """Scatters sources at random over a square, or a strip of this `width`, in pixels.
+
+        A quarter are not polarised.
+        """
         x, y = rng.random((2, count)) * [[(width or size) - 1], [size - 1]]
         total_jy = 10 ** rng.uniform(-2.5, -1, count)
         fraction = (rng.random(count) > 0.25) * rng.uniform(0.01, 0.08, count)
@@ -48,7 +51,7 @@ class SurveySources:
         return cls(x, y, total_jy, fraction * total_jy, rm, rng.uniform(0, np.pi, count), index)
 
     def beams(self, size: int) -> sparse.csr_array:
-        """(pixel, source): the image of each at a peak of 1."""
+        """Returns the image of each source with a peak of 1, as (pixel, source), on a square of this side."""
         reach = int(2.5 * BEAM_PIXELS)
         dy, dx = np.indices((2 * reach + 1,) * 2).reshape(2, -1, 1) - reach
         y, x = self.y.round().astype(int) + dy, self.x.round().astype(int) + dx
@@ -66,7 +69,7 @@ def _leakage(x: np.ndarray, y: np.ndarray, size: int) -> np.ndarray:
 def _planes(
     sources: SurveySources, theta: np.ndarray, size: int, rng: np.random.Generator
 ) -> Iterator[list[np.ndarray]]:
-    """I, Q and U of each channel."""
+    """Yields the planes (y, x) of I, Q and U of each channel, in Jy/beam."""
     flux, rm, angle = (torch.tensor(part[None]) for part in (sources.polarised_jy, sources.rm_radm2, sources.angle_rad))
     spectra = observe(POSSUM, Sources(flux, rm, angle, 0 * rm, torch.tensor(sources.index)))
     beams, (y, x) = sources.beams(size), np.indices((size, size), np.float32)

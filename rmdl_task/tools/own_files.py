@@ -40,7 +40,7 @@ def writing_into(folder: Path, option: str) -> Iterator[Path]:
             written = {path.name: content_hash(path) for path in drafts.iterdir()}
             check_replaceable((folder / name for name in written), option)
             (drafts / RECORD).write_text(json.dumps(_record(folder) | written, indent=1), encoding="utf-8")
-            for own in (*written, RECORD):
-                (drafts / own).replace(folder / own)
+            for file_name in (*written, RECORD):
+                (drafts / file_name).replace(folder / file_name)
     except (OSError, ValueError) as error:
         raise InputError(f"{option} cannot be written: {getattr(error, 'strerror', None) or error}.") from error

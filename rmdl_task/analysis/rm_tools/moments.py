@@ -21,11 +21,11 @@ def faraday_moments(
         (pixel): the integral over the area of that Gaussian, which is an intensity; and the mean and the standard
         deviation in depth, in rad/m2. They are NaN where no depth reaches `least`.
     """
-    size = np.abs(spectra)
-    pixel, cell = np.nonzero(size >= least[:, None])
-    weight, depth = size[pixel, cell], depths_radm2[cell]
-    total = np.bincount(pixel, weight, len(size))
-    mean = np.bincount(pixel, weight * depth, len(size)) / total
-    variance = np.bincount(pixel, weight * (depth - mean[pixel]) ** 2, len(size)) / total
+    modulus = np.abs(spectra)
+    pixel, cell = np.nonzero(modulus >= least[:, None])
+    weight, depth = modulus[pixel, cell], depths_radm2[cell]
+    total = np.bincount(pixel, weight, len(modulus))
+    mean = np.bincount(pixel, weight * depth, len(modulus)) / total
+    variance = np.bincount(pixel, weight * (depth - mean[pixel]) ** 2, len(modulus)) / total
     integral = np.where(total > 0, total * (depths_radm2[1] - depths_radm2[0]), np.nan)
     return integral / (GAUSSIAN_AREA * fwhm_radm2), mean, np.sqrt(variance)

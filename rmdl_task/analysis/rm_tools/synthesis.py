@@ -24,6 +24,7 @@ class Weighted:
 
     @classmethod
     def of(cls, q: np.ndarray, u: np.ndarray, sigma: np.ndarray) -> "Weighted":
+        """Builds them from Q, U and their rms, each (channel, pixel) in one unit, with NaN for flags."""
         flagged = ~(np.isfinite(q) & np.isfinite(u) & np.isfinite(sigma))
         values, weight = np.empty(q.shape, np.result_type(q, np.complex64)), np.square(1 / sigma)
         values.real, values.imag = q, u
@@ -43,25 +44,28 @@ class Synthesis:
     @staticmethod
     @lru_cache(maxsize=1)
     def shared(band: Band, phi_max_radm2: float, phi_step_radm2: float, every_depth: bool) -> "Synthesis":
-        """The one that both of RM-Tools' stages use."""
+        """Returns a cached instance, so that both of RM-Tools' stages use the same one."""
         return Synthesis(band, phi_max_radm2, phi_step_radm2, every_depth)
 
     def chunk(self, most_bytes: int, peaks_only: bool) -> int:
-        """How many pixels to take at once, for `dirty_peak` alone or for whole spectra."""
+        """Returns how many pixels fit in `most_bytes`, for `dirty_peak` alone or for whole spectra."""
         values = len(self.band) + (self._dirty.samples if peaks_only else len(self.depths_radm2))
         return max(2, min(max(_LEAST_CHUNK, _CACHED_VALUES // values), most_bytes // (_VALUE_BYTES * values)))
 
     def dirty(self, spectra: Weighted) -> np.ndarray:
+        """Computes the complex dirty spectra (pixel, depth), in the flux unit per RMSF."""
         return self._dirty(spectra.values * spectra.inverse_variance)
 
     def rmsf(self, spectra: Weighted) -> np.ndarray:
+        """Computes each pixel's complex RMSF (pixel, depth), on the doubled axis."""
         return self._rmsf(spectra.inverse_variance.astype(np.complex64))
 
     def counted_channels(self, spectra: Weighted) -> np.ndarray:
+        """Returns a mask (channel, pixel) of the channels whose weight is not negligible."""
         return spectra.inverse_variance > NEGLIGIBLE_WEIGHT * np.median(self.band.inverse_variance)
 
     def fwhm_radm2(self, spectra: Weighted) -> np.ndarray:
-        """RM-Tools' formula, but over each pixel's own channels; its own ignores flags."""
+        """Returns the RMSF's width (pixel) by RM-Tools' formula, but without each pixel's flagged channels."""
         lambda_sq = np.broadcast_to(self.band.lambda_sq_m2[:, None], spectra.inverse_variance.shape)
         counted = self.counted_channels(spectra)
         span = lambda_sq.max(0, where=counted, initial=0) - lambda_sq.min(0, where=counted, initial=np.inf)
@@ -71,9 +75,9 @@ class Synthesis:
         return {"FDF_maxPI": height, "FDF_peakRM": self.depths_radm2[cell]}
 
     def peak(self, dirty: np.ndarray) -> dict[str, np.ndarray]:
-        """`FDF_maxPI` and `FDF_peakRM` of (pixel, depth) spectra."""
+        """Finds the height `FDF_maxPI` and the depth `FDF_peakRM` of the peaks of (pixel, depth) spectra."""
         return self._peak_maps(*highest(dirty))
 
     def dirty_peak(self, spectra: Weighted) -> dict[str, np.ndarray]:
-        """The same as `peak(dirty(spectra))`, without making the whole of each spectrum."""
+        """Finds the peaks of the dirty spectra as `peak` does, without computing every depth."""
         return self._peak_maps(*self._dirty.peak(spectra.values * spectra.inverse_variance))

@@ -45,16 +45,16 @@ class Transform:
         return (len(band) * result.FDFcube.reshape(self.samples, -1).T).astype(np.complex64, order="C")
 
     def __call__(self, weighted: np.ndarray) -> np.ndarray:
-        """(channel, pixel) to (pixel, depth)."""
+        """Transforms weighted Q + iU (channel, pixel) into Faraday spectra (pixel, depth)."""
         return weighted.T @ self._matrix if self.by_matrix else self._by_rm_tools(weighted.astype(complex))
 
     def peak(self, weighted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The cell with the highest modulus for each pixel of (channel, pixel), and that modulus."""
+        """Finds the depth cell (pixel) and the modulus (pixel) of the peaks of weighted Q + iU (channel, pixel)."""
         return highest(self(weighted))
 
 
 class InterpolatedTransform:
-    """As `Transform`, but RM-Tools computes only every `stride`-th depth."""
+    """A `Transform` for which RM-Tools computes every `stride`-th depth, and the rest are interpolated."""
 
     def __init__(self, band: Band, depths_radm2: np.ndarray, stride: int) -> None:
         self.cells, self.stride, step = len(depths_radm2), stride, depths_radm2[1] - depths_radm2[0]
@@ -82,11 +82,11 @@ class InterpolatedTransform:
         return blocks.reshape(len(around), -1)[:, self.overhang : self.overhang + self.cells]
 
     def peak(self, weighted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Interpolates only the blocks that could hold the peak."""
+        """Finds the peaks as `Transform.peak` does, interpolating only the blocks that could hold one."""
         samples = self._coarse(weighted)
-        size = np.abs(samples)[:, _TAPS // 2 : -(_TAPS // 2)]
+        modulus = np.abs(samples)[:, _TAPS // 2 : -(_TAPS // 2)]
         # The outermost samples may lie beyond the axis, and an end can be the highest cell without being a peak.
-        possible = size >= self._least_share * size[:, 1:-1].max(1, keepdims=True)
+        possible = modulus >= self._least_share * modulus[:, 1:-1].max(1, keepdims=True)
         possible[:, [0, 1, -2, -1]] = True
         pixel, block = np.divmod(np.flatnonzero(possible), possible.shape[1])
         values = sliding_window_view(samples, _TAPS + 1, 1)[pixel, block] @ self._weights
@@ -94,23 +94,23 @@ class InterpolatedTransform:
         last = possible.shape[1] - 1
         values[block == last, self.cells + self.overhang - last * self.stride :] = 0
         within, height = highest(values)
-        size.fill(-1)
-        size[pixel, block] = height
-        cell = np.zeros(size.shape, np.int32)
+        modulus.fill(-1)
+        modulus[pixel, block] = height
+        cell = np.zeros(modulus.shape, np.int32)
         cell[pixel, block] = block * self.stride + within - self.overhang
-        best = np.arange(len(size)), size.argmax(1)
-        return cell[best].clip(0, self.cells - 1), size[best]
+        best = np.arange(len(modulus)), modulus.argmax(1)
+        return cell[best].clip(0, self.cells - 1), modulus[best]
 
 
 def highest(spectra: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The cell with the highest modulus in each row, and that modulus."""
-    size = np.abs(spectra)
-    cell = size.argmax(1)
-    return cell, size[np.arange(len(size)), cell]
+    """Returns the cell with the highest modulus in each row, and that modulus."""
+    modulus = np.abs(spectra)
+    cell = modulus.argmax(1)
+    return cell, modulus[np.arange(len(modulus)), cell]
 
 
 def fastest_transform(band: Band, depths_radm2: np.ndarray) -> Transform | InterpolatedTransform:
-    """Interpolation, unless the depths are already sparse, or the channels so few that it would cost as much."""
+    """Chooses interpolation, unless the depths are already sparse or the channels too few for it to gain."""
     spacing_radm2 = np.pi / (_OVERSAMPLING * np.ptp(band.lambda_sq_m2))
     stride = min(int(spacing_radm2 / (depths_radm2[1] - depths_radm2[0])), len(depths_radm2) // 4)
     if stride < 2 or len(band) <= 2 * _TAPS:

@@ -15,9 +15,10 @@ from ..images import Images, ProductMaps, read_strips
 from ..setup import Setup
 from .stage import MapStage
 
-# Over the threshold. A pixel that is only just detected owes that to its noise, and its neighbours know better.
+# A choice, in S/N above the threshold. A pixel that is only just detected owes that partly to its noise, so it is still
+# pooled with its neighbours.
 _BRIGHT_MARGIN = 2.0
-_WING_FACTOR = 1.5  # times the S/N of a bright pixel, from which its wings are left out: noise lifts no emission to it
+_WING_FACTOR = 1.5  # times `bright_snr`: above it a source's wings are left out. Noise lifts no faint emission so high
 _READ_BYTES = 35e6  # what reading a strip and the templates take at the peak
 # For each cell: a channel's sums and flags, an artefact's shape, a depth's cubes, and its peaks where all are detected.
 _CHANNEL_BYTES, _ARTEFACT_BYTES, _DEPTH_BYTES, _PEAK_BYTES = 14, 8, 130, 3000
@@ -27,7 +28,10 @@ _FROM_UNET = ("rm", "rm_err", "pol_int", "pol_int_err", "pol_angle", "pol_angle_
 
 
 class PoolStage(MapStage):
-    """Its array is the `CELL_VALUES` of the cells of a `Lattice`."""
+    """Pools faint pixels. Its working array holds the `CELL_VALUES` of each cell of a `Lattice`.
+
+    The methods are described in `MapStage`.
+    """
 
     def __init__(self, setup: Setup, images: Images) -> None:
         super().__init__(setup, images)
@@ -49,23 +53,23 @@ class PoolStage(MapStage):
         # Fewer workers on larger blocks do less work twice.
         workers = int(np.clip(memory_bytes // (_READ_BYTES + cell_bytes * (4 * margin) ** 2), 1, workers))
         side = int(np.sqrt((memory_bytes / workers - _READ_BYTES) / cell_bytes)) - 2 * margin
-        shared = max(4 * margin, int(np.sqrt(np.prod(cells) / workers)) + 1) if workers > 1 else most
-        return blocks_of(cells, max(least, min(side, shared, most))), workers
+        side_per_worker = max(4 * margin, int(np.sqrt(np.prod(cells) / workers)) + 1) if workers > 1 else most
+        return blocks_of(cells, max(least, min(side, side_per_worker, most))), workers
 
     def measure(self, block: Block, maps: ProductMaps) -> np.ndarray:
         lattice, response = self.lattice, self.pooler.response
         outer, inner = block.padded(self.pooler.margin, self.shape[1:])
         pixels = outer.scaled(lattice.cell, self.images.box.shape)
         snr = maps.read("snr", *pixels)
-        faint, high = snr < self.bright_snr, lattice.cell[0]
+        faint, cell_rows = snr < self.bright_snr, lattice.cell[0]
         sums = CellSums.empty(lattice, faint, len(self.images.band))
         if not sums.count[inner].any():
             return np.full((len(CELL_VALUES), *block.shape), np.nan, np.float32)
-        for rows, batch in read_strips(self.images, pixels, faint, high):
+        for rows, batch in read_strips(self.images, pixels, faint, cell_rows):
             sigma = np.where(faint[rows].ravel(), batch.sigma, np.float32(np.nan))
             parts = (batch.q, batch.u, sigma, batch.i, batch.sigma_i)
             q, u, sigma, *total = (part.reshape(-1, *faint[rows].shape) for part in parts if part is not None)
-            sums.add(slice(rows.start // high, -(-rows.stop // high)), response, q, u, sigma, tuple(total))
+            sums.add(slice(rows.start // cell_rows, -(-rows.stop // cell_rows)), response, q, u, sigma, tuple(total))
         mean_i = np.nan_to_num(maps.read("stokes_i_mean", *pixels)) if "stokes_i_mean" in maps else np.zeros_like(snr)
         bright = lattice.binned(snr > _WING_FACTOR * self.bright_snr) > 0
         return self.pooler.measure(sums, bright, lattice.binned(mean_i) / lattice.cell_pixels, inner)
@@ -77,17 +81,17 @@ class PoolStage(MapStage):
         for block in blocks_of(cells, max(8, _SIDE_PIXELS // max(cell))):
             outer, pixels = block.padded(pixel_maps.margin(self.lattice), cells)[0], block.scaled(cell, shape)
             pooled = pixel_maps.pooled_pixels(self.pooler, measured(outer), pixels.within(outer.scaled(cell, shape)))
-            own = {name: maps.read(f"unet_{name}", *pixels) for name in _FROM_UNET if f"unet_{name}" in maps}
-            own |= {name: maps.read(name, *pixels) for name in ("snr", "flags")}
+            unpooled = {name: maps.read(f"unet_{name}", *pixels) for name in _FROM_UNET if f"unet_{name}" in maps}
+            unpooled |= {name: maps.read(name, *pixels) for name in ("snr", "flags")}
             pooled |= for_whole_band(pooled, self.setup.whole_band_err)
-            found = pixel_maps.with_bright_pixels(pooled, own, self.pooler.threshold, self.bright_snr)
+            products = pixel_maps.with_bright_pixels(pooled, unpooled, self.pooler.threshold, self.bright_snr)
             if self.images.may_be_uncleaned:
-                found = pixel_maps.with_dirty_beam_errors(found)
+                products = pixel_maps.with_dirty_beam_errors(products)
             if "galactic_rm" in maps:
-                found["rm_residual"] = found["rm"] - maps.read("galactic_rm", *pixels)
-                found["rm_residual_err"] = np.hypot(found["rm_err"], maps.read("galactic_rm_err", *pixels))
-            found = {f"pool_{name}": values for name, values in found.items()}
-            yield pixels, found | in_rest_frame(found, self.setup.redshift)
+                products["rm_residual"] = products["rm"] - maps.read("galactic_rm", *pixels)
+                products["rm_residual_err"] = np.hypot(products["rm_err"], maps.read("galactic_rm_err", *pixels))
+            products = {f"pool_{name}": values for name, values in products.items()}
+            yield pixels, products | in_rest_frame(products, self.setup.redshift)
 
     def summary(self, maps: ProductMaps) -> tuple[dict[str, str], int]:
         with_rm = pooled = 0

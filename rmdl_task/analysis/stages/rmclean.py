@@ -15,7 +15,10 @@ from .synthesis import Chunk, Products, RMToolsStage
 
 
 class RMCleanStage(RMToolsStage):
+    """Cleans the Faraday spectrum of each detection, and measures its peak and its moments."""
+
     def _sigma_add(self, batch: Batch, maps: dict[str, np.ndarray]) -> np.ndarray:
+        """RM-Tools' `sigmaAddC` (spectrum), about the thin sources that the peak fits in `maps` describe."""
         # RM-Tools compares Q/I and U/I with a flat thin source. The smooth model stands in for I.
         spectra, total = batch.with_stokes_i(self.instrument.response)
         shape = np.ones_like(batch.q) if total is None else on_host(total.shape(spectra))
@@ -40,17 +43,17 @@ class RMCleanStage(RMToolsStage):
         cleaned = rmclean(self.synthesis, Weighted.of(part.q, part.u, part.sigma), noise, loop, every_depth)
         depths = self.synthesis.depths_radm2
         moments = faraday_moments(cleaned.spectrum, depths, cleaned.fwhm_radm2, setup.secure_threshold * noise)
-        found = cleaned.maps | {f"rmclean_m{order}": values for order, values in enumerate(moments)}
+        products = cleaned.maps | {f"rmclean_m{order}": values for order, values in enumerate(moments)}
         if cubes:
-            found |= self.cubes("FDF_clean_{}", cleaned.spectrum, part)
-            found |= self.cubes("FDF_CC_{}", cleaned.components, part)
+            products |= self.cubes("FDF_clean_{}", cleaned.spectrum, part)
+            products |= self.cubes("FDF_CC_{}", cleaned.components, part)
         if "sigmaAddC" in setup.extras:
-            found["sigmaAddC"] = self._sigma_add(part, found)
+            products["sigmaAddC"] = self._sigma_add(part, products)
         if "mom2CCFDF" in setup.extras:
-            found["mom2CCFDF"] = np.array([second_moment_radm2(depths, row) for row in cleaned.components])
-        return found
+            products["mom2CCFDF"] = np.array([second_moment_radm2(depths, row) for row in cleaned.components])
+        return products
 
     def run(self, batch: Batch, detections: list[Detections], results: Results) -> None:
-        for part, found in self.in_chunks(batch, results, results.detected):
-            results.store_detected(part, found)
-            results.flag(part, {Flag.CLEAN_LIMIT: found["CLEAN_nIter"] >= self.setup.clean_max_iter})
+        for part, products in self.in_chunks(batch, results, results.detected):
+            results.store_detected(part, products)
+            results.flag(part, {Flag.CLEAN_LIMIT: products["CLEAN_nIter"] >= self.setup.clean_max_iter})

@@ -18,7 +18,10 @@ Products = dict[str, np.ndarray]
 
 
 class RMToolsStage(Stage):
-    """It works on the CPU, a chunk at a time. A run on a GPU replaces `map_chunks`, to use other processes."""
+    """A stage that runs RM-Tools on the CPU, one chunk of spectra at a time.
+
+    A run on a GPU sets `map_chunks`, to send the chunks to other processes.
+    """
 
     def __init__(self, setup: Setup, instrument: Instrument) -> None:
         super().__init__(setup, instrument)
@@ -28,19 +31,25 @@ class RMToolsStage(Stage):
 
     @abstractmethod
     def products(self, chunk: Chunk) -> Products:
-        """By name, with the spectrum as their first axis."""
+        """Computes the products of one chunk, by name, with the spectrum as their first axis."""
 
     def in_chunks(
         self, batch: Batch, results: Results, places: np.ndarray, peaks_only: bool = False
     ) -> Iterator[tuple[slice, Products]]:
-        """The products at these places in the batch, each with its part of `places`."""
+        """Yields each chunk's slice of `places`, and the products of the batch's spectra at those places."""
         size, noise = self.synthesis.chunk(self.setup.batch_bytes, peaks_only), results.everywhere["noise"]
         parts = [slice(start, start + size) for start in range(0, len(places), size)]
         chunks = ((batch.take(places[part]), noise[places[part]]) for part in parts)
         return zip(parts, self.map_chunks(chunks) if self.map_chunks else map(self.products, chunks), strict=True)
 
     def cubes(self, pattern: str, values: np.ndarray, batch: Batch) -> dict[str, np.ndarray]:
-        """The products of (spectrum, depth) values, with the phases of each spectrum's own reference wavelength."""
+        """Splits complex Faraday spectra into the cubes that are to be written.
+
+        Args:
+            pattern: The cubes' name, with {} in the place of real, im or tot.
+            values: (spectrum, depth), in the flux unit.
+            batch: Their spectra. The phases are turned to each one's own reference wavelength, if it has one.
+        """
         if not self.setup.writes_any(*(pattern.format(part) for part in ("real", "im", "tot"))):
             return {}
         if batch.own_lambda0_sq_m2 is not None:
@@ -50,6 +59,8 @@ class RMToolsStage(Stage):
 
 
 class SynthesisStage(RMToolsStage):
+    """Computes the dirty Faraday spectrum of every valid pixel, and its peak."""
+
     @property
     def _peaks_only(self) -> bool:
         return not self.setup.writes_any("_dirty", "RMSF_")
@@ -60,12 +71,14 @@ class SynthesisStage(RMToolsStage):
         if self._peaks_only:
             return synthesis.dirty_peak(spectra)
         dirty = synthesis.dirty(spectra)
-        found = synthesis.peak(dirty) | self.cubes("FDF_{}_dirty", dirty, part)
+        products = synthesis.peak(dirty) | self.cubes("FDF_{}_dirty", dirty, part)
         if self.setup.writes_any("RMSF_"):
-            found |= self.cubes("RMSF_{}", synthesis.rmsf(spectra), part) | {"RMSF_FWHM": synthesis.fwhm_radm2(spectra)}
-        return found
+            products |= self.cubes("RMSF_{}", synthesis.rmsf(spectra), part) | {
+                "RMSF_FWHM": synthesis.fwhm_radm2(spectra)
+            }
+        return products
 
     def run(self, batch: Batch, detections: list[Detections], results: Results) -> None:
         valid = np.flatnonzero(np.isfinite(results.everywhere["snr"]))
-        for part, found in self.in_chunks(batch, results, valid, self._peaks_only):
-            results.store(valid[part], found)
+        for part, products in self.in_chunks(batch, results, valid, self._peaks_only):
+            results.store(valid[part], products)

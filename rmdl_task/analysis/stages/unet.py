@@ -33,11 +33,12 @@ _OF_ALL_COMPONENTS = (
 _POSSIBLE_INDICES, _IMPOSSIBLE_SIGMA = (-5.0, 3.0), 3.0
 
 
-def _component_rows(found: Components, places: np.ndarray) -> np.ndarray:
-    pixel, rank = found.rm.isfinite().T.nonzero().T
+def _component_rows(components: Components, places: np.ndarray) -> np.ndarray:
+    """The rows of the table of components, for spectra that lie at `places` in the batch."""
+    pixel, rank = components.rm.isfinite().T.nonzero().T
     names = (*COMPONENT_VALUES, "index", "index_err", "sigma", "delta", "curvature", "leakage")
     columns = all_on_host(
-        {name: getattr(found, name)[rank, pixel] for name in (*names, "term")} | {"rank": rank + 1, "x": pixel}
+        {name: getattr(components, name)[rank, pixel] for name in (*names, "term")} | {"rank": rank + 1, "x": pixel}
     )
     columns |= {"x": places[columns["x"]], "term": np.array(list(SKY_TERMS), bytes)[columns["term"].astype(int)]}
     rows = np.zeros(len(pixel), COMPONENT_DTYPE)
@@ -47,25 +48,27 @@ def _component_rows(found: Components, places: np.ndarray) -> np.ndarray:
     return rows
 
 
-def _instrument_rows(instrument: Instrument, part: Explanation, found: Components, places: np.ndarray) -> np.ndarray:
-    """Leakage and the brightest component's mirror image, as thin components that rank last. They have no errors."""
-    if not (part.has(LEAKAGE.name) | part.has(CROSS_HAND.name)).any():
+def _instrument_rows(
+    instrument: Instrument, explanation: Explanation, components: Components, places: np.ndarray
+) -> np.ndarray:
+    """Rows for leakage and the brightest component's mirror image: thin, ranked last, and without errors."""
+    if not (explanation.has(LEAKAGE.name) | explanation.has(CROSS_HAND.name)).any():
         return np.zeros(0, COMPONENT_DTYPE)
-    amplitudes, response = part.instrument_signal(instrument)[0], instrument.response
+    amplitudes, response = explanation.instrument_signal(instrument)[0], instrument.response
     zero_radm2 = response.instrumental_depth * response.resolution_radm2
     zero_deg = np.degrees(response.instrumental_depth * response.reference)
     images: dict[str, tuple] = {}  # the share, and of what flux; then the RM, angle, index and curvature
-    if LEAKAGE.name in amplitudes and part.total is not None:
-        total, share = part.total, LEAKAGE.share(part.thin.spectra, amplitudes[LEAKAGE.name])
+    if LEAKAGE.name in amplitudes and explanation.total is not None:
+        total, share = explanation.total, LEAKAGE.share(explanation.thin.spectra, amplitudes[LEAKAGE.name])
         shape = total.index.nan_to_num(0.0), total.curvature.nan_to_num(0.0)
         images[LEAKAGE.name] = share, total.flux, zero_radm2, -zero_deg, *shape
     if CROSS_HAND.name in amplitudes:
-        place = 2 * zero_radm2 - found.rm[0], -found.pol_angle[0]
+        place = 2 * zero_radm2 - components.rm[0], -components.pol_angle[0]
         share = CROSS_HAND.share(amplitudes[CROSS_HAND.name])
-        images[CROSS_HAND.name] = share, found.pol_int[0], *place, found.index[0], found.curvature[0]
-    tables, rank = [], found.rm.isfinite().sum(0)
+        images[CROSS_HAND.name] = share, components.pol_int[0], *place, components.index[0], components.curvature[0]
+    tables, rank = [], components.rm.isfinite().sum(0)
     for name, (share, flux, rm, angle_deg, index, curvature) in images.items():
-        pixel, rank = where(part.has(name)), rank + part.has(name)
+        pixel, rank = where(explanation.has(name)), rank + explanation.has(name)
         columns = {"pol_int": share.abs() * flux, "pol_angle": (share.angle().rad2deg() / 2 + angle_deg) % 180}
         columns |= {"rm": rm + 0 * flux, "rank": rank, "index": index, "curvature": curvature}
         tables.append(rows := np.zeros(len(pixel), COMPONENT_DTYPE))
@@ -77,6 +80,7 @@ def _instrument_rows(instrument: Instrument, part: Explanation, found: Component
 
 
 def _impossible(index: Tensor, index_err: Tensor) -> Tensor:
+    """Whether each spectral index lies significantly outside the physical range."""
     return (index - index.clamp(*_POSSIBLE_INDICES)).abs() > _IMPOSSIBLE_SIGMA * index_err
 
 
@@ -93,7 +97,11 @@ def _stokes_i_maps(pol_int: Tensor, pol_int_err: Tensor, total: TotalIntensity) 
 
 
 class UNetStage(Stage):
-    """With the `fast` preset, detection has fitted the components already, from the U-Net's proposals."""
+    """Stores each detection's components and their maps.
+
+    With the `fast` preset, detection has fitted them already, from the U-Net's proposals. With `paper`, they are read
+    from the network's Faraday spectrum here.
+    """
 
     def __init__(self, setup: Setup, instrument: Instrument) -> None:
         super().__init__(setup, instrument)
@@ -104,11 +112,11 @@ class UNetStage(Stage):
     def _operator(self) -> FaradayOperator:
         return FaradayOperator(self.setup.band, self.setup.depths_radm2, self.instrument.device)
 
-    def _cubes(self, found: Components, dense: Tensor | None, spectra: Spectra) -> dict:
+    def _cubes(self, components: Components, dense: Tensor | None, spectra: Spectra) -> dict:
         band, depths = self.setup.band, on_device(self.setup.depths_radm2, self.instrument.device)
         lambda0_sq_m2 = spectra.reference / band.resolution_radm2
         if dense is None:
-            model = model_spectrum(found, depths, lambda0_sq_m2)
+            model = model_spectrum(components, depths, lambda0_sq_m2)
         else:
             model = dense * spectra.noise[:, None] * (2j * lambda0_sq_m2[:, None] * depths).exp()
         resolution_radm2 = band.resolution_radm2 * self.instrument.coarsening(spectra)
@@ -116,39 +124,40 @@ class UNetStage(Stage):
         return complex_parts("unet_fdf_{}", on_host(model)) | {"unet_restored_tot": restored}
 
     def _deconvolve(self, part: Detections, batch: Batch, results: Results) -> np.ndarray:
-        spectra, total, found, dense = part.found.thin.spectra, part.found.total, part.found.components, None
+        """Stores the maps and flags of these detections, and returns their rows of the table of components."""
+        spectra, total, components, dense = part.found.thin.spectra, part.found.total, part.found.components, None
         if self.setup.presets["unet"] == "paper":
             spectra = part.as_observed(batch, results)
             dense = paper.dense_spectrum(self.network, self._operator, spectra)
-            found = paper.read_components(
+            components = paper.read_components(
                 dense, self._operator, self.instrument, spectra, self.setup.leakage_window_radm2
             )
 
-        leakage = found.leakage == 1
-        maps = {f"unet_{name}": getattr(found, name)[0].where(~leakage[0], torch.nan) for name in COMPONENT_VALUES}
-        maps |= {f"unet_{name}": getattr(found, name) for name in _OF_ALL_COMPONENTS}
-        maps |= {"unet_n_components": found.count, "unet_b_angle": (maps["unet_pol_angle"] + 90) % 180}
+        leakage = components.leakage == 1
+        maps = {f"unet_{name}": getattr(components, name)[0].where(~leakage[0], torch.nan) for name in COMPONENT_VALUES}
+        maps |= {f"unet_{name}": getattr(components, name) for name in _OF_ALL_COMPONENTS}
+        maps |= {"unet_n_components": components.count, "unet_b_angle": (maps["unet_pol_angle"] + 90) % 180}
         flags = {
-            Flag.POOR_FIT: found.misfit > POOR_FIT_SIGMA,
+            Flag.POOR_FIT: components.misfit > POOR_FIT_SIGMA,
             Flag.LEAKAGE: leakage.any(0),
-            Flag.BEYOND_RANGE: found.rm[0].abs() > self.setup.phi_max_radm2,
-            Flag.UNPHYSICAL: _impossible(found.index, found.index_err).any(0),
+            Flag.BEYOND_RANGE: components.rm[0].abs() > self.setup.phi_max_radm2,
+            Flag.UNPHYSICAL: _impossible(components.index, components.index_err).any(0),
         }
         if total is not None:
             maps |= _stokes_i_maps(maps["unet_pol_int"], maps["unet_pol_int_err"], total)
             flags[Flag.POOR_STOKES_I] = maps["unet_frac_pol"] > 1 + 2 * maps["unet_frac_pol_err"]
             flags[Flag.UNPHYSICAL] |= flags[Flag.POOR_STOKES_I] | _impossible(total.index, total.index_err)
         if self.setup.writes_any("unet_"):
-            maps |= self.setup.wanted_cubes(self._cubes(found, dense, spectra))
+            maps |= self.setup.wanted_cubes(self._cubes(components, dense, spectra))
         places = on_host(part.place)
         results.store_detected(places, maps)
         results.flag(places, flags)
         places = results.detected[places]
         return np.concatenate(
-            [_component_rows(found, places), _instrument_rows(self.instrument, part.found, found, places)]
+            [_component_rows(components, places), _instrument_rows(self.instrument, part.found, components, places)]
         )
 
     def run(self, batch: Batch, detections: list[Detections], results: Results) -> None:
         rows = on_each(lambda part: self._deconvolve(part, batch, results), detections)
-        found = np.concatenate([results.components, *rows])
-        results.components = found[np.argsort(found["x"], kind="stable")]
+        components = np.concatenate([results.components, *rows])
+        results.components = components[np.argsort(components["x"], kind="stable")]

@@ -17,34 +17,34 @@ from .gaussians import Layout, packed
 # The weights have k times the beam's covariance. That costs a variance of (1 + k)^2 / (1 + 2k) in noise shaped like
 # the beam, as an interferometer's is, and (1 + k)^2 / 4k in white noise. At 1/4 those are 2% and 25% in rms.
 WEIGHT_SHARE = 0.25
-# The reach of those weights, which hold 97% within it; and of the part that smooths a small beam to the common one.
+# The radius of those weights, which holds 97% of them; and that of the part that smooths a small beam to the common
+# one.
 _WEIGHT_REACH_SIGMA, _SMOOTHING_REACH_SIGMA = 2.7, 3.0
 # Finer sampling of the common beam and of the smallest adds nothing, so only every nth pixel is read.
-_PIXELS_A_BEAM, _PIXELS_A_SMALL_BEAM = 2.5, 1.5
+_PIXELS_PER_BEAM, _PIXELS_PER_SMALL_BEAM = 2.5, 1.5
 _MOST_EXACT_PIXELS = 64  # weights on more pixels are so nearly Gaussian that the model need not take each
 CORE_BEAMS, OUTER_BEAMS = 2.0, 4.0  # the radii of the ring, in beam widths
 CLEAR_BEAMS = 1.8  # here a point source has fallen to 8e-4 in a mean
-# The share of the weight that must be on valid pixels: at the source, which has about 0.6 on the image's last row; at
-# another place; and for a mean that still has the shape of the beam.
+# The least share of the weight that must be on valid pixels. The first is for the source, which has about 0.6 on the
+# image's last row; the second for any other place; and above the third a mean still has the beam's shape.
 _SOURCE_COVER, PLACE_COVER, _WHOLE_COVER = 0.4, 0.7, 0.97
 
 
 def _lattice(reach: int) -> np.ndarray:
+    """All whole offsets (point, 2) up to `reach` along each axis."""
     return np.indices((2 * reach + 1,) * 2).reshape(2, -1).T - reach
 
 
 def _exponent(offsets: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-    """(channel, source, pixel): of Gaussians with a covariance (channel, 2, 2), at offsets (source, pixel, 2)."""
+    """The exponent (channel, source, pixel) of Gaussians (channel, 2, 2), at offsets (source, pixel, 2)."""
     products = (offsets[..., None] * offsets[..., None, :]).reshape(-1, 4)
     exponent = -0.5 * np.linalg.inv(covariance).reshape(-1, 4) @ products.T
     return exponent.astype(np.float32).reshape(len(covariance), *offsets.shape[:2])
 
 
 def _weighted_sums(values: np.ndarray, index: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """(source, place, channel): of values (channel, pixel) at `index` (source, place, footprint).
-
-    `weight` is (channel, source, footprint). Where one channel of it serves all, the sums are several times faster.
-    """
+    """Sums values (channel, pixel) over `index` (source, place, footprint), giving (source, place, channel)."""
+    # `weight` is (channel, source, footprint). Where one channel of it serves all, the sums are several times faster.
     table = torch.from_numpy(values).T.contiguous()
     pixels = torch.from_numpy(index).flatten(0, 1)
     if len(weight) == 1:
@@ -59,16 +59,22 @@ def _weighted_sums(values: np.ndarray, index: np.ndarray, weight: np.ndarray) ->
 
 @dataclass(frozen=True)
 class Means:
-    """One Stokes parameter, scaled so that a point source gives its peak in the cube at its own place."""
+    """The means of one Stokes parameter, scaled so that a point source gives its peak in the cube at its own place."""
 
     value: np.ndarray  # (source, place, channel); NaN where too many pixels are blank
-    cut: np.ndarray  # (source, place): the number of channels with a value that some blank pixels are missing from
+    cut: np.ndarray  # (source, place): in how many channels the mean has a value but lacks some blank pixels
     cover: np.ndarray  # (source, channel): the share of the weight on valid pixels, at the source
     weight: np.ndarray  # (channel or 1, source, footprint), which gives that scale
-    response: np.ndarray  # that times a point source, with a sum of 1
+    response: np.ndarray  # the same shape: `weight` times the image of a point source, with a sum of 1
 
     def fill(self, channels: slice, values: np.ndarray, index: np.ndarray) -> None:
-        """Takes these channels' means of values (channel, pixel), at `index` (source, place, footprint)."""
+        """Computes and stores the means of some channels.
+
+        Args:
+            channels: Which of the band's they are.
+            values: (channel, pixel), in the cube's unit, with NaN for blanks.
+            index: (source, place, footprint): the pixels of `values` that each mean takes.
+        """
         weight, response = (part[channels] if len(part) > 1 else part for part in (self.weight, self.response))
         value = self.value[..., channels]
         value[:] = sums = _weighted_sums(values, index, weight)
@@ -77,29 +83,31 @@ class Means:
             return
         valid = np.isfinite(values)
         source, place = np.divmod(np.unique(np.flatnonzero(blank & valid.any(1)) // len(values)), index.shape[1])
-        ever = (weight[:, source] * valid.any(0)[index[source, place]]).sum(-1) / weight[:, source].sum(-1)
-        partly = ever.max(0, initial=0) >= np.where(place, PLACE_COVER, _SOURCE_COVER)
-        source, place = source[partly], place[partly]
-        taken, weight, own = values[:, index[source, place]], weight[:, source], place == 0
-        valid = np.isfinite(taken)
+        best_cover = (weight[:, source] * valid.any(0)[index[source, place]]).sum(-1) / weight[:, source].sum(-1)
+        recoverable = best_cover.max(0, initial=0) >= np.where(place, PLACE_COVER, _SOURCE_COVER)
+        source, place = source[recoverable], place[recoverable]
+        pixel_values, weight, is_source = values[:, index[source, place]], weight[:, source], place == 0
+        valid = np.isfinite(pixel_values)
         cover = (weight * valid).sum(-1) / weight.sum(-1)
         scale = np.where(cover >= PLACE_COVER, cover, np.float32(np.nan))
-        seen = (response[:, source[own]] * valid[:, own]).sum(-1)
-        scale[:, own] = np.where(cover[:, own] >= _SOURCE_COVER, seen, np.nan)
-        again = (weight * np.where(valid, taken, np.float32(0))).sum(-1) / scale
-        value[source, place] = np.where(blank[source, place], again.T, value[source, place])
-        self.cover[source[own], channels] = cover[:, own].T
+        source_response = (response[:, source[is_source]] * valid[:, is_source]).sum(-1)
+        scale[:, is_source] = np.where(cover[:, is_source] >= _SOURCE_COVER, source_response, np.nan)
+        recomputed = (weight * np.where(valid, pixel_values, np.float32(0))).sum(-1) / scale
+        value[source, place] = np.where(blank[source, place], recomputed.T, value[source, place])
+        self.cover[source[is_source], channels] = cover[:, is_source].T
         self.cut[source, place] += ((cover < _WHOLE_COVER) & np.isfinite(scale)).sum(0)
 
 
 @dataclass(frozen=True, eq=False)
 class Aperture:
+    """The pattern of places round a source, and of pixels round each place. All sources share it."""
+
     footprint: np.ndarray  # the offsets in pixels that one mean takes
     places: np.ndarray  # the offsets in pixels from the source: itself, the rest of the core, and the probes
     area: np.ndarray  # (place): the sky that each stands for, in square beam widths
     probes: slice  # of the places
     sky_to_beams: np.ndarray  # turns degrees east and north into widths of the common beam along its axes
-    to_beams: np.ndarray  # the same for pixels, in the middle of the image
+    to_beams: np.ndarray  # (2, 2): turns a step in pixels into those widths, in the middle of the image
     diameter_deg: float
 
     @classmethod
@@ -107,8 +115,8 @@ class Aperture:
         """Lays out the pixels of one mean, and the places.
 
         Args:
-            common_beam: One to which every channel's beam could be smoothed.
-            beams: (channel, 3): their own.
+            common_beam: (3), in degrees: a beam to which every channel's could be smoothed.
+            beams: (channel, 3), in degrees: the channels' beams.
             to_sky: (2, 2): turns a step in pixels into degrees east and north.
         """
         common = covariance_deg2(common_beam)
@@ -118,7 +126,7 @@ class Aperture:
         # The smallest beam needs the finest sampling, and the widest weights to reach the common resolution.
         share = min(1.0, np.linalg.eigvals(np.linalg.solve(common, covariance_deg2(beams))).real.min())
         narrow_pixels, wide_pixels = 1 / np.linalg.svd(to_beams, compute_uv=False)
-        step = max(1, int(narrow_pixels * min(1 / _PIXELS_A_BEAM, share**0.5 / _PIXELS_A_SMALL_BEAM)))
+        step = max(1, int(narrow_pixels * min(1 / _PIXELS_PER_BEAM, share**0.5 / _PIXELS_PER_SMALL_BEAM)))
         radius = (_WEIGHT_REACH_SIGMA**2 * WEIGHT_SHARE + _SMOOTHING_REACH_SIGMA**2 * (1 - share)) ** 0.5
         radius /= FWHM_PER_SIGMA
         footprint = step * _lattice(int(radius * wide_pixels / step) + 2)
@@ -141,10 +149,11 @@ class Aperture:
 
     @property
     def places_beams(self) -> np.ndarray:
+        """The offsets (place, 2) from the source, in widths of the common beam."""
         return self.places @ self.to_beams.T
 
     def pixels(self, centres: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """x and y, (source, place, footprint), of all that the means of sources at `centres` (source, 2) take."""
+        """Returns x and y (source, place, footprint) of the pixels to read, for sources at pixels (source, 2)."""
         x, y = (
             np.round(centres[:, axis]).astype(int)[:, None, None] + self.places[:, None, axis] + self.footprint[:, axis]
             for axis in range(2)
@@ -152,28 +161,40 @@ class Aperture:
         return x, y
 
     def empty_means(self, centres: np.ndarray, to_sky: np.ndarray, beams: np.ndarray) -> tuple[Means, Layout]:
-        """The weights for sources at `centres` (source, 2) in a cube with `beams` (channel, 3), and what they measure.
+        """Computes the weights of the means for some sources.
 
-        `to_sky` (source, 2, 2) turns an offset there into degrees east and north. Beam and weights add up to one
-        resolution in every channel, so that one model of a source and its neighbours serves them all.
+        Beam and weights add up to one resolution in every channel, so that one model of a source and its neighbours
+        serves all channels.
+
+        Args:
+            centres: (source, 2): x and y, in pixels.
+            to_sky: (source, 2, 2): turns a step in pixels there into degrees east and north.
+            beams: (channel, 3), in degrees.
+
+        Returns:
+            The means, whose values `Means.fill` must still compute; and where they lie and how they see the sky.
         """
         to_beams = (self.sky_to_beams @ to_sky).swapaxes(1, 2)
         offsets = (self.footprint + (np.round(centres) - centres)[:, None]) @ to_beams
-        own = self.sky_to_beams @ covariance_deg2(beams if np.ptp(beams, axis=0).any() else beams[:1])
-        own = own @ self.sky_to_beams.T
-        weight = np.exp(_exponent(offsets, (1 + WEIGHT_SHARE) * np.eye(2) / FWHM_PER_SIGMA**2 - own))
+        distinct_beams = beams if np.ptp(beams, axis=0).any() else beams[:1]
+        beam_covariance = self.sky_to_beams @ covariance_deg2(distinct_beams) @ self.sky_to_beams.T
+        weight = np.exp(_exponent(offsets, (1 + WEIGHT_SHARE) * np.eye(2) / FWHM_PER_SIGMA**2 - beam_covariance))
         weight /= weight.sum(-1, keepdims=True)
         # On pixels, the weights are not quite centred, nor quite as wide as intended.
-        typical = weight.mean(0, dtype=float)[..., None]
-        middle = (typical * offsets).sum(1, keepdims=True)
-        psf = own.mean(0) + (typical * (offsets - middle)).swapaxes(1, 2) @ (offsets - middle)
-        if len(own) == 1 and len(self.footprint) <= _MOST_EXACT_PIXELS:
-            beam, spots, shares = np.broadcast_to(own, psf.shape), offsets - middle, typical[..., 0]
+        mean_weight = weight.mean(0, dtype=float)[..., None]
+        middle = (mean_weight * offsets).sum(1, keepdims=True)
+        psf = beam_covariance.mean(0) + (mean_weight * (offsets - middle)).swapaxes(1, 2) @ (offsets - middle)
+        if len(beam_covariance) == 1 and len(self.footprint) <= _MOST_EXACT_PIXELS:
+            beam, beam_offsets, shares = (
+                np.broadcast_to(beam_covariance, psf.shape),
+                offsets - middle,
+                mean_weight[..., 0],
+            )
         else:  # one Gaussian stands for them all
-            beam, spots, shares = psf, np.zeros_like(middle), np.ones((len(psf), 1))
-        layout = Layout(self.places @ to_beams + middle, packed(psf), packed(beam), spots, shares)
+            beam, beam_offsets, shares = psf, np.zeros_like(middle), np.ones((len(psf), 1))
+        layout = Layout(self.places @ to_beams + middle, packed(psf), packed(beam), beam_offsets, shares)
 
-        response = weight * np.exp(_exponent(offsets, own))
+        response = weight * np.exp(_exponent(offsets, beam_covariance))
         gain, shape = response.sum(-1, keepdims=True), (len(centres), len(self.places), len(beams))
         cut, cover = np.zeros(shape[:2], int), np.ones(shape[::2], np.float32)
         return Means(np.empty(shape, np.float32), cut, cover, weight / gain, response / gain), layout

@@ -25,7 +25,7 @@ _LEAST_EXPONENT = -30  # numbers much nearer to 0 are slow to multiply
 
 
 def packed(matrices: np.ndarray) -> np.ndarray:
-    """Covariances (..., 3), from matrices (..., 2, 2)."""
+    """Packs covariance matrices (..., 2, 2) as (..., 3): xx, xy and yy."""
     return matrices[..., [0, 0, 1], [0, 1, 1]]
 
 
@@ -34,7 +34,7 @@ def _determinant(covariance: np.ndarray) -> np.ndarray:
 
 
 def _exponent(offsets: np.ndarray, covariance: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """That of a Gaussian at offsets (..., 2), and its derivatives by x and y of the centre."""
+    """The exponent of a Gaussian at offsets (..., 2), and its derivatives by x and y of the centre."""
     xx, xy, yy = np.moveaxis(covariance / _determinant(covariance)[..., None], -1, 0)
     x, y = offsets[..., 0], offsets[..., 1]
     by_x, by_y = yy * x - xy * y, xx * y - xy * x
@@ -42,12 +42,20 @@ def _exponent(offsets: np.ndarray, covariance: np.ndarray) -> tuple[np.ndarray, 
 
 
 def gaussian(offsets: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-    """A Gaussian with a peak of 1, at offsets (..., 2)."""
+    """Evaluates a Gaussian with a peak of 1, at offsets (..., 2)."""
     return np.exp(np.maximum(_exponent(offsets, covariance)[0], _LEAST_EXPONENT))
 
 
 def bounded(covariance: np.ndarray, least: float, most: float = np.inf) -> np.ndarray:
-    """With the variances along its own two axes kept within these bounds."""
+    """Clips the variances of covariances along their principal axes.
+
+    Args:
+        covariance: (..., 3): xx, xy and yy.
+        least, most: The bounds on each variance, in the same unit.
+
+    Returns:
+        (..., 3), with the same axes.
+    """
     xx, xy, yy = np.moveaxis(covariance, -1, 0)
     mean, half = (xx + yy) / 2, np.hypot((xx - yy) / 2, xy)
     major, minor = np.clip(mean + half, least, most), np.clip(mean - half, least, most)
@@ -56,12 +64,12 @@ def bounded(covariance: np.ndarray, least: float, most: float = np.inf) -> np.nd
 
 
 def distance(gaussians: np.ndarray) -> np.ndarray:
-    """(source, slot): from the source's listed position; infinite for empty slots."""
+    """Returns each Gaussian's distance (source, slot) from the source's listed position; infinite for empty slots."""
     return np.where(gaussians["present"], np.linalg.norm(gaussians["centre"], axis=-1), np.inf)
 
 
 def without_empty_slots(gaussians: np.ndarray) -> np.ndarray:
-    """Each source's Gaussians keep their order, in as few slots as will hold them."""
+    """Moves each source's Gaussians (source, slot) to the front, in order, and drops the slots that none needs."""
     order = np.argsort(~gaussians["present"], axis=1, kind="stable")
     return np.take_along_axis(gaussians, order[:, : gaussians["present"].sum(1).max(initial=1)], 1)
 
@@ -73,55 +81,59 @@ class Layout:
     places: np.ndarray  # (source, place, 2)
     psf: np.ndarray  # (source, 3): the covariance of a point source in the means
     beam: np.ndarray  # (source, 3): the covariance of one of those beams
-    offsets: np.ndarray  # (source, beam, 2): theirs from the place
+    offsets: np.ndarray  # (source, beam, 2): the offsets of those beams from the place
     shares: np.ndarray  # (source, beam), with a sum of 1
 
     def __getitem__(self, sources: np.ndarray) -> "Layout":
         return Layout(*(part[sources] for part in vars(self).values()))
 
     def covariance(self, gaussians: np.ndarray) -> np.ndarray:
-        """(source, slot, 3): of each, as the means see it."""
+        """Returns the covariance (source, slot, 3) of each Gaussian as the means see it, in beam widths squared."""
         return self.psf[:, None] + gaussians["shape"]
 
     def slopes(self, gaussians: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """(source, slot, place) each: about the derivatives of the logarithm of `profiles` by x and y of the centre."""
+        """Approximates the derivatives of ln `profiles` by x and by y of the centre, each (source, slot, place)."""
         offsets = self.places[:, None] - gaussians["centre"][:, :, None]
         return _exponent(offsets, self.covariance(gaussians)[:, :, None])[1:]
 
     def profiles(self, gaussians: np.ndarray, wanted: np.ndarray | bool = True) -> np.ndarray:
-        """(source, slot, place): the means of each of the `wanted`, for a peak of about 1; and 0 for other slots."""
+        """Computes the means (source, slot, place) of the `wanted` Gaussians for a peak of about 1; else 0."""
         source, _ = present = np.nonzero(gaussians["present"] & wanted)
-        own, offsets = gaussians[present], self.offsets[source]
-        seen = (self.beam[source] + own["shape"])[:, None]
+        selected, offsets = gaussians[present], self.offsets[source]
+        convolved = (self.beam[source] + selected["shape"])[:, None]
         # The exponent at a place plus an offset is the sum of theirs and of a cross term, so one product gives all.
-        at_places, at_offsets = _exponent(self.places[source] - own["centre"][:, None], seen), _exponent(offsets, seen)
-        first = np.stack([*at_places, np.ones_like(at_places[0])], -1, dtype=np.float32)
-        second = np.stack([np.ones_like(at_offsets[0]), -offsets[..., 0], -offsets[..., 1], at_offsets[0]], 1)
-        terms = first @ second.astype(np.float32)
+        at_places, at_offsets = (
+            _exponent(self.places[source] - selected["centre"][:, None], convolved),
+            _exponent(offsets, convolved),
+        )
+        place_factors = np.stack([*at_places, np.ones_like(at_places[0])], -1, dtype=np.float32)
+        offset_factors = np.stack([np.ones_like(at_offsets[0]), -offsets[..., 0], -offsets[..., 1], at_offsets[0]], 1)
+        terms = place_factors @ offset_factors.astype(np.float32)
         np.exp(np.maximum(terms, _LEAST_EXPONENT, out=terms), out=terms)
-        scale = np.sqrt(_determinant(self.psf[source] + own["shape"])[:, None] / _determinant(seen))
-        found = np.zeros((*gaussians.shape, self.places.shape[1]))
-        found[present] = (terms @ (scale * self.shares[source]).astype(np.float32)[..., None])[..., 0]
-        return found
+        scale = np.sqrt(_determinant(self.psf[source] + selected["shape"])[:, None] / _determinant(convolved))
+        profiles = np.zeros((*gaussians.shape, self.places.shape[1]))
+        profiles[present] = (terms @ (scale * self.shares[source]).astype(np.float32)[..., None])[..., 0]
+        return profiles
 
     def area_ratio(self, gaussians: np.ndarray) -> np.ndarray:
-        """(source, slot): the total flux of each over its peak in the means, which is at least 1."""
+        """Returns each Gaussian's total flux over its peak in the means, (source, slot). It is at least 1."""
         return np.sqrt(_determinant(self.covariance(gaussians)) / _determinant(self.psf)[:, None]).clip(1)
 
     def at_centres(self, gaussians: np.ndarray) -> np.ndarray:
-        """(source, slot, other slot): the value of each at the centre of each other one, for a peak of 1."""
+        """Evaluates each Gaussian, with a peak of 1, at the centre of every other: (source, slot, other slot)."""
         offsets = gaussians["centre"][:, None] - gaussians["centre"][:, :, None]
         return gaussian(offsets, self.covariance(gaussians)[:, :, None]) * _pairs(gaussians)
 
-    def likeness(self, gaussians: np.ndarray) -> np.ndarray:
-        """(source, slot, other slot): the correlation of their images, from 0 to 1 for two that are the same."""
-        own = self.covariance(gaussians)
-        both, area = own[:, None] + own[:, :, None], np.sqrt(_determinant(own))
-        scale = 2 * np.sqrt(area[:, None] * area[:, :, None] / _determinant(both))
+    def correlation(self, gaussians: np.ndarray) -> np.ndarray:
+        """Computes the correlation between the images of each two Gaussians, as (source, slot, other slot)."""
+        covariance = self.covariance(gaussians)
+        summed, area = covariance[:, None] + covariance[:, :, None], np.sqrt(_determinant(covariance))
+        scale = 2 * np.sqrt(area[:, None] * area[:, :, None] / _determinant(summed))
         offsets = gaussians["centre"][:, None] - gaussians["centre"][:, :, None]
-        return scale * gaussian(offsets, both) * _pairs(gaussians)
+        return scale * gaussian(offsets, summed) * _pairs(gaussians)
 
 
 def _pairs(gaussians: np.ndarray) -> np.ndarray:
+    """A mask (source, slot, other slot) of the pairs of different Gaussians that are both present."""
     present = gaussians["present"]
     return present[:, None] & present[:, :, None] & ~np.eye(present.shape[1], dtype=bool)

@@ -23,7 +23,7 @@ _STEPS, _CONVERGED_CHI2, _CONVERGED_SHARE, _MOST_DAMPING = 12, 0.1, 0.01, 10.0
 
 @dataclass(frozen=True)
 class Images:
-    """What is fitted. With these weights, a point source lowers chi^2 by the square of its significance."""
+    """The sums that are fitted. With these weights, a point source lowers chi^2 by the square of its significance."""
 
     layout: Layout
     surface: np.ndarray  # (term, place): of the background
@@ -34,17 +34,20 @@ class Images:
         return Images(self.layout[sources], self.surface, self.root_weight[sources], self.values[sources])
 
     def with_model_error(self, share: float) -> "Images":
-        """With this share of each sum's peak added to its noise, since no source is exactly a Gaussian."""
+        """Adds this share of each sum's peak to its noise, since no source is exactly a Gaussian."""
         near = (self.root_weight > 0) & (np.linalg.norm(self.layout.places, axis=-1) < NEAR_BEAMS)
         peak = (np.abs(self.values) * near[:, None]).max(-1, keepdims=True)
         return replace(self, values=self.values / np.hypot(1, share * peak))
 
 
 class LinearFit:
-    """The best amplitudes for given Gaussians. Real images follow each other: I, the real parts, the imaginary."""
+    """The best amplitudes for given Gaussians.
+
+    The fitted images are real: I, the real parts, then the imaginary ones.
+    """
 
     def __init__(self, images: Images, gaussians: np.ndarray, profiles: np.ndarray | None = None) -> None:
-        """`profiles` are those of the Gaussians, if they are known already."""
+        """Solves for the amplitudes. `profiles` are those of the Gaussians, if they are known already."""
         root, self.slots = images.root_weight[:, None], gaussians.shape[1]
         self.layout, self.gaussians = images.layout, gaussians
         self.profiles = profiles = self.layout.profiles(gaussians) if profiles is None else profiles
@@ -55,35 +58,41 @@ class LinearFit:
         self.amplitude = data @ self.design.mT @ self.covariance  # (source, image, column)
         self.residual = data - self.amplitude @ self.design  # (source, image, place)
         listed = gaussians["present"] & ~gaussians["unlisted"]
-        self.pull = (gaussians["listed_centre"] - gaussians["centre"]) * listed[..., None] / _POSITION_ERROR
-        self.chi2 = (self.residual**2).sum((1, 2)) + (self.pull**2).sum((1, 2))
+        self.position_residual = (
+            (gaussians["listed_centre"] - gaussians["centre"]) * listed[..., None] / _POSITION_ERROR
+        )
+        self.chi2 = (self.residual**2).sum((1, 2)) + (self.position_residual**2).sum((1, 2))
 
     def unexplained(self, trials: np.ndarray) -> np.ndarray:
-        """The part of each weighted image (source, trial, place) that the amplitudes cannot take up."""
+        """Returns the part of each weighted image (source, trial, place) that the amplitudes cannot fit."""
         return trials - trials @ self.design.mT @ self.covariance @ self.design
 
     def normal_equations(self, slot: np.ndarray, kind: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Curvature and gradient, for parameters of these slots and kinds: x, y, and the shape's xx, xy and yy."""
+        """Returns the curvature matrix and the gradient for some parameters.
+
+        Each has a `slot`, and a `kind` from 0 to 4: x, y, and the shape's xx, xy and yy.
+        """
         slots, place = np.unique(slot, return_inverse=True)
         x, y = self.layout.slopes(self.gaussians[:, slots])
         factors = np.stack([x, y, x * x / 2, x * y, y * y / 2], 2)[:, place, kind]
         slopes, amplitude = self.unexplained(factors * self.design[:, slot]), self.amplitude[..., slot]
         gradient = (self.residual @ slopes.mT * amplitude).sum(1)
-        gradient += (kind < 2) * self.pull[:, slot, kind.clip(max=1)] / _POSITION_ERROR
+        gradient += (kind < 2) * self.position_residual[:, slot, kind.clip(max=1)] / _POSITION_ERROR
         return slopes @ slopes.mT * (amplitude.mT @ amplitude), gradient
 
 
 def shift(layout: Layout, gaussians: np.ndarray) -> np.ndarray:
-    """(source, slot): how far each listed one lies from its listed position, in beams or its own width."""
+    """Returns how far (source, slot) each listed Gaussian has moved, in beams, or in its own width if resolved."""
     moved = np.linalg.norm(gaussians["centre"] - gaussians["listed_centre"], axis=-1)
     return moved * ~gaussians["unlisted"] / np.sqrt(layout.area_ratio(gaussians))
 
 
 def _stepped(layout: Layout, gaussians: np.ndarray, step: np.ndarray) -> np.ndarray:
-    """With as much of a step (source, slot, 5) as leaves each near what it was, and within its bounds."""
+    """Applies a step (source, slot, 5), shortened so that each Gaussian changes little and stays within bounds."""
     variance, moved = layout.covariance(gaussians)[..., ::2].mean(-1, keepdims=True), gaussians.copy()
-    moved["centre"] += step[..., :2] / (np.linalg.norm(step[..., :2], axis=-1, keepdims=True) / variance**0.5).clip(1)
-    shape = gaussians["shape"] + step[..., 2:] / (np.abs(step[..., 2:]).max(-1, keepdims=True) / variance / 2).clip(1)
+    centre_step, shape_step = step[..., :2], step[..., 2:]
+    moved["centre"] += centre_step / (np.linalg.norm(centre_step, axis=-1, keepdims=True) / variance**0.5).clip(1)
+    shape = gaussians["shape"] + shape_step / (np.abs(shape_step).max(-1, keepdims=True) / variance / 2).clip(1)
     moved["shape"][moved["refitted"]] = bounded(shape[moved["refitted"]], _LEAST_VARIANCE, _MOST_VARIANCE)
     beyond = (shift(layout, moved)[..., None] / _MOST_SHIFT).clip(1)
     moved["centre"] -= (1 - 1 / beyond) * (moved["centre"] - moved["listed_centre"])
@@ -91,7 +100,11 @@ def _stepped(layout: Layout, gaussians: np.ndarray, step: np.ndarray) -> np.ndar
 
 
 def refined(images: Images, gaussians: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The Gaussians with the best centres for those near the source, and shapes for the `refitted`; and their chi^2."""
+    """Fits the centres of the Gaussians near the source, and the shapes of the `refitted` ones.
+
+    Returns:
+        The Gaussians (source, slot), and their chi^2 (source).
+    """
     near = distance(gaussians) < NEAR_BEAMS
     free = np.stack([near] * 2 + [near & gaussians["refitted"]] * 3, -1)
     slot, kind = np.nonzero(free.any(0))
@@ -111,15 +124,15 @@ def refined(images: Images, gaussians: np.ndarray) -> tuple[np.ndarray, np.ndarr
             break
         step = np.zeros((len(todo), best.shape[1], 5))
         step[:, slot, kind] = change[worthwhile]
-        own = images[todo]
-        trial = _stepped(own.layout, best[todo], step)
-        fit = LinearFit(own, trial, fixed[todo] + own.layout.profiles(trial, near[todo]))
+        active = images[todo]
+        trial = _stepped(active.layout, best[todo], step)
+        fit = LinearFit(active, trial, fixed[todo] + active.layout.profiles(trial, near[todo]))
         better = fit.chi2 < chi2[todo]
         # A step that gains little has run into a bound.
         stalled = better & (chi2[todo] - fit.chi2 < _CONVERGED_SHARE * fit.chi2)
         damping[todo] = np.where(better, damping[todo] / 3, (damping[todo] * 10).clip(0.1))
-        taken = todo[better]
-        best[taken], chi2[taken] = trial[better], fit.chi2[better]
-        curvature[taken], gradient[taken] = (part[better] for part in fit.normal_equations(slot, kind))
+        accepted = todo[better]
+        best[accepted], chi2[accepted] = trial[better], fit.chi2[better]
+        curvature[accepted], gradient[accepted] = (part[better] for part in fit.normal_equations(slot, kind))
         todo = todo[~stalled]
     return best, chi2

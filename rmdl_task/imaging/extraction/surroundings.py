@@ -18,10 +18,12 @@ _CONFUSED_NOISE, _CONFUSED_SHARE = 5.0, 0.15
 
 @dataclass(frozen=True)
 class Surroundings:
+    """The model of each source's neighbourhood, ready to be solved in each channel."""
+
     gaussians: np.ndarray  # (source, slot) of `GAUSSIAN`
     mixed: np.ndarray  # (source): whether its flux may be mixed with other emission
-    equations: Equations  # that separate them in each channel
-    weight: np.ndarray  # (source, channel): of the sums
+    equations: Equations  # with which they are separated in each channel
+    weight: np.ndarray  # (source, channel): the weights of the sums
     diffuse: np.ndarray  # (source, place, depth): the sums at the depths of diffuse emission
     intact: np.ndarray  # (source, place): those whose sums blanks hardly touch
 
@@ -29,7 +31,10 @@ class Surroundings:
 def find_surroundings(
     ring: Ring, layout: Layout, listed: np.ndarray, polarisation: Channels, total: Channels | None, syntheses: Syntheses
 ) -> Surroundings:
-    """`listed` is (source, slot) of `GAUSSIAN`: each source, then the listed ones that reach its ring."""
+    """Fits each source's shape and neighbours, and chooses the probes of its background.
+
+    `listed` is (source, slot) of `GAUSSIAN`: each source, then the listed ones that reach its ring.
+    """
     gaussians, merged, others = separable(layout, listed, polarisation.usual)
 
     # Sum over the band. Stokes I is 0 where there is none.
@@ -45,12 +50,12 @@ def find_surroundings(
     # Leave out the probes that the listed sources do not explain.
     usable = polarisation.usual & (ring.clear(layout, others, polarisation.usual) | ~ring.is_probe)
     equations = Equations.of(ring, layout, gaussians, usable, usable & ring.is_probe)
-    good_i, left_i, telling_i = clip_probes(ring, equations.at(intact), total_sum)
-    good, left, telling = clip_probes(ring, equations.at(good_i), np.concatenate([peaks, diffuse], -1))
+    good_i, residual_i, informative_i = clip_probes(ring, equations.at(intact), total_sum)
+    good, residual, informative = clip_probes(ring, equations.at(good_i), np.concatenate([peaks, diffuse], -1))
     usable &= good_i & good
 
     # Fit the sums. The Gaussians that this gives may clear some probes, and cover others.
-    noise, thermal = noise_of_sums(ring, left_i, left, telling_i & telling)
+    noise, thermal = noise_of_sums(ring, residual_i, residual, informative_i & informative)
     sums = np.concatenate([total_sum, peaks], -1).mT / noise[..., None]
     gaussians, mixed = choose_gaussians(ring, layout, gaussians, sums, usable & intact)
     kept = ring.clear(layout, np.hstack([gaussians, others]), usable)

@@ -10,21 +10,26 @@ LEAST_SNR = 50.0  # of Stokes I over the noise of Q and U: 2% of leakage is then
 MOST_CALIBRATORS = 500  # enough for about 0.01%
 _CELLS_A_SIDE = 8  # the brightest of each cell are taken first, so that the edges of the field have some
 _LEAST_PEAK_SIGMA = 8.0  # in the image in which they are sought, which holds only a few channels
-# In the place of a point source's 6% at one beam and nothing beyond. The first passes sources 1.3 beams wide.
+# The most of its peak that a compact source has at each radius, in beams. A point source has 6% at one beam and nothing
+# beyond; the first limit passes sources 1.3 beams wide.
 _MOST_AT_RADIUS = {1.0: 0.22, 1.5: 0.1, 2.0: 0.1}
 _LEAST_AT_HALF_A_BEAM = 0.25  # a point source has 0.5, and a bad pixel nothing
 _DIRECTIONS = np.exp(2j * np.pi * np.arange(12) / 12)
 
 
 def compact_peaks(image: np.ndarray, beam_covariance_pixels2: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Finds the point-like sources of a Stokes I image (y, x) that have no bright neighbour within 2 beams.
+    """Finds the point-like sources of a Stokes I image that have no bright neighbour within 2 beams.
+
+    Args:
+        image: (y, x), in any unit, with NaN for blanks.
+        beam_covariance_pixels2: (2, 2), along x and y.
 
     Returns:
         Their positions (source, 2) as x and y in pixels, and their peak values.
     """
     thinned = image[:: 1 + len(image) // 200, :: 1 + image.shape[1] // 200].ravel()
-    least = _LEAST_PEAK_SIGMA * median_variance(thinned**2, dof=1) ** 0.5
-    y, x = (place + 1 for place in np.nonzero(image[1:-1, 1:-1] > least))
+    threshold = _LEAST_PEAK_SIGMA * median_variance(thinned**2, dof=1) ** 0.5
+    y, x = (place + 1 for place in np.nonzero(image[1:-1, 1:-1] > threshold))
     for dy, dx in ((0, 1), (1, 0), (1, 1), (1, -1)):
         highest = (image[y, x] > image[y + dy, x + dx]) & (image[y, x] >= image[y - dy, x - dx])
         y, x = y[highest], x[highest]
@@ -41,18 +46,21 @@ def compact_peaks(image: np.ndarray, beam_covariance_pixels2: np.ndarray) -> tup
     for radius_beams, most in _MOST_AT_RADIUS.items():
         compact = (share_at(radius_beams) < most).all(1)
         centre, peak = centre[:, compact], peak[compact]
-    real = (share_at(0.5) > _LEAST_AT_HALF_A_BEAM).all(1)
-    return centre[:, real].T, peak[real]
+    beam_shaped = (share_at(0.5) > _LEAST_AT_HALF_A_BEAM).all(1)
+    return centre[:, beam_shaped].T, peak[beam_shaped]
 
 
 def choose_calibrators(position: np.ndarray, brightness: np.ndarray, least_apart: float) -> np.ndarray:
-    """The places of up to `MOST_CALIBRATORS` sources.
+    """Chooses up to `MOST_CALIBRATORS` bright sources that are spread over the field.
 
     Args:
         position: (source): x + iy in a flat projection.
-        brightness: (source): in any unit.
-        least_apart: Of sources this near each other only the brightest is taken. They may be one source, measured
-            several times, whose polarisation is no more random than leakage.
+        brightness: (source), in any unit.
+        least_apart: A distance in the unit of `position`. Of sources this near each other only the brightest is taken.
+            They may be one source, measured several times, whose polarisation is no more random than leakage.
+
+    Returns:
+        Their indices, ascending.
     """
     order = np.argsort(-brightness, kind="stable")
     order = order[np.sort(np.unique(position[order], return_index=True)[1])]
@@ -62,10 +70,9 @@ def choose_calibrators(position: np.ndarray, brightness: np.ndarray, least_apart
     apart, nearest = KDTree(points).query(points, min(8, len(points)), distance_upper_bound=least_apart)
     alone = ~((nearest < np.arange(len(points))[:, None]) & np.isfinite(apart)).any(1)
     order, points = order[alone], points[alone]
-    cells = (_CELLS_A_SIDE * (points - points.min(0)) / (1.001 * np.ptp(points) + 1e-30)).astype(int) @ [
-        1,
-        _CELLS_A_SIDE,
-    ]
+    column, row = (_CELLS_A_SIDE * (points - points.min(0)) / (1.001 * np.ptp(points) + 1e-30)).astype(int).T
+    cells = row * _CELLS_A_SIDE + column
+    # Each source's rank by brightness within its cell.
     by_cell, rank = np.argsort(cells, kind="stable"), np.empty(len(cells), int)
     rank[by_cell] = np.arange(len(cells)) - np.searchsorted(cells[by_cell], cells[by_cell])
     return np.sort(order[np.argsort(rank, kind="stable")[:MOST_CALIBRATORS]])

@@ -1,4 +1,4 @@
-"""What one calibrator says of an instrumental effect, whatever its own polarisation.
+"""The likelihood of an instrumental effect in one calibrator, with the source's own polarisation integrated out.
 
 The whitened Q + iU of a source is
 
@@ -31,45 +31,59 @@ class Likelihood:
     """
 
     def __init__(self, data: np.ndarray, columns: np.ndarray, sky_columns: np.ndarray) -> None:
-        """From the `data` (source, channel), and the two kinds of columns (source, channel, column)."""
-        count, every = columns.shape[2], np.concatenate([columns, data[..., None], sky_columns], 2)
-        gram = (every.conj().mT @ every)[:, None]
-        of_sky = np.eye(3) + gram[..., -3:, -3:] * _SKIES[:, None] * _SKIES[..., None]
+        """Integrates out the sky.
+
+        Args:
+            data: (source, channel): Q + iU over their noise.
+            columns: (source, channel, column): the effect's spectra, over the same noise.
+            sky_columns: (source, channel, 3): those of the sky, from `CalibratorSpectra.fit_sky`.
+        """
+        count, all_columns = columns.shape[2], np.concatenate([columns, data[..., None], sky_columns], 2)
+        gram = (all_columns.conj().mT @ all_columns)[:, None]
+        sky_precision = np.eye(3) + gram[..., -3:, -3:] * _SKIES[:, None] * _SKIES[..., None]
         cross = gram[..., :-3, -3:] * _SKIES[:, None]
-        left = gram[..., :-3, :-3] - cross @ np.linalg.solve(of_sky, cross.conj().mT)
-        information, self.axes = np.linalg.eigh(left[..., :count, :count])
+        marginal_gram = gram[..., :-3, :-3] - cross @ np.linalg.solve(sky_precision, cross.conj().mT)
+        information, self.axes = np.linalg.eigh(marginal_gram[..., :count, :count])
         self.information = information.clip(0)
-        self.projection = np.einsum("sfka,sfk->sfa", self.axes.conj(), left[..., :count, count])
-        self.constant = left[..., count, count].real + 2 * np.linalg.slogdet(of_sky)[1]
+        self.projection = np.einsum("sfka,sfk->sfa", self.axes.conj(), marginal_gram[..., :count, count])
+        self.constant = marginal_gram[..., count, count].real + 2 * np.linalg.slogdet(sky_precision)[1]
 
     def ln_likelihood(self, mean: np.ndarray, variance: np.ndarray) -> np.ndarray:
-        """(source, sky, deviation), for amplitudes of this `mean` (source, column) and `variance` (source)."""
-        along = np.einsum("sfka,sk->sfa", self.axes.conj(), mean)
-        pull = self.projection - self.information * along
-        chi2 = self.constant - (along.conj() * (self.projection + pull)).real.sum(2)
+        """Computes the log likelihood, as (source, sky, deviation).
+
+        The amplitudes have this `mean` (source, column) and `variance` (source).
+        """
+        mean_along_axes = np.einsum("sfka,sk->sfa", self.axes.conj(), mean)
+        gradient = self.projection - self.information * mean_along_axes
+        chi2 = self.constant - (mean_along_axes.conj() * (self.projection + gradient)).real.sum(2)
         variance = (variance[:, None] + DEVIATIONS**2)[:, None]
         widening = 1 + variance * self.information.transpose(2, 0, 1)[..., None]
-        relief = variance * (np.abs(pull).transpose(2, 0, 1)[..., None] ** 2 / widening).sum(0)
-        return -0.5 * (chi2[..., None] - relief) - np.log(widening.prod(0))
+        chi2_reduction = variance * (np.abs(gradient).transpose(2, 0, 1)[..., None] ** 2 / widening).sum(0)
+        return -0.5 * (chi2[..., None] - chi2_reduction) - np.log(widening.prod(0))
 
     def normal_equations(self, share: np.ndarray, variance: float) -> tuple[np.ndarray, np.ndarray]:
-        """Each source's matrix and vector for its amplitudes, averaged over the levels with their `share`.
+        """Returns the matrix (source, column, column) and the vector (source, column) for the amplitudes.
 
-        `variance` is added to that of each deviation.
+        They are averaged over the levels, with the probabilities `share` (source, sky, deviation). `variance` is added
+        to that of each deviation.
         """
-        kept = (share[:, :, None] / (1 + (variance + DEVIATIONS**2) * self.information[..., None])).sum(3)
-        matrix = (self.axes * (kept * self.information)[:, :, None] @ self.axes.conj().mT).sum(1)
-        return matrix, np.einsum("sfka,sfa->sk", self.axes, kept * self.projection)
+        axis_weight = (share[:, :, None] / (1 + (variance + DEVIATIONS**2) * self.information[..., None])).sum(3)
+        matrix = (self.axes * (axis_weight * self.information)[:, :, None] @ self.axes.conj().mT).sum(1)
+        return matrix, np.einsum("sfka,sfa->sk", self.axes, axis_weight * self.projection)
 
 
 class Levels:
     """The shares of the sources that have each kind of sky, and each deviation."""
 
     def __init__(self) -> None:
-        self.skies, self.deviations = (np.ones(len(own)) / len(own) for own in (_SKIES, DEVIATIONS))
+        self.skies, self.deviations = (np.ones(len(levels)) / len(levels) for levels in (_SKIES, DEVIATIONS))
 
     def update(self, ln_likelihood: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """One step of learning. Returns each source's probability of each pair of levels, and its log likelihood."""
+        """Takes one step of expectation maximisation, from the log likelihoods (source, sky, deviation).
+
+        Returns:
+            Each source's probability of each pair of levels, in the same shape; and its log likelihood (source).
+        """
         highest = ln_likelihood.max((1, 2), keepdims=True)
         share = np.exp(ln_likelihood - highest) * np.outer(self.skies, self.deviations)
         share /= (total := share.sum((1, 2), keepdims=True))
@@ -79,11 +93,13 @@ class Levels:
         return share, (np.log(total) + highest).ravel()
 
     def by_deviation(self, ln_likelihood: np.ndarray) -> np.ndarray:
-        """(source, deviation): the log likelihood, averaged over the skies."""
+        """Averages the likelihood over the kinds of sky, and returns its logarithm (source, deviation)."""
         return np.asarray(special.logsumexp(ln_likelihood + np.log(self.skies)[:, None], 1))
 
 
 def learned_ln_likelihood(ln_likelihood: np.ndarray) -> np.ndarray:
-    """(source): that of each, from (source, sky, deviation), once the shares of the levels are learned."""
+    """Returns each source's log likelihood, from (source, sky, deviation), with the shares of the levels fitted."""
     levels = Levels()
-    return [levels.update(ln_likelihood)[1] for _ in range(_LEARNING_STEPS)][-1]
+    for _ in range(_LEARNING_STEPS):
+        by_source = levels.update(ln_likelihood)[1]
+    return by_source

@@ -14,7 +14,7 @@ _BRIGHT_SNR = 10.0
 
 
 def _least_squares(columns: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """The best sum (source, channel) of the columns (source, channel, column)."""
+    """The best fit (source, channel) to the values by a sum of the columns (source, channel, column)."""
     gram = columns.conj().mT @ columns
     gram += 1e-10 * np.trace(gram, 0, 1, 2)[:, None, None] * np.eye(gram.shape[1])
     return (columns @ np.linalg.solve(gram, columns.conj().mT @ values[..., None]))[..., 0]
@@ -22,7 +22,7 @@ def _least_squares(columns: np.ndarray, values: np.ndarray) -> np.ndarray:
 
 @dataclass(frozen=True, eq=False)
 class CalibratorSpectra:
-    """Its arrays are (source, channel), and 0 where a channel is flagged."""
+    """Whitened spectra of the calibrators. Arrays are (source, channel), and 0 where a channel is flagged."""
 
     search: DepthSearch
     inverse_sigma: np.ndarray
@@ -31,7 +31,7 @@ class CalibratorSpectra:
 
     @classmethod
     def of(cls, band: Band, polarisation: np.ndarray, sigma: np.ndarray, stokes_i: np.ndarray) -> "CalibratorSpectra":
-        """From Q + iU, their rms and Stokes I, each (channel, source) in one unit with NaN for flags."""
+        """Builds them from Q + iU, their rms and Stokes I, each (channel, source) in one unit with NaN for flags."""
         response = Response.of(band, torch.device("cpu"))
         search = depth_search(band, response, band.default_phi_max_radm2 / band.resolution_radm2)
         weight = np.nan_to_num(1 / sigma + 0 * np.abs(polarisation) + 0 * stokes_i).T.astype(float)
@@ -47,6 +47,7 @@ class CalibratorSpectra:
         return CalibratorSpectra(self.search, self.inverse_sigma[sources], self.data[sources], self.stokes_i[sources])
 
     def less(self, signal: np.ndarray | float) -> "CalibratorSpectra":
+        """Subtracts a whitened signal (source, channel) from the data."""
         return replace(self, data=self.data - signal)
 
     def _peak(self) -> Peak:
@@ -55,14 +56,16 @@ class CalibratorSpectra:
         return self.search.peak(*(torch.tensor(part, dtype=torch.float32) for part in parts))
 
     def far_from_zero(self, depth: float) -> np.ndarray:
-        """(source): whether each shows a bright component more than `depth` resolutions from RM 0."""
+        """Returns a mask (source) of those with a bright component over `depth` resolutions from RM 0."""
         peak = self._peak()
         return ((peak.snr > _BRIGHT_SNR) & (peak.depth.abs() > depth)).numpy()
 
     def fit_sky(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each one's brightest component (source, channel), and its columns (source, channel, 3).
+        """Fits each source's brightest component.
 
-        Those are a thin source with a fraction of 1 at its depth, times 1, lambda^2 and lambda^4.
+        Returns:
+            The fit (source, channel), and its columns (source, channel, 3). Those are a fully polarised thin source at
+            the component's depth, times 1, lambda^2 and lambda^4.
         """
         response, shape = self.search.response, torch.tensor(self.stokes_i.T, dtype=torch.float32)
         thin = torch.complex(*response.gaussians(self._peak().depth[None], None, torch.zeros(1, 1), shape)[0][0])

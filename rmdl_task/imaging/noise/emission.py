@@ -15,7 +15,7 @@ from ...faraday.synthesis import RMSynthesis
 _FALSE_DEPTH_RATE = 0.005  # of empty blocks in which a depth stands out, which costs time but no accuracy
 _LEAST_CONTRAST = 1.5  # a depth with less than this times the mean power adds under 2% to the rms of 12 channels
 _STEPS_PER_RESOLUTION = 3
-_BESIDE = 1.1  # resolutions: about the main lobe of the RMSF
+_MAIN_LOBE = 1.1  # resolutions from the strongest depth: about the main lobe of the RMSF
 _MOST_REMOVED_SHARE, _MOST_REMOVED = 0.6, 100  # of the channels, so that the rest can show a flat noise; and a count
 _LEAST_NEW_SHARE = 1e-6  # of a template's power, outside those that are removed; under it, rounding would choose
 _BRIGHTEST_SAMPLE = 2.0  # times the median one: a point source counts no more in the choice of depths
@@ -31,12 +31,13 @@ class EmissionRemover:
     """Projects out of each block the depths that hold emission, one by one, by orthogonal least squares."""
 
     def __init__(self, response: Response, max_depth: float) -> None:
-        """It searches to `max_depth` resolutions on either side."""
+        """Prepares a search out to `max_depth` resolutions on either side of RM 0."""
         self.depths = np.linspace(-max_depth, max_depth, 1 + int(2 * max_depth * _STEPS_PER_RESOLUTION))
         self.templates = RMSynthesis.matched(response, self.depths).templates.astype(complex)
         self.depth_variance = response.depth_variance(torch.tensor(self.depths, dtype=torch.float32)).numpy()
         self.correlation = sparse.eye_array(len(self.templates), format="csr")  # (channel, channel), of the noise
-        for lag, shared in enumerate(() if (found := response.neighbour_correlation) is None else found.numpy(), 1):
+        by_lag = response.neighbour_correlation
+        for lag, shared in enumerate(() if by_lag is None else by_lag.numpy(), 1):
             self.correlation += sparse.diags_array([shared[:-lag]] * 2, offsets=[-lag, lag], dtype=float)
 
     def basis(
@@ -45,29 +46,30 @@ class EmissionRemover:
         """Finds orthonormal spectra (channel, removed) that span the emission, and whether they leave a flat noise.
 
         Args:
-            data: (channel, sample): Q + iU over `sigma` (channel), without flags.
-            channels: Which of the band's these are, as a mask.
+            data: (channel, sample): Q + iU over `sigma`, without flags.
+            channels: A mask of the band's channels that these are.
+            sigma: (channel): their rms, up to a common factor.
             contrast: The summed power, over its mean, from which a depth holds emission.
             least: So many are taken in any case: the strongest depth, and its neighbours whatever their power, so that
-                they do not chase the noise.
+                they do not follow the noise.
         """
-        size = np.linalg.norm(data := data.astype(complex), axis=0)
-        data = data / np.maximum(1, size / (_BRIGHTEST_SAMPLE * np.median(size)).clip(1e-30))
+        sample_norm = np.linalg.norm(data := data.astype(complex), axis=0)
+        data = data / np.maximum(1, sample_norm / (_BRIGHTEST_SAMPLE * np.median(sample_norm)).clip(1e-30))
         templates = self.templates[channels] * (sigma.min() / sigma[:, None])
         adjoint, correlation = templates.conj().T, self.correlation[np.ix_(channels, channels)]
-        whole = np.square(np.abs(templates)).sum(0).clip(1e-30)
+        full_norm_sq = np.square(np.abs(templates)).sum(0).clip(1e-30)
         # Channels count in the level as they do in a template, in case their rms is not yet known well.
-        share = len(data) * np.square(np.abs(templates[:, whole.argmax()])) / whole.max()
-        power, norm_sq = np.square(np.abs(adjoint @ data)).sum(1), whole.copy()
+        channel_weight = len(data) * np.square(np.abs(templates[:, full_norm_sq.argmax()])) / full_norm_sq.max()
+        power, norm_sq = np.square(np.abs(adjoint @ data)).sum(1), full_norm_sq.copy()
         basis, noise_left = np.zeros((len(data), 0), complex), float(len(data))
         most = min(_MOST_REMOVED, int(_MOST_REMOVED_SHARE * len(data)))
         while True:
-            gain = power / np.where(norm_sq > _LEAST_NEW_SHARE * whole, norm_sq, np.inf) / self.depth_variance
-            flat = not gain.max() > contrast * (share @ np.square(np.abs(data)).sum(1)) / noise_left
+            gain = power / np.where(norm_sq > _LEAST_NEW_SHARE * full_norm_sq, norm_sq, np.inf) / self.depth_variance
+            flat = not gain.max() > contrast * (channel_weight @ np.square(np.abs(data)).sum(1)) / noise_left
             if basis.shape[1] >= (min(least, most) if flat else most):
                 return basis, flat
             if not basis.size:
-                beside_strongest = np.abs(self.depths - self.depths[gain.argmax()]) < _BESIDE
+                beside_strongest = np.abs(self.depths - self.depths[gain.argmax()]) < _MAIN_LOBE
             best = (norm_sq * beside_strongest).argmax() if flat and basis.size else gain.argmax()
             basis = np.linalg.qr(np.c_[basis, templates[:, best]])[0]
             noise_left -= np.vdot(basis[:, -1], correlation @ basis[:, -1]).real
@@ -90,15 +92,16 @@ class EmissionRemover:
             (channel, sample). It is NaN for a sample that has flags of its own, and for all of them if no depth holds
             emission or too many do.
         """
-        found, valid = np.full(values.shape, np.nan, np.float32), np.isfinite(data := values / sigma[:, None])
+        noise_power, valid = np.full(values.shape, np.nan, np.float32), np.isfinite(data := values / sigma[:, None])
         channels = valid.sum(1) > 0.9 * valid.sum(1).max()
-        if not (data := data[complete := np.ix_(channels, valid[channels].all(0))]).size:
-            return found
+        complete = np.ix_(channels, valid[channels].all(0))
+        if not (data := data[complete]).size:
+            return noise_power
         basis, flat = self.basis(data, channels, sigma[channels], contrast)
         if flat and basis.size:
             # The share of each channel's variance that the projection leaves.
             mixed = self.correlation[np.ix_(channels, channels)] @ basis
-            left = 1 + ((basis @ (basis.conj().T @ mixed) - 2 * mixed) * basis.conj()).real.sum(1)
+            variance_left = 1 + ((basis @ (basis.conj().T @ mixed) - 2 * mixed) * basis.conj()).real.sum(1)
             residual = data - basis @ (basis.conj().T @ data)
-            found[complete] = np.square(np.abs(residual)) * (sigma[channels] ** 2 / left)[:, None]
-        return found
+            noise_power[complete] = np.square(np.abs(residual)) * (sigma[channels] ** 2 / variance_left)[:, None]
+        return noise_power

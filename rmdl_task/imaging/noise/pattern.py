@@ -36,28 +36,30 @@ def fit_pattern(blocks: np.ndarray, samples: Samples, shape: tuple[int, int]) ->
         y, x = np.broadcast_arrays(y / shape[0] - 0.5, x / shape[1] - 0.5)
         rows, columns = valid.any(1).sum(), valid.any(0).sum()
         powers = [(j, i) for j in range(min(3, rows)) for i in range(min(3 - j, columns))]
-        return np.stack([y**j * x**i for j, i in powers[: 1 if valid.sum() < 1.5 * len(powers) else None]], -1)
+        if valid.sum() < 1.5 * len(powers):  # too few blocks for more than a constant
+            powers = powers[:1]
+        return np.stack([y**j * x**i for j, i in powers], -1)
 
     design = terms(*((position * seen).sum(-1) / seen.sum(-1).clip(1) for position in (samples.y, samples.x)))
     fitted = valid
     for _ in range(3):
         trend = np.linalg.lstsq(design[fitted], blocks[fitted], rcond=None)[0]
-        rest = blocks - design @ trend
-        fitted = valid & (np.abs(rest) <= 5 * np.median(np.abs(rest[valid])) + 1e-6)
+        residual = blocks - design @ trend
+        fitted = valid & (np.abs(residual) <= 5 * np.median(np.abs(residual[valid])) + 1e-6)
     nearest = tuple(ndimage.distance_transform_edt(~valid, return_distances=False, return_indices=True))
-    blocks, rest = blocks[nearest], rest[nearest]
+    blocks, residual = blocks[nearest], residual[nearest]
     # Crossed differences cancel gradients and seams, which leaves the scatter of the estimates.
-    crossed = np.diff(np.diff(np.where(valid, rest, np.nan), axis=0), axis=1) / 2
+    crossed = np.diff(np.diff(np.where(valid, residual, np.nan), axis=0), axis=1) / 2
     scatter = 1.5 * float(
-        np.nanmedian(np.abs(crossed)) if np.isfinite(crossed).any() else np.median(np.abs(rest[valid]))
+        np.nanmedian(np.abs(crossed)) if np.isfinite(crossed).any() else np.median(np.abs(residual[valid]))
     )
-    smooth = ndimage.gaussian_filter(ndimage.median_filter(rest, 3, mode="mirror"), 0.6, mode="nearest")
-    steady = ndimage.median_filter(blocks, 3, mode="nearest")
+    smooth = ndimage.gaussian_filter(ndimage.median_filter(residual, 3, mode="mirror"), 0.6, mode="nearest")
+    local_median = ndimage.median_filter(blocks, 3, mode="nearest")
     # A pattern that the trend cannot follow, but that several blocks share, is taken as it is.
-    shared = valid & (np.abs(rest - smooth) > 3 * scatter) & (np.abs(blocks - steady) < 2 * scatter)
-    smooth = np.where(shared, rest, smooth)
+    shared = valid & (np.abs(residual - smooth) > 3 * scatter) & (np.abs(blocks - local_median) < 2 * scatter)
+    smooth = np.where(shared, residual, smooth)
 
     y, x = (CoarseGrid.nodes(pixels, samples.block_pixels // 2) for pixels in shape)
     in_blocks = np.meshgrid(y / samples.block_pixels - 0.5, x / samples.block_pixels - 0.5, indexing="ij")
-    found = terms(y[:, None], x) @ trend + ndimage.map_coordinates(smooth, in_blocks, order=1, mode="nearest")
-    return found, scatter
+    pattern = terms(y[:, None], x) @ trend + ndimage.map_coordinates(smooth, in_blocks, order=1, mode="nearest")
+    return pattern, scatter

@@ -1,4 +1,4 @@
-"""What the noise of a pixel shares with that of its neighbours.
+"""The correlation of the noise between neighbouring pixels.
 
 It is as wide as the beam after natural weighting, wider after smoothing, and narrower after uniform weighting, so it
 is measured. Patches first lose the Faraday depths that hold emission, so that it does not count.
@@ -16,9 +16,9 @@ from ...faraday.response import Response
 from ..blocks import Block
 from .emission import EmissionRemover, significant_contrast
 
-# Depths, even if none stands out. They span faint emission whose RM changes across a patch.
+# So many depths are removed even if none stands out. They span faint emission whose RM changes across a patch.
 _LEAST_REMOVED = 6
-_CHOOSING_PIXELS = 500  # of a patch, from which those are chosen: about two a beam
+_CHOOSING_PIXELS = 500  # the pixels of a patch from which those depths are chosen: about two a beam
 _FEW_CHANNELS, _BRIGHT_SHARE = 24, 0.85  # the second is of the power, which noise never gives so few depths
 _BRIGHT = 4.0  # times the median power of the residuals, which noise in 3 channels or more passes in under 0.2%
 _LEAST_VALID_SHARE = 0.25
@@ -28,51 +28,54 @@ _LEAST_BEAM_PIXELS, _BEAM_ROUNDS = 2.0, 4
 
 @dataclass(frozen=True, eq=False)
 class PixelCorrelation:
+    """The correlation coefficient of the noise between two pixels, by their offset."""
+
     by_lag: np.ndarray  # (y, x), with 1 at lag 0 in the middle
 
     @classmethod
     def gaussian(cls, covariance_pixels2: np.ndarray, reach: int) -> "PixelCorrelation":
-        """For a covariance in (x, y), out to `reach` pixels."""
+        """Builds a Gaussian correlation from its covariance (2, 2) in x and y, out to `reach` pixels."""
         lags = np.stack(np.meshgrid(*[np.arange(-reach, reach + 1)] * 2), -1)
         return cls(np.exp(-0.5 * np.einsum("...i,ij,...j", lags, np.linalg.inv(covariance_pixels2), lags)))
 
     @property
     def area_pixels(self) -> float:
-        """How many pixels count as one in a mean over many."""
+        """The number of pixels that count as one independent sample in a mean over many."""
         return max(1.0, float(self.by_lag.sum()))
 
     @property
     def fwhm_pixels(self) -> float:
-        """That of a circular Gaussian with the same integral of the square, which the far lags do not disturb."""
+        """The FWHM of a circular Gaussian with the same integral of the square, which far lags do not disturb."""
         return float(np.sqrt(np.square(self.by_lag).sum() * 8 * np.log(2) / np.pi))
 
     def variance_after(self, kernel_covariance_pixels2: np.ndarray) -> float:
-        """The share of the variance that is left by a Gaussian kernel of unit sum, with this covariance in (x, y)."""
+        """Returns the share of the variance that a Gaussian kernel of unit sum and this covariance (2, 2) leaves."""
         size = 2 * len(self.by_lag) + int(12 * np.sqrt(max(kernel_covariance_pixels2.diagonal().max(), 0)))
         k = np.stack(np.meshgrid(*[2 * np.pi * fft.fftfreq(size)] * 2), -1)
         spectrum = np.abs(fft.fft2(self.by_lag, (size, size)))
         return float((spectrum * np.exp(-np.einsum("...i,ij,...j", k, kernel_covariance_pixels2, k))).mean())
 
     def variance_of_sum(self, errors: np.ndarray, inner: Block) -> float:
-        """The share of the `inner` pixels in the variance of a sum over a map whose terms have these (y, x) errors."""
+        """Returns what the `inner` pixels add to the variance of the sum of a map with these `errors` (y, x)."""
         return float((errors * signal.fftconvolve(errors, self.by_lag, "same"))[inner].sum())
 
 
 def _residual(values: np.ndarray, channels: np.ndarray, remover: EmissionRemover) -> np.ndarray:
-    """(channel, pixel) values of these `channels` over their rms, less the depths that hold emission."""
+    """Whitens values (channel, pixel) of these `channels`, and projects out the depths that hold emission."""
     rms = np.sqrt(np.median(np.abs(values) ** 2, 1)).clip(1e-30)
     values, contrast = values / rms[:, None], significant_contrast(np.array(_PATCH_BEAMS**2), len(remover.depths))
-    some = values[:, :: 1 + values.shape[1] // _CHOOSING_PIXELS]
-    basis = remover.basis(some, channels, rms, float(contrast), min(_LEAST_REMOVED, len(values) // 2))[0]
-    some = some / np.linalg.norm(some, axis=0).clip(1e-30)
-    if len(values) <= _FEW_CHANNELS and np.square(np.abs(basis.conj().T @ some)).sum(0).mean() > _BRIGHT_SHARE:
+    subset = values[:, :: 1 + values.shape[1] // _CHOOSING_PIXELS]
+    basis = remover.basis(subset, channels, rms, float(contrast), min(_LEAST_REMOVED, len(values) // 2))[0]
+    subset = subset / np.linalg.norm(subset, axis=0).clip(1e-30)
+    if len(values) <= _FEW_CHANNELS and np.square(np.abs(basis.conj().T @ subset)).sum(0).mean() > _BRIGHT_SHARE:
         # So few depths span bright emission only roughly. One step of power iteration turns them towards its shapes.
-        basis = np.linalg.qr(some @ (some.conj().T @ basis))[0]
+        basis = np.linalg.qr(subset @ (subset.conj().T @ basis))[0]
     basis = basis.astype(values.dtype)
     return values - basis @ (basis.conj().T @ values)
 
 
 def _of_patch(patch: np.ndarray, remover: EmissionRemover, reach: int) -> np.ndarray | None:
+    """The correlation by lag (y, x) in one patch (channel, y, x), or None if too much of it is blank."""
     finite = np.isfinite(patch)
     channels = finite.mean((1, 2)) > 0.9 * finite.mean((1, 2)).max()
     valid = finite[channels].all(0)
@@ -89,8 +92,8 @@ def _of_patch(patch: np.ndarray, remover: EmissionRemover, reach: int) -> np.nda
 
     pairs = pair_sums(valid[None].astype(float))
     # Far lags, which a small patch holds few times, are drawn towards 0.
-    found = pair_sums(residual * valid) / np.maximum(pairs, max(1, pairs.max() / 3))
-    return found / found[reach, reach] if found[reach, reach] > 0 else None
+    by_lag = pair_sums(residual * valid) / np.maximum(pairs, max(1, pairs.max() / 3))
+    return by_lag / by_lag[reach, reach] if by_lag[reach, reach] > 0 else None
 
 
 def measure_pixel_correlation(
@@ -101,13 +104,13 @@ def measure_pixel_correlation(
     `patches` are Q + iU, (channel, y, x). Emission is removed from them out to `phi_max_radm2`.
     """
     remover = EmissionRemover(Response.of(band, torch.device("cpu")), phi_max_radm2 / band.resolution_radm2)
-    found = [each for patch in patches if (each := _of_patch(patch, remover, reach)) is not None]
-    if not found:
+    by_patch = [by_lag for patch in patches if (by_lag := _of_patch(patch, remover, reach)) is not None]
+    if not by_patch:
         return None
     # Emission that was not removed widens a patch's correlation, far beyond the scatter of the others.
-    areas = np.square(found).sum((1, 2))
+    areas = np.square(by_patch).sum((1, 2))
     return PixelCorrelation(
-        np.mean([each for each, area in zip(found, areas, strict=True) if area <= 1.2 * np.median(areas)], 0)
+        np.mean([by_lag for by_lag, area in zip(by_patch, areas, strict=True) if area <= 1.2 * np.median(areas)], 0)
     )
 
 
@@ -118,22 +121,27 @@ def measure_beam_and_correlation(
     beam_covariance_pixels2: np.ndarray | None,
     beam_pixels: float,
 ) -> tuple[np.ndarray, PixelCorrelation]:
-    """Returns the beam's covariance in pixels (x, y), and the noise's correlation.
+    """Measures the correlation of the noise between pixels, and finds the beam.
 
-    Images that state no beam are taken to have one as wide as that correlation. Where there are too few valid pixels
-    to measure the correlation, it is taken to be the beam.
+    Images that state no beam are taken to have one as wide as that correlation. Where there are too few valid pixels to
+    measure the correlation, it is taken to be the beam.
 
     Args:
         patches: Gives square patches of Q + iU, (channel, y, x), with a side of so many pixels.
-        beam_covariance_pixels2: That of the stated beam, if there is one.
+        band: Their channels.
+        phi_max_radm2: The largest depth at which emission is removed from them.
+        beam_covariance_pixels2: (2, 2): that of the stated beam, if there is one.
         beam_pixels: Its major FWHM, or else a first guess.
+
+    Returns:
+        The beam's covariance (2, 2) in pixels^2 along x and y, and the correlation.
     """
     stated, width, phi_max_radm2 = beam_covariance_pixels2, beam_pixels, max(phi_max_radm2, band.default_phi_max_radm2)
     for _ in range(_BEAM_ROUNDS):
         beam = np.eye(2) * (width / FWHM_PER_SIGMA) ** 2 if stated is None else stated
         reach, side = int(np.ceil(_REACH_BEAMS * width)), int(_PATCH_BEAMS * max(width, 2))
-        found = measure_pixel_correlation(patches(side), band, phi_max_radm2, reach)
-        correlation = found or PixelCorrelation.gaussian(beam, reach)
+        measured = measure_pixel_correlation(patches(side), band, phi_max_radm2, reach)
+        correlation = measured or PixelCorrelation.gaussian(beam, reach)
         if stated is not None or abs(np.log(max(correlation.fwhm_pixels, _LEAST_BEAM_PIXELS) / width)) < 0.05:
             break
         width = max(correlation.fwhm_pixels, _LEAST_BEAM_PIXELS)

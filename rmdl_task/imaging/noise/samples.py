@@ -15,7 +15,7 @@ _DIFFERENCE_BEAMS = 2  # so far apart, the noise of two pixels is independent
 
 @contextmanager
 def blanks_allowed() -> Iterator[None]:
-    """Within the block, numpy does not warn of NaNs or of empty slices."""
+    """Stops numpy from warning of NaNs and empty slices within the block."""
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore", RuntimeWarning)
         yield
@@ -23,7 +23,7 @@ def blanks_allowed() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Samples:
-    """Q + iU as (channel, block row, block column, sample), with NaN for flags."""
+    """Q + iU at the sample pixels, as (channel, block row, block column, sample), with NaN for flags."""
 
     values: np.ndarray
     differences: np.ndarray  # second differences with the pixels two beams to either side, scaled to the same noise
@@ -43,17 +43,17 @@ class Samples:
         return self.differences.reshape(len(self.values), -1)
 
     def spread(self, count: int) -> np.ndarray:
-        """The places in `spectra` of up to `count` samples, across the field."""
+        """Returns the indices into `spectra` of up to `count` samples, spread across the field."""
         return np.unique(np.linspace(0, self.y.size - 1, count).astype(int))
 
     def pixels(self, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """y and x of the samples at these places in `spectra`."""
+        """Returns the pixels y and x (sample) of the samples with these indices into `spectra`."""
         return self.y.ravel()[places].clip(0), self.x.ravel()[places].clip(0)
 
 
 @dataclass(frozen=True)
 class SampleGrid:
-    """The samples are where its rows and columns cross."""
+    """The rows and columns of an image at whose crossings the noise is sampled."""
 
     rows: np.ndarray  # (block, sample), as are the columns; -1 where a block ends early
     columns: np.ndarray
@@ -63,15 +63,23 @@ class SampleGrid:
 
     @classmethod
     def of(cls, shape: tuple[int, int], channels: int, beam_pixels: float) -> "SampleGrid":
-        """For an image of this (y, x) shape, whose beam has this FWHM."""
+        """Divides an image into blocks, and lays out the samples in each.
+
+        Args:
+            shape: The image's (y, x).
+            channels: The number of channels. With more of them, fewer pixels are sampled.
+            beam_pixels: The beam's FWHM.
+        """
         pixels = _SAMPLE_VOXELS / channels
         block = max(24, 8 * beam_pixels, max(shape) / _MAX_BLOCKS_A_SIDE, (np.prod(shape) * 25 / pixels) ** 0.5)
         block = 2 * int(np.ceil(block / 2))
         counts = [-(-length // block) for length in shape]
-        each = max(25, pixels / np.prod(counts))
-        high = min(int(each**0.5), block, shape[0])
+        samples_per_block = max(25, pixels / np.prod(counts))
+        rows_per_block = min(int(samples_per_block**0.5), block, shape[0])
         lines = []
-        for length, count, wanted in zip(shape, counts, (high, min(int(each / high), block, shape[1])), strict=True):
+        for length, count, wanted in zip(
+            shape, counts, (rows_per_block, min(int(samples_per_block / rows_per_block), block, shape[1])), strict=True
+        ):
             line = np.full((count, wanted), -1)
             for number, start in enumerate(range(0, length, block)):
                 size = min(block, length - start)
@@ -85,11 +93,19 @@ class SampleGrid:
 
     @property
     def to_read(self) -> tuple[np.ndarray, np.ndarray]:
-        """The rows, and the columns with their neighbours, for one reading: most of its cost is in reaching a row."""
+        """The rows, and the columns with their neighbours.
+
+        They are read at once, since most time goes in reaching a row.
+        """
         return self.rows.ravel(), np.ravel([self.columns, *self.neighbours]).clip(0)
 
     def samples(self, values: np.ndarray, relative_noise: np.ndarray) -> Samples:
-        """From Q + iU (channel, y, x) at `to_read`, divided by any known pattern of the noise, which broadcasts."""
+        """Sorts the pixels that were read into blocks.
+
+        Args:
+            values: (channel, row, column): Q + iU at `to_read`.
+            relative_noise: Any known pattern of the noise, by which they are divided. It broadcasts against them.
+        """
 
         def in_blocks(values: np.ndarray) -> np.ndarray:
             values = values.reshape(-1, *self.rows.shape, *self.columns.shape).swapaxes(2, 3)
@@ -98,6 +114,6 @@ class SampleGrid:
         on_image = (self.rows.reshape(-1, 1) >= 0) & (np.ravel([self.columns, *self.neighbours]) >= 0)
         values = values * (1 / np.where(on_image & (relative_noise > 0), relative_noise, np.float32(np.nan)))
         middle, left, right = map(in_blocks, np.split(values, 3, -1))
-        y, x = (in_blocks(at)[0] for at in np.meshgrid(self.rows.ravel(), self.columns.ravel(), indexing="ij"))
+        y, x = (in_blocks(pixels)[0] for pixels in np.meshgrid(self.rows.ravel(), self.columns.ravel(), indexing="ij"))
         differences = (left - 2 * middle + right) * np.float32(6**-0.5)
         return Samples(middle, differences, self.block_pixels, y, x, self.beams_a_block)

@@ -19,21 +19,27 @@ _MOST_RISE = 2.0  # over the blocks nearby. More is not a tile, which they would
 
 
 def spectrum_levels(strips: Iterable[tuple[np.ndarray, np.ndarray]], band: Band, phi_max_radm2: float) -> np.ndarray:
-    """(y, x): ln of each spectrum's rms over the expected one, once a Faraday component is taken out.
+    """Measures each spectrum's rms against the expected one, once a Faraday component is taken out.
 
-    `strips` hold Q + iU and its expected rms, both (channel, y, x). The result is NaN for blanks and complex sources.
+    Args:
+        strips: Consecutive strips of Q + iU and of its expected rms, both (channel, y, x) in one unit.
+        band: Their channels.
+        phi_max_radm2: The largest depth at which a component is sought.
+
+    Returns:
+        (y, x): ln of the measured over the expected rms; NaN for blanks and complex sources.
     """
-    remover, found = SourceRemover(band, phi_max_radm2), []
+    remover, levels = SourceRemover(band, phi_max_radm2), []
     with blanks_allowed():
         for values, sigma in strips:
             level = np.nanmedian(sigma, (1, 2))
             power = remover.projected(values * (level[:, None, None] / sigma), level) / level[:, None, None] ** 2
-            found.append(0.5 * np.log(np.nanmean(power, 0) / 2))
-    return np.concatenate(found)
+            levels.append(0.5 * np.log(np.nanmean(power, 0) / 2))
+    return np.concatenate(levels)
 
 
 def _edge_preserving_mean(levels: np.ndarray) -> tuple[np.ndarray, float]:
-    """Of each value's neighbours on its own side of any edge; and the scatter of one value."""
+    """Averages each value with its neighbours on its side of any edge. Also returns the scatter of one value."""
     valid = np.isfinite(levels)
     nearest = tuple(ndimage.distance_transform_edt(~valid, return_distances=False, return_indices=True))
     median = ndimage.median_filter(levels[nearest], _MEDIAN_SIDE, mode="mirror")
@@ -45,32 +51,34 @@ def _edge_preserving_mean(levels: np.ndarray) -> tuple[np.ndarray, float]:
         same = np.abs(other - median) < _SAME_SIDE_SIGMA * scatter
         total += np.where(same, np.exp(2 * other), 0)
         count += same
-    found = 0.5 * np.log(total / count)
+    mean = 0.5 * np.log(total / count)
     # The median cuts off the corners of a noisy tile. A value there is far nearer to that tile's level than to its own.
-    tile = ndimage.maximum_filter(found, _MEAN_SIDE)
-    corner = (levels - found > _SAME_SIDE_SIGMA * scatter) & (levels > tile - _SAME_SIDE_SIGMA * scatter)
-    return np.where(corner, tile, found), scatter
+    tile = ndimage.maximum_filter(mean, _MEAN_SIDE)
+    corner = (levels - mean > _SAME_SIDE_SIGMA * scatter) & (levels > tile - _SAME_SIDE_SIGMA * scatter)
+    return np.where(corner, tile, mean), scatter
 
 
 def seam_correction(levels: np.ndarray, smooth: np.ndarray, step: int) -> CoarseGrid | None:
-    """What to add to ln of a smooth model of the noise, where that misses it; None if it does nowhere.
+    """Computes what to add to ln of a smooth noise model where that misses the noise; None if it does nowhere.
 
     Args:
-        levels: From `spectrum_levels`, against that model, at the nodes of a `CoarseGrid` with this `step`.
+        levels: (y, x), from `spectrum_levels` against that model, at the nodes of a `CoarseGrid`.
         smooth: (y, x): ln of the model's rms there, in any unit.
+        step: The pixels from one node to the next.
     """
     if not np.isfinite(levels).any():
         return None
-    found, scatter = _edge_preserving_mean(levels + smooth)
+    measured, scatter = _edge_preserving_mean(levels + smooth)
     # Taking a component out biases the rms of correlated channels, and the blocks know the level better.
-    missed = found - smooth
-    far = np.isfinite(levels) & (np.abs(missed) < _LEAST_CHANGE + 2 * _SIGNIFICANT * scatter / _MEAN_SIDE)
-    found -= np.median(missed[far]) if far.mean() > 0.5 * np.isfinite(levels).mean() else 0
-    changed = np.abs(found - smooth) > max(_LEAST_CHANGE, _SIGNIFICANT * scatter / _MEAN_SIDE)
+    difference = measured - smooth
+    agrees = np.isfinite(levels) & (np.abs(difference) < _LEAST_CHANGE + 2 * _SIGNIFICANT * scatter / _MEAN_SIDE)
+    if agrees.mean() > 0.5 * np.isfinite(levels).mean():
+        measured -= np.median(difference[agrees])
+    changed = np.abs(measured - smooth) > max(_LEAST_CHANGE, _SIGNIFICANT * scatter / _MEAN_SIDE)
     if not (changed := ndimage.maximum_filter(changed & np.isfinite(levels), _CHANGED_SIDE)).any():
         return None
     # The seam lies somewhere between two nodes, so the quiet one takes the noisy one's level.
-    highest = ndimage.maximum_filter(found, 3)
-    found = np.where(highest - found > _LEAST_CHANGE, highest, found)
-    found = np.minimum(found, ndimage.maximum_filter(smooth, _CHANGED_SIDE) + np.log(_MOST_RISE))
-    return CoarseGrid(np.where(changed, found - smooth, 0).astype(np.float32), step)
+    highest = ndimage.maximum_filter(measured, 3)
+    measured = np.where(highest - measured > _LEAST_CHANGE, highest, measured)
+    measured = np.minimum(measured, ndimage.maximum_filter(smooth, _CHANGED_SIDE) + np.log(_MOST_RISE))
+    return CoarseGrid(np.where(changed, measured - smooth, 0).astype(np.float32), step)

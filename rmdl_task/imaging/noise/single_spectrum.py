@@ -14,11 +14,9 @@ _FALSE_COMPONENT_RATE = 0.05
 
 
 def _residual_rms(freq_hz: np.ndarray, values: np.ndarray) -> float:
-    """The rms of the real and of the imaginary part, once all that stands out has been projected out.
-
-    Differences between channels would count Faraday rotation as noise. So thin components and single bad channels
-    are removed in turn, by orthogonal least squares, for as long as the best one passes an F test.
-    """
+    """The rms of the real and of the imaginary part, once all that stands out has been projected out."""
+    # Differences between channels would count Faraday rotation as noise. So thin components and single bad channels are
+    # removed in turn, by orthogonal least squares, for as long as the best one passes an F test.
     band, count = Band.of(freq_hz), len(freq_hz)
     reach = 2 * band.default_phi_max_radm2
     depths = np.arange(-reach, reach, band.resolution_radm2 / 4)
@@ -44,10 +42,17 @@ def _residual_rms(freq_hz: np.ndarray, values: np.ndarray) -> float:
 
 
 def noise_from_scatter(freq_hz: np.ndarray, polarisation: np.ndarray, v: np.ndarray | None) -> np.ndarray:
-    """Estimates the rms of Q and of U in each channel, in their unit, from the scatter of the spectrum itself.
+    """Estimates the rms of Q and of U in each channel from the scatter of the spectrum itself.
 
-    `freq_hz` (distinct), `polarisation` (Q + iU) and Stokes `v` are (channel,), in any order, and all finite.
-    V gives the level, unless Q and U scatter more, as they do around a bright source.
+    Stokes V gives the level, unless Q and U scatter more, as they do around a bright source.
+
+    Args:
+        freq_hz: (channel): distinct, in any order.
+        polarisation: (channel): Q + iU, all finite.
+        v: (channel): Stokes V, all finite and in the same unit; or None.
+
+    Returns:
+        (channel), in that unit.
     """
     noise = np.empty(len(freq_hz))
     for block in np.array_split(np.argsort(freq_hz), max(1, len(freq_hz) // _BLOCK_CHANNELS)):

@@ -13,14 +13,24 @@ def rms_below_zero(snr: np.ndarray) -> float:
 
 
 def whole_band_excess(values: np.ndarray, sigma: np.ndarray) -> np.ndarray:
-    """As `total_intensity_excess`, for one image that stands in every channel: the mean of those then has its noise."""
+    """Estimates the noise of a whole-band Stokes I over that of Q and U, as a factor for each channel.
+
+    The same image stands in every channel, so the factor is such that the mean over the channels has that image's
+    noise.
+
+    Args:
+        values, sigma: (channel, sample): Stokes I, and the rms of Q or U, in one unit.
+
+    Returns:
+        (channel): one value throughout, at least 1.
+    """
     with blanks_allowed():
         weight = sigma**-2.0 + 0 * values
         return np.full(len(values), rms_below_zero(np.nansum(weight * values, 0) / np.nansum(weight, 0) ** 0.5))
 
 
 def _stands_out(values: np.ndarray, band: Band) -> np.ndarray:
-    """(sample): whether the mean of real (channel, sample) values is 3 sigma from 0, going by their own scatter."""
+    """A mask (sample) of where the mean of real values (channel, sample) is 3 sigma from 0, by their own scatter."""
     with blanks_allowed():
         independent = np.isfinite(values).sum(0) / (1 + 2 * sum(band.covariance.correlation))
         return np.nanmean(values, 0) ** 2 * independent > 9 * np.nanvar(values, 0)
@@ -29,8 +39,14 @@ def _stands_out(values: np.ndarray, band: Band) -> np.ndarray:
 def total_intensity_excess(values: np.ndarray, sigma: np.ndarray, band: Band) -> np.ndarray:
     """Estimates each channel's noise in Stokes I over that in Q and U, from the scatter about a smooth spectrum.
 
-    `values` is Stokes I and `sigma` the rms of Q or U, both (channel, sample) in one unit.
-    Only empty sky counts, since a burst or a scintillating source is not smooth. Without any, it is 1.
+    Only empty sky counts, since a burst or a scintillating source is not smooth.
+
+    Args:
+        values, sigma: (channel, sample): Stokes I, and the rms of Q or U, in one unit.
+        band: Their channels.
+
+    Returns:
+        (channel): the ratio, which is at least 1. Without any empty sky it is 1.
     """
     excess = np.ones(len(band))
     log_freq = np.log(band.freq_hz / band.reference_hz)

@@ -9,13 +9,18 @@ from .pixels import unbiased_intensity
 
 _MOST_CONTROLS = 16
 _NEAREST = 2.5  # resolutions from a pixel's own depth, which is clear of the main lobe and the first sidelobe
-# Sigma, of the false intensity and of the variance, whose estimate has a long tail: plain noise passes either in 1%.
+# The significance, in sigma, that is asked of a false intensity and of an excess variance. The second is higher because
+# its estimate has a long tail: plain noise passes either in 1% of regions.
 _SIGNIFICANT = 2.3, 3.0
-_MEDIAN_ERR = 1.25, 1.44  # of the median of n values, times the root of n: Gaussian ones, and exponential ones
+# The error of the median of n values times the root of n, for Gaussian and for exponential ones.
+_MEDIAN_ERR = 1.25, 1.44
 
 
 def control_offsets(channels: int) -> np.ndarray:
-    """(control): their depths from a pixel's own, in resolutions. A band holds about one depth for each channel."""
+    """Returns the control depths (control), in resolutions from a pixel's own.
+
+    A band holds about one for each channel.
+    """
     side = _NEAREST + np.arange(np.clip(channels // 2 - 2, 1, _MOST_CONTROLS // 2))
     return np.r_[-side, side].astype(np.float32)
 
@@ -25,7 +30,8 @@ class Controls:
 
     def __init__(self, count: int) -> None:
         self._sum, self._variance = np.zeros(count, complex), 0.0  # of P, and what the correlation implies for it
-        self._intensity, self._intensity_variance = np.zeros(count), 0.0  # likewise, for the pixels without an RM
+        # The same for the intensity of the pixels without an RM.
+        self._intensity, self._intensity_variance = np.zeros(count), 0.0
 
     def add(
         self,
@@ -39,8 +45,12 @@ class Controls:
         """Adds the `inner` part of a block.
 
         Args:
-            amplitudes: (control, y, x): complex P at each depth, whose rms is `noise` (y, x).
-            faint: (y, x): the region's pixels that are not bright; and `undetected`, those that have no RM either.
+            amplitudes: (control, y, x): the complex P at each depth, in the flux unit.
+            noise: (y, x): their rms.
+            faint: (y, x): a mask of the region's pixels that are not bright.
+            undetected: (y, x): a mask of those that have no RM either.
+            inner: The part of the block to add.
+            correlation: That of the noise between pixels.
         """
         self._sum += (amplitudes * faint)[:, *inner].sum((1, 2))
         self._variance += correlation.variance_of_sum(noise * faint, inner)
@@ -51,7 +61,7 @@ class Controls:
             self._intensity_variance += correlation.variance_of_sum(noise * undetected, inner)
 
     def excess(self, searched: bool) -> tuple[float, float]:
-        """What noise on scales beyond the measured correlation does to a sum of intensities.
+        """Estimates what noise on scales beyond the measured correlation does to a sum of intensities.
 
         `searched` says that the undetected pixels were measured at the depth where they hold the most power.
 
@@ -62,8 +72,8 @@ class Controls:
         if not self._variance > 0:
             return 1.0, 0.0
         factor, root = float(median_variance(np.abs(self._sum) ** 2)) / self._variance, len(self._sum) ** 0.5
-        false = float(np.median(self._intensity))
-        biased = false > _SIGNIFICANT[0] * _MEDIAN_ERR[0] * max(self._intensity_variance, 0) ** 0.5 / root
+        false_intensity = float(np.median(self._intensity))
+        biased = false_intensity > _SIGNIFICANT[0] * _MEDIAN_ERR[0] * max(self._intensity_variance, 0) ** 0.5 / root
         if not biased and factor < 1 + _SIGNIFICANT[1] * _MEDIAN_ERR[1] / root:
             return 1.0, 0.0
-        return max(1.0, factor), max(0.0, float(self._intensity.max()) if searched else false)
+        return max(1.0, factor), max(0.0, float(self._intensity.max()) if searched else false_intensity)

@@ -26,15 +26,16 @@ from .pixels import ring_reach, thin_amplitudes, unbiased_intensity
 
 _SEARCHED_PIXELS = 1024  # at once
 _FALSE_POWER_RATE = 2e-3  # of empty regions whose mean power passes for emission
-# The root of a mean power is the mean of even emission, and above that of patchy emission. Rings give under either.
+# The share of the flux from the excess power that is added, and its error. The root of a mean power equals the mean of
+# even emission, and is above that of patchy emission. The estimate from the rings is below either.
 _MISSED_SHARE, _MISSED_SHARE_ERR = 0.8, 0.35
 _LIMIT_SIGMA = 1.645  # 95%
 _SIGNIFICANT = 3.0  # sigma
-_GUIDE_BEAMS = 3.0  # a pixel without an RM borrows the nearest one within this
+_NEAREST_RM_BEAMS = 3.0  # a choice: a pixel without an RM is measured at the nearest one within so many beams
 
 
 class PixelSpectra(NamedTuple):
-    """Some pixels of a block. Arrays are (channel, pixel) in the flux unit, with NaN for flags."""
+    """The spectra of some pixels of a block. Arrays are (channel, pixel) in the flux unit, with NaN for flags."""
 
     places: np.ndarray  # (pixel): in the flattened block
     spectra: Spectra
@@ -44,7 +45,15 @@ class PixelSpectra(NamedTuple):
 
 
 def stacked_depth(search: DepthSearch, parts: Iterable[Spectra]) -> float:
-    """Finds the depth, in resolutions, at which all these spectra together hold the most power."""
+    """Finds the depth at which many spectra together hold the most power.
+
+    Args:
+        search: The depths to try.
+        parts: The whitened spectra, in any number of groups.
+
+    Returns:
+        The depth, in resolutions.
+    """
     power = torch.zeros_like(search.depths)
     for part in parts:
         for start in range(0, len(part), _SEARCHED_PIXELS):
@@ -54,13 +63,13 @@ def stacked_depth(search: DepthSearch, parts: Iterable[Spectra]) -> float:
 
 
 def _filled_rm(rm: np.ndarray, typical_rm: float, lattice: Lattice) -> np.ndarray:
-    """The map of RMs, with the nearest one in its blanks; or `typical_rm`, where none is near."""
+    """Fills the blanks of a map of RMs with the nearest RM; or with `typical_rm`, where none is near."""
     if np.isnan(rm).all():
         return np.full_like(rm, typical_rm)
     beams, nearest = ndimage.distance_transform_edt(
         np.isnan(rm), 1 / np.array(lattice.beam_pixels), return_indices=True
     )
-    return np.where(beams < _GUIDE_BEAMS, rm[*nearest], np.float32(typical_rm))
+    return np.where(beams < _NEAREST_RM_BEAMS, rm[*nearest], np.float32(typical_rm))
 
 
 @dataclass
@@ -75,7 +84,7 @@ class _Undetected:
     pairs: float = 0.0  # the correlation of the noise's power, over all pairs of pixels
 
     def missed_intensity(self, channels: int, correlation: PixelCorrelation, least_snr: float) -> tuple[float, float]:
-        """Estimates from their excess power how much these pixels hold beyond `intensity`, in its unit.
+        """Estimates from their excess power the summed intensity that `intensity` misses, in the flux unit.
 
         Returns:
             The estimate, which is 0 unless the signal reaches `least_snr`; and its 95% upper limit.
@@ -88,18 +97,23 @@ class _Undetected:
         summed_snr = max(0.0, self.intensity / self.noise) * max(1.0, self.pixels / correlation.area_pixels) ** 0.5
         significant = np.hypot(equivalent_snr(np.array(power), np.array(samples)), summed_snr) >= least_snr
         excess = max(0.0, power - 2)
-        most = excess + _LIMIT_SIGMA * 2 * ((1 + 2 * excess) / samples) ** 0.5
-        found, limit = (
-            np.sqrt(np.array([excess, most]) * self.level / self.pixels) * self.noise - self.intensity
-        ).clip(0)
-        return found * significant, limit
+        excess_limit = excess + _LIMIT_SIGMA * 2 * ((1 + 2 * excess) / samples) ** 0.5
+        from_power = np.sqrt(np.array([excess, excess_limit]) * self.level / self.pixels) * self.noise
+        missed, limit = (from_power - self.intensity).clip(0)
+        return missed * significant, limit
 
 
 class RegionFlux:
     """Sums a region block by block, and then gives its mean intensities."""
 
     def __init__(self, band: Band, response: Response, lattice: Lattice, typical_rm: float) -> None:
-        """`typical_rm`, in rad/m2, is where a pixel is measured if no pixel near it has an RM."""
+        """Starts the sums at 0.
+
+        Args:
+            band, response: The channels, and their response to a Faraday depth.
+            lattice: The beam, and the correlation of the noise between pixels.
+            typical_rm: In rad/m2. A pixel is measured at this depth if no pixel near it has an RM.
+        """
         self.band, self.response, self.lattice, self.typical_rm = band, response, lattice, typical_rm
         self._pixels, self._bright, self._faint, self._variance = 0, 0.0, 0.0, 0.0
         self._pixels_i, self._stokes_i, self._variance_i = 0, 0.0, 0.0
@@ -112,8 +126,8 @@ class RegionFlux:
 
     @staticmethod
     def margin(lattice: Lattice) -> int:
-        """The pixels by which a block must reach beyond those that it adds."""
-        return ring_reach(lattice.correlation) + int(_GUIDE_BEAMS * max(lattice.beam_pixels)) + 1
+        """Returns the pixels by which a block must reach beyond its inner part."""
+        return ring_reach(lattice.correlation) + int(_NEAREST_RM_BEAMS * max(lattice.beam_pixels)) + 1
 
     def add(
         self,
@@ -126,8 +140,10 @@ class RegionFlux:
 
         Args:
             read: Gives the spectra of the pixels in a (y, x) mask of the block.
-            pooled: The block's maps, as from `with_bright_pixels`; and `brightest_rm`, at which pixels are measured.
-            inside: (y, x): its pixels that are in the region and have data.
+            pooled: The block's maps (y, x), as from `with_bright_pixels`; and `brightest_rm`, in rad/m2, at which
+                pixels are measured.
+            inside: (y, x): a mask of its pixels that are in the region and have data.
+            inner: The part of the block to add.
         """
         counted = np.zeros_like(inside)
         counted[inner] = inside[inner]
@@ -137,8 +153,8 @@ class RegionFlux:
         controls = np.zeros((len(self._offsets), inside.size), np.complex64)
         near = ndimage.maximum_filter(counted, 2 * ring_reach(self.lattice.correlation) + 1)
         for places, spectra, sigma, i, sigma_i in read(near):
-            found = thin_amplitudes(spectra, torch.from_numpy(depth[places]), self._offsets)
-            amplitude[places], noise[places], level[places], controls[:, places] = found
+            fit = thin_amplitudes(spectra, torch.from_numpy(depth[places]), self._offsets)
+            amplitude[places], noise[places], level[places], controls[:, places] = fit
             if i is not None and sigma_i is not None:
                 total[:, places] = stokes_i_sums(self.response, i, sigma_i, inverse_variance(i, sigma))
                 weight = inverse_variance(i, sigma_i) * counted.ravel()[places]
@@ -159,21 +175,22 @@ class RegionFlux:
         counted: np.ndarray,
         inner: Block,
     ) -> None:
-        """`fitted` are maps of `thin_amplitudes`, and `counted` is the part of `inside` that lies in `inner`."""
+        """Adds the maps `fitted` by `thin_amplitudes`. `counted` is the part of `inside` that lies in `inner`."""
         (amplitude, noise, level, controls), correlation = fitted, self.lattice.correlation
         has_rm, bright, flags = np.isfinite(pooled["rm"]), pooled["scale"] == 1, pooled["flags"].astype(int)
         faint = unbiased_intensity(amplitude, noise, has_rm, correlation)
         # A pixel's own RM is not quite the pooled one, at which it was measured.
         depth_variance = np.nan_to_num(pooled["rm_err"] ** 2 - pooled["rm_noise"] ** 2) / self.band.resolution_radm2**2
         faint *= (1 + 2 * THIN_CURVATURE * depth_variance * (flags & Flag.AMBIGUOUS_RM == 0)) ** 0.25
-        faint *= (not_leakage := has_rm | (flags & Flag.LEAKAGE == 0))
+        not_leakage = has_rm | (flags & Flag.LEAKAGE == 0)
+        faint *= not_leakage
         self._pixels += int(counted.sum())
         self._bright += float(pooled["pol_int"][counted & bright].sum(dtype=float))
         self._faint += float(faint[counted & ~bright].sum(dtype=float))
         self._variance += correlation.variance_of_sum(np.where(bright, pooled["pol_int_err"], noise) * inside, inner)
         self._controls.add(controls, noise, inside & ~bright, inside & not_leakage & ~has_rm, inner, correlation)
-        own = np.where(bright, pooled["pol_int"], faint)
-        self._uncleaned += float(np.minimum(own, self._cleaned_snr * noise)[counted].sum(dtype=float))
+        pol_int = np.where(bright, pooled["pol_int"], faint)
+        self._uncleaned += float(np.minimum(pol_int, self._cleaned_snr * noise)[counted].sum(dtype=float))
 
         sums, undetected = self._undetected, counted & not_leakage & ~has_rm & (noise > 0)
         sums.pixels += int(undetected.sum())
@@ -186,7 +203,7 @@ class RegionFlux:
         )
 
     def _add_stokes_i(self, sums: np.ndarray, inside: np.ndarray, inner: Block) -> None:
-        """From maps of `stokes_i_sums`."""
+        """Adds the maps (3, y, x) of `stokes_i_sums`."""
         valid = inside & (sums[1] > 0)
         with np.errstate(all="ignore"):
             stokes_i, errors = (np.where(valid, part / sums[1], 0) for part in (sums[0], sums[2] ** 0.5))
@@ -196,10 +213,8 @@ class RegionFlux:
         self._variance_i += self.lattice.correlation.variance_of_sum(errors, inner)
 
     def _bowl(self) -> np.ndarray:
-        """(channel): how far Stokes I lies below 0 round the region, as a line in ln frequency, in the flux unit.
-
-        Emission on larger scales than the shortest baselines see sits in such a bowl, which deepens with frequency.
-        """
+        """How far Stokes I lies below 0 round the region (channel), as a line in ln frequency, in the flux unit."""
+        # Emission on larger scales than the shortest baselines see sits in such a bowl, which deepens with frequency.
         (product, weight), log_freq = self._ring_i, self.response.log_freq[:, 0].numpy()
         if (seen := weight > 0).sum() < 2:
             return np.zeros(len(weight))
@@ -210,73 +225,84 @@ class RegionFlux:
         """The spectral index of the region's mean Stokes I plus `added`, and its error; NaN where it is too faint."""
         product, weight = self._spectrum_i
         with np.errstate(all="ignore"):
-            mean, error = (
-                product / weight + added,
-                weight**-0.5 * (np.sqrt(self._variance_i * weight.sum()) / self._pixels_i),
-            )
+            mean = product / weight + added
+            error = weight**-0.5 * (np.sqrt(self._variance_i * weight.sum()) / self._pixels_i)
         values, sigma = (torch.tensor(part[:, None], dtype=torch.float32) for part in (mean, error))
         total = fit_total_intensity(Spectra.whiten(self.response, values, values, sigma), values, sigma)
         return float(total.index), float(total.index_err)
 
     def means(self, searched_radm2: float, from_imager: bool, may_be_uncleaned: bool) -> dict[str, float]:
-        """The mean intensities at the reference frequency in the flux unit, and their ratio, named as the columns are.
+        """Computes the region's mean intensities at the reference frequency, and its polarised fraction.
 
-        `searched_radm2` is how far to either side `typical_rm` was sought in these same data, or else 0. What cannot be
-        measured is left out. If the images `may_be_uncleaned`, the errors allow for the dirty beam, and `uncleaned`
-        says whether that outweighs the noise. Those of any images `from_imager` allow for missing spacings.
+        Args:
+            searched_radm2: How far to either side `typical_rm` was sought in these same data, or else 0.
+            from_imager: Whether the errors should allow for an interferometer's missing spacings.
+            may_be_uncleaned: Whether they should allow for the dirty beam.
+
+        Returns:
+            The values, named as the columns of `apertures.fits` are, with intensities in the flux unit. What cannot be
+            measured is left out. `uncleaned` says whether the error from the dirty beam outweighs the noise.
         """
-        found, gain = {}, 1.0
-        variance_factor, false = self._controls.excess(searched_radm2 > 0)
-        dirty, dirty_i = (may_be_uncleaned * max(0.0, part) for part in (self._uncleaned, self._uncleaned_i))
+        columns, index_bias = {}, 1.0
+        variance_factor, false_intensity = self._controls.excess(searched_radm2 > 0)
+        uncleaned, uncleaned_i = (may_be_uncleaned * max(0.0, part) for part in (self._uncleaned, self._uncleaned_i))
         if self._pixels_i:
             index, index_err = self._index()
             # What a template with the typical index makes of a source with this one.
             log_freq = self.response.log_freq[:, 0].numpy()
             weight = self.band.inverse_variance * np.exp(2 * TYPICAL_INDEX * log_freq)
-            gain = float(np.average(np.exp(np.nan_to_num(index - TYPICAL_INDEX) * log_freq), weights=weight))
-            found = {"stokes_i_index": index, "stokes_i_index_err": index_err}
-            found["stokes_i_mean"] = self._stokes_i / gain / self._pixels_i
-            found["stokes_i_mean_err"] = (variance_factor * max(self._variance_i, 0)) ** 0.5 / gain / self._pixels_i
+            index_bias = float(np.average(np.exp(np.nan_to_num(index - TYPICAL_INDEX) * log_freq), weights=weight))
+            columns = {"stokes_i_index": index, "stokes_i_index_err": index_err}
+            columns["stokes_i_mean"] = self._stokes_i / index_bias / self._pixels_i
+            columns["stokes_i_mean_err"] = (
+                (variance_factor * max(self._variance_i, 0)) ** 0.5 / index_bias / self._pixels_i
+            )
         least_snr = self.band.false_alarm_snr(searched_radm2, _FALSE_POWER_RATE)
-        missed, most = self._undetected.missed_intensity(len(self.band), self.lattice.correlation, least_snr)
+        missed, missed_limit = self._undetected.missed_intensity(len(self.band), self.lattice.correlation, least_snr)
         # The excess power of noise on large scales passes for emission as its intensity does.
-        missed *= self._undetected.intensity > _SIGNIFICANT * false or not false
-        measured = self._bright + self._faint / gain
-        error = (variance_factor * max(self._variance, 0) + false**2) ** 0.5
-        found["pol_int_mean"] = (measured + _MISSED_SHARE * missed / gain) / self._pixels
-        found["pol_int_mean_err"] = np.hypot(error, _MISSED_SHARE_ERR * missed) / self._pixels
-        found["pol_int_limit"] = (measured + max(most / gain, _LIMIT_SIGMA * error)) / self._pixels
-        if self._pixels_i and (total := found["stokes_i_mean"]) > MIN_SNR * found["stokes_i_mean_err"]:
-            found["frac_pol"] = fraction = found["pol_int_mean"] / total
-            found["frac_pol_err"] = np.hypot(found["pol_int_mean_err"], fraction * found["stokes_i_mean_err"]) / total
-        if from_imager and "frac_pol" in found:
-            found |= self._errors_with_bowl(found)
-        found["uncleaned"] = dirty > _SIGNIFICANT * error or dirty_i > _SIGNIFICANT * max(self._variance_i, 0) ** 0.5
-        return self._with_dirty_beam_errors(found, dirty, dirty_i) if found["uncleaned"] else found
+        missed *= self._undetected.intensity > _SIGNIFICANT * false_intensity or not false_intensity
+        measured = self._bright + self._faint / index_bias
+        error = (variance_factor * max(self._variance, 0) + false_intensity**2) ** 0.5
+        columns["pol_int_mean"] = (measured + _MISSED_SHARE * missed / index_bias) / self._pixels
+        columns["pol_int_mean_err"] = np.hypot(error, _MISSED_SHARE_ERR * missed) / self._pixels
+        columns["pol_int_limit"] = (measured + max(missed_limit / index_bias, _LIMIT_SIGMA * error)) / self._pixels
+        if self._pixels_i and (total := columns["stokes_i_mean"]) > MIN_SNR * columns["stokes_i_mean_err"]:
+            columns["frac_pol"] = fraction = columns["pol_int_mean"] / total
+            columns["frac_pol_err"] = (
+                np.hypot(columns["pol_int_mean_err"], fraction * columns["stokes_i_mean_err"]) / total
+            )
+        if from_imager and "frac_pol" in columns:
+            columns |= self._errors_with_bowl(columns)
+        columns["uncleaned"] = (
+            uncleaned > _SIGNIFICANT * error or uncleaned_i > _SIGNIFICANT * max(self._variance_i, 0) ** 0.5
+        )
+        return self._with_dirty_beam_errors(columns, uncleaned, uncleaned_i) if columns["uncleaned"] else columns
 
-    def _errors_with_bowl(self, found: dict[str, float]) -> dict[str, float]:
-        """Each grows by the change that filling the bowl would make. P may have lost the same share as I, or none."""
+    def _errors_with_bowl(self, columns: dict[str, float]) -> dict[str, float]:
+        """Widens each error by the change that filling the bowl would make. P may have lost the same share as I."""
         bowl = self._bowl()
-        share = np.average(bowl, weights=self._spectrum_i[1]) / found["stokes_i_mean"]
-        added = {name: share * found[name] for name in ("pol_int_mean", "stokes_i_mean", "frac_pol")}
-        added["stokes_i_index"] = self._index(bowl)[0] - found["stokes_i_index"]
-        return {f"{name}_err": np.hypot(found[f"{name}_err"], more) for name, more in added.items()}
+        share = np.average(bowl, weights=self._spectrum_i[1]) / columns["stokes_i_mean"]
+        added = {name: share * columns[name] for name in ("pol_int_mean", "stokes_i_mean", "frac_pol")}
+        added["stokes_i_index"] = self._index(bowl)[0] - columns["stokes_i_index"]
+        return {f"{name}_err": np.hypot(columns[f"{name}_err"], more) for name, more in added.items()}
 
-    def _with_dirty_beam_errors(self, found: dict[str, float], dirty: float, dirty_i: float) -> dict[str, float]:
-        """`dirty` and `dirty_i` are the sums of P and of Stokes I that may be uncleaned."""
-        added = {"pol_int_mean": UNCLEANED_FLUX_ERR * dirty / self._pixels}
+    def _with_dirty_beam_errors(
+        self, columns: dict[str, float], uncleaned: float, uncleaned_i: float
+    ) -> dict[str, float]:
+        """Widens the errors and the limit, for the sums of P and of Stokes I that may be uncleaned."""
+        added = {"pol_int_mean": UNCLEANED_FLUX_ERR * uncleaned / self._pixels}
         if self._stokes_i > 0:
             share, share_i = (
                 min(1.0, part / max(whole, 1e-30))
-                for part, whole in ((dirty, found["pol_int_mean"] * self._pixels), (dirty_i, self._stokes_i))
+                for part, whole in ((uncleaned, columns["pol_int_mean"] * self._pixels), (uncleaned_i, self._stokes_i))
             )
-            added["stokes_i_mean"] = UNCLEANED_FLUX_ERR * share_i * found["stokes_i_mean"]
+            added["stokes_i_mean"] = UNCLEANED_FLUX_ERR * share_i * columns["stokes_i_mean"]
             added["stokes_i_index"] = UNCLEANED_INDEX_ERR * share_i
             # Stokes I is cleaned deeper than Q and U, so their errors need not cancel.
-            added["frac_pol"] = UNCLEANED_FLUX_ERR * share * found.get("frac_pol", np.nan)
-        limit = {"pol_int_limit": found["pol_int_limit"] + _LIMIT_SIGMA * added["pol_int_mean"]}
+            added["frac_pol"] = UNCLEANED_FLUX_ERR * share * columns.get("frac_pol", np.nan)
+        limit = {"pol_int_limit": columns["pol_int_limit"] + _LIMIT_SIGMA * added["pol_int_mean"]}
         return (
-            found
+            columns
             | limit
-            | {f"{name}_err": np.hypot(found[f"{name}_err"], added[name]) for name in added if name in found}
+            | {f"{name}_err": np.hypot(columns[f"{name}_err"], added[name]) for name in added if name in columns}
         )

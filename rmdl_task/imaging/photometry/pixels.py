@@ -9,12 +9,13 @@ from ...faraday.noise.outliers import outlier_chi2, typical_variance
 from ...faraday.spectra import Spectra
 from ..noise.pixel_correlation import PixelCorrelation
 
-# In widths of the noise's correlation: it is under 0.01 at the first, and the ring holds about 10 independent beams.
+# The radii of the ring, in widths of the noise's correlation. That is under 0.01 at the first, and the ring holds about
+# 10 independent beams.
 _RING = (1.3, 2.3)
 # The modulus of A plus noise is high by 1 / 2A, and by up to half as much again for an RM that its noise helped to set.
 # Rice's distribution then leaves under 3% from A = 1 on. The second keeps the variance finite.
 _RICE_BIAS, _SOFTENING = 0.68, 0.1
-_MOST_PULL = 3.0  # S/N: a brighter neighbour counts no more than this in the ring's angle
+_MOST_NEIGHBOUR_SNR = 3.0  # S/N: a brighter neighbour counts no more than this in the ring's angle
 
 
 def thin_amplitudes(spectra: Spectra, depth: torch.Tensor, offsets: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -28,21 +29,21 @@ def thin_amplitudes(spectra: Spectra, depth: torch.Tensor, offsets: np.ndarray) 
     chi2_threshold = outlier_chi2(len(voxel_power)) * typical_variance(voxel_power, spectra.weight != 0)
     spectra = spectra.without_channels(voxel_power > chi2_threshold).with_artefact()
     shape = without_common(spectra.response.template(depth, spectra.weight), spectra.common)
-    size, product = power(shape), torch.complex(*inner(shape, spectra.data))
+    norm_sq, product = power(shape), torch.complex(*inner(shape, spectra.data))
     inflation = spectra.response.depth_variance(depth)
-    level = (power(spectra.data) - product.abs().square() / size) / (2 * (spectra.channels - inflation))
-    template, scale = torch.complex(*shape), spectra.noise / size
-    rest = (torch.complex(*spectra.data) - product / size * template) * template.conj()
-    turns = (-2j * torch.from_numpy(offsets)[:, None] * spectra.response.offset.T).exp()
+    level = (power(spectra.data) - product.abs().square() / norm_sq) / (2 * (spectra.channels - inflation))
+    template, scale = torch.complex(*shape), spectra.noise / norm_sq
+    residual = (torch.complex(*spectra.data) - product / norm_sq * template) * template.conj()
+    phase_factors = (-2j * torch.from_numpy(offsets)[:, None] * spectra.response.offset.T).exp()
     # Correlated channels have another variance at each depth.
     variances = spectra.response.depth_variance((depth + torch.from_numpy(offsets)[:, None]).ravel())
-    controls = turns @ rest * scale * (inflation / variances.view(len(offsets), -1)).sqrt()
-    found = product * scale, spectra.noise * (inflation / size).sqrt(), level, controls
-    return tuple(part.numpy() for part in found)
+    controls = phase_factors @ residual * scale * (inflation / variances.view(len(offsets), -1)).sqrt()
+    fit = product * scale, spectra.noise * (inflation / norm_sq).sqrt(), level, controls
+    return tuple(part.numpy() for part in fit)
 
 
 def ring_reach(correlation: PixelCorrelation) -> int:
-    """The pixels to either side on which `unbiased_intensity` depends."""
+    """Returns the pixels to either side on which `unbiased_intensity` depends."""
     return int(np.ceil(_RING[1] * max(2.0, correlation.fwhm_pixels)))
 
 
@@ -57,10 +58,10 @@ def unbiased_intensity(
     """
     with np.errstate(all="ignore"):
         snr = np.nan_to_num(amplitude / noise, posinf=0, neginf=0)
-    size, reach = np.abs(snr), ring_reach(correlation)
+    modulus, reach = np.abs(snr), ring_reach(correlation)
     radius = np.hypot(*np.ogrid[-reach : reach + 1, -reach : reach + 1]) / reach * _RING[1]
     ring = signal.fftconvolve(
-        snr / np.maximum(1, size / _MOST_PULL), (radius >= _RING[0]) & (radius <= _RING[1]), "same"
+        snr / np.maximum(1, modulus / _MOST_NEIGHBOUR_SNR), (radius >= _RING[0]) & (radius <= _RING[1]), "same"
     )
-    along = (snr * np.exp(-1j * np.angle(ring))).real
-    return noise * np.where(has_rm, size - _RICE_BIAS / np.sqrt(size**2 + _SOFTENING), along)
+    projected = (snr * np.exp(-1j * np.angle(ring))).real
+    return noise * np.where(has_rm, modulus - _RICE_BIAS / np.sqrt(modulus**2 + _SOFTENING), projected)

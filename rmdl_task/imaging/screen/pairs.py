@@ -6,17 +6,17 @@ from itertools import pairwise
 import numpy as np
 from scipy.spatial import KDTree
 
-_BINS_A_DECADE = 6
+_BINS_PER_DECADE = 6
 _LEAST_PAIRS = 20  # a bin with fewer joins the next
 # Of the pairs within one separation, this many for each point are averaged, within these limits. More would add little,
 # since they share their points.
-_PAIRS_A_POINT, _PAIRS_AT_ONCE = 20, (50_000, 200_000)
+_PAIRS_PER_POINT, _PAIRS_AT_ONCE = 20, (50_000, 200_000)
 _COUNTED_POINTS = 1000  # from which the number of all pairs is estimated
 _PATCH_SEPARATIONS, _LEAST_PATCHES_A_SIDE = 2.0, 3
 
 
 def diameter(points: np.ndarray) -> float:
-    """Twice the largest distance of any of the points (point, axis) from their middle."""
+    """Returns twice the largest distance of any of the points (point, axis) from their mean."""
     return 2 * float(np.linalg.norm(points - points.mean(0), axis=1).max())
 
 
@@ -28,31 +28,33 @@ def pairs_by_separation(points: np.ndarray, least: float, most: float) -> Iterat
     grow in proportion to their number, and yet every point counts.
 
     Args:
-        points: (point, axis): Cartesian positions, in the unit of `least` and `most`.
+        points: (point, axis): Cartesian positions.
+        least, most: The range of separations, in the same unit.
     """
-    steps = np.arange(np.ceil(_BINS_A_DECADE * np.log10(least)), _BINS_A_DECADE * np.log10(max(least, most)))
-    edges, order = np.r_[least, 10 ** (steps[1:] / _BINS_A_DECADE)], np.random.default_rng(0).permutation(len(points))
-    some = KDTree(points[order[:_COUNTED_POINTS]])
-    within = (some.count_neighbors(some, edges) - some.n) / 2 * (len(points) / some.n) ** 2
-    groups = np.ceil(within / np.clip(_PAIRS_A_POINT * len(points), *_PAIRS_AT_ONCE)).clip(1).astype(int)
-    dealt, waiting = 0, 0.0
+    steps = np.arange(np.ceil(_BINS_PER_DECADE * np.log10(least)), _BINS_PER_DECADE * np.log10(max(least, most)))
+    edges, order = np.r_[least, 10 ** (steps[1:] / _BINS_PER_DECADE)], np.random.default_rng(0).permutation(len(points))
+    subset = KDTree(points[order[:_COUNTED_POINTS]])
+    pairs_within = (subset.count_neighbors(subset, edges) - subset.n) / 2 * (len(points) / subset.n) ** 2
+    groups = np.ceil(pairs_within / np.clip(_PAIRS_PER_POINT * len(points), *_PAIRS_AT_ONCE)).clip(1).astype(int)
+    current_groups, open_bin_start = 0, 0.0
     for (low, high), count in zip(pairwise(edges), groups[1:], strict=True):
-        if count != dealt:
+        if count != current_groups:
             # A further axis keeps the groups out of each other's reach.
-            dealt, tree = count, KDTree(np.c_[points, 2 * most * (order % count)], balanced_tree=False)
+            current_groups, tree = count, KDTree(np.c_[points, 2 * most * (order % count)], balanced_tree=False)
             pairs = tree.query_pairs(edges[groups == count].max(), output_type="ndarray").T
             distance = np.sqrt(sum((axis[pairs[0]] - axis[pairs[1]]) ** 2 for axis in points.T))
-        inside = (distance > (waiting := waiting or low)) & (distance <= high)
+        open_bin_start = open_bin_start or low  # a bin with too few pairs stays open
+        inside = (distance > open_bin_start) & (distance <= high)
         if inside.sum() >= _LEAST_PAIRS:
-            waiting = 0.0
+            open_bin_start = 0.0
             yield pairs[:, inside], distance[inside]
 
 
 def variance_of_mean(values: np.ndarray, pairs: np.ndarray, points: np.ndarray, separation: float) -> float:
     """Estimates the variance of the mean of `values` (pair), from how much it differs from one patch to the next.
 
-    Pairs that have a point in the same patch are not taken as independent. So it holds
-    the noise, and as much of a random screen's own variance as the field can show.
+    Pairs that have a point in the same patch are not taken as independent. So the variance holds the noise, and as much
+    of a random screen's own variance as the field can show.
     """
     side = min(_PATCH_SEPARATIONS * separation, np.ptp(points, axis=0).max() / _LEAST_PATCHES_A_SIDE * 1.001)
     cells = ((points - points.min(0)) // side).astype(np.int64)
@@ -60,7 +62,7 @@ def variance_of_mean(values: np.ndarray, pairs: np.ndarray, points: np.ndarray, 
     (low, high), excess = np.sort(patch[pairs], 0), values - values.mean()
     apart = low != high
     by_patch = np.bincount(np.r_[low, high[apart]], np.r_[excess, excess[apart]])
-    by_two = np.bincount(np.unique(low * len(points) + high, return_inverse=True)[1][apart], excess[apart])
+    by_patch_pair = np.bincount(np.unique(low * len(points) + high, return_inverse=True)[1][apart], excess[apart])
     # Those in two patches have been counted twice. With few patches, that correction can overshoot.
-    total = max(np.square(by_patch).sum() - np.square(by_two).sum(), np.square(by_patch).sum() / 2)
+    total = max(np.square(by_patch).sum() - np.square(by_patch_pair).sum(), np.square(by_patch).sum() / 2)
     return float(total / len(values) ** 2 / (1 - 1 / max(2, int(np.count_nonzero(by_patch)))))

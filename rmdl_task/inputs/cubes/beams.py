@@ -12,13 +12,13 @@ from ...errors import InputError
 from .image import Image
 from .sky import SkyGrid
 
-_STERADIANS_A_BEAM = np.pi / (4 * np.log(2)) * np.radians(1) ** 2  # for axes of 1 degree
+_STERADIANS_PER_BEAM = np.pi / (4 * np.log(2)) * np.radians(1) ** 2  # for axes of 1 degree
 _BEAM_PIXELS = (0.1, 200.0)  # imagers choose 2 to 10; this leaves room for images that were smoothed or regridded
 _OUTSIZED = 1.5  # times the usual beam; smoothing to more would cost over half of the independent beams
 
 
 def _numbered_beams(image: Image, planes: int) -> np.ndarray | None:
-    """DDFacet gives the beam of each channel as BMAJ0, BMIN0, BPA0, ..., beside a mean beam in BMAJ."""
+    """Reads DDFacet's beams (channel, 3) from BMAJ0, BMIN0, BPA0, ..., which stand beside a mean beam in BMAJ."""
     header = image.header
     numbers = sorted((key[4:] for key in header if re.fullmatch(r"BMAJ\d+", key)), key=int)
     if not numbers or (planes == 1 and len(numbers) > 1 and "BMAJ" in header):  # a whole-band image keeps the cards
@@ -38,7 +38,7 @@ def _numbered_beams(image: Image, planes: int) -> np.ndarray | None:
 
 
 def read_beams(image: Image, stokes_plane: int) -> np.ndarray:
-    """The beam of each channel, (channel, 3), in one plane of the Stokes axis."""
+    """Reads the beam of each channel, (channel, 3), in one plane of the Stokes axis."""
     planes, header = image.length(image.axes.spectral), image.header
     beams = np.full((planes, 3), np.nan)
     if image.beam_table is not None:
@@ -65,7 +65,7 @@ def read_beams(image: Image, stokes_plane: int) -> np.ndarray:
 
 
 def outsized(beams: np.ndarray, freq_hz: np.ndarray) -> np.ndarray:
-    """Far larger than the rest, whether those are equal or shrink with frequency."""
+    """Returns a mask (channel) of the beams far larger than the rest, which may shrink with frequency."""
     major = beams[:, 0]
     return major > _OUTSIZED * np.maximum(np.nanmedian(major), np.nanmedian(major * freq_hz) / freq_hz)
 
@@ -83,12 +83,23 @@ def check_size(beams: np.ndarray, grid: SkyGrid) -> None:
 
 
 def beam_text(beam: np.ndarray) -> str:
+    """Describes a beam (3) for a message, in arcsec."""
     return f"{3600 * beam[0]:.4g} x {3600 * beam[1]:.4g} arcsec at {beam[2]:.4g} deg"
 
 
 def jansky_per_beam(unit: str, beams: np.ndarray, freq_hz: np.ndarray | float, grid: SkyGrid) -> np.ndarray:
-    """For each of `beams`, what 1 of this unit is in Jy/beam. It is 1 for a unit that is not known."""
-    area = _STERADIANS_A_BEAM * beams[:, 0] * beams[:, 1] * units.sr
+    """Computes the factor from an image's unit to Jy/beam.
+
+    Args:
+        unit: One of `FLUX_UNITS`. Any other gives 1.
+        beams: (channel, 3), in degrees.
+        freq_hz: (channel), or one frequency. It matters only for K.
+        grid: The image's pixels. They matter only for Jy/pixel.
+
+    Returns:
+        (channel).
+    """
+    area = _STERADIANS_PER_BEAM * beams[:, 0] * beams[:, 1] * units.sr
     if unit == "K":
         return np.asarray(units.K.to(units.Jy, 1.0, units.brightness_temperature(freq_hz * units.Hz, area)))
     if unit == "MJy/sr":

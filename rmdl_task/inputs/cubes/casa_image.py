@@ -21,11 +21,11 @@ def _coordinate(coordinates: dict, kind: str) -> dict:
 
 
 def _beam_table(info: dict, channels: int, planes: int) -> np.ndarray | None:
-    """Rows as in `Image.beam_table`. CASA may keep one set of beams for all Stokes planes."""
+    """The rows of `Image.beam_table`. CASA may keep one set of beams for all Stokes planes."""
     if "perplanebeams" in info:
-        each = info["perplanebeams"]
+        per_plane = info["perplanebeams"]
         beams = [
-            each[f"*{plane % each['nStokes'] * each['nChannels'] + channel % each['nChannels']}"]
+            per_plane[f"*{plane % per_plane['nStokes'] * per_plane['nChannels'] + channel % per_plane['nChannels']}"]
             for plane, channel in np.ndindex(planes, channels)
         ]
     elif "restoringbeam" in info:
@@ -40,7 +40,7 @@ def _beam_table(info: dict, channels: int, planes: int) -> np.ndarray | None:
 
 
 def _wcs(coordinates: dict) -> WCS:
-    """casa-formats-io drops the parameters of the projection, and takes the frame of display for that of the data."""
+    """The image's WCS, mended: casa-formats-io drops the projection's parameters, and takes the frame of display."""
     direction = _coordinate(coordinates, "direction")
     # SIN stands in until the parameters are set, because some projections are invalid without theirs.
     mended = {**direction, "conversionSystem": direction.get("system"), "projection": "SIN"}
@@ -71,11 +71,9 @@ def _stokes_planes(values: Any, wcs: WCS) -> tuple[list[Any], WCS]:
 
 
 def _masked_planes(path: Path, mask: str, whole_wcs: WCS) -> tuple[list[Any], WCS, tuple[int, ...]]:
-    """Lazy arrays (channel, y, x), one for each Stokes plane and NaN where `mask` is false, with their WCS and shape.
-
-    spectral-cube's own loader always takes mask0, names Stokes planes by position, and fails where they share their
-    beams. So it is given the planes and the mask here.
-    """
+    """Lazy arrays (channel, y, x) for each Stokes plane, NaN where `mask` is false; and their WCS and shape."""
+    # spectral-cube's own loader always takes mask0, names Stokes planes by position, and fails where they share their
+    # beams. So it is given the planes and the mask here.
     values = image_to_dask(str(path))
     planes, wcs = _stokes_planes(values, whole_wcs)
     masks, _ = _stokes_planes(image_to_dask(str(path), mask=mask) if mask else np.ones_like(values, bool), whole_wcs)
@@ -117,7 +115,7 @@ def _read(path: Path, scratch: Path) -> Image:
 
 
 def open_casa_image(path: Path, scratch: Path) -> Image:
-    """Unpacked into `scratch` as (Stokes, channel, y, x), with NaN where the mask in force is false."""
+    """Unpacks a CASA image into `scratch` as (Stokes, channel, y, x), with NaN where its default mask is false."""
     if not (path / "table.dat").is_file():
         raise InputError(
             f"{path} is a folder, not a CASA image. For channel images give a glob, such as {path / '*-Q-image.fits'}."

@@ -15,12 +15,12 @@ from .image import SPECTRAL_TYPES, Image
 log = logging.getLogger(__name__)
 _HZ = {"": 1.0, "hz": 1.0, "khz": 1e3, "mhz": 1e6, "ghz": 1e9, "thz": 1e12, "s-1": 1.0}
 SAME_CHANNEL = 0.1  # of the step between channels
-_SAME_LIST = 1e-3  # likewise: the rounding of a list that was copied from the header
+_SAME_LIST = 1e-3  # of that step too: the rounding of a list that was copied from the header
 
 
 @dataclass(frozen=True)
 class Channels:
-    """NaN where the header does not say."""
+    """The centres and widths of an image's channels, in its own order. They are NaN where the header does not say."""
 
     first_plane: int  # Obit puts fitted planes before the sub-bands
     freq_hz: np.ndarray
@@ -34,6 +34,7 @@ def _without_edges(first_plane: int, freq_hz: np.ndarray, width_hz: np.ndarray, 
 
 
 def _from_cards(image: Image, planes: int, listed_hz: np.ndarray | None) -> Channels | None:
+    """Reads Obit's cards FREQ0001, ...; None if the header has none."""
     header = image.header
     numbers = list(takewhile(lambda number: f"FREQ{number:04}" in header, count(1)))
     if not numbers:
@@ -60,6 +61,7 @@ def _from_cards(image: Image, planes: int, listed_hz: np.ndarray | None) -> Chan
 
 
 def _from_axis(image: Image, axis: int | None, planes: int) -> tuple[np.ndarray, np.ndarray]:
+    """Reads the centres and the widths in Hz from the spectral axis; NaN where it cannot give them."""
     kind, header, unknown = image.axis_type(axis), image.header, np.full(planes, np.nan)
     if axis is None:
         return np.array([float(header.get("FREQ", header.get("REFFREQ", np.nan)))]), unknown
@@ -88,7 +90,7 @@ def _from_axis(image: Image, axis: int | None, planes: int) -> tuple[np.ndarray,
 
 
 def read_channels(image: Image, listed_hz: np.ndarray | None) -> Channels:
-    """The channels of one image, in its own order. `listed_hz` serves only to tell which sub-bands a cut cube has."""
+    """Reads the channels of one image, in its own order. `listed_hz` only tells which sub-bands a cut cube has."""
     axis = image.axes.spectral
     planes = image.length(axis)
     if image.tabulated_hz is not None:
@@ -102,6 +104,7 @@ def read_channels(image: Image, listed_hz: np.ndarray | None) -> Channels:
 
 
 def same_frequencies(first_hz: np.ndarray, second_hz: np.ndarray, share: float = SAME_CHANNEL) -> bool:
+    """Whether two lists of channels agree to this `share` of the smallest step between channels."""
     if len(first_hz) != len(second_hz):
         return False
     step = np.diff(np.sort(first_hz)).min() if len(first_hz) > 1 else 0
@@ -109,7 +112,10 @@ def same_frequencies(first_hz: np.ndarray, second_hz: np.ndarray, share: float =
 
 
 def apply_frequency_list(channels: Channels, listed_hz: np.ndarray, origin: str, cube: str) -> Channels:
-    """The list overrules a linear axis, unless it cannot be this cube's."""
+    """Lets the frequencies of `freq_file` overrule a linear axis. Raises `InputError` if they cannot be this cube's.
+
+    `origin` and `cube` name the list and the cube in messages.
+    """
     header_hz = channels.freq_hz
     if len(listed_hz) != len(header_hz):
         raise InputError(
@@ -121,11 +127,11 @@ def apply_frequency_list(channels: Channels, listed_hz: np.ndarray, origin: str,
             return channels
         # Imagers write the nominal centre of a channel that is partly flagged. What is left of it is taken to reach as
         # far on both sides of the true centre as on the nearer one.
-        left_hz = channels.width_hz - 2 * np.abs(header_hz - listed_hz)
-        if channels.per_plane and (left_hz > 0).all():
+        unflagged_width_hz = channels.width_hz - 2 * np.abs(header_hz - listed_hz)
+        if channels.per_plane and (unflagged_width_hz > 0).all():
             log.info("freq_file moves the centres of %s within their channels.", cube)
-            edges_hz = listed_hz[:, None] + np.c_[-left_hz, left_hz] / 2
-            return replace(channels, freq_hz=listed_hz, width_hz=left_hz, edges_hz=edges_hz)
+            edges_hz = listed_hz[:, None] + np.c_[-unflagged_width_hz, unflagged_width_hz] / 2
+            return replace(channels, freq_hz=listed_hz, width_hz=unflagged_width_hz, edges_hz=edges_hz)
         if channels.per_plane and same_frequencies(header_hz, listed_hz):
             return channels
         if channels.per_plane:

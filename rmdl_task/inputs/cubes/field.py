@@ -36,7 +36,11 @@ _CHECKED_SIDE = 64  # pixels, of the sample on which a leakage map is tried
 
 @dataclass(frozen=True, eq=False)
 class Field:
-    """Pixel positions are those of the input images; `box` is the part that the products cover."""
+    """The input cubes with their band, noise and calibration.
+
+    Pixel positions are those of the input images, unless a method says otherwise. `box` is the part that the products
+    cover.
+    """
 
     observation: Observation
     band: Band
@@ -50,21 +54,33 @@ class Field:
 
     @cached_property
     def grid(self) -> SkyGrid:
+        """The sky grid of `box`."""
         return self.observation.grid.cut(*self.box)
 
     @property
     def beam_pixels(self) -> float:
+        """The beam's major FWHM, or a guess if the images state none."""
         return self.observation.beam_pixels
 
     @property
     def from_imager(self) -> bool:
+        """Whether the files show that an interferometer's imager made them."""
         return self.observation.from_imager
 
     @property
     def may_be_uncleaned(self) -> bool:
+        """Whether faint emission may still be seen through the dirty beam."""
         return self.observation.may_be_uncleaned
 
     def sigma(self, ys: Index, xs: Index) -> np.ndarray:
+        """Computes the rms of Q or U before the corrections, in the cubes' unit.
+
+        Args:
+            ys, xs: The rows and the columns of the input images, as slices or indices.
+
+        Returns:
+            (channel, y, x).
+        """
         rows, columns = (
             np.arange(length)[part] for length, part in zip(self.observation.grid.shape, (ys, xs), strict=True)
         )
@@ -76,8 +92,15 @@ class Field:
         return self.noise.channel[:, None, None] * relative
 
     def sigma_at(self, y: np.ndarray, x: np.ndarray) -> np.ndarray:
-        """The corrected rms at pixels of the box, (channel, pixel); NaN for flagged voxels and outside it."""
-        found = np.full((len(self.band), len(y)), np.nan, np.float32)
+        """Computes the rms of Q or U after the corrections, at single pixels.
+
+        Args:
+            y, x: (pixel), counted within `box`.
+
+        Returns:
+            (channel, pixel), in the cubes' unit; NaN for flagged voxels and outside the box.
+        """
+        sigma = np.full((len(self.band), len(y)), np.nan, np.float32)
         inside = np.flatnonzero((y >= 0) & (y < self.grid.shape[0]) & (x >= 0) & (x < self.grid.shape[1]))
         inside = inside[np.argsort(y[inside], kind="stable")]
         for start in range(0, len(inside), _PIXELS_AT_ONCE):
@@ -85,19 +108,36 @@ class Field:
             ys, row = np.unique(y[pixels] + self.box[0].start, return_inverse=True)
             xs, column = np.unique(x[pixels] + self.box[1].start, return_inverse=True)
             q, u = (values[:, row, column] for values in self.observation.read(ys, xs))
-            found[:, pixels] = np.where(np.isfinite(q + u), self.sigma(ys, xs)[:, row, column], np.nan)
-        return found * self.calibration.noise_gain(self.band)[:, None].astype(np.float32)
+            sigma[:, pixels] = np.where(np.isfinite(q + u), self.sigma(ys, xs)[:, row, column], np.nan)
+        return sigma * self.calibration.noise_gain(self.band)[:, None].astype(np.float32)
 
     def beam_and_correlation(self, phi_max_radm2: float) -> tuple[np.ndarray, PixelCorrelation]:
-        """The beam's covariance in pixels (x, y), and the correlation of the noise, which is measured now."""
+        """Measures the noise's correlation between pixels, with emission removed out to `phi_max_radm2`.
+
+        Returns:
+            The beam's covariance (2, 2) in pixels^2 along x and y, and that correlation.
+        """
         return beam_and_correlation(self.observation, phi_max_radm2)
 
     def rows_at_once(self, columns: int, multiple: int = 1) -> int:
-        """How many rows of this width to read in one go, for work that holds a whole block of the image."""
+        """Returns how many rows to read in one go, for work that holds a whole block of the image.
+
+        Args:
+            columns: The width of the rows, in pixels.
+            multiple: The result is a multiple of this.
+        """
         return multiple * max(1, _STRIP_VOXELS // (len(self.band) * multiple * columns))
 
     def read(self, ys: slice, xs: slice) -> Batch:
-        """Rows and columns are counted within the box here."""
+        """Reads the spectra of a rectangle.
+
+        Args:
+            ys, xs: Its rows and columns, counted within `box`.
+
+        Returns:
+            The spectra (channel, pixel), row by row, in the cubes' unit. Their corrections are attached, but not
+            applied.
+        """
         rows, columns = (np.arange(part.start, part.stop, part.step) for part in (ys, xs))
         ys, xs = (
             slice(part.start + edge.start, part.stop + edge.start, part.step)
@@ -121,13 +161,13 @@ class Field:
 
 
 def _pixels(ys: slice, xs: slice) -> tuple[np.ndarray, np.ndarray]:
-    """x and y of each pixel, row by row."""
+    """The pixels x and y of a rectangle, row by row."""
     y, x = np.mgrid[ys, xs].reshape(2, -1)
     return x, y
 
 
 def _total_excess(field: Field) -> np.ndarray:
-    """(channel): the noise of Stokes I over that of Q and U."""
+    """The noise of Stokes I over that of Q and U, (channel)."""
     observation = field.observation
     sampled = sample_grid(observation)
     rows, columns = (line[line >= 0][::2] for line in (sampled.rows, sampled.columns))
@@ -158,12 +198,12 @@ def _sample_steps(box: Block) -> list[int]:
 
 
 def _ready_band(
-    whole: Observation, settings: Settings, scratch: Path, mask: Planes | None
+    all_channels: Observation, settings: Settings, scratch: Path, mask: Planes | None
 ) -> tuple[Observation, Calibration]:
-    """One band's usable channels at one beam, and the calibration that they need."""
-    calibration, box = open_calibration(settings, scratch, whole), region_box(settings, whole.grid.shape)
-    observation = choose_beam(whole.drop(blank_channels(whole), "blank or zero"))
-    sample = _pixels(*(slice(own.start, own.stop, step) for own, step in zip(box, _sample_steps(box), strict=True)))
+    """Brings one band's usable channels to one beam, and finds the calibration that they need."""
+    calibration, box = open_calibration(settings, scratch, all_channels), region_box(settings, all_channels.grid.shape)
+    observation = choose_beam(all_channels.drop(blank_channels(all_channels), "blank or zero"))
+    sample = _pixels(*(slice(span.start, span.stop, step) for span, step in zip(box, _sample_steps(box), strict=True)))
     calibration.check(band_of(observation), sample, len(sample[0]), "I" in observation.stacks)
     lost = np.isnan(calibration.noise_gain(band_of(observation)))
     unsmoothed = observation.drop(lost, "depolarised by the ionosphere")
@@ -174,40 +214,56 @@ def _ready_band(
 
 
 def _joined_bands(
-    wholes: list[Observation], bands: list[Settings], scratch: Path, mask: Planes | None
+    observations: list[Observation], bands: list[Settings], scratch: Path, mask: Planes | None
 ) -> tuple[Observation, Calibration]:
-    check_units(wholes)
+    """Prepares each band at the beam that all can share, and joins them."""
+    check_units(observations)
     ready = []
-    for number, (whole, own, beam) in enumerate(
-        zip(wholes, bands, shared_beams(wholes, bands[0].smooth_beam), strict=True)
+    for number, (observation, band_settings, beam) in enumerate(
+        zip(observations, bands, shared_beams(observations, bands[0].smooth_beam), strict=True)
     ):
         # `region` and `mask` refer to the first band's grid.
-        own = replace(own, smooth_beam=tuple(beam * (3600, 3600, 1)), region=None if number else own.region)
-        ready.append(_ready_band(whole, own, scratch, None if number else mask))
+        band_settings = replace(
+            band_settings, smooth_beam=tuple(beam * (3600, 3600, 1)), region=None if number else band_settings.region
+        )
+        ready.append(_ready_band(observation, band_settings, scratch, None if number else mask))
     return join_cubes(ready, scratch)
 
 
-def _listed_noise(wholes: list[Observation], bands: list[Settings]) -> np.ndarray | None:
-    if len(bands) > 1 and (any(own.noise_map for own in bands) or len({not own.noise_file for own in bands}) > 1):
+def _listed_noise(observations: list[Observation], bands: list[Settings]) -> np.ndarray | None:
+    """The rms of every channel of every band from `noise_file`, or None without one."""
+    if len(bands) > 1 and (
+        any(settings.noise_map for settings in bands) or len({not settings.noise_file for settings in bands}) > 1
+    ):
         raise InputError("Maps of several bands take a noise_file for each band or for none, and no noise_map.")
-    each = [
-        listed_noise(own.noise_file, len(one.number)) for own, one in zip(bands, wholes, strict=True) if own.noise_file
+    per_band = [
+        listed_noise(settings.noise_file, len(observation.number))
+        for settings, observation in zip(bands, observations, strict=True)
+        if settings.noise_file
     ]
-    return np.concatenate(each) if each else None
+    return np.concatenate(per_band) if per_band else None
 
 
 def open_field(settings: Settings, scratch: Path) -> Field:
-    """Opens, checks, calibrates and measures the cubes. Raises `InputError`."""
+    """Opens, checks and calibrates the cubes, and measures their noise.
+
+    Args:
+        settings: The run's parset values.
+        scratch: A folder for unpacked and smoothed copies, which must last as long as the field.
+
+    Raises:
+        InputError: If the cubes cannot be used.
+    """
     bands = split_bands(settings)
-    settings, wholes = bands[0], [open_observation(own, scratch) for own in bands]
-    box, listed = region_box(settings, wholes[0].grid.shape), _listed_noise(wholes, bands)
-    mask, noise_map = _checked_mask(settings, wholes[0].grid, box, scratch), None
+    settings, observations = bands[0], [open_observation(band_settings, scratch) for band_settings in bands]
+    box, listed = region_box(settings, observations[0].grid.shape), _listed_noise(observations, bands)
+    mask, noise_map = _checked_mask(settings, observations[0].grid, box, scratch), None
     if settings.noise_map:
-        noise_map = open_noise_map(settings.noise_map, wholes[0], bool(settings.freq_file), scratch)
+        noise_map = open_noise_map(settings.noise_map, observations[0], bool(settings.freq_file), scratch)
     if len(bands) == 1:
-        observation, calibration = _ready_band(wholes[0], settings, scratch, mask)
+        observation, calibration = _ready_band(observations[0], settings, scratch, mask)
     else:
-        observation, calibration = _joined_bands(wholes, bands, scratch, mask)
+        observation, calibration = _joined_bands(observations, bands, scratch, mask)
     # A brightness temperature is a flux density over the square of the frequency, and spectral indices are those of
     # flux densities. So kelvin are scaled to those at one frequency: first any, and then the band's reference.
     in_kelvin, pivot_hz = observation.unit == "K", observation.freq_hz.mean()

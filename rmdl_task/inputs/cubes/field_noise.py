@@ -33,6 +33,7 @@ _REPORTED_MISMATCH = 0.15  # a noise_file that is 20% off is reported, whatever 
 
 
 def sample_grid(observation: Observation) -> SampleGrid:
+    """Returns the rows and columns on which the noise of these cubes is sampled."""
     return SampleGrid.of(observation.grid.shape, len(observation.number), observation.beam_pixels)
 
 
@@ -47,7 +48,7 @@ def _read_samples(observation: Observation, noise_map: NoiseMap | None) -> Sampl
 
 
 def _read_stokes_i(observation: Observation, y: np.ndarray, x: np.ndarray) -> np.ndarray | None:
-    """(channel, pixel), if there is a Stokes I cube."""
+    """Stokes I (channel, pixel) at these pixels, if there is a cube of it."""
     if "I" not in observation.stacks:
         return None
     (ys, row), (xs, column) = (np.unique(at, return_inverse=True) for at in (y, x))
@@ -55,7 +56,10 @@ def _read_stokes_i(observation: Observation, y: np.ndarray, x: np.ndarray) -> np
 
 
 def blank_channels(observation: Observation) -> np.ndarray:
-    """A channel that looks blank in the middle row, and in a sample, is then read in full."""
+    """Returns a mask (channel) of those in which Q or U is blank or zero everywhere.
+
+    A channel is read in full only if it looks blank in the middle row, and then in a sample.
+    """
     grid = sample_grid(observation)
     rows, columns = grid.rows, grid.columns
 
@@ -65,14 +69,15 @@ def blank_channels(observation: Observation) -> np.ndarray:
         return ~((valid & (q != 0)).any((1, 2)) & (valid & (u != 0)).any((1, 2)))
 
     middle = observation.grid.shape[0] // 2
-    if (found := blank(observation, slice(middle, middle + 1), ALL)).any():
-        found[found] = blank(observation.select(np.flatnonzero(found)), rows[rows >= 0], columns[columns >= 0])
-    for channel in np.flatnonzero(found):
-        found[channel] = blank(observation.select(np.array([channel])), ALL, ALL)[0]
-    return found
+    if (is_blank := blank(observation, slice(middle, middle + 1), ALL)).any():
+        is_blank[is_blank] = blank(observation.select(np.flatnonzero(is_blank)), rows[rows >= 0], columns[columns >= 0])
+    for channel in np.flatnonzero(is_blank):
+        is_blank[channel] = blank(observation.select(np.array([channel])), ALL, ALL)[0]
+    return is_blank
 
 
 def listed_noise(path: str, channels: int) -> np.ndarray:
+    """Reads the rms (channel) from a `noise_file`. Raises `InputError` unless it has one for each of the `channels`."""
     listed = read_list(Path(path), "noise_file")
     if len(listed) != channels:
         raise InputError(
@@ -89,6 +94,7 @@ def listed_noise(path: str, channels: int) -> np.ndarray:
 def band_of(
     observation: Observation, noise: np.ndarray | float = 1.0, covariance: ChannelCovariance = INDEPENDENT
 ) -> Band:
+    """Builds the band of these cubes, with the rms `noise` (channel) and this covariance between channels."""
     return replace(
         Band.of(observation.freq_hz, observation.stacks["Q"].width_hz, noise),
         covariance=covariance,
@@ -97,7 +103,7 @@ def band_of(
 
 
 def _as_read(observation: Observation, listed: np.ndarray) -> np.ndarray:
-    """From the rms of the user's channels, in the unit of the Q file, to that of the channels that are read."""
+    """Converts the rms of the user's channels, in the unit of the Q file, to that of the channels as they are read."""
     sigma = (listed[observation.number] * observation.noise_factor).astype(np.float32)
     return np.where(np.isfinite(sigma) & (sigma > 0), sigma, np.float32(np.nan))
 
@@ -144,7 +150,7 @@ def _with_seams(observation: Observation, noise: NoiseModel, settings: Settings)
 
 
 def _noise_from_cube(observation: Observation, noise_map: NoiseMap, samples: Samples, settings: Settings) -> NoiseModel:
-    """The cube's own values, unless the noise can be measured and is far from them."""
+    """Takes the noise cube's own values. Raises `InputError` if the measured noise is far from them."""
     sigma = _as_read(observation, noise_map.median)
     try:
         ratio = np.nanmedian(_measured_noise(observation, samples, settings).channel / sigma)
@@ -158,10 +164,10 @@ def _noise_from_cube(observation: Observation, noise_map: NoiseMap, samples: Sam
     return stated_noise(samples, band_of(observation), sigma)
 
 
-def _rises(found: np.ndarray, stated: np.ndarray, order: np.ndarray) -> tuple[float, float]:
-    """Of both (sample), from the quarter of the samples where `order` is lowest to that where it is highest."""
+def _rises(measured: np.ndarray, stated: np.ndarray, order: np.ndarray) -> tuple[float, float]:
+    """How much each (sample) rises, from the quarter of the samples where `order` is lowest to the highest."""
     low, _, _, high = np.array_split(np.argsort(order), 4)
-    return np.median(found[high]) / np.median(found[low]), np.median(stated[high]) / np.median(stated[low])
+    return np.median(measured[high]) / np.median(measured[low]), np.median(stated[high]) / np.median(stated[low])
 
 
 def _check_shape_of_map(observation: Observation, noise_map: NoiseMap, settings: Settings) -> None:
@@ -172,10 +178,12 @@ def _check_shape_of_map(observation: Observation, noise_map: NoiseMap, settings:
         return
     y, x = samples.pixels(np.flatnonzero(np.isfinite(samples.spectra).any(0))[:: 1 + samples.y.size // _SHAPE_SAMPLES])
     with blanks_allowed():
-        found = np.nanmedian(measured.sigma_at(y, x) / measured.channel[:, None], 0)
+        measured_shape = np.nanmedian(measured.sigma_at(y, x) / measured.channel[:, None], 0)
         stated = noise_map.relative_at(observation.number, y, x)[0]
-        valid = np.isfinite(found + stated)
-        rises = [_rises(found[valid], stated[valid], order) for order in (found[valid], stated[valid])]
+        valid = np.isfinite(measured_shape + stated)
+        rises = [
+            _rises(measured_shape[valid], stated[valid], order) for order in (measured_shape[valid], stated[valid])
+        ]
     rise, stated_rise = max(rises, key=lambda pair: abs(np.log(pair[0] / pair[1])))
     # With a noise_file the user overrules the data, unless those show another pattern of their own.
     overruled = settings.noise_file and np.abs(np.log([rise, stated_rise])).min() < np.log(_LEAST_RISE)
@@ -190,7 +198,10 @@ def _check_shape_of_map(observation: Observation, noise_map: NoiseMap, settings:
 def find_noise(
     observation: Observation, listed: np.ndarray | None, noise_map: NoiseMap | None, settings: Settings
 ) -> NoiseModel:
-    """Each channel's level from `listed`, else from a noise cube, else measured; and its pattern, without a map."""
+    """Builds the noise model. Each channel's level is from `listed`, else from a noise cube, else measured.
+
+    The pattern over the field is measured too, unless a map gives it or the levels are stated.
+    """
     samples = _read_samples(observation, noise_map)
     if listed is None and noise_map and noise_map.is_cube:
         return _noise_from_cube(observation, noise_map, samples, settings)

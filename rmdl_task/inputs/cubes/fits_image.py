@@ -56,9 +56,9 @@ def _beam_table(file: fits.HDUList) -> np.ndarray | None:
 
 def _open_fits(path: Path, scratch: Path) -> Image:
     with path.open("rb") as file:
-        packed = file.read(6) != b"SIMPLE"
+        compressed = file.read(6) != b"SIMPLE"
     stored = path
-    if packed:
+    if compressed:
         stored = scratch_file(scratch)
         with get_readable_fileobj(str(path), encoding="binary") as source, stored.open("wb") as target:
             shutil.copyfileobj(source, target)
@@ -105,7 +105,7 @@ def _open_fits(path: Path, scratch: Path) -> Image:
 
 
 def open_fits_image(path: Path, scratch: Path) -> Image:
-    """The first image in the file. A compressed one is unpacked into `scratch`."""
+    """Opens the first image in a FITS file. A compressed one is unpacked into `scratch`. Raises `InputError`."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")

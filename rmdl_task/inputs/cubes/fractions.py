@@ -22,7 +22,7 @@ _FRACTION_SLOPE = -0.4
 
 
 def stated_fraction(image: Image) -> float | None:
-    """The factor to a plain fraction, if the header says that the image holds one."""
+    """Returns the factor to a plain fraction, if the header says that the image holds one; else None."""
     unit = written_unit(image)
     if not (_FRACTION.search(unit) or "frac" in str(image.header.get("BTYPE", "")).lower()):
         return None
@@ -30,18 +30,23 @@ def stated_fraction(image: Image) -> float | None:
 
 
 def _divided_by_stokes_i(stacks: dict[str, Stack], shape: tuple[int, int]) -> bool:
+    """Whether |Q + iU| falls as Stokes I rises, as the noise of a fraction does."""
     ys, xs = (slice(0, length, 1 + length // _SAMPLE_SIDE) for length in shape)
     channels = np.arange(len(stacks["Q"].file))[:: 1 + len(stacks["Q"].file) // _SAMPLE_CHANNELS]
     q, u, total = (stacks[stokes].select(channels).read(ys, xs).astype(float) for stokes in "QUI")
     with np.errstate(all="ignore"):
-        size, total = np.log(np.hypot(q, u)), np.log(np.abs(total))
-    valid = np.isfinite(size + total)
+        ln_pol_int, total = np.log(np.hypot(q, u)), np.log(np.abs(total))
+    valid = np.isfinite(ln_pol_int + total)
     if valid.sum() < _LEAST_VOXELS:
         return False
     # Each channel has its own level.
-    size, total = (np.ma.array(part, mask=~valid).reshape(len(channels), -1) for part in (size, total))
-    size, total = (part - part.mean(1, keepdims=True) for part in (size, total))
-    return bool((size * total).sum() < _FRACTION_SLOPE * (total**2).sum() - 5 * (total**2).sum() ** 0.5 * size.std())
+    ln_pol_int, total = (np.ma.array(part, mask=~valid).reshape(len(channels), -1) for part in (ln_pol_int, total))
+    ln_pol_int, total = (part - part.mean(1, keepdims=True) for part in (ln_pol_int, total))
+    # The least-squares slope must be 5 sigma under the limit.
+    sum_of_squares = (total**2).sum()
+    return bool(
+        (ln_pol_int * total).sum() < _FRACTION_SLOPE * sum_of_squares - 5 * sum_of_squares**0.5 * ln_pol_int.std()
+    )
 
 
 def _planes(stack: Stack) -> Iterable[np.ndarray]:
@@ -51,9 +56,12 @@ def _planes(stack: Stack) -> Iterable[np.ndarray]:
 def undo_fractions(
     stacks: dict[str, Stack], shape: tuple[int, int], stated: float | None, settings: Settings, scratch: Path
 ) -> tuple[dict[str, Stack], bool]:
-    """Stacks that hold fluxes if they are fractions of a given Stokes I, and else a Stokes I of 1; and which of those.
+    """Multiplies fractional Q and U by Stokes I. Where their own noise is given, Stokes I is set to 1 instead.
 
-    `stated` is from `stated_fraction`. Stacks that are no fractions are returned as they are, as fluxes.
+    `stated` is from `stated_fraction`. Stacks that are no fractions are returned as they are.
+
+    Returns:
+        The stacks by Stokes parameter, and whether they hold fluxes.
     """
     fractional = settings.fractional
     if fractional is None:

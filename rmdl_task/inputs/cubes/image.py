@@ -21,7 +21,7 @@ _SKY = re.compile(r"(RA|DEC)(-.*)?$|.L(ON|AT)")
 
 @dataclass(frozen=True)
 class Axes:
-    """FITS axis numbers, from 1. An axis may be in the header alone, with one plane."""
+    """The FITS numbers of an image's axes, from 1. An axis may be in the header alone, with one plane."""
 
     x: int
     y: int
@@ -38,7 +38,7 @@ class Planes:
     stokes_plane: int = 0
 
     def read(self, channels: Index, ys: Index, xs: Index) -> np.ndarray:
-        """(channel, y, x)."""
+        """Reads these channels, rows and columns, as (channel, y, x)."""
         count, axes = len(self.array.shape), self.axes
         parts = {
             axes.stokes: slice(self.stokes_plane, self.stokes_plane + 1),
@@ -52,7 +52,7 @@ class Planes:
         return values.reshape(-1, *values.shape[-2:])
 
     def read_points(self, channels: np.ndarray, y: np.ndarray, x: np.ndarray) -> np.ndarray:
-        """(channel, *y.shape): the pixels (y, x), which must be within the image."""
+        """Reads single pixels, which must be within the image, as (channel, *y.shape)."""
 
         def stride(axis: int | None) -> int:
             return int(np.prod(self.array.shape[::-1][: axis - 1])) if axis else 0
@@ -64,6 +64,8 @@ class Planes:
 
 @dataclass(frozen=True)
 class Image:
+    """A FITS or CASA image: its header, and its values on disk."""
+
     path: Path
     header: fits.Header
     array: DiskArray
@@ -74,13 +76,15 @@ class Image:
     ionosphere_rm_radm2: float = np.nan  # what spinifex has removed from it
 
     def length(self, axis: int | None) -> int:
+        """Returns the number of pixels along a FITS axis; 1 for one that the image lacks."""
         return self.array.shape[-axis] if axis and axis <= len(self.array.shape) else 1
 
     def axis_type(self, axis: int | None) -> str:
+        """Returns the CTYPE of an axis in capitals, or an empty string."""
         return str(self.header.get(f"CTYPE{axis}") or "").strip().upper()
 
     def step(self, axis: int) -> float | None:
-        """The increment along a linear axis, from CD, or CDELT and PC."""
+        """Returns the increment along a linear axis, from CD, or CDELT and PC."""
         header = self.header
         if header.get(f"CD{axis}_{axis}") and f"PC{axis}_{axis}" not in header:
             return float(header[f"CD{axis}_{axis}"])
@@ -91,11 +95,13 @@ class Image:
         )
 
     def linear_values(self, axis: int) -> np.ndarray:
+        """Returns the world coordinate of each pixel along a linear axis, in the header's unit."""
         offsets = np.arange(1, self.length(axis) + 1) - float(self.header.get(f"CRPIX{axis}", 1))
         return float(self.header.get(f"CRVAL{axis}", 0)) + (self.step(axis) or 1) * offsets
 
     @cached_property
     def axes(self) -> Axes:
+        """Which axis is which. Raises `InputError` unless there are two sky axes and no unknown ones."""
         count = len(self.array.shape)
         types = {number: self.axis_type(number) for number in range(1, max(count, 4) + 1)}
         if any(kind.startswith(("FDEP", "FARADAY")) and self.length(number) > 1 for number, kind in types.items()):
@@ -122,6 +128,7 @@ class Image:
 
     @property
     def stokes_labels(self) -> list[str] | None:
+        """The name of each plane of the Stokes axis, or None without that axis."""
         if self.axes.stokes is None:
             return None
         if self.tabulated_stokes:
@@ -130,7 +137,7 @@ class Image:
 
 
 def scratch_file(scratch: Path) -> Path:
-    """A new, empty file in that folder."""
+    """Makes a new, empty file in the folder `scratch`, and returns its path."""
     scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=scratch, suffix=".raw", delete=False) as file:
         return Path(file.name)

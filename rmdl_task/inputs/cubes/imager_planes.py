@@ -29,7 +29,7 @@ _PEAK_TOLERANCE = 0.02  # a choice: imagers scale a PSF to a peak of 1
 
 
 class UnusablePSF(Exception):
-    """Its text gives the cause."""
+    """Raised where the imager's PSFs cannot be used. Its text gives the cause."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class _Plane:
 
 @dataclass(frozen=True, eq=False)
 class ImagerPlanes:
-    """One channel of one Stokes parameter. Fluxes are in Jy/beam, and the model's in Jy/pixel."""
+    """The imager's products for one channel of one Stokes parameter, in Jy/beam; the model is in Jy/pixel."""
 
     image: Stack
     beam: np.ndarray
@@ -70,7 +70,7 @@ class ImagerPlanes:
         return corrected / flat
 
     def parts(self, block: Block) -> tuple[np.ndarray, np.ndarray, np.ndarray | None, np.ndarray | np.float32]:
-        """The image, the residual and any model (y, x), with no correction for the primary beam; and that factor."""
+        """Reads the image, the residual and any model (y, x) without the primary-beam correction; and its factor."""
         with np.errstate(all="ignore"):
             gain = self._gain(block)
             image = self.image.read(*block)[0] / gain
@@ -88,7 +88,7 @@ class ImagerPlanes:
         return convolved_part(model, gaussian_kernel(covariance_pixels2(self.beam, self.to_sky)), whole)
 
     def read_psf(self, reach: int) -> np.ndarray:
-        """(y, x): up to `reach` pixels to either side of its middle."""
+        """Reads the PSF (y, x), up to `reach` pixels to either side of its middle."""
         return np.nan_to_num(self.psf.read(_middle(self.psf_shape, reach)))
 
     def check(self, shape: tuple[int, int], beam_pixels: float) -> None:
@@ -106,10 +106,13 @@ class ImagerPlanes:
             # CLEAN has put nothing in a part of any image.
             belongs = size(image - residual, 0.25) <= _MOST_MISMATCH * size(residual, 0.25)
         else:
-            rest, candidates = image - self._restored(model), [residual]
+            image_less_model, candidates = image - self._restored(model), [residual]
             if np.isfinite(self.psf_beam).all() and holds(self.beam, self.psf_beam):
                 candidates.append(smooth(residual, self.psf_beam, self.beam, self.to_sky, True))
-            belongs = any(size(rest - one) <= _MOST_MISMATCH * size(one) + 0.01 * size(image) for one in candidates)
+            belongs = any(
+                size(image_less_model - candidate) <= _MOST_MISMATCH * size(candidate) + 0.01 * size(image)
+                for candidate in candidates
+            )
         if not belongs:
             raise UnusablePSF("an image is not the sum of its model and its residual, so it was changed after imaging")
 
@@ -124,8 +127,8 @@ def _stokes_plane(image: Image, stokes: str) -> int:
 
 
 def _listed_psf(listed: list[tuple[Image, int, float]], freq_hz: float, width_hz: float) -> tuple[Image, int]:
-    image, number, own_hz = min(listed, key=lambda entry: abs(entry[2] - freq_hz))
-    if not abs(own_hz - freq_hz) <= width_hz:
+    image, number, psf_hz = min(listed, key=lambda entry: abs(entry[2] - freq_hz))
+    if not abs(psf_hz - freq_hz) <= width_hz:
         raise UnusablePSF(f"no PSF is at {freq_hz / 1e6:.7g} MHz")
     return image, number
 
@@ -176,7 +179,7 @@ def _channel_planes(
 
 
 def find_imager_planes(observation: Observation, stokes: str, psf: str, scratch: Path) -> list[ImagerPlanes]:
-    """Those of each channel, for the key `psf`, which is `auto` or names files. Raises `UnusablePSF`."""
+    """Finds and checks each channel's products, for the key `psf`: `auto`, or files. Raises `UnusablePSF`."""
     if not observation.stacks[stokes].paths or observation.unit not in ("Jy/beam", ""):
         raise UnusablePSF("the images are not in Jy/beam")
     if observation.beam is None or not observation.grid.on_sky:
@@ -188,8 +191,8 @@ def find_imager_planes(observation: Observation, stokes: str, psf: str, scratch:
         for number, freq_hz in enumerate(read_channels(image, None).freq_hz)
         if "MFS" not in image.path.name.split("-")
     ]
-    found = []
+    channels = []
     for channel in range(len(observation.number)):
-        found.append(_channel_planes(observation, stokes, channel, opened, listed))
-        found[-1].check(observation.grid.shape, observation.beam_pixels)
-    return found
+        channels.append(_channel_planes(observation, stokes, channel, opened, listed))
+        channels[-1].check(observation.grid.shape, observation.beam_pixels)
+    return channels

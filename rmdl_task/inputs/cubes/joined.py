@@ -34,7 +34,7 @@ _LEAST_VALID_SHARE = 0.99  # of the pixels round a regridded one: a spline rings
 
 @dataclass(frozen=True)
 class JoinedCalibration(Calibration):
-    """What has already been removed from the bands."""
+    """The record of what has already been removed from each of the joined bands."""
 
     each: tuple[tuple[Calibration, Band], ...] = ()  # from the lowest band up
     error: CoarseGrid | None = None  # the largest of their `Batch.leakage_err`
@@ -47,12 +47,14 @@ class JoinedCalibration(Calibration):
         return tuple(field for calibration, _ in self.each for field in calibration.solved_fields)
 
     def known_leakage(self, band: Band) -> KnownLeakage:
-        known = [calibration.known_leakage(own) for calibration, own in self.each]
-        return KnownLeakage(known[0].rm_radm2, max(one.share for one in known), all(one.removed for one in known))
+        known = [calibration.known_leakage(its_band) for calibration, its_band in self.each]
+        return KnownLeakage(
+            known[0].rm_radm2, max(leakage.share for leakage in known), all(leakage.removed for leakage in known)
+        )
 
     def details(self, band: Band, places: Places | None, count: int) -> dict[str, np.ndarray]:
-        calibration, own = self.each[0]
-        return calibration.details(own, None, count)
+        calibration, lowest_band = self.each[0]
+        return calibration.details(lowest_band, None, count)
 
     def attach(self, batch: Batch, band: Band, places: Places | None, earlier: np.ndarray | None = None) -> Batch:
         assert self.error is not None and isinstance(places, tuple)
@@ -61,46 +63,50 @@ class JoinedCalibration(Calibration):
 
 
 def check_units(observations: Sequence[Observation]) -> None:
+    """Raises `InputError` if some of the bands have a known unit of flux, and others have none."""
     if len({bool(observation.unit) for observation in observations}) > 1:
         raise InputError("Some of the bands state no unit of flux that is known. Set BUNIT in each, such as Jy/beam.")
 
 
 def _usable_beams(observation: Observation) -> np.ndarray:
-    """(beam, 3): those of all channels that `choose_beam` would keep."""
+    """The beams (beam, 3) of all channels that `choose_beam` would keep."""
     stacks = (stack.select(np.isfinite(stack.beams).all(1)) for stack in observation.stacks.values())
-    return np.concatenate(
-        [np.zeros((0, 3)), *(own.beams[~outsized(own.beams, own.freq_hz)] for own in stacks if len(own.file))]
-    )
+    usable = (stack.beams[~outsized(stack.beams, stack.freq_hz)] for stack in stacks if len(stack.file))
+    return np.concatenate([np.zeros((0, 3)), *usable])
 
 
 def shared_beams(observations: Sequence[Observation], stated_arcsec: Sequence[float] | None = None) -> list[np.ndarray]:
-    """The smallest beam that all bands can share, in degrees, with its angle in the frame of each.
+    """Finds the smallest beam that all bands can share. Returns it in degrees (3), in the frame of each band.
 
-    A `smooth_beam`, whose angle is in the frame of the first, takes its place. Raises `InputError`.
+    `stated_arcsec` is `smooth_beam`, with its angle in the frame of the first band, and takes that beam's place. Raises
+    `InputError`.
     """
     beams = list(map(_usable_beams, observations))
-    if not all(observation.grid.on_sky and len(own) for observation, own in zip(observations, beams, strict=True)):
+    if not all(
+        observation.grid.on_sky and len(band_beams) for observation, band_beams in zip(observations, beams, strict=True)
+    ):
         raise InputError("Several bands can only be joined if each has a sky WCS and a beam: BMAJ, BMIN and BPA.")
     centre = observations[0].grid.centre
-    turns = [np.array([0, 0, float(observation.grid.north_deg(centre))]) for observation in observations]
-    shared = common_beam(np.concatenate([own + turn for own, turn in zip(beams, turns, strict=True)]))
-    shared = np.divide(stated_arcsec, (3600, 3600, 1)) + turns[0] if stated_arcsec else shared
-    return [shared - turn for turn in turns]
+    rotations = [np.array([0, 0, float(observation.grid.north_deg(centre))]) for observation in observations]
+    shared = common_beam(
+        np.concatenate([band_beams + rotation for band_beams, rotation in zip(beams, rotations, strict=True)])
+    )
+    shared = np.divide(stated_arcsec, (3600, 3600, 1)) + rotations[0] if stated_arcsec else shared
+    return [shared - rotation for rotation in rotations]
 
 
 def _corrected(observation: Observation, calibration: Calibration, scratch: Path) -> Observation:
-    """With Q and U rewritten, once the calibration is applied."""
+    """Applies the calibration, and writes the corrected Q and U into `scratch`."""
     band, (rows, columns), stacks, losses = band_of(observation), observation.grid.shape, observation.stacks, Losses()
     shape, paths = (len(band), rows, columns), [scratch_file(scratch) for _ in "QU"]
-    cubes, step = (
-        [np.memmap(path, np.float32, "w+", shape=shape) for path in paths],
-        1 + _STRIP_VOXELS // (len(band) * columns),
-    )
+    cubes = [np.memmap(path, np.float32, "w+", shape=shape) for path in paths]
+    step = 1 + _STRIP_VOXELS // (len(band) * columns)
     for ys in (slice(start, min(start + step, rows)) for start in range(0, rows, step)):
         planes = [*observation.read(ys, ALL), *([stacks["I"].read(ys, ALL)] if "I" in stacks else [])]
         q, u, *total = (values.reshape(len(band), -1) for values in planes)
         (y, x), unit_noise = np.mgrid[ys, :columns].reshape(2, -1), np.ones_like(q)
-        batch = calibration.apply(Batch(x, q, u, unit_noise, *total, *[unit_noise] * len(total)), band, (x, y), losses)
+        stokes_i = (total[0], unit_noise) if total else ()
+        batch = calibration.apply(Batch(x, q, u, unit_noise, *stokes_i), band, (x, y), losses)
         for cube, values in zip(cubes, (batch.q, batch.u), strict=True):
             cube[:, ys] = values.reshape(len(band), -1, columns)
     losses.report()
@@ -112,44 +118,45 @@ def _corrected(observation: Observation, calibration: Calibration, scratch: Path
     return replace(observation, stacks=stacks | corrected, noise_factor=noise_factor)
 
 
-def _regridder(own: SkyGrid, grid: SkyGrid) -> Callable[[np.ndarray], np.ndarray]:
-    """A function that takes a plane from its `own` grid to `grid`, by a cubic spline."""
-    places = np.array(pixel_to_pixel(grid.wcs, own.wcs, *np.indices(grid.shape)[::-1]))[::-1]
-    if not (inside := own.holds(*places[::-1])).any():
+def _regridder(original: SkyGrid, grid: SkyGrid) -> Callable[[np.ndarray], np.ndarray]:
+    """Returns a function that takes a plane from the `original` grid to `grid`, by a cubic spline."""
+    coordinates = np.array(pixel_to_pixel(grid.wcs, original.wcs, *np.indices(grid.shape)[::-1]))[::-1]
+    if not (inside := original.holds(*coordinates[::-1])).any():
         raise InputError("The bands do not overlap on the sky. Give cubes of one field.")
-    places = np.where(inside, places, 0)
+    coordinates = np.where(inside, coordinates, 0)
     # Only the part that is needed is filtered.
-    start = np.maximum(places[:, inside].min(1).astype(int) - 8, 0)
-    part = tuple(map(slice, start, places.max((1, 2)).astype(int) + 9))
-    places = (places - start[:, None, None]).clip(0)
+    start = np.maximum(coordinates[:, inside].min(1).astype(int) - 8, 0)
+    part = tuple(map(slice, start, coordinates.max((1, 2)).astype(int) + 9))
+    coordinates = (coordinates - start[:, None, None]).clip(0)
 
     def regridded(plane: np.ndarray) -> np.ndarray:
         valid, kept = np.isfinite(plane := plane[part]), inside
         if not valid.all():
-            share = ndimage.map_coordinates(valid.astype(np.float32), places, order=1, mode="nearest")
+            share = ndimage.map_coordinates(valid.astype(np.float32), coordinates, order=1, mode="nearest")
             kept = inside & (share > _LEAST_VALID_SHARE)
-        return np.where(kept, ndimage.map_coordinates(np.nan_to_num(plane), places, mode="nearest"), np.float32(np.nan))
+        return np.where(
+            kept, ndimage.map_coordinates(np.nan_to_num(plane), coordinates, mode="nearest"), np.float32(np.nan)
+        )
 
     return regridded
 
 
 def _regridded(observation: Observation, grid: SkyGrid, scratch: Path) -> Observation:
-    """On that grid, with angles from its north."""
-    if (own := observation.grid).matches(grid):
+    """Regrids the cubes onto `grid`, and rotates Q + iU so that angles count from its north."""
+    if (original := observation.grid).matches(grid):
         return observation
     log.info("Regridding the band at %.4g MHz onto the first.", observation.freq_hz.mean() / 1e6)
-    regridded, stacks, turn = _regridder(own, grid), dict(observation.stacks), np.complex64(1)
-    if own.wcs.wcs.lngtyp != grid.wcs.wcs.lngtyp:
+    regridded, stacks, rotation = _regridder(original, grid), dict(observation.stacks), np.complex64(1)
+    if original.wcs.wcs.lngtyp != grid.wcs.wcs.lngtyp:
 
         def phasor(x: np.ndarray, y: np.ndarray) -> np.ndarray:
             where = grid.position(x, y)
-            angle_rad = 2 * np.radians(own.north_deg(where) - grid.north_deg(where))
+            angle_rad = 2 * np.radians(original.north_deg(where) - grid.north_deg(where))
             return np.stack([np.cos(angle_rad), np.sin(angle_rad)])
 
-        cos, sin = CoarseGrid.of(phasor, grid.shape, 1 + max(grid.shape) // _NODES_A_SIDE).at(
-            *map(np.arange, grid.shape)
-        )
-        turn = cos + np.complex64(1j) * sin
+        coarse = CoarseGrid.of(phasor, grid.shape, 1 + max(grid.shape) // _NODES_A_SIDE)
+        cos, sin = coarse.at(*map(np.arange, grid.shape))
+        rotation = cos + np.complex64(1j) * sin
 
     def planes(stack: Stack) -> Iterator[np.ndarray]:
         return (regridded(stack.select(np.array([channel])).read(ALL, ALL)[0]) for channel in range(len(stack.file)))
@@ -157,9 +164,9 @@ def _regridded(observation: Observation, grid: SkyGrid, scratch: Path) -> Observ
     shape = (len(observation.number), *grid.shape)
     arrays = {stokes: DiskArray.create(scratch_file(scratch), shape) for stokes in "QU"}
     for q, u in zip(planes(stacks["Q"]), planes(stacks["U"]), strict=True):
-        turned = (q + np.complex64(1j) * u) * turn
-        arrays["Q"].append(turned.real)
-        arrays["U"].append(turned.imag)
+        rotated = (q + np.complex64(1j) * u) * rotation
+        arrays["Q"].append(rotated.real)
+        arrays["U"].append(rotated.imag)
     stacks |= {stokes: stacks[stokes].stored_in(array) for stokes, array in arrays.items()}
     if "I" in stacks:
         stacks["I"] = stacks["I"].rewritten(planes(stacks["I"]), grid.shape, scratch)
@@ -168,6 +175,7 @@ def _regridded(observation: Observation, grid: SkyGrid, scratch: Path) -> Observ
 
 
 def _as_planes(image: np.ndarray | None, scratch: Path) -> Planes | None:
+    """Stores a map (y, x) of `edge_noise` in `scratch`, with 1 for blanks."""
     if image is None:
         return None
     array = DiskArray.create(scratch_file(scratch), (1, *image.shape))
@@ -176,18 +184,26 @@ def _as_planes(image: np.ndarray | None, scratch: Path) -> Planes | None:
 
 
 def _one_stack(stacks: Sequence[Stack], beam: np.ndarray) -> Stack:
+    """Concatenates the channels of stacks that all have this beam."""
     first_files = np.cumsum([0, *(len(stack.files) for stack in stacks)])
     file = np.concatenate([stack.file + first for stack, first in zip(stacks, first_files, strict=False)])
-    rest = (
-        np.concatenate([getattr(own, name) for own in stacks]) for name in ("plane", "factor", "freq_hz", "width_hz")
+    plane, factor, freq_hz, width_hz = (
+        np.concatenate([getattr(stack, name) for stack in stacks])
+        for name in ("plane", "factor", "freq_hz", "width_hz")
     )
-    return Stack(
-        tuple(planes for stack in stacks for planes in stack.files), file, *rest, np.tile(beam, (len(file), 1))
-    )  # type: ignore[call-arg,arg-type]
+    files = tuple(planes for stack in stacks for planes in stack.files)
+    return Stack(files, file, plane, factor, freq_hz, width_hz, np.tile(beam, (len(file), 1)))
 
 
 def _leakage_error(calibrations: Sequence[Calibration], grid: SkyGrid) -> CoarseGrid | None:
-    if not (fields := [one.field for one in calibrations if one.field and one.field.solution.leakage]):
+    """A map of the largest error of the bands' solved leakage, or None if none was solved."""
+    if not (
+        fields := [
+            calibration.field
+            for calibration in calibrations
+            if calibration.field and calibration.field.solution.leakage
+        ]
+    ):
         return None
 
     def largest(x: np.ndarray, y: np.ndarray) -> np.ndarray:
@@ -201,18 +217,23 @@ def join_cubes(
 ) -> tuple[Observation, JoinedCalibration]:
     """Joins bands that have been smoothed to one beam. Channels are numbered through the bands, in the given order."""
     first, parts, count = bands[0][0], [], 0
-    if len({"I" in observation.stacks for observation, _ in bands}) > 1 or any(one.whole_band_hz for one, _ in bands):
+    if len({"I" in observation.stacks for observation, _ in bands}) > 1 or any(
+        cubes.whole_band_hz for cubes, _ in bands
+    ):
         raise InputError("To make maps of several bands, give a cube of Stokes I for each of them, or for none.")
-    check_disk_space(scratch, 20 * sum(len(one.number) for one, _ in bands) * int(np.prod(first.grid.shape)), "Joining")
+    check_disk_space(
+        scratch, 20 * sum(len(cubes.number) for cubes, _ in bands) * int(np.prod(first.grid.shape)), "Joining"
+    )
     for observation, calibration in bands:
-        own = observation.scaled(
-            jansky_per_beam(observation.unit, observation.beams_of("Q"), observation.freq_hz, observation.grid)
+        to_jansky = jansky_per_beam(observation.unit, observation.beams_of("Q"), observation.freq_hz, observation.grid)
+        prepared = observation.scaled(to_jansky)
+        prepared = _regridded(
+            _corrected(prepared, calibration, scratch) if calibration else prepared, first.grid, scratch
         )
-        own = _regridded(_corrected(own, calibration, scratch) if calibration else own, first.grid, scratch)
-        dropped = tuple((count + number, hz, reason) for number, hz, reason in own.dropped)
-        parts.append(replace(own, number=count + own.number, dropped=dropped))
-        count += len(own.number) + len(dropped)
-    upwards = np.argsort([part.freq_hz.mean() for part in parts], kind="stable")
+        dropped = tuple((count + number, hz, reason) for number, hz, reason in prepared.dropped)
+        parts.append(replace(prepared, number=count + prepared.number, dropped=dropped))
+        count += len(prepared.number) + len(dropped)
+    by_frequency = np.argsort([part.freq_hz.mean() for part in parts], kind="stable")
     edges = [part.edge_noise.read(slice(1), ALL, ALL)[0] for part in parts if part.edge_noise]
     joined = replace(
         first,
@@ -223,12 +244,12 @@ def join_cubes(
         unit="Jy/beam" if first.unit else "",
         number=np.concatenate([part.number for part in parts]),
         noise_factor=np.concatenate([part.noise_factor for part in parts]),
-        receiver=np.repeat(upwards.argsort(), [len(part.number) for part in parts]).astype(np.int8),
+        receiver=np.repeat(by_frequency.argsort(), [len(part.number) for part in parts]).astype(np.int8),
         dropped=sum((part.dropped for part in parts), ()),
         edge_noise=_as_planes(np.fmax.reduce(edges) if edges else None, scratch),
         from_imager=any(part.from_imager for part in parts),
         may_be_uncleaned=any(part.may_be_uncleaned for part in parts),
     )
-    each = tuple((bands[number][1], band_of(bands[number][0])) for number in upwards)
-    calibration = JoinedCalibration(each=each, error=_leakage_error([own for _, own in bands], first.grid))
+    each = tuple((bands[number][1], band_of(bands[number][0])) for number in by_frequency)
+    calibration = JoinedCalibration(each=each, error=_leakage_error([applied for _, applied in bands], first.grid))
     return joined.select(np.argsort(joined.freq_hz, kind="stable")), calibration

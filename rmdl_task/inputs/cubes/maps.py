@@ -19,14 +19,14 @@ _STRIP_PIXELS = 2**20
 
 
 def on_grid(image: Image, stokes_plane: int, key: str, grid: SkyGrid, scratch: Path, interpolation: str) -> Planes:
-    """All channels of one Stokes plane, regridded into `scratch` if they are not on `grid` already."""
-    planes, own = Planes(image.array, image.axes, stokes_plane), SkyGrid.of(image)
-    if grid.has_pixels_of(own):
+    """Returns all channels of one Stokes plane, regridded into `scratch` if they are not on `grid` already."""
+    planes, image_grid = Planes(image.array, image.axes, stokes_plane), SkyGrid.of(image)
+    if grid.has_pixels_of(image_grid):
         return planes
-    if not (own.on_sky and grid.on_sky):
+    if not (image_grid.on_sky and grid.on_sky):
         raise InputError(
             f"{key} = {image.path} has other pixels than the cubes, and no sky WCS in both to match them by. Its shape "
-            f"is {own.shape}, and theirs {grid.shape}. Regrid it, or copy their WCS into its header."
+            f"is {image_grid.shape}, and theirs {grid.shape}. Regrid it, or copy their WCS into its header."
         )
     from reproject import reproject_interp
 
@@ -41,7 +41,7 @@ def on_grid(image: Image, stokes_plane: int, key: str, grid: SkyGrid, scratch: P
             strip = grid.cut(slice(start, min(start + rows, grid.shape[0])), slice(0, grid.shape[1]))
             with warnings.catch_warnings(action="ignore"):
                 part, footprint = reproject_interp(
-                    (values, own.wcs), strip.wcs, shape_out=strip.shape, order=interpolation
+                    (values, image_grid.wcs), strip.wcs, shape_out=strip.shape, order=interpolation
                 )
             array.append(part)
             overlaps |= bool(footprint.any())
@@ -51,7 +51,10 @@ def on_grid(image: Image, stokes_plane: int, key: str, grid: SkyGrid, scratch: P
 
 
 def open_map(pattern: str, key: str, grid: SkyGrid, scratch: Path, interpolation: str) -> Planes:
-    """A single image on `grid`. `interpolation` is reproject's name for it, and `key` names the file in messages."""
+    """Opens a single image on `grid`.
+
+    `interpolation` is reproject's name for it, and `key` names the file in messages.
+    """
     paths = find_files(pattern, key)
     image = open_image(paths[0], scratch)
     if (count := len(paths) * image.length(image.axes.spectral) * image.length(image.axes.stokes)) > 1:

@@ -18,7 +18,7 @@ _STRIP_PIXELS = 2**19
 
 
 def open_mask(pattern: str, grid: SkyGrid, scratch: Path) -> Planes:
-    """An image on `grid` that is not zero where pixels are to be processed."""
+    """Opens or draws an image on `grid` that is not zero where pixels are to be processed."""
     paths = find_files(pattern, "mask")
     if len(paths) > 1 or not region_format(paths[0]):
         return open_map(pattern, "mask", grid, scratch, "nearest-neighbor")

@@ -21,7 +21,7 @@ _MEDIAN_SAMPLE_VOXELS = 2**20
 
 @dataclass(frozen=True, eq=False)
 class NoiseMap:
-    """Its channels are in the order of the user's Q cube. An image has just one."""
+    """A noise image or cube. A cube's channels are in the order of the user's Q cube, and an image has just one."""
 
     stacks: tuple[Stack, ...]  # one; or those of Q and of U
     median: np.ndarray  # of each channel, in the unit of the Q file; NaN for a blank one
@@ -31,11 +31,11 @@ class NoiseMap:
         return len(self.median) > 1
 
     def relative(self, numbers: np.ndarray, ys: Index, xs: Index) -> np.ndarray:
-        """The noise over its median, NaN where there is none; it broadcasts to (channel, y, x) for these channels."""
+        """Reads the noise over its median, as (channel or 1, y, x), for these channel `numbers`; NaN for blanks."""
         return self._relative(numbers, lambda stack: stack.read(ys, xs))
 
     def relative_at(self, numbers: np.ndarray, y: np.ndarray, x: np.ndarray) -> np.ndarray:
-        """The same at single pixels; it broadcasts to (channel, pixel)."""
+        """Reads the noise over its median at single pixels, as (channel or 1, pixel)."""
         return self._relative(numbers, lambda stack: stack.read_points(y, x)[..., None])[..., 0]
 
     def _relative(self, numbers: np.ndarray, read: Callable[[Stack], np.ndarray]) -> np.ndarray:
@@ -54,9 +54,9 @@ def _stokes_planes(image: Image, label: str) -> list[int]:
 
 def _cube_stack(sources: list[tuple[Image, int]], observation: Observation, label: str, freq_file: bool) -> Stack:
     to_user_order, q = np.argsort(observation.number), observation.stacks["Q"]
-    own_hz = np.concatenate([read_channels(image, q.freq_hz[to_user_order]).freq_hz for image, _ in sources])
+    header_hz = np.concatenate([read_channels(image, q.freq_hz[to_user_order]).freq_hz for image, _ in sources])
     # Where its header is silent, or freq_file overrules that of Q, it follows the channels of Q.
-    listed_hz = q.freq_hz[to_user_order] if freq_file or np.isnan(own_hz).any() else None
+    listed_hz = q.freq_hz[to_user_order] if freq_file or np.isnan(header_hz).any() else None
     stack = gather_stack("rms", sources, label, listed_hz, "Stokes Q")
     stack = stack.select(np.argsort(stack.freq_hz))
     if not same_frequencies(q.freq_hz, stack.freq_hz):
@@ -73,7 +73,7 @@ def _cube_stack(sources: list[tuple[Image, int]], observation: Observation, labe
 
 
 def open_noise_map(pattern: str, observation: Observation, freq_file: bool, scratch: Path) -> NoiseMap:
-    """On the grid of `observation`, which must still have all its channels."""
+    """Opens the noise map on the grid of `observation`, which must still have all its channels. Raises `InputError`."""
     label, grid = f"noise_map = {pattern}", observation.grid
     images = [open_image(path, scratch) for path in find_files(pattern, "noise_map")]
     stacks = []

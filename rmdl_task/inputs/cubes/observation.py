@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Observation:
-    """Channels ascend in frequency."""
+    """The cubes of Q, U and perhaps I on one grid, with channels that ascend in frequency."""
 
     stacks: dict[str, Stack]
     grid: SkyGrid
@@ -38,7 +38,7 @@ class Observation:
     number: np.ndarray  # each channel's place in the user's own order, from 0
     noise_factor: np.ndarray  # from the noise of the Q file to the noise of what `read` gives
     dropped: tuple[tuple[int, float, str], ...] = ()  # number, frequency in Hz, reason
-    beam: np.ndarray | None = None
+    beam: np.ndarray | None = None  # (3), in degrees: the beam that all channels have, or can be smoothed to
     ionosphere_history: str = ""  # the card of Q or U, if any, that says that the ionosphere was removed
     ionosphere_rm_radm2: float = np.nan  # the RM that was then removed, if the files say
     details: dict[str, float | bytes] = field(default_factory=dict)  # any of `polspectra.DETAILS`
@@ -50,29 +50,32 @@ class Observation:
 
     @property
     def freq_hz(self) -> np.ndarray:
+        """The channels' centres."""
         return self.stacks["Q"].freq_hz
 
     @property
     def beam_pixels(self) -> float:
+        """The beam's major FWHM, or a guess of 4 without a beam or a sky WCS."""
         return float(self.beam[0] / self.grid.pixel_deg) if self.beam is not None and self.grid.on_sky else 4.0
 
     @property
     def beam_covariance_pixels2(self) -> np.ndarray | None:
+        """The beam's covariance (2, 2) along x and y, or None without a beam or a sky WCS."""
         if self.beam is None or not self.grid.on_sky:
             return None
         return covariance_pixels2(self.beam, self.grid.east_north_deg())
 
     def beams_of(self, stokes: str) -> np.ndarray:
-        """(channel, 3): each channel's beam, or the common one where it states none."""
-        own = self.stacks[stokes].beams
-        return own if self.beam is None else np.where(np.isnan(own), self.beam, own)
+        """Returns each channel's beam (channel, 3) in degrees, or the common one where it states none."""
+        stated = self.stacks[stokes].beams
+        return stated if self.beam is None else np.where(np.isnan(stated), self.beam, stated)
 
     def read(self, ys: Index, xs: Index) -> tuple[np.ndarray, np.ndarray]:
-        """Q and U as (channel, y, x). A voxel is flagged if either is NaN."""
+        """Reads Q and U as (channel, y, x). A voxel is flagged if either is NaN."""
         return self._flagged(self.stacks["Q"].read(ys, xs), self.stacks["U"].read(ys, xs))
 
     def read_points(self, y: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The same as (channel, *y.shape), at the pixels (y, x)."""
+        """Reads Q and U at single pixels, as (channel, *y.shape)."""
         return self._flagged(self.stacks["Q"].read_points(y, x), self.stacks["U"].read_points(y, x))
 
     def _flagged(self, q: np.ndarray, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -81,6 +84,7 @@ class Observation:
         return q, u
 
     def select(self, channels: np.ndarray) -> "Observation":
+        """Keeps these channels, which are given as indices or a mask."""
         stacks = {stokes: stack.select(channels) for stokes, stack in self.stacks.items()}
         receiver = None if self.receiver is None else self.receiver[channels]
         return replace(
@@ -92,12 +96,13 @@ class Observation:
         )
 
     def scaled(self, factor: np.ndarray) -> "Observation":
-        """With each channel's values multiplied by its factor."""
+        """Multiplies the values of each channel by its `factor` (channel)."""
         factor = factor.astype(np.float32)
         stacks = {stokes: replace(stack, factor=stack.factor * factor) for stokes, stack in self.stacks.items()}
         return replace(self, stacks=stacks, noise_factor=self.noise_factor * factor)
 
     def drop(self, bad: np.ndarray, reason: str) -> "Observation":
+        """Drops the channels in the mask `bad`, and logs the `reason`. Raises `InputError` if too few are left."""
         lost = tuple(
             (int(number), float(hz), reason) for number, hz in zip(self.number[bad], self.freq_hz[bad], strict=True)
         )
@@ -113,7 +118,7 @@ class Observation:
 
 def _one_grid_and_unit(sources: Sources) -> tuple[SkyGrid, str]:
     first = sources["Q"][0][0]
-    grid, images = SkyGrid.of(first), [image for each in sources.values() for image, _ in each]
+    grid, images = SkyGrid.of(first), [image for planes in sources.values() for image, _ in planes]
     checked = set()
     for image in images:
         # Channel images repeat the same sky cards thousands of times.
@@ -155,7 +160,15 @@ def _whole_band_hz(sources: Sources) -> float | None:
 
 
 def open_observation(settings: Settings, scratch: Path) -> Observation:
-    """The images that the settings name, checked against each other. Packed ones are unpacked into `scratch`."""
+    """Opens the images of one band, and checks them against each other.
+
+    Args:
+        settings: The parset values of that band.
+        scratch: A folder into which compressed and CASA images are unpacked.
+
+    Raises:
+        InputError: If the images differ in their grids, channels or units, or cannot be read.
+    """
     sources = find_stokes(settings, scratch)
     grid, unit = _one_grid_and_unit(sources)
     listed_hz, list_label = None, f"freq_file = {settings.freq_file}"
@@ -165,8 +178,8 @@ def open_observation(settings: Settings, scratch: Path) -> Observation:
     labels = {stokes: str(settings.cube or getattr(settings, f"stokes_{stokes.lower()}")) for stokes in sources}
     whole_band_hz = _whole_band_hz(sources)
     stacks = {
-        stokes: gather_stack(stokes, each, labels[stokes], listed_hz, list_label)
-        for stokes, each in sources.items()
+        stokes: gather_stack(stokes, planes, labels[stokes], listed_hz, list_label)
+        for stokes, planes in sources.items()
         if stokes != "I" or whole_band_hz is None
     }
     if whole_band_hz is not None:
@@ -203,19 +216,19 @@ def open_observation(settings: Settings, scratch: Path) -> Observation:
     target = str(sources["Q"][0][0].header.get("OBJECT") or "")
     images = [image for stokes in "QU" for image, _ in sources[stokes]]
     removed = next((image.ionosphere_rm_radm2 for image in images if np.isfinite(image.ionosphere_rm_radm2)), np.nan)
-    said = correction_in_history(line for image in images for line in image.header.get("HISTORY", ()))
-    if np.isfinite(removed) and "spinifex" not in said:
-        said = "spinifex has left its correction in them"
-    details = observing_details(images[0].header) | {"ionosphere": method_in_history(said).encode()}
-    stacks, fluxes = undo_fractions(stacks, grid.shape, stated_fraction(sources["Q"][0][0]), settings, scratch)
+    history_line = correction_in_history(line for image in images for line in image.header.get("HISTORY", ()))
+    if np.isfinite(removed) and "spinifex" not in history_line:
+        history_line = "spinifex has left its correction in them"
+    details = observing_details(images[0].header) | {"ionosphere": method_in_history(history_line).encode()}
+    stacks, holds_fluxes = undo_fractions(stacks, grid.shape, stated_fraction(sources["Q"][0][0]), settings, scratch)
     return Observation(
         stacks,
         grid,
-        unit * fluxes,
+        unit if holds_fluxes else "",
         target,
         number,
         np.abs(stacks["Q"].factor),
-        ionosphere_history=said,
+        ionosphere_history=history_line,
         ionosphere_rm_radm2=removed,
         details=details,
         whole_band_hz=whole_band_hz,
@@ -257,7 +270,7 @@ def choose_beam(observation: Observation) -> Observation:
 
 
 def region_box(settings: Settings, shape: tuple[int, int]) -> Block:
-    """The rows and columns of `region`, in an image of this shape."""
+    """Returns the rows and columns of `region`, in an image of this (y, x) shape. Raises `InputError`."""
     x_min, y_min, x_max, y_max = settings.region or (0, 0, shape[1] - 1, shape[0] - 1)
     if x_max >= shape[1] or y_max >= shape[0]:
         raise InputError(

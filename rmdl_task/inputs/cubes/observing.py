@@ -27,9 +27,10 @@ def _mjd(header: fits.Header, *moments: str) -> float:
 
 
 def observing_details(header: fits.Header) -> dict[str, float | bytes]:
-    """Those of telescope, epoch, interval and integration_time that it states, as `polspectra.DETAILS` has them.
+    """Reads the telescope, epoch, interval and integration_time from a header, as `polspectra.DETAILS` has them.
 
-    The epoch is the middle of the observation, or its start where the header gives no more.
+    What the header does not state is left out. The epoch is the middle of the observation, or its start where the
+    header gives no more.
     """
     start, end = _mjd(header, "BEG", "OBS"), _mjd(header, "END")
     stated = (header.get(key) for key in ("XPOSURE", "EXPTIME", "DURATION"))
@@ -37,14 +38,14 @@ def observing_details(header: fits.Header) -> dict[str, float | bytes]:
     days = end - start if end > start else np.nan
     middle = start + np.nan_to_num(seconds / _DAY_S if np.isnan(days) else days) / 2
     numbers = {"epoch": np.nan_to_num(_mjd(header, "AVG"), nan=middle), "interval": days, "integration_time": seconds}
-    found: dict[str, float | bytes] = {name: float(value) for name, value in numbers.items() if np.isfinite(value)}
+    details: dict[str, float | bytes] = {name: float(value) for name, value in numbers.items() if np.isfinite(value)}
     if telescope := str(header.get("TELESCOP") or "").strip():
-        found["telescope"] = telescope.encode("ascii", "backslashreplace")
-    return found
+        details["telescope"] = telescope.encode("ascii", "backslashreplace")
+    return details
 
 
 def made_by_imager(image: Image) -> bool:
     """Whether an image is a CASA image, has an imager's other products beside it, or names an imager in its header."""
     header = image.header
-    said = [header.get(key, "") for key in ("ORIGIN", "CREATOR", "SOFTNAME")] + list(header.get("HISTORY", ()))
-    return bool(image.path.is_dir() or any(imager_files(image.path)) or _IMAGERS.search(" ".join(map(str, said))))
+    cards = [header.get(key, "") for key in ("ORIGIN", "CREATOR", "SOFTNAME")] + list(header.get("HISTORY", ()))
+    return bool(image.path.is_dir() or any(imager_files(image.path)) or _IMAGERS.search(" ".join(map(str, cards))))

@@ -7,7 +7,10 @@ from .image import Image
 
 
 def open_image(path: Path, scratch: Path) -> Image:
-    """Whatever cannot be read in place (compressed files, CASA images) is unpacked into `scratch`."""
+    """Opens a FITS or CASA image.
+
+    What cannot be read in place (compressed files, CASA images) is unpacked into `scratch`.
+    """
     if not path.is_dir():
         return open_fits_image(path, scratch)
     from .casa_image import open_casa_image  # spectral-cube takes over a second to import

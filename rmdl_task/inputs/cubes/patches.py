@@ -15,7 +15,7 @@ _PATCHES_TRIED_A_SIDE = 8
 
 
 def _patches(observation: Observation, side: int) -> Iterator[np.ndarray]:
-    """Those that are not blank in their middle, in an order that spreads the first ones over the image."""
+    """Yields square patches of Q + iU (channel, y, x) that are not blank in their middle, spread over the image."""
     shape = observation.grid.shape
     starts = [
         np.linspace(0, max(0, length - side), np.clip(length // side, 1, _PATCHES_TRIED_A_SIDE)).astype(int)
@@ -33,8 +33,8 @@ def _patches(observation: Observation, side: int) -> Iterator[np.ndarray]:
 
 
 def beam_and_correlation(observation: Observation, phi_max_radm2: float) -> tuple[np.ndarray, PixelCorrelation]:
-    """The beam's covariance in pixels (x, y) and the noise's correlation, from patches of some of the channels."""
+    """Returns the beam's covariance in pixels (x, y), and measures the noise's correlation on some of the channels."""
     count = len(observation.number)
-    some = observation.select(np.unique(np.linspace(0, count - 1, min(count, _CHANNELS)).round().astype(int)))
-    band, stated = Band.of(some.freq_hz, some.stacks["Q"].width_hz), observation.beam_covariance_pixels2
-    return measure_beam_and_correlation(partial(_patches, some), band, phi_max_radm2, stated, observation.beam_pixels)
+    subset = observation.select(np.unique(np.linspace(0, count - 1, min(count, _CHANNELS)).round().astype(int)))
+    band, stated = Band.of(subset.freq_hz, subset.stacks["Q"].width_hz), observation.beam_covariance_pixels2
+    return measure_beam_and_correlation(partial(_patches, subset), band, phi_max_radm2, stated, observation.beam_pixels)

@@ -29,7 +29,7 @@ _SAMPLE_PIXELS = 100_000  # of each strip, from which the change in the noise is
 def _restored_strips(
     planes: ImagerPlanes, target: np.ndarray, observation: Observation, memory_bytes: float, for_points: bool
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields the strips (y, x) of one plane with the beam `target`, from the first row on, and those of the image."""
+    """Yields the strips (y, x) of one plane, from the first row on: restored with the beam `target`, and as given."""
     shape, beam = observation.grid.shape, covariance_pixels2(target, planes.to_sky)
     reach = filter_reach(observation.beam_pixels, shape)
     kernel, gaussian = residual_kernel(planes.read_psf(reach), beam, reach, for_points), gaussian_kernel(beam)
@@ -40,31 +40,32 @@ def _restored_strips(
             outer, inner = block.padded((reach, reach), shape)
             image, residual, model, gain = planes.parts(outer)
             near, middle = inner.padded((len(gaussian) // 2,) * 2, outer.shape)
-            found = convolved_part(residual, kernel, inner)
+            restored = convolved_part(residual, kernel, inner)
             if differs(planes.beam, target):
                 smoothing = beam - covariance_pixels2(planes.beam, planes.to_sky)
-                found /= smoothing_cover(np.isfinite(residual[near]), smoothing)[middle]
+                restored /= smoothing_cover(np.isfinite(residual[near]), smoothing)[middle]
             if model is None:
-                found += smooth((image - residual)[near], planes.beam, target, planes.to_sky, True)[middle]
+                restored += smooth((image - residual)[near], planes.beam, target, planes.to_sky, True)[middle]
             elif model[near].any():
-                found += convolved_part(model[near], gaussian, middle)
+                restored += convolved_part(model[near], gaussian, middle)
             with np.errstate(invalid="ignore"):
                 given = (image * gain)[inner].copy()
-                parts.append((found * np.broadcast_to(gain, outer.shape)[inner] + 0 * residual[inner], given))
+                parts.append((restored * np.broadcast_to(gain, outer.shape)[inner] + 0 * residual[inner], given))
         yield np.hstack([new for new, _ in parts]), np.hstack([given for _, given in parts])
 
 
-def _size(strip: np.ndarray) -> np.ndarray:
+def _sampled_moduli(strip: np.ndarray) -> np.ndarray:
+    """The moduli of a thinned sample of the pixels."""
     return np.abs(strip.ravel()[:: 1 + strip.size // _SAMPLE_PIXELS])
 
 
 def _usable_planes(observation: Observation, settings: Settings, scratch: Path) -> dict[str, list[ImagerPlanes]]:
-    """By Stokes parameter. Q and U have them together or not at all."""
-    found: dict[str, list[ImagerPlanes]] = {}
+    """Finds the imager's products by Stokes parameter. Q and U have them together or not at all."""
+    usable: dict[str, list[ImagerPlanes]] = {}
     for group in ("QU", "I") if settings.psf != "none" else ():
         try:
             wanted = [stokes for stokes in group if stokes in observation.stacks]
-            found |= {stokes: find_imager_planes(observation, stokes, settings.psf, scratch) for stokes in wanted}
+            usable |= {stokes: find_imager_planes(observation, stokes, settings.psf, scratch) for stokes in wanted}
         except UnusablePSF as cause:
             if settings.psf != "auto" and group == "QU":
                 raise InputError(
@@ -73,11 +74,11 @@ def _usable_planes(observation: Observation, settings: Settings, scratch: Path) 
                 ) from None
             if observation.from_imager:
                 log.warning("Warning: the dirty beam of %s is not corrected: %s.", " and ".join(group), cause)
-    return found
+    return usable
 
 
 def _lacks_short_baselines(observation: Observation, channels: list[ImagerPlanes]) -> np.ndarray:
-    """(channel): those that see far less of extended emission than the rest, as after interference is flagged."""
+    """A mask of the channels that see far less extended emission than the rest, as after flagging."""
     beam, reach = np.asarray(observation.beam_covariance_pixels2), int(3 * _EXTENDED_BEAMS * observation.beam_pixels)
     psfs = (planes.read_psf(reach) for planes in channels)
     shares = np.array([extended_share(psf, beam, _EXTENDED_BEAMS) if psf.any() else np.nan for psf in psfs])
@@ -85,7 +86,7 @@ def _lacks_short_baselines(observation: Observation, channels: list[ImagerPlanes
 
 
 def restore_channels(observation: Observation, settings: Settings, scratch: Path, for_points: bool) -> Observation:
-    """With the residuals brought from the dirty beam to the common one, for the Stokes parameters that have PSFs.
+    """Brings the residuals from the dirty beam to the common one, for the Stokes parameters that have PSFs.
 
     `for_points` keeps each channel's own beam instead, and drops no channel. The noise of a channel is taken to change
     as the median size of its pixels does. Raises `InputError`.
@@ -105,14 +106,14 @@ def restore_channels(observation: Observation, settings: Settings, scratch: Path
             ratios = []
             memory_bytes = size_bytes(settings.memory_limit)
             for strip, given in _restored_strips(planes, target, observation, memory_bytes, for_points):
-                if stokes == "Q" and np.isfinite(_size(strip)).any():
-                    ratios.append(np.nanmedian(_size(strip)) / np.nanmedian(_size(given)))
+                if stokes == "Q" and np.isfinite(_sampled_moduli(strip)).any():
+                    ratios.append(np.nanmedian(_sampled_moduli(strip)) / np.nanmedian(_sampled_moduli(given)))
                 yield strip
             noise_factor[channel] *= np.median(ratios or 1)
 
     for stokes in usable:
-        own = observation.beams_of(stokes)
-        targets = own if for_points else np.broadcast_to(np.asarray(observation.beam), own.shape)
+        beams = observation.beams_of(stokes)
+        targets = beams if for_points else np.broadcast_to(np.asarray(observation.beam), beams.shape)
         stacks[stokes] = replace(stacks[stokes].rewritten(strips(stokes, targets), shape, scratch), beams=targets)
     uncleaned = (observation.from_imager or bool(usable)) and len(usable) < len(stacks)
     return replace(observation, stacks=stacks, noise_factor=noise_factor, may_be_uncleaned=uncleaned)

@@ -34,10 +34,8 @@ def _plane(observation: Observation, stokes: str, channel: int, hidden: np.ndarr
 
 
 def _masked_sources(mask: Planes) -> np.ndarray:
-    """(y, x): the patches that the mask leaves out, but for any that is larger than all it keeps.
-
-    Such a patch is the rest of the sky, over which a kept source must be free to spread.
-    """
+    """A mask (y, x) of the patches that `mask` leaves out, but for any that is larger than all it keeps."""
+    # Such a patch is the rest of the sky, over which a kept source must be free to spread.
     kept = np.abs(mask.read(slice(1), ALL, ALL)[0]) > 0
     patch = ndimage.label(~kept)[0]
     return (np.bincount(patch.ravel()) < kept.sum())[patch] & ~kept
@@ -46,7 +44,8 @@ def _masked_sources(mask: Planes) -> np.ndarray:
 def _smoothed(
     observation: Observation, target: np.ndarray, scratch: Path, hidden: np.ndarray | None = None
 ) -> Observation:
-    """The `hidden` pixels become blanks. A channel's noise is taken to change as the median size of its pixels does."""
+    """Smooths all channels to `target`, with the `hidden` pixels as blanks."""
+    # A channel's noise is taken to change as the median modulus of its pixels does.
     stacks, noise_factor, grid = dict(observation.stacks), observation.noise_factor.copy(), observation.grid
     if not (unequal := [stokes for stokes in stacks if differs(observation.beams_of(stokes), target).any()]):
         return observation
@@ -64,7 +63,7 @@ def _smoothed(
                 smoothed = smooth(plane, beam, target, grid.east_north_deg(), _per_beam(observation))
                 if stokes == "Q":
                     thinned = slice(None, None, 1 + plane.size // 10**6)
-                    after, before = (np.nanmedian(np.abs(each[thinned])) for each in (smoothed, plane))
+                    after, before = (np.nanmedian(np.abs(image[thinned])) for image in (smoothed, plane))
                     noise_factor[channel] *= after / before
             yield smoothed
 
@@ -75,6 +74,7 @@ def _smoothed(
 
 
 def _chosen_beam(observation: Observation, stated: tuple[float, float, float]) -> np.ndarray:
+    """Converts `smooth_beam` to degrees. Raises `InputError` if the images cannot be smoothed to it."""
     target, grid = np.divide(stated, (3600, 3600, 1)), observation.grid
     label = f"smooth_beam, {beam_text(target)},"
     if observation.beam is None or not grid.on_sky:
@@ -102,15 +102,15 @@ def _edge_noise(observation: Observation, kernel: np.ndarray, scratch: Path, hid
 def smooth_channels(
     observation: Observation, settings: Settings, scratch: Path, mask: Planes | None = None
 ) -> Observation:
-    """All channels at one Gaussian beam: that of `smooth_beam`, or else the common one. Raises `InputError`.
+    """Brings all channels to one Gaussian beam: that of `smooth_beam`, or else the common one. Raises `InputError`.
 
     Sources that the `mask` leaves out are blanked before `smooth_beam` can spread them.
     """
     hidden = _masked_sources(mask) if mask and settings.smooth_beam else None
     target = _chosen_beam(observation, settings.smooth_beam) if settings.smooth_beam else observation.beam
-    if target is not None and observation.grid.on_sky and differs(own := observation.beams_of("Q"), target).any():
+    if target is not None and observation.grid.on_sky and differs(beams := observation.beams_of("Q"), target).any():
         to_sky = observation.grid.east_north_deg()
-        mean_kernel = covariance_pixels2(target, to_sky) - covariance_pixels2(own, to_sky).mean(0)
+        mean_kernel = covariance_pixels2(target, to_sky) - covariance_pixels2(beams, to_sky).mean(0)
         observation = replace(observation, edge_noise=_edge_noise(observation, mean_kernel, scratch, hidden))
     observation = restore_channels(observation, settings, scratch, for_points=False)
     if target is None or (common := observation.beam) is None:
@@ -121,7 +121,8 @@ def smooth_channels(
     kernel = covariance_pixels2(target, to_sky) - covariance_pixels2(common, to_sky)
     if not (settings.noise_file or settings.noise_map):
         return _smoothed(observation, target, scratch, hidden)
-    # A stated noise must follow. Emission that was faint now rules the pixels' size, but not the noise's correlation.
+    # A stated noise must be scaled too. After this much smoothing, emission that was faint dominates the median modulus
+    # of the pixels, so the factor comes from the noise's correlation.
     observation = _smoothed(observation, common, scratch)
     correlation = beam_and_correlation(observation, settings.phi_max or 0)[1]
     gain = correlation.variance_after(kernel) ** 0.5 * (area_ratio(target, common) if _per_beam(observation) else 1)

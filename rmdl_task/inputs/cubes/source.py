@@ -18,7 +18,7 @@ from .image import scratch_file
 
 @dataclass(frozen=True, eq=False)
 class CubeTile:
-    """Rows and columns are those of the products."""
+    """A rectangle of the cubes, as a `Tile`. Rows and columns are those of the products."""
 
     source: "CubeSource"
     ys: slice
@@ -55,6 +55,8 @@ class CubeTile:
 
 @dataclass(frozen=True, eq=False)
 class CubeSource:
+    """Cubes as a `Source`, which describes its methods. Each pixel is a spectrum."""
+
     field: Field
     foreground: tuple[Path, int] | None = None  # the file of a coarse grid, which is too large to travel, and its step
 

@@ -14,7 +14,7 @@ _OVERRULE = "If it is the labels that are wrong, set check_stokes = false."
 
 
 def _open_all(pattern: str, key: str, scratch: Path) -> list[Image]:
-    """No setting makes Q and U out of correlations, or out of an angle or an intensity."""
+    """Opens the images of one key. Raises `InputError` for correlations, angles or intensities."""
     images = [open_image(path, scratch) for path in find_files(pattern, key)]
     for image in images:
         labels = image.stokes_labels or ["I"]
@@ -29,16 +29,18 @@ def _open_all(pattern: str, key: str, scratch: Path) -> list[Image]:
 
 
 def _check_labels(images: dict[str, list[Image]], check_stokes: bool) -> None:
-    labels = {stokes: each[0].stokes_labels for stokes, each in images.items()}
-    for stokes, each in images.items():
-        for image in each:
-            own = image.stokes_labels or [stokes]
-            if stokes in own or (len(own) == 1 and not check_stokes):
+    labels = {stokes: opened[0].stokes_labels for stokes, opened in images.items()}
+    for stokes, opened in images.items():
+        for image in opened:
+            file_labels = image.stokes_labels or [stokes]
+            if stokes in file_labels or (len(file_labels) == 1 and not check_stokes):
                 continue
             # Overruling labels that tell the files apart would turn swapped files into a wrong sign of RM.
-            repeated = len(own) == 1 and any(other != stokes and found == own for other, found in labels.items())
+            repeated = len(file_labels) == 1 and any(
+                other != stokes and other_labels == file_labels for other, other_labels in labels.items()
+            )
             raise InputError(
-                f"stokes_{stokes.lower()} = {image.path}, but its header labels it Stokes {', '.join(own)}. "
+                f"stokes_{stokes.lower()} = {image.path}, but its header labels it Stokes {', '.join(file_labels)}. "
                 f"Give the file that holds Stokes {stokes}. {_OVERRULE if repeated else ''}".strip()
             )
 
@@ -52,8 +54,8 @@ def _from_separate_files(settings: Settings, scratch: Path) -> Sources:
     }
     sources: Sources = {}
     taken: dict[tuple[Path, int], str] = {}
-    for stokes, each in images.items():
-        for image in each:
+    for stokes, opened in images.items():
+        for image in opened:
             labels = image.stokes_labels or []
             plane = labels.index(stokes) if stokes in labels else 0
             other = taken.setdefault((image.path.resolve(), plane), stokes)
@@ -67,7 +69,7 @@ def _from_separate_files(settings: Settings, scratch: Path) -> Sources:
 
 
 def _may_be_mislabelled(labels: list[str]) -> bool:
-    """Planes that are merely counted from 0 or 1 come out as I, Q. Imagers write I, V and U, V on purpose."""
+    """Whether these labels may just count the planes from 0 or 1. Imagers write I, V and U, V on purpose."""
     return len(labels) > 2 or (len(labels) == 2 and "V" not in labels)
 
 
@@ -94,5 +96,5 @@ def _from_one_cube(settings: Settings, scratch: Path) -> Sources:
 
 
 def find_stokes(settings: Settings, scratch: Path) -> Sources:
-    """Q, U and perhaps I, in that order. Packed files are unpacked into `scratch`."""
+    """Finds the planes of Q, U and perhaps I, in that order. Compressed files are unpacked into `scratch`."""
     return _from_one_cube(settings, scratch) if settings.cube else _from_separate_files(settings, scratch)

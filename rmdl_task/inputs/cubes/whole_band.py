@@ -19,7 +19,7 @@ _BAND_MEAN_ERR = 0.02  # by which the mean of a typical spectrum over a 2:1 band
 
 
 def with_spectral_index(observation: Observation, settings: Settings, scratch: Path) -> Observation:
-    """With a power law in the place of a whole-band Stokes I that stands in every channel. Raises `InputError`."""
+    """Scales a whole-band Stokes I to each channel by a power law. A cube stays as it is. Raises `InputError`."""
     index = settings.stokes_i_index
     if observation.whole_band_hz is None:
         if index is not None:
@@ -39,15 +39,17 @@ def with_spectral_index(observation: Observation, settings: Settings, scratch: P
         # Maps of the index are blank, or mere noise, where Stokes I is faint.
         indices = np.where(np.abs(indices) <= MAX_INDEX, indices, np.float32(TYPICAL_INDEX))
         plane = stack.select(np.zeros(1, int)).read(ALL, ALL)[0]
-        stack = stack.rewritten((plane * own**indices for own in ratio), observation.grid.shape, scratch)
+        stack = stack.rewritten(
+            (plane * channel_ratio**indices for channel_ratio in ratio), observation.grid.shape, scratch
+        )
     else:
         stack = replace(stack, factor=stack.factor * ratio ** (TYPICAL_INDEX if index is None else index))
     return replace(observation, stacks=observation.stacks | {"I": stack})
 
 
 def whole_band_error(observation: Observation, settings: Settings, reference_hz: float) -> float | None:
-    """The relative error of such a Stokes I at the reference frequency, beside its noise; None for a cube."""
+    """Returns the relative error of a whole-band Stokes I at `reference_hz`, beside its noise; None for a cube."""
     if observation.whole_band_hz is None:
         return None
-    lever = np.log(reference_hz / observation.whole_band_hz) * (settings.stokes_i_index is None)
-    return float(np.hypot(_BAND_MEAN_ERR, _INDEX_SPREAD * lever))
+    ln_freq_ratio = np.log(reference_hz / observation.whole_band_hz) * (settings.stokes_i_index is None)
+    return float(np.hypot(_BAND_MEAN_ERR, _INDEX_SPREAD * ln_freq_ratio))

@@ -23,29 +23,27 @@ _BLOCK_SIDE_PIXELS, _MARGIN_BEAMS, _LEAST_APART_BEAMS = 1024, 3, 5
 
 
 def _compact_sources(observation: Observation, beam_covariance_pixels2: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The positions x + iy, and the peaks, of those in the whole image."""
-    stack, shape, found = observation.stacks["I"], observation.grid.shape, []
+    """Finds the compact sources of the whole Stokes I image. Returns their pixels x + iy, and their peaks."""
+    stack, shape, by_block = observation.stacks["I"], observation.grid.shape, []
     usable = np.flatnonzero(np.isfinite(stack.factor))
-    stack = stack.select(
-        usable[np.unique(np.linspace(0, len(usable) - 1, 2 * _SEARCHED_CHANNELS + 1)[1::2].astype(int))]
-    )
+    spread = np.linspace(0, len(usable) - 1, 2 * _SEARCHED_CHANNELS + 1)[1::2].astype(int)
+    stack = stack.select(usable[np.unique(spread)])
     for block in blocks_of(shape, _BLOCK_SIDE_PIXELS):
         outer, inner = block.padded([2 + int(_MARGIN_BEAMS * observation.beam_pixels)] * 2, shape)
         planes = stack.read(*outer)
         if np.isnan(image := planes.mean(0)).any():
-            image = np.nansum(planes, 0) / np.where(
-                (count := np.isfinite(planes).sum(0, np.float32)) > 0, count, np.nan
-            )
+            count = np.isfinite(planes).sum(0, np.float32)
+            image = np.nansum(planes, 0) / np.where(count > 0, count, np.nan)
         pixel, peak = compact_peaks(image, beam_covariance_pixels2)
         x, y = pixel.T
-        own = (inner.xs.start <= x) & (x < inner.xs.stop) & (inner.ys.start <= y) & (y < inner.ys.stop)
-        found.append(np.stack([x + outer.xs.start, y + outer.ys.start, peak])[:, own])
-    x, y, peak = np.concatenate(found, 1)
+        in_block = (inner.xs.start <= x) & (x < inner.xs.stop) & (inner.ys.start <= y) & (y < inner.ys.stop)
+        by_block.append(np.stack([x + outer.xs.start, y + outer.ys.start, peak])[:, in_block])
+    x, y, peak = np.concatenate(by_block, 1)
     return x + 1j * y, peak
 
 
 def with_field_solution(calibration: Calibration, observation: Observation, settings: Settings) -> Calibration:
-    """The calibration with what the field's own sources show. `observation` has had its beam chosen."""
+    """Adds to a calibration what the field's own sources show. `observation` has been through `choose_beam`."""
     beam, grid = observation.beam_covariance_pixels2, observation.grid
     if settings.field_calibration == "none" or "I" not in observation.stacks or beam is None:
         return calibration
@@ -59,9 +57,10 @@ def with_field_solution(calibration: Calibration, observation: Observation, sett
     listed = ListedSources(observation, [""] * len(peak), grid.position(*pixel.T), pixel, wanted, subtract=True)
     parts = []
     for group in listed.groups():
-        batch = in_jansky(as_batch(group, found := extract(group)), observation)
+        extracted = extract(group)
+        batch = in_jansky(as_batch(group, extracted), observation)
         snr = np.sqrt(np.nansum((batch.i / batch.sigma) ** 2 - 1, 0).clip(0))  # type: ignore[operator]
-        clear = np.array([not one.flags & (Flag.EDGE | Flag.BLENDED) for one in found])
+        clear = np.array([not source.flags & (Flag.EDGE | Flag.BLENDED) for source in extracted])
         enough = np.isfinite(batch.q + batch.sigma + batch.i).sum(0) >= MIN_CHANNELS  # type: ignore[operator]
         parts.append(batch.take(np.flatnonzero(clear & enough & (snr >= LEAST_SNR))))
     batch, band = Batch.join(parts), band_of(observation)

@@ -19,7 +19,7 @@ _CHANNELS_AT_ONCE = 32  # a multiple of the floats that a processor adds at once
 
 @dataclass(frozen=True, eq=False)
 class Group:
-    """Sources near each other on the disk. It travels to a worker."""
+    """Sources that lie near each other in the files. It is sent to a worker, which reads them."""
 
     observation: Observation
     aperture: Aperture
@@ -31,7 +31,7 @@ class Group:
 
 
 def _read_means(group: Group) -> tuple[dict[str, Means], Layout]:
-    """Of each Stokes parameter. Only the pixels that they take are read, each once, and a few channels at a time."""
+    """Computes the means of each Stokes parameter. Each pixel that they need is read once, a few channels at a time."""
     observation, aperture = group.observation, group.aperture
     (x, y), columns = aperture.pixels(group.pixel), observation.grid.shape[1]
     pixels, index = np.unique(np.where(observation.grid.holds(x, y), y * columns + x, -1), return_inverse=True)
@@ -41,13 +41,13 @@ def _read_means(group: Group) -> tuple[dict[str, Means], Layout]:
         for stokes in observation.stacks
     }
     channels = np.arange(len(observation.number))
-    for some in (slice(start, start + _CHANNELS_AT_ONCE) for start in channels[::_CHANNELS_AT_ONCE]):
-        part = observation.select(channels[some])
+    for chunk in (slice(start, start + _CHANNELS_AT_ONCE) for start in channels[::_CHANNELS_AT_ONCE]):
+        part = observation.select(channels[chunk])
         values = dict(zip("QU", part.read_points(y, x), strict=True))
         values |= {"I": part.stacks["I"].read_points(y, x)} if "I" in part.stacks else {}
         for stokes, (means, _) in empty.items():
             values[stokes][:, : int(pixels[0] < 0)] = np.nan  # it stands for all that is off the image
-            means.fill(some, values[stokes], index)
+            means.fill(chunk, values[stokes], index)
     return {stokes: means for stokes, (means, _) in empty.items()}, empty["Q"][1]
 
 
@@ -57,21 +57,24 @@ def _syntheses(freq_hz: tuple[float, ...], width_hz: tuple[float, ...]) -> Synth
 
 
 def extract(group: Group) -> list[Extracted]:
-    """Reads the group's pixels, and returns each source's spectrum."""
+    """Reads the group's pixels, and returns each source's spectrum in the cubes' unit."""
     (means, layout), stack = _read_means(group), group.observation.stacks["Q"]
     syntheses = _syntheses(tuple(stack.freq_hz), tuple(stack.width_hz))
     return extract_spectra(group.aperture, layout, means, syntheses, group.gaussians, group.subtract)
 
 
 def _to_jansky(observation: Observation, stokes: str) -> np.ndarray:
-    """(channel, 1): from the peak of a point source to its flux density. It is 1 for a unit that is not known."""
+    """The factor (channel, 1) from a point source's peak to its flux density. It is 1 for an unknown unit."""
     factor = jansky_per_beam(observation.unit, observation.beams_of(stokes), observation.freq_hz, observation.grid)
     return factor.astype(np.float32)[:, None]
 
 
-def as_batch(group: Group, found: list[Extracted]) -> Batch:
-    """In the cubes' unit."""
-    parts = [(one.polarisation.real, one.polarisation.imag, one.sigma, one.total, one.sigma_i) for one in found]
+def as_batch(group: Group, extracted: list[Extracted]) -> Batch:
+    """Gathers the group's extracted spectra into a batch, in the cubes' unit."""
+    parts = [
+        (source.polarisation.real, source.polarisation.imag, source.sigma, source.total, source.sigma_i)
+        for source in extracted
+    ]
     values = np.array(parts, np.float32).transpose(1, 2, 0)
     if group.observation.whole_band_hz is not None:  # all channels have the same noise, which their mean must keep
         values[4] *= len(values[4]) ** 0.5
@@ -79,5 +82,8 @@ def as_batch(group: Group, found: list[Extracted]) -> Batch:
 
 
 def in_jansky(batch: Batch, observation: Observation) -> Batch:
+    """Converts a batch from the peaks in the cubes' unit to flux densities in Jy."""
     stokes = {"q": "Q", "u": "U", "sigma": "Q"} | ({} if batch.i is None else {"i": "I", "sigma_i": "I"})
-    return replace(batch, **{name: getattr(batch, name) * _to_jansky(observation, own) for name, own in stokes.items()})
+    return replace(
+        batch, **{name: getattr(batch, name) * _to_jansky(observation, parameter) for name, parameter in stokes.items()}
+    )

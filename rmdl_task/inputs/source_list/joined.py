@@ -17,16 +17,29 @@ from .source import ListSource, Mapper, extract_list
 
 
 def open_source_list(settings: Settings, scratch: Path, mapper: Mapper) -> ListSource:
-    """Reads the spectrum of each row of `settings.sources`. Raises `InputError`."""
+    """Extracts and corrects the spectrum of each row of `settings.sources`, in Jy.
+
+    Args:
+        settings: The run's parset values.
+        scratch: A folder for the spectra, which must last as long as the source.
+        mapper: Calls a function on each group of sources, perhaps in workers.
+
+    Raises:
+        InputError: If the cubes or the list cannot be used.
+    """
     bands = split_bands(settings)
-    observations = [open_observation(own, scratch) for own in bands]
+    observations = [open_observation(band_settings, scratch) for band_settings in bands]
     if len(bands) == 1:
         return extract_list(bands[0], observations[0], scratch, mapper)
     check_units(observations)
     # `region` and `mask` are those of the first band.
-    bands[1:] = [replace(own, region=None, mask=None) for own in bands[1:]]
-    each = zip(bands, observations, shared_beams(observations, settings.smooth_beam), strict=True)
-    first, *others = sources = [extract_list(own, whole, scratch, mapper, beam) for own, whole, beam in each]
+    bands[1:] = [replace(band_settings, region=None, mask=None) for band_settings in bands[1:]]
+    beams = shared_beams(observations, settings.smooth_beam)
+    sources = [
+        extract_list(band_settings, observation, scratch, mapper, beam)
+        for band_settings, observation, beam in zip(bands, observations, beams, strict=True)
+    ]
+    first, *others = sources
     for source in others if settings.region or settings.mask else ():
         unwanted = np.flatnonzero(~first.listed.wanted)
         source.spectra.put(unwanted, [Spectrum.joined([])] * len(unwanted))

@@ -30,7 +30,7 @@ LEAST_BEAM_PIXELS = 0.5  # with a smaller beam, the ring of 2 to 4 beams holds h
 
 @dataclass(frozen=True, eq=False)
 class ListedSources:
-    """Arrays have an entry for each row of the list."""
+    """A source list placed on its cubes. Arrays have an entry for each row of the list."""
 
     observation: Observation
     names: list[str]
@@ -42,6 +42,7 @@ class ListedSources:
 
     @cached_property
     def aperture(self) -> Aperture:
+        """The pattern of places and pixels that is read round each source."""
         observation = self.observation
         beams = np.concatenate([observation.beams_of(stokes) for stokes in observation.stacks])
         return Aperture.of(np.asarray(observation.beam), beams, observation.grid.east_north_deg())
@@ -53,15 +54,15 @@ class ListedSources:
         return KDTree(self.pixel[rows] @ self.aperture.to_beams.T), rows
 
     def flags(self) -> np.ndarray:
-        """Those that follow from the positions alone."""
+        """Returns the flags (row) that follow from the positions alone: `EDGE` for those off the image."""
         return np.where(self.observation.grid.holds(*self.pixel.T), 0, int(Flag.EDGE))
 
     def _gaussians(self, rows: np.ndarray, to_sky: np.ndarray) -> np.ndarray:
-        """(source, slot): each of these rows, then the listed sources that reach its ring, nearest first."""
-        (tree, known), aperture = self._tree, self.aperture
+        """The Gaussians (source, slot): each of these rows, then the listed sources near its ring, nearest first."""
+        (tree, tree_rows), aperture = self._tree, self.aperture
         where = self.pixel[rows] @ aperture.to_beams.T
-        apart, found = tree.query(where, _MOST_NEIGHBOURS, distance_upper_bound=OUTER_BEAMS + CLEAR_BEAMS)
-        others = known[found.clip(max=len(known) - 1)]
+        apart, nearest = tree.query(where, _MOST_NEIGHBOURS, distance_upper_bound=OUTER_BEAMS + CLEAR_BEAMS)
+        others = tree_rows[nearest.clip(max=len(tree_rows) - 1)]
         members = np.c_[rows, others]
         gaussians = np.zeros(members.shape, GAUSSIAN)
         gaussians["present"] = np.c_[np.ones(len(rows), bool), np.isfinite(apart) & (others != rows[:, None])]
@@ -74,13 +75,13 @@ class ListedSources:
         return without_empty_slots(gaussians)
 
     def group(self, rows: np.ndarray) -> Group:
-        """These rows, which must be wanted."""
+        """Returns the group of these rows, which must all be `wanted`."""
         to_sky = self.observation.grid.east_north_deg(*self.pixel[rows].T)
         gaussians = self._gaussians(rows, to_sky)
         return Group(self.observation, self.aperture, self.subtract, rows, self.pixel[rows], to_sky, gaussians)
 
     def groups(self) -> list[Group]:
-        """They hold each wanted row once. Sources on the same rows of pixels share pages of the files."""
+        """Splits the wanted rows into groups by y, since sources on the same rows share pages of the files."""
         rows = np.flatnonzero(self.wanted)
         rows = rows[np.argsort(self.pixel[rows, 1], kind="stable")]
         pixels = len(self.aperture.places) * len(self.aperture.footprint)
@@ -89,7 +90,7 @@ class ListedSources:
 
 
 def open_listed(settings: Settings, observation: Observation, scratch: Path) -> ListedSources:
-    """`observation` has had its beam chosen. Raises `InputError` if no source can be extracted."""
+    """Reads the list, and places it on an `observation` that has been through `choose_beam`. Raises `InputError`."""
     grid, label = observation.grid, f"sources = {settings.sources}"
     if not grid.on_sky or observation.beam is None:
         missing = "beam. Add BMAJ, BMIN and BPA to their headers" if grid.on_sky else "sky WCS. Give them one"
@@ -121,6 +122,6 @@ def open_listed(settings: Settings, observation: Observation, scratch: Path) -> 
 
 
 def nearest_pixels(pixel: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Rows and columns, from x and y as (source, 2)."""
+    """Rounds x and y (source, 2) to the nearest rows and columns, each (source)."""
     x, y = np.floor(pixel + 0.5).astype(int).T
     return y, x

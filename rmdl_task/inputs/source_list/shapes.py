@@ -26,12 +26,14 @@ _FEWEST_ROWS, _SAME_BEAM = 10, 0.2
 
 @dataclass(frozen=True, eq=False)
 class Shapes:
+    """The intrinsic sizes of the listed sources, as Gaussians."""
+
     covariance_deg2: np.ndarray  # (row, 2, 2): without any beam, along east and north of the cubes; NaN if not listed
     trusted: np.ndarray  # (row): whether it is used unless the cubes contradict it. Others are used if they confirm it
 
 
 def _numbers(rows: Rows, at: int) -> np.ndarray:
-    """With NaN for what is no number, such as an upper limit."""
+    """Reads a column, with NaN for what is no number, such as an upper limit."""
     try:
         return as_floats(rows.columns[at])
     except ValueError:
@@ -47,38 +49,50 @@ class ShapeColumns:
         self._frame = "icrs"
 
     def add(self, rows: Rows, frame: str) -> None:
-        """`frame` is that of the list's positions, from whose north its position angles count."""
-        titles, found, self._frame = list(map(plain, rows.titles)), {}, frame
+        """Keeps the size columns of one part.
+
+        Position angles count from the north of `frame`, that of the positions.
+        """
+        titles, column_of, self._frame = list(map(plain, rows.titles)), {}, frame
         is_aegean = ("psfa" in titles or {"island", "source"} <= set(titles)) and "a" in titles
         is_aegean &= not any(shape_column(title)[0] == "major" for title in rows.titles)
         for at, title in enumerate(rows.titles):
             part, deconvolved, unit = shape_column(title)
-            name = "own " * deconvolved + part or "error" * bool(_MAJOR_ERROR.fullmatch(titles[at]))
-            if (name := _AEGEAN.get(titles[at], name) if is_aegean else name) and name not in found:
-                found[name], self._titles[name] = at, (title, unit or split_unit(title)[1])
-        for name, at in found.items():
+            name = f"deconvolved {part}" if deconvolved else part
+            if not name and _MAJOR_ERROR.fullmatch(titles[at]):
+                name = "error"
+            if is_aegean:
+                name = _AEGEAN.get(titles[at], name)
+            if name and name not in column_of:
+                column_of[name], self._titles[name] = at, (title, unit or split_unit(title)[1])
+        for name, at in column_of.items():
             self._values.setdefault(name, []).append(_numbers(rows, at))
 
     def _degrees(self, observation: Observation) -> dict[str, np.ndarray]:
-        """All columns. Raises `ValueError` for a unit that is no angle."""
-        found = {name: np.concatenate(parts) for name, parts in self._values.items()}
+        """Converts all columns to degrees. Raises `ValueError` for a unit that is no angle."""
+        columns = {name: np.concatenate(parts) for name, parts in self._values.items()}
         # Finders write sizes in degrees or arcsec, often with no unit. Those are so far apart that the beam tells.
-        major = found[first := "major" if "major" in found else "own major"]
+        major = columns[first := "major" if "major" in columns else "deconvolved major"]
         typical = np.median(major[major > 0]) if (major > 0).any() else 0
-        usual = self._titles[first][1] or ("arcsec" if typical > 60 * np.asarray(observation.beam)[0] else "deg")
+        default_unit = self._titles[first][1] or ("arcsec" if typical > 60 * np.asarray(observation.beam)[0] else "deg")
         for name, (title, unit) in self._titles.items():
-            unit = (unit or ("deg" if "angle" in name else usual)).lower().replace('"', "arcsec").replace("'", "arcmin")
+            unit = (
+                (unit or ("deg" if "angle" in name else default_unit))
+                .lower()
+                .replace('"', "arcsec")
+                .replace("'", "arcmin")
+            )
             if not (known := convert_unit(re.sub(r"(?<=[cdnel])s$", "", unit), ("deg", "pix"))):
                 raise ValueError(f"the unit of {title} is no angle")
-            found[name] = found[name] * known[1] * (observation.grid.pixel_deg if known[0] == "pix" else 1)
-        return found
+            columns[name] = columns[name] * known[1] * (observation.grid.pixel_deg if known[0] == "pix" else 1)
+        return columns
 
     def shapes(self, observation: Observation, positions: SkyCoord) -> Shapes | None:
-        """Those of the rows at `positions`, or None if the list gives none."""
-        if not {"major", "own major"} & set(self._values):
+        """Returns the sizes of all rows, which lie at `positions`; or None if the list gives none."""
+        if not {"major", "deconvolved major"} & set(self._values):
             return None
         try:
-            found = self._degrees(observation)
+            columns = self._degrees(observation)
         except ValueError as cause:
             log.warning("Warning: the listed sizes are not used, because %s. Give it in columns.", cause)
             return None
@@ -86,31 +100,31 @@ class ShapeColumns:
         turn_deg = positions.position_angle(pole).deg - observation.grid.north_deg(positions)
 
         def ellipses(prefix: str) -> np.ndarray:
-            major, minor, angle = (found.get(prefix + part, np.full(len(positions), np.nan)) for part in _PARTS)
-            angle = np.where(np.isnan(angle), found.get("angle", np.nan), angle)
+            major, minor, angle = (columns.get(prefix + part, np.full(len(positions), np.nan)) for part in _PARTS)
+            angle = np.where(np.isnan(angle), columns.get("angle", np.nan), angle)
             minor = np.where(minor >= 0, minor, major)
             axes = np.where(np.isnan(angle), np.hypot(major, minor) / 2**0.5, [major, minor])  # round, without an angle
             return covariance_deg2(np.c_[np.where(major >= 0, axes, np.nan).T, np.nan_to_num(angle) + turn_deg])
 
-        if deconvolved := "own major" in found:
-            own, doubted = ellipses("own "), False
-        elif "beam major" in found:
-            own, doubted = ellipses("") - ellipses("beam "), False
+        if deconvolved := "deconvolved major" in columns:
+            intrinsic, doubted = ellipses("deconvolved "), False
+        elif "beam major" in columns:
+            intrinsic, doubted = ellipses("") - ellipses("beam "), False
         else:
-            own, doubted = ellipses("") - covariance_deg2(beam), _is_of_another_beam(found["major"], beam)
+            intrinsic, doubted = ellipses("") - covariance_deg2(beam), _is_of_another_beam(columns["major"], beam)
         kind = "deconvolved" if deconvolved else "fitted"
-        log.info(
-            "The %s sizes of the sources are in the column %s.", kind, self._titles["own " * deconvolved + "major"][0]
-        )
+        title = self._titles["deconvolved major" if deconvolved else "major"][0]
+        log.info("The %s sizes of the sources are in the column %s.", kind, title)
 
         # How far the fitted major axis exceeds the beam, in its errors.
-        major = np.linalg.eigvalsh(np.nan_to_num(own))[:, 1].clip(0) ** 0.5 * FWHM_PER_SIGMA
-        fitted = np.fmax(found.get("major", np.hypot(major, beam[0])), major).clip(1e-12)
-        error = np.where((error := found.get("error", np.zeros(len(own)))) > 0, error, np.nan)
+        major = np.linalg.eigvalsh(np.nan_to_num(intrinsic))[:, 1].clip(0) ** 0.5 * FWHM_PER_SIGMA
+        fitted = np.fmax(columns.get("major", np.hypot(major, beam[0])), major).clip(1e-12)
+        error = columns.get("error", np.zeros(len(intrinsic)))
+        error = np.where(error > 0, error, np.nan)
         sigmas = (fitted - np.sqrt(fitted**2 - major**2)) / error
         # Finders often understate their errors, so Stokes I is the better judge of a size wherever there is a cube.
         trusted = np.isnan(sigmas) | (sigmas > _RESOLVED_SIGMA)
-        return Shapes(own, trusted & ("I" not in observation.stacks and not doubted))
+        return Shapes(intrinsic, trusted & ("I" not in observation.stacks and not doubted))
 
 
 def _is_of_another_beam(major_deg: np.ndarray, beam: np.ndarray) -> bool:

@@ -37,20 +37,22 @@ Mapper = Callable[[Callable[[Group], list[Extracted]], Sequence[Group]], Iterabl
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class ListSource(TableSource):
+    """The table of spectra that were extracted from cubes at listed positions."""
+
     listed: ListedSources  # on the first band
-    channels: Band  # all that any row can have
+    channels: Band  # all the channels that any row can have
     whole_band_err: float | None = None  # see `Setup`
 
 
 def _stated_noise(
-    settings: Settings, whole: Observation, listed: ListedSources, scratch: Path
+    settings: Settings, all_channels: Observation, listed: ListedSources, scratch: Path
 ) -> Callable[[np.ndarray], np.ndarray] | None:
     """A function from rows to the rms (channel, row) that `noise_file` or a noise cube gives, with NaN for flags."""
     observation, noise_map = listed.observation, None
     if settings.noise_map:
-        noise_map = open_noise_map(settings.noise_map, whole, bool(settings.freq_file), scratch)
+        noise_map = open_noise_map(settings.noise_map, all_channels, bool(settings.freq_file), scratch)
     if settings.noise_file:
-        level = listed_noise(settings.noise_file, len(whole.number))
+        level = listed_noise(settings.noise_file, len(all_channels.number))
     elif noise_map and noise_map.is_cube:
         level = noise_map.median
     else:
@@ -68,6 +70,7 @@ def _stated_noise(
 
 
 def _with_noise_floor(batch: Batch, stated: np.ndarray) -> Batch:
+    """Raises the rms of a batch to at least `stated` (channel, row), and flags where that is NaN."""
     sigma = np.fmax(batch.sigma, stated) + 0 * stated
     return replace(batch, sigma=sigma, sigma_i=None if batch.sigma_i is None else np.fmax(batch.sigma_i, stated))
 
@@ -80,6 +83,7 @@ def _warn_of_other_noise(ratios: list[float]) -> None:
 
 
 def _from_icrs_north(batch: Batch, north_deg: np.ndarray) -> Batch:
+    """Rotates Q + iU so that angles count from ICRS north, and not from the north of the cubes' frame."""
     turned = (batch.q + 1j * batch.u) * np.exp(2j * np.radians(north_deg))
     return replace(batch, q=turned.real, u=turned.imag)
 
@@ -90,7 +94,7 @@ def _details(listed: ListedSources, north_deg: np.ndarray, corrections: dict[str
     major, minor, angle = np.asarray(observation.beam)
     shared = observation.details | {name: values[0] for name, values in corrections.items()}
     shared |= {"beam_maj": major, "beam_min": minor, "aperture": listed.aperture.diameter_deg}
-    found = {name: np.broadcast_to(value, count) for name, value in shared.items()} | {
+    details = {name: np.broadcast_to(value, count) for name, value in shared.items()} | {
         "beam_pa": (angle + north_deg) % 180,
         "beamdist": observation.grid.centre.separation(listed.positions).deg,
         "extraction_flags": listed.flags(),
@@ -101,54 +105,49 @@ def _details(listed: ListedSources, north_deg: np.ndarray, corrections: dict[str
             for name in (*_MEASURED_DETAILS, *{"leakage_removed", "leakage_err"} & set(corrections))
         },
     }
-    return {name: found[name] for name in DETAILS if name in found}
+    return {name: details[name] for name in DETAILS if name in details}
 
 
 def extract_list(
-    settings: Settings, whole: Observation, scratch: Path, mapper: Mapper, shared_beam: np.ndarray | None = None
+    settings: Settings, all_channels: Observation, scratch: Path, mapper: Mapper, shared_beam: np.ndarray | None = None
 ) -> ListSource:
     """Reads each row of `settings.sources` from the cubes of one band. Raises `InputError`.
 
     `shared_beam` is the resolution at which they are measured if they are to be joined with other bands.
     """
-    calibration = open_calibration(settings, scratch, whole)
-    observation = choose_beam(whole)
+    calibration = open_calibration(settings, scratch, all_channels)
+    observation = choose_beam(all_channels)
     if settings.smooth_beam:
         observation = smooth_channels(observation, settings, scratch)
     else:  # each channel is measured with its own beam
         observation = restore_channels(observation, settings, scratch, for_points=True)
     observation = with_spectral_index(observation, settings, scratch)
-    wide = observation if shared_beam is None else replace(observation, beam=shared_beam)
-    listed = open_listed(settings, wide, scratch)
-    band, stated_noise = band_of(observation), _stated_noise(settings, whole, listed, scratch)
+    at_shared_beam = observation if shared_beam is None else replace(observation, beam=shared_beam)
+    listed = open_listed(settings, at_shared_beam, scratch)
+    band, stated_noise = band_of(observation), _stated_noise(settings, all_channels, listed, scratch)
     x, y = listed.pixel[sample_of(np.flatnonzero(listed.wanted), band)].T
     calibration.check(band, (x, y), len(x), "I" in observation.stacks)
     calibration = with_field_solution(calibration, observation, settings)
-    north_deg = np.concatenate(
-        [
-            observation.grid.north_deg(listed.positions[at : at + _POSITIONS_AT_ONCE])
-            for at in range(0, len(listed.names), _POSITIONS_AT_ONCE)
-        ]
-    )
+    chunks = (slice(start, start + _POSITIONS_AT_ONCE) for start in range(0, len(listed.names), _POSITIONS_AT_ONCE))
+    north_deg = np.concatenate([observation.grid.north_deg(listed.positions[chunk]) for chunk in chunks])
     details = _details(listed, north_deg, calibration.details(band, (x[:1], y[:1]), 1))
 
     spectra, losses, noise_ratios = SpectrumFile(scratch, listed.names), Losses(), []
     log.info("Extracting %d sources.", listed.wanted.sum())
-    for group, found in mapper(extract, listed.groups()):
-        batch, rows, places = as_batch(group, found), group.rows, tuple(group.pixel.T)
+    for group, extracted in mapper(extract, listed.groups()):
+        batch, rows, places = as_batch(group, extracted), group.rows, tuple(group.pixel.T)
         if stated_noise:
-            stated = stated_noise(rows) * np.array([one.noise_gain for one in found], np.float32)
+            stated = stated_noise(rows) * np.array([source.noise_gain for source in extracted], np.float32)
             if np.isfinite(ratio := batch.sigma / stated).any():
                 noise_ratios.append(float(np.nanmedian(ratio)))
             batch = _with_noise_floor(batch, stated)
+        batch = calibration.apply(in_jansky(batch, observation), band, places, losses)
         # The leakage is that of the cubes' own Q and U, so the angles are turned last.
-        batch = _from_icrs_north(
-            calibration.apply(in_jansky(batch, observation), band, places, losses), north_deg[rows]
-        )
+        batch = _from_icrs_north(batch, north_deg[rows])
         spectra.put(rows, (Spectrum.in_batch("", batch, place, band) for place in range(len(rows))))
-        details["extraction_flags"][rows] |= [one.flags for one in found]
+        details["extraction_flags"][rows] |= [source.flags for source in extracted]
         for name in _MEASURED_DETAILS:
-            details[name][rows] = [getattr(one, name) for one in found]
+            details[name][rows] = [getattr(source, name) for source in extracted]
         details["flux_type"][rows[details["area_ratio"][rows] > 1]] = b"Integrated"
         for name, values in calibration.details(band, places, len(rows)).items():
             if name in ("leakage_removed", "leakage_err"):
