@@ -34,7 +34,10 @@ def run(parset: str | Path | None = None, **keys: Any) -> dict[str, Path]:
 
 def run_settings(settings: "Settings") -> dict[str, Path]:
     """Runs the task with settings that have been read, and returns its files as `run` does."""
-    from .driver.job import run_job
+    from .runtime.tuning import importing
+
+    with importing():
+        from .driver.job import run_job
 
     return run_job(settings)
 

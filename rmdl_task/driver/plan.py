@@ -16,22 +16,24 @@ from ..inputs.foreground import open_foreground
 from ..inputs.source import KnownLeakage, Source, Tile
 from ..inputs.source_list.source import ListSource
 from ..networks.cnn.paper import ClassifierTraining
-from ..networks.device import choose_device
+from ..networks.device import choose_device, wait_for_start
 from ..networks.store import ModelStore
 from ..networks.unet.paper_training import UNetTraining
 from ..outputs.products import Product, planned_products
 from ..parset.options import Settings
 from ..parset.values import size_bytes
 from .cluster import DASK_WORKERS
-from .execute import jobs_at_once, threads, worker_count
+from .execute import feeds_gpu, jobs_at_once, threads, worker_count
+from .gpu import CPU_STAGES
 from .training_sample import sample_spectra
 
 log = logging.getLogger(__name__)
 _TILES_WANTED = 32  # so that workers share the load, and a killed run loses little
 _TILES_A_WORKER = 4  # so that few stand idle while the last tiles finish
 _LEAST_TILE_VOXELS = 2**17  # below it, the cost of each step's call shows
-# Spectra whose detections fill a batch. A fit to fewer takes little less time, so a small field has fewer tiles.
-_FULL_BATCH_TILE, _FEWEST_TILES = {"cpu": 2**17, "cuda": 2**23}, 8
+# Spectra whose detections fill a batch. A fit to fewer takes little less time, so a small field has one tile a worker.
+_FULL_BATCH_TILE = {"cpu": 2**19, "cuda": 2**23}
+_USUAL_WORKERS = 8  # up to so many share the same tiles of RMCLEAN
 _SLOW_STAGE_TILE = {"cpu": 2**15, "cuda": 2**18}  # spectra, which take RMCLEAN or QU-fitting long enough
 # Spectra. RMCLEAN takes a millisecond for each, so the first are worth a worker. Under the second, fits are slower.
 _RMCLEAN_TILE = (2**11, 2**13)
@@ -62,22 +64,22 @@ def _spectra_that_fit(setup: Setup, products: list[Product], channels: int) -> i
 
 
 def tile_size(settings: Settings, setup: Setup, products: list[Product], spectra: int) -> int:
-    """How many of a band's `spectra` a tile holds. On up to 8 local workers, only their memory makes a difference."""
+    """How many of a band's `spectra` a tile holds.
+
+    With RMCLEAN or QU-fitting on up to 8 local workers, only their memory makes a difference.
+    """
     device, slow = choose_device(setup.device).type, "rmclean" in setup.stages or bool(setup.qufit)
     smallest, largest = _LEAST_TILE_VOXELS / len(setup.band), (_SLOW_STAGE_TILE if slow else _FULL_BATCH_TILE)[device]
     workers = settings.workers or DASK_WORKERS if settings.scheduler else jobs_at_once(settings)
     if "rmclean" in setup.stages:
         smallest = np.clip(
-            spectra / (2 * max(_FEWEST_TILES, workers)), min(smallest, _RMCLEAN_TILE[0]), _RMCLEAN_TILE[1]
+            spectra / (2 * max(_USUAL_WORKERS, workers)), min(smallest, _RMCLEAN_TILE[0]), _RMCLEAN_TILE[1]
         )
     if setup.qufit:
         smallest = min(smallest, _QUFIT_TILE_FITS / sum(model.count**2 for model in setup.qufit.models.values()))
-    if device == "cuda":
-        tiles = workers  # its batches should be large, but not so that it waits while the only tile is read
-    elif slow or settings.scheduler:
-        tiles = max(_TILES_WANTED, _TILES_A_WORKER * workers)
-    else:
-        tiles = max(_FEWEST_TILES, workers)
+    tiles = (
+        max(_TILES_WANTED, _TILES_A_WORKER * workers) if device == "cpu" and (slow or settings.scheduler) else workers
+    )
     # A tile is read piece by piece, so only its products need fit.
     return int(max(1, min(_spectra_that_fit(setup, products, 0), np.clip(spectra / tiles, smallest, largest))))
 
@@ -123,9 +125,10 @@ def make_plan(settings: Settings, source: Source, scratch: Path, extras: tuple[s
             "Warning: without a Galactic RM there are no residual RMs, so only dispersions are given in the source's "
             "frame. Set galactic_rm to a map or a number; 0, if there is no foreground."
         )
-    # Half of each worker's share is for its tile, and half for the fit.
-    half_bytes = int(size_bytes(settings.memory_limit) / (1 if settings.scheduler else jobs_at_once(settings)) / 2)
-    setups = [replace(resolve(settings, band), extras=extras, batch_bytes=half_bytes) for band in source.bands]
+    # Half of each worker's share is for its tile, and half for the fit; unless all fitting is in a GPU's own memory.
+    parts = 1 if feeds_gpu(settings) and not set(CPU_STAGES) & set(settings.stages) else 2
+    tile_bytes = int(size_bytes(settings.memory_limit) / (1 if settings.scheduler else jobs_at_once(settings)) / parts)
+    setups = [replace(resolve(settings, band), extras=extras, batch_bytes=tile_bytes) for band in source.bands]
     setups = [_with_leakage(setup, known, settings) for setup, known in zip(setups, source.leakage, strict=True)]
     if isinstance(source, CubeSource | ListSource):
         setups = [replace(setup, whole_band_err=source.whole_band_err) for setup in setups]
@@ -165,6 +168,7 @@ def trains(settings: Settings) -> bool:
 def with_models(plan: Plan) -> Plan:
     """The plan with each band's model files, which are trained now if they must be."""
     settings, setups = plan.settings, []
+    wait_for_start()  # so that nothing else uses the GPU while training or a fit records a CUDA graph
     with threads(worker_count(settings) if trains(settings) else 1):
         for number, setup in enumerate(plan.setups):
             tiles = [tile for tile in plan.pieces if tile.band_number == number]

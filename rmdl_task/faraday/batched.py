@@ -4,15 +4,21 @@ The pixel axis is always last, so that every step is one long vector operation o
 A complex spectrum is a real tensor of shape (..., 2, channel, pixel).
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-# Up to this many products, one operation on all of them beats a loop over rows: on a CPU while they fit its cache.
-_AT_ONCE = {"cpu": 2**19, "cuda": 2**28}
+from .vectorised import summed_product
+
+Result = TypeVar("Result")
+# Up to this many products, one operation on all of them beats a loop over rows, which needs only half of them.
+_CPU_AT_ONCE, _GPU_AT_ONCE = 2**17, 2**28
+_LAPACK_PIXELS = 64  # measured on one x86 core, as are the sizes beside it
+_CPU_BLOCK_VALUES = 3 * 2**15  # in one array: the dozens that a step makes then stay in the cache
 
 
 @dataclass(frozen=True)
@@ -20,21 +26,64 @@ class PerPixel:
     """A record whose tensors, its own and those of records within it, end in the pixel axis."""
 
     def take(self, pixels: Tensor | slice) -> Self:
-        return type(self)(**{field.name: _take_part(getattr(self, field.name), pixels) for field in fields(self)})
+        return type(self)(**{name: _take_part(getattr(self, name), pixels) for name in self.__dataclass_fields__})
 
     def put(self, pixels: Tensor, other: Self) -> None:
-        for field in fields(self):
-            mine, theirs = getattr(self, field.name), getattr(other, field.name)
+        for name in self.__dataclass_fields__:
+            mine, theirs = getattr(self, name), getattr(other, name)
             if isinstance(mine, PerPixel):
                 mine.put(pixels, theirs)
             elif isinstance(mine, Tensor):
                 mine.scatter_(-1, pixels.expand_as(theirs), theirs)
 
 
+class SparseRows:
+    """A matrix (row, channel) that is mostly 0. Called on (channel, pixel) values, it gives its product with them."""
+
+    def __init__(self, matrix: Tensor) -> None:
+        rows, self._channels = matrix.nonzero().T.contiguous()
+        self._starts = torch.searchsorted(rows, torch.arange(len(matrix), device=rows.device))
+        self._factors = matrix[rows, self._channels]
+
+    def __call__(self, values: Tensor) -> Tensor:
+        return functional.embedding_bag(
+            self._channels, values, self._starts, mode="sum", per_sample_weights=self._factors.to(values.dtype)
+        )
+
+
 def _take_part(part: Any, pixels: Tensor | slice) -> Any:
-    if isinstance(part, PerPixel):
-        return part.take(pixels)
-    return take(part, pixels) if isinstance(part, Tensor) else part
+    if isinstance(part, Tensor):
+        return take(part, pixels)
+    return part.take(pixels) if isinstance(part, PerPixel) else part
+
+
+def _side_by_side(parts: Sequence[Any]) -> Any:
+    """Tensors, records or tuples of those, joined along the pixel axis."""
+    first = parts[0]
+    if isinstance(first, Tensor):
+        return torch.cat(list(parts), -1)
+    if first is parts[-1] or not isinstance(first, PerPixel | tuple):
+        return first  # it is the same for all pixels
+    if isinstance(first, tuple):
+        return tuple(map(_side_by_side, zip(*parts, strict=True)))
+    names = first.__dataclass_fields__
+    return type(first)(**{name: _side_by_side([getattr(part, name) for part in parts]) for name in names})
+
+
+def in_blocks(work: Callable[..., Result], like: Tensor, *arguments: Tensor | PerPixel, copies: float = 1) -> Result:
+    """`work(*arguments)`, which a CPU does for a few pixels at a time, so that its arrays stay in the cache.
+
+    Args:
+        work: It treats each pixel by itself, and returns tensors or records that end in the pixel axis.
+        like: (..., pixel). The arrays that `work` makes are about `copies` times as large as this.
+        arguments: They end in the pixel axis.
+    """
+    pixels, blocks = like.shape[-1], round(copies * like.numel() / _CPU_BLOCK_VALUES)
+    if blocks < 2 or like.is_cuda:
+        return work(*arguments)
+    size = -(-pixels // blocks)
+    cuts = (slice(start, start + size) for start in range(0, pixels, size))
+    return _side_by_side([work(*(_take_part(part, cut) for part in arguments)) for cut in cuts])
 
 
 def joined(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
@@ -43,14 +92,20 @@ def joined(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
 
 
 def take(values: Tensor, pixels: Tensor | slice) -> Tensor:
+    """A copy of these pixels; or a view, for a slice."""
     if isinstance(pixels, slice):
-        return values[..., pixels].contiguous()
+        return values[..., pixels]
     # On a CPU this is several times faster than index_select along the last axis.
     return values.gather(-1, pixels.expand(*values.shape[:-1], -1))
 
 
 def where(condition: Tensor) -> Tensor:
     return condition.nonzero()[:, 0]
+
+
+def anywhere(mask: Tensor) -> bool:
+    """Whether work that matters only where `mask` is true should be done. A GPU is faster to do it than to be asked."""
+    return mask.is_cuda or bool(mask.any())
 
 
 def times_i(spectrum: Tensor) -> Tensor:
@@ -61,18 +116,19 @@ def times(spectrum: Tensor, real: Tensor, imag: Tensor) -> Tensor:
     """The complex product with real + i imag, each of which broadcasts against (..., channel, pixel)."""
     re, im = spectrum.unbind(-3)
     product = spectrum * real.unsqueeze(-3)
-    product[..., 0, :, :].addcmul_(im, imag, value=-1)
-    product[..., 1, :, :].addcmul_(re, imag)
+    product.select(-3, 0).addcmul_(im, imag, value=-1)
+    product.select(-3, 1).addcmul_(re, imag)
     return product
 
 
 def scaled(spectra: Tensor, amplitude: Tensor) -> Tensor:
     """Spectra (component, 2, channel, pixel) times complex amplitudes (component, 2, pixel)."""
-    return times(spectra, amplitude[:, :1], amplitude[:, 1:])
+    return times(spectra, *amplitude.unsqueeze(2).unbind(1))
 
 
 def power(spectrum: Tensor) -> Tensor:
-    return spectrum.square().flatten(-3, -2).sum(-2)
+    """(..., pixel): |Q + iU|^2 of spectra (..., 2, channel, pixel), summed over the channels."""
+    return in_blocks(lambda some: some.square().sum((-3, -2)), spectrum, spectrum, copies=1 / 4)
 
 
 def channel_power(spectrum: Tensor) -> Tensor:
@@ -119,19 +175,23 @@ def complex_gram(columns: Tensor) -> Tensor:
 
 def gram(columns: Tensor) -> Tensor:
     """Real inner products (column, column, pixel) of spectra shaped (column, 2, channel, pixel)."""
-    flat = columns.flatten(1, 2)
-    if len(flat) * flat.numel() <= _AT_ONCE[flat.device.type]:
-        return (flat[:, None] * flat).sum(2)
-    products = flat.new_empty(len(flat), len(flat), flat.shape[-1])
-    for row in range(len(flat)):
-        products[row, row:] = products[row:, row] = (flat[row:] * flat[row]).sum(1)
+    flat, count = columns.flatten(1, 2), columns.shape[0]
+    if count * flat.numel() <= (_GPU_AT_ONCE if flat.is_cuda else _CPU_AT_ONCE):
+        return (flat.unsqueeze(1) * flat).sum(2)
+    products = flat.new_empty(count, count, flat.shape[-1])
+    for row in range(count):
+        products[row, row:] = products[row:, row] = summed_product(flat[row:], flat[row])
     return products
 
 
-def hermitian_gram(spectra: Tensor) -> tuple[Tensor, Tensor]:
-    """The real and imaginary parts (row, row, pixel) of the inner products of spectra (row, 2, channel, pixel)."""
-    crossed = (spectra[:, None, 0] * spectra[:, 1]).sum(2)
-    return gram(spectra), crossed - crossed.transpose(0, 1)
+def _suits_lapack(matrix: Tensor, count: int) -> bool:
+    """For few pixels, a library that takes them one by one beats several operations for each unknown."""
+    return count > 2 and matrix.shape[-1] <= _LAPACK_PIXELS and not matrix.is_cuda
+
+
+def _solved(matrices: Tensor, columns: Tensor) -> Tensor:
+    """Here the pixel axis is first."""
+    return torch.linalg.solve_ex(matrices, columns).result.nan_to_num_(0.0, 0.0, 0.0)
 
 
 def eliminate(matrix: Tensor, count: int) -> Tensor:
@@ -139,6 +199,8 @@ def eliminate(matrix: Tensor, count: int) -> Tensor:
 
     For [[A, B], [C, D]] with A of size `count`, this returns [[inv(A) B], [D - C inv(A) B]].
     """
+    if count == matrix.shape[0] and _suits_lapack(matrix, count):
+        return _solved(*matrix.permute(2, 0, 1).tensor_split([count], 2)).permute(1, 2, 0)
     for row in range(count):
         pivot = matrix[row, 1:] / matrix[row, 0].clamp_min(1e-20)
         matrix = torch.addcmul(matrix[:, 1:], matrix[:, :1], pivot, value=-1)
@@ -148,6 +210,9 @@ def eliminate(matrix: Tensor, count: int) -> Tensor:
 
 def complement(matrix: Tensor, count: int) -> Tensor:
     """The lower part alone of what `eliminate` gives: the Schur complement."""
+    if _suits_lapack(matrix, count):
+        (a, b), (c, d) = (rows.tensor_split([count], 2) for rows in matrix.permute(2, 0, 1).tensor_split([count], 1))
+        return torch.baddbmm(d, c, _solved(a, b), alpha=-1).permute(1, 2, 0)
     for _ in range(count):
         pivot = matrix[0, 1:] / matrix[0, 0].clamp_min(1e-20)
         matrix = torch.addcmul(matrix[1:, 1:], matrix[1:, :1], pivot, value=-1)
@@ -155,7 +220,7 @@ def complement(matrix: Tensor, count: int) -> Tensor:
 
 
 def solve(matrix: Tensor, vector: Tensor) -> Tensor:
-    return eliminate(torch.cat([matrix, vector[:, None]], 1), len(matrix))[:, 0]
+    return eliminate(torch.cat([matrix, vector.unsqueeze(1)], 1), matrix.shape[0]).squeeze(1)
 
 
 def inverse(matrix: Tensor) -> Tensor:

@@ -5,6 +5,8 @@ counted in Gaussian beams. With W the transform of the PSF and G that of the Gau
 G W / (W^2 + e^2): G / W where there are data, and 0 where there are none.
 """
 
+from functools import lru_cache, partial
+
 import numpy as np
 from scipy import fft
 
@@ -40,10 +42,16 @@ def _transform(kernel: np.ndarray, peak: tuple[int, ...], size: int) -> np.ndarr
     return fft.rfft2(padded).real
 
 
+@lru_cache(2)
+def _gaussian_transform(covariance_pixels2: tuple[float, ...], size: int) -> np.ndarray:
+    beam = gaussian_kernel(np.reshape(covariance_pixels2, (2, 2)))
+    return _transform(beam, (len(beam) // 2,) * 2, size)
+
+
 def _filter(psf: np.ndarray, covariance_pixels2: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns the filter, W and G, on half of the Fourier plane of a square grid."""
-    beam, peak = gaussian_kernel(covariance_pixels2), divmod(int(psf.argmax()), psf.shape[1])
-    weight, gaussian = _transform(psf, peak, size), _transform(beam, (len(beam) // 2,) * 2, size)
+    weight = _transform(psf, divmod(int(psf.argmax()), psf.shape[1]), size)
+    gaussian = _gaussian_transform(tuple(covariance_pixels2.ravel()), size)
     core = gaussian > gaussian.max() / 2
     # e falls as G does, so that a PSF that is the Gaussian itself changes nothing.
     floor = _LEAST_WEIGHT * np.percentile(weight[core] / gaussian[core], 75) * gaussian.clip(1e-6 * gaussian.max())
@@ -86,21 +94,19 @@ def residual_kernel(psf: np.ndarray, covariance_pixels2: np.ndarray, reach: int,
     return fft.irfft2(response.astype(np.float32), (size, size))[np.ix_(lags, lags)]
 
 
-def convolved_part(values: np.ndarray, kernel: np.ndarray, inner: tuple[slice, slice]) -> np.ndarray:
-    """Convolves an image with a kernel, and returns a part of the result.
+class Convolver:
+    """Convolves images with a square kernel of odd side, whose transform it keeps for the next image."""
 
-    Args:
-        values: (y, x). Blanks count as 0.
-        kernel: (y, x): square, with an odd side.
-        inner: The rows and columns to return.
-    """
-    reach = len(kernel) // 2
-    # What wraps round may fall anywhere but on the inner part.
-    size = [
-        fft.next_fast_len(max(length - part.start, part.stop, reach + 1) + reach, real=True)
-        for length, part in zip(values.shape, inner, strict=True)
-    ]
-    spectrum = fft.rfft2(np.nan_to_num(values), size)
-    spectrum *= fft.rfft2(kernel, size)
-    convolved = fft.irfft2(spectrum, size, overwrite_x=True)
-    return convolved[reach:, reach:][inner].copy()
+    def __init__(self, kernel: np.ndarray) -> None:
+        self.reach, self._transform = len(kernel) // 2, lru_cache(1)(partial(fft.rfft2, kernel))
+
+    def __call__(self, values: np.ndarray, inner: tuple[slice, slice]) -> np.ndarray:
+        """Convolves (y, x) values, and returns the rows and columns `inner` of the result. Blanks count as 0."""
+        # What wraps round may fall anywhere but on the inner part.
+        size = tuple(
+            fft.next_fast_len(max(length - part.start, part.stop, self.reach + 1) + self.reach, real=True)
+            for length, part in zip(values.shape, inner, strict=True)
+        )
+        spectrum = fft.rfft2(values if np.isfinite(values).all() else np.nan_to_num(values), size)
+        spectrum *= self._transform(size)
+        return fft.irfft2(spectrum, size, overwrite_x=True)[self.reach :, self.reach :][inner].copy()

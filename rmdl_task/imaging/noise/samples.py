@@ -99,11 +99,11 @@ class SampleGrid:
         """
         return self.rows.ravel(), np.ravel([self.columns, *self.neighbours]).clip(0)
 
-    def samples(self, values: np.ndarray, relative_noise: np.ndarray) -> Samples:
+    def samples(self, q: np.ndarray, u: np.ndarray, relative_noise: np.ndarray) -> Samples:
         """Sorts the pixels that were read into blocks.
 
         Args:
-            values: (channel, row, column): Q + iU at `to_read`.
+            q, u: (channel, row, column): Stokes Q and U at `to_read`.
             relative_noise: Any known pattern of the noise, by which they are divided. It broadcasts against them.
         """
 
@@ -112,8 +112,13 @@ class SampleGrid:
             return values.reshape(len(values), len(self.rows), len(self.columns), -1)
 
         on_image = (self.rows.reshape(-1, 1) >= 0) & (np.ravel([self.columns, *self.neighbours]) >= 0)
-        values = values * (1 / np.where(on_image & (relative_noise > 0), relative_noise, np.float32(np.nan)))
-        middle, left, right = map(in_blocks, np.split(values, 3, -1))
+        scale = 1 / np.where(on_image & (relative_noise > 0), relative_noise, np.float32(np.nan))
         y, x = (in_blocks(pixels)[0] for pixels in np.meshgrid(self.rows.ravel(), self.columns.ravel(), indexing="ij"))
-        differences = (left - 2 * middle + right) * np.float32(6**-0.5)
-        return Samples(middle, differences, self.block_pixels, y, x, self.beams_a_block)
+        values, differences = np.empty((2, len(q), *y.shape), np.complex64)
+        # One channel pixels a time, since fresh memory for the whole sample costs more than the arithmetic.
+        for channel, (channel_q, channel_u, channel_scale) in enumerate(
+            zip(q, u, np.broadcast_to(scale, q.shape), strict=True)
+        ):
+            middle, left, right = map(in_blocks, np.split((channel_q + 1j * channel_u) * channel_scale, 3, -1))
+            values[channel], differences[channel] = middle, (left - 2 * middle + right) * np.float32(6**-0.5)
+        return Samples(values, differences, self.block_pixels, y, x, self.beams_a_block)
