@@ -145,3 +145,17 @@ def test_calibrators_reach_the_faint_edges_of_a_field():
     chosen = choose_calibrators(position, -np.abs(position), 0.001)
     assert len(chosen) == 500
     assert np.mean(np.abs(position[chosen]) > 1) > 0.05
+
+
+def test_a_solution_leaves_alone_the_rows_without_a_position_and_those_solved_before():
+    sky = Sky.draw(rng := np.random.default_rng(1), 7)
+    polarised, total = sky.spectra(BAND, 0.015)
+    polarised[:, 0], polarised[:, 1] = (0.2 * total[:, 0] * np.exp(160j * BAND.lambda_sq_m2), 0)
+    ra, solved_before = sky.where.ra.deg.copy(), np.full(len(sky.rm), np.nan)
+    ra[0], solved_before[1] = np.nan, 0.0
+    table = write_table("raw.fits", rng, sky, BAND, (polarised, total), ra=ra, cross_hand_removed=solved_before)
+    solved, raw = run(spectra=table), run(spectra=table, field_calibration="none", out_dir="raw")
+    assert solved.header("spectra")["LEAKCORR"]
+    assert solved["spectra"]["n_channels"][0] == len(BAND)
+    assert solved["spectra"]["unet_rm"][0] == pytest.approx(80, abs=2)
+    assert solved["spectra"]["snr"][1] == pytest.approx(raw["spectra"]["snr"][1], rel=0.01)

@@ -38,12 +38,16 @@ def _check_not_corrected(table: SpectrumTable, calibration: Calibration) -> None
         )
 
 
+def _awaits_solution(table: SpectrumTable, rows: np.ndarray) -> np.ndarray:
+    """A mask (row) of the sources that have a position, and whose field was not solved before."""
+    return np.isnan(table.detail("cross_hand_removed")[rows]) & np.isfinite(table.position_deg[:, rows]).all(0)
+
+
 def _could_calibrate(table: SpectrumTable, rows: np.ndarray) -> np.ndarray:
     """A mask (row) of the sources that are bright, compact and alone, and whose field was not solved before."""
     clear = table.detail("extraction_flags")[rows] & (Flag.EDGE | Flag.BLENDED) == 0
     clear &= ~(table.detail("area_ratio")[rows] > _MOST_AREA_RATIO) & ~(table.detail("neighbours")[rows] > 0)
-    fresh = np.isnan(table.detail("cross_hand_removed")[rows]) & np.isfinite(table.position_deg[:, rows]).all(0)
-    return clear & fresh & (table.spectra.entries["snr_i"][rows] >= LEAST_SNR)
+    return clear & _awaits_solution(table, rows) & (table.spectra.entries["snr_i"][rows] >= LEAST_SNR)
 
 
 def _solved(
@@ -95,7 +99,10 @@ def calibrate_table(
                 has_stokes_i = bool(table.spectra.entries["has_i"].any())
                 calibration.check(band, table.sky(sample) if table.on_sky else None, len(sample), has_stokes_i)
             field = _solved(table, stored, band, calibration, settings) if solvable else None
-            _apply(table, stored, band, replace(calibration, field=field), losses)
+            # The solution is not known for a row without a position, and a row that was solved before has had its own.
+            awaiting = _awaits_solution(table, stored.row)
+            _apply(table, stored.part(awaiting), band, replace(calibration, field=field), losses)
+            _apply(table, stored.part(~awaiting), band, calibration, losses)
             solved += [field] if field else []
     losses.report()
     if not table.spectra.usable.any():
