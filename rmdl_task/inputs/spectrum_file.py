@@ -43,6 +43,12 @@ class SpectrumFile:
     """A scratch file with a named spectrum for each row. It starts with a blank one for each of `names`."""
 
     def __init__(self, scratch: Path, names: Sequence[str] = ()) -> None:
+        """Creates the file.
+
+        Args:
+            scratch: The folder for it.
+            names: Those of the first rows, which start blank.
+        """
         self.path, self.names = scratch_file(scratch), list(names)
         self._entries = np.full(len(names), _BLANK_ENTRY)
         self.path.touch()
@@ -69,7 +75,12 @@ class SpectrumFile:
         return _read(self.path, self.entries[rows])
 
     def put(self, rows: Iterable[int], spectra: Iterable[Spectrum]) -> None:
-        """Replaces the spectra of these rows, in place where they fit."""
+        """Replaces the spectra of some rows, in place where they fit.
+
+        Args:
+            rows: Their indices.
+            spectra: One for each of them.
+        """
         with self.path.open("r+b") as file:
             for row, spectrum in zip(rows, spectra, strict=True):
                 fits = len(spectrum) <= self._entries["channels"][row]

@@ -207,10 +207,10 @@ def find_imager_planes(observation: Observation, stokes: str, psf: str, scratch:
         for number, freq_hz in enumerate(read_channels(image, None).freq_hz)
         if "MFS" not in image.path.name.split("-")
     ]
-    channels = [
+    planes = [
         _channel_planes(observation, stokes, channel, known, listed, to_sky) for channel in range(len(stack.file))
     ]
     for channels in (np.flatnonzero(stack.file == file) for file in np.unique(stack.file)):
         for channel in channels[:: 1 + len(channels) // _CHECKED_CHANNELS]:
-            channels[channel].check(observation.grid.shape, observation.beam_pixels)
-    return channels
+            planes[channel].check(observation.grid.shape, observation.beam_pixels)
+    return planes
