@@ -8,8 +8,7 @@ import numpy as np
 from astropy.io import fits
 
 from ..inputs.cubes.disk_array import DiskArray
-
-_BLOCK_BYTES = 2880
+from .growing_table import FITS_BLOCK_BYTES, primary_bytes
 
 
 def stored_dtype(header: fits.Header) -> str:
@@ -33,9 +32,8 @@ class ImageFile:
         path.touch()
         self._file = path.open("r+b")
         self._file.write(text)
-        self._file.truncate(
-            len(text) + -(-abs(header["BITPIX"]) // 8 * int(np.prod(shape)) // _BLOCK_BYTES) * _BLOCK_BYTES
-        )
+        data_bytes = abs(header["BITPIX"]) // 8 * int(np.prod(shape))
+        self._file.truncate(len(text) + data_bytes + -data_bytes % FITS_BLOCK_BYTES)
 
     def write(self, ys: slice, xs: slice, values: np.ndarray) -> None:
         """Writes a rectangle. These are plain writes, because a full disk kills a process that maps the file.
@@ -69,13 +67,12 @@ def write_table(
     for number, name in enumerate(dtype.names or (), 1):
         if units.get(name):
             header[f"TUNIT{number}"] = units[name]
-    first = fits.PrimaryHDU().header + primary
     with path.open("wb") as file:
-        start = file.write(first.tostring().encode("ascii"))
+        start = file.write(primary_bytes(primary))
         file.write(header.tostring().encode("ascii"))
         for part in parts:
             file.write(part.astype(dtype.newbyteorder(">")).tobytes())
             header["NAXIS2"] += len(part)
-        file.write(bytes(-file.tell() % _BLOCK_BYTES))
+        file.write(bytes(-file.tell() % FITS_BLOCK_BYTES))
         file.seek(start)
         file.write(header.tostring().encode("ascii"))

@@ -20,6 +20,7 @@ from ..driver.plan import Plan, make_plan
 from ..errors import InputError
 from ..faraday.simulate.extended import Emission, through_beam, turbulence
 from ..imaging.blocks import Block, blocks_of
+from ..imaging.screen.scatter import SURE_MARGIN
 from ..inputs.cubes.field import Field
 from ..inputs.cubes.source import CubeSource
 from ..outputs.figures.injection import draw_extended_injection
@@ -28,7 +29,7 @@ from ..outputs.maps import Maps
 from ..parset.options import Settings
 from .extended_report import SNRS, extended_report, score_patch
 from .finished import reopened
-from .injection import SECURE_SNR_MARGIN, injection_settings, make_output
+from .injection import injection_settings, make_output
 from .own_files import writing_into
 
 DEFAULT_PATCHES, _MOST_PATCHES = 30, 10_000
@@ -76,7 +77,7 @@ def _free_sites(snr: np.ndarray, secure: np.ndarray, side: tuple[int, int]) -> l
 def _windows(plan: Plan, maps: Maps, stage: PoolStage) -> Iterator[tuple[Field, dict[str, np.ndarray], list[Block]]]:
     """Parts of the field that have free sites, the emptiest first, each with its maps before any injection."""
     whole = cast(Field, stage.images)
-    beam, secure_snr = stage.lattice.beam_pixels, stage.pooler.threshold + SECURE_SNR_MARGIN
+    beam, secure_snr = stage.lattice.beam_pixels, stage.pooler.threshold + SURE_MARGIN
     side = (round(_SITE_BEAMS * beam[0]), round(_SITE_BEAMS * beam[1]))
     blocks = blocks_of(maps.shape, max(2 * max(side), min(_WINDOW_PIXELS, round(_WINDOW_BEAMS * max(beam)))))
     room = [len(_free_sites(snr, snr > secure_snr, side)) for snr in (maps.read("snr", *block) for block in blocks)]

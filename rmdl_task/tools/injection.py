@@ -17,6 +17,7 @@ from ..driver.process import process_in_memory
 from ..errors import InputError
 from ..faraday.band import FWHM_PER_SIGMA
 from ..faraday.simulate.sources import Draw, Sources, observe
+from ..imaging.screen.scatter import SURE_MARGIN
 from ..inputs.cubes.source import CubeSource, CubeTile
 from ..inputs.source import HeldSource
 from ..outputs.figures.charts import COMPARED
@@ -30,7 +31,6 @@ from .own_files import check_replaceable, writing_into
 
 DEFAULT_SOURCES = 6000
 SNR_RANGE = (3.0, 150.0)
-SECURE_SNR_MARGIN = 1.5  # above the threshold, where noise alone is some 10,000 times rarer again
 _POLARISED_FRACTION = 0.1
 _COMPARED_STAGES = ("synthesis", "rmclean", "unet", "cnn")
 _MIN_COUNT = 100
@@ -40,7 +40,7 @@ _KEPT = ("snr", "flags", "unet_fwhm", "unet_fwhm_err", "cnn_p_complex", "cnn_cla
 def _empty_pixels(plan: Plan, maps: Maps, count: int, rng: np.random.Generator) -> tuple[Batch, int, int]:
     """A sample of the pixels two beams clear of any secure source, how many there are, and how many were detected."""
     (setup,), tiles = plan.setups, cast(list[CubeTile], plan.pieces)
-    secure, threshold = setup.band.false_alarm_snr(setup.phi_max_radm2) + SECURE_SNR_MARGIN, setup.threshold
+    secure, threshold = setup.band.false_alarm_snr(setup.phi_max_radm2) + SURE_MARGIN, setup.threshold
     reach, packed_masks = int(2 * cast(CubeSource, plan.source).field.observation.beam_pixels) + 1, []
     detected = 0
     for ys, xs in ((tile.ys, tile.xs) for tile in tiles):
