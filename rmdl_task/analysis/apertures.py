@@ -22,7 +22,6 @@ from .stages.pool import PoolStage
 from .stages.stage import MapStage
 
 _SIDE_PIXELS = 400  # a choice: the side of the blocks in which a region is measured
-_INHERITED_FLAGS: tuple[Flag, ...]
 _INHERITED_FLAGS = (
     Flag.FEW_CHANNELS,
     Flag.POOR_FIT,
@@ -30,8 +29,8 @@ _INHERITED_FLAGS = (
     Flag.AMBIGUOUS_RM,
     Flag.LEAKAGE,
     Flag.UNPHYSICAL,
+    Flag.RESIDUALS,
 )
-_INHERITED_FLAGS += (Flag.RESIDUALS,)
 _MOMENTS = {"rm": "unet_rm_mean", "rm_err": "unet_rm_mean_err", "rm_noise": "unet_rm_mean_err"}
 _MOMENTS |= {"pol_int": "unet_pol_int_total", "pol_int_err": "unet_pol_int_total_err"}
 QUFIT_MEANS = ("qufit_p0", "qufit_sigma_rm")
