@@ -80,6 +80,11 @@ class Entries:
     north_deg: np.ndarray | float = 0.0  # the position angle, from ICRS north, of the north that the products use
 
 
+def _row_sums(values: np.ndarray) -> np.ndarray:
+    """Sums each row in order. The rounding of numpy's pairwise sum would depend on how far the rows are padded."""
+    return values.cumsum(1)[:, -1]
+
+
 def _median_of_valid(values: np.ndarray, count: np.ndarray) -> np.ndarray:
     """The median of each row's `count` values that are not NaN. It is much faster than numpy's nanmedian."""
     middle = np.stack([(count - 1).clip(0) // 2, count // 2], 1)
@@ -97,9 +102,9 @@ def band_columns(freq_hz: np.ndarray, width_hz: np.ndarray, sigma: np.ndarray) -
     count, lambda_sq_m2 = valid.sum(1), np.nan_to_num((SPEED_OF_LIGHT_M_S / freq_hz) ** 2)
     with np.errstate(all="ignore"):
         weight = np.where(valid, 1 / np.square(sigma, dtype=float), 0)
-        weight /= weight.sum(1, keepdims=True)
-        mean_m2 = (weight * lambda_sq_m2).sum(1)
-        spread_m2 = np.sqrt((weight * lambda_sq_m2**2).sum(1) - mean_m2**2)
+        weight /= _row_sums(weight)[:, None]
+        mean_m2 = _row_sums(weight * lambda_sq_m2)
+        spread_m2 = np.sqrt(_row_sums(weight * lambda_sq_m2**2) - mean_m2**2)
         columns = {
             "minfreq": np.where(valid, freq_hz, np.inf).min(1),
             "maxfreq": np.where(valid, freq_hz, 0).max(1),
