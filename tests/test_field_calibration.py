@@ -31,6 +31,8 @@ def test_the_solution_is_the_truth_within_its_error(side):
     left = (found.leakage.at(BAND.freq_hz, sky.offset) - sky.share(BAND, 0.015)).mean(0)
     assert np.abs(left).max() < 0.02 / side
     assert 0.3 < np.sqrt(np.mean(np.abs(left / found.leakage.error(sky.offset)) ** 2) / 2) < 1.6
+    far = np.array([3 + 0j, 300])
+    assert (np.abs(found.leakage.at(BAND.freq_hz, far)).mean(0) < np.minimum(1.1 * found.leakage.error(far), 0.1)).all()
     np.testing.assert_allclose(found.mirror.phase_deg(BAND.freq_hz), 25, atol=12 / side)
 
 

@@ -13,13 +13,13 @@ from scipy import optimize, special
 from scipy.spatial import KDTree
 
 from ..faraday.noise.median import median_variance
+from .positions import has_no_better_neighbour
 
 _MIN_SOURCES = 8
 _NEIGHBOURS = 40  # a flat foreground is then known to a sixth of the extragalactic scatter
 # A source's own entry may come from a survey with a beam of 45 arcsec, and its other lobe shares its surroundings.
 SAME_SOURCE_RAD = np.radians(1 / 60)
 _REPEAT_RAD = np.radians(20 / 3600)  # entries this near each other are one source, from several surveys or tiles
-_MOST_REPEATS = 16
 _REACH_RAD = np.radians(10.0)  # no value is given farther than this from every source
 _SLOPES = (0.4, 0.7, 1.0, 1.3, 1.6)  # observed ones run from about 0.3 to Kolmogorov's 5/3
 _USUAL_SLOPE, _SLOPE_SPREAD = 1.0, 0.25  # a prior, for a foreground that is too weak to show its slope
@@ -33,19 +33,6 @@ _AMPLITUDE_PRIORS = np.concatenate(
 _UNUSUAL_SHARE = 0.01  # of the prior, spread over all amplitudes: for an H II region or a cluster
 _OUTLIER_NEIGHBOURS, _OUTLIER_SIGMA = 16, 3.5
 _FITTED_NEIGHBOURHOODS, _POSITIONS_AT_ONCE = 80, 2000
-
-
-def unit_vectors(ra_deg: np.ndarray, dec_deg: np.ndarray) -> np.ndarray:
-    """Converts sky positions to unit vectors, whose distances are nearly their separations in radians.
-
-    Args:
-        ra_deg, dec_deg: (position).
-
-    Returns:
-        (position, 3).
-    """
-    ra, dec = np.radians([ra_deg, dec_deg])
-    return np.stack([np.cos(dec) * np.cos(ra), np.cos(dec) * np.sin(ra), np.sin(dec)], -1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,8 +59,7 @@ class KrigedSky:
         """
         # The entries of one source share its extragalactic RM, so only the best is kept.
         order = np.argsort(error_radm2, kind="stable")
-        distance, near = KDTree(vectors[order]).query(vectors[order], _MOST_REPEATS, distance_upper_bound=_REPEAT_RAD)
-        kept = np.sort(order[~((near < np.arange(len(order))[:, None]) & np.isfinite(distance)).any(1)])
+        kept = np.sort(order[has_no_better_neighbour(vectors[order], _REPEAT_RAD)])
         if len(kept) < _MIN_SOURCES:
             raise ValueError(f"it has RMs with errors for {len(kept)} sources, and at least {_MIN_SOURCES} are needed")
         vectors, rm_radm2, error_radm2 = vectors[kept], rm_radm2[kept], error_radm2[kept]

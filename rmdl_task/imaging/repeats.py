@@ -7,7 +7,7 @@ from scipy import sparse
 from scipy.spatial import KDTree
 
 from ..faraday.noise.median import median_variance
-from .kriging import unit_vectors
+from .positions import unit_vectors
 
 # A source at S/N 5 is placed to a tenth of a beam in each tile, and no finder parts two within half a beam.
 _SAME_SOURCE_BEAMS = 0.4

@@ -10,7 +10,7 @@ from astropy.wcs import WCS
 from ..analysis.batch import Batch
 from ..faraday.band import Band
 from ..imaging.field_calibration.solution import MIN_CALIBRATORS, FieldSolution, solve_field
-from ..imaging.kriging import unit_vectors
+from ..imaging.positions import mean_direction_deg, unit_vectors
 from ..parset.options import Settings
 from .cubes.sky import SkyGrid
 from .leakage import Places
@@ -58,12 +58,12 @@ class SolvedField:
 def grid_around(ra_deg: np.ndarray, dec_deg: np.ndarray) -> SkyGrid | None:
     """Builds a grid that holds these positions; None if they are too close together or too far apart to be a field."""
     vectors = unit_vectors(ra_deg, dec_deg)
-    x, y, z = middle = vectors.mean(0) / np.linalg.norm(vectors.mean(0))
-    radius_deg = np.degrees(np.arccos((vectors @ middle).min().clip(-1, 1)))
+    centre_deg = mean_direction_deg(vectors)
+    radius_deg = np.degrees(np.arccos((vectors @ unit_vectors(*np.array(centre_deg))).min().clip(-1, 1)))
     if not _NARROWEST_FIELD_DEG < radius_deg < _WIDEST_FIELD_DEG:
         return None
-    centre, wcs = SkyCoord(np.arctan2(y, x), np.arcsin(z), unit="rad"), WCS(naxis=2)
-    wcs.wcs.ctype, wcs.wcs.crval = ["RA---ARC", "DEC--ARC"], [centre.ra.deg, centre.dec.deg]
+    wcs = WCS(naxis=2)
+    wcs.wcs.ctype, wcs.wcs.crval = ["RA---ARC", "DEC--ARC"], centre_deg
     wcs.wcs.crpix = [_TABLE_SIDE_PIXELS / 2] * 2
     wcs.wcs.cdelt = np.array([-2.02, 2.02]) * radius_deg / _TABLE_SIDE_PIXELS
     return SkyGrid(wcs, (_TABLE_SIDE_PIXELS,) * 2)

@@ -9,7 +9,8 @@ from astropy.coordinates import SkyCoord
 
 from ..errors import InputError
 from ..imaging.coarse_grid import CoarseGrid
-from ..imaging.kriging import SAME_SOURCE_RAD, KrigedSky, unit_vectors
+from ..imaging.kriging import SAME_SOURCE_RAD, KrigedSky
+from ..imaging.positions import unit_vectors
 from .angles import cell_text
 from .cubes.sky import SkyGrid
 from .positions import is_position_title, read_positions

@@ -15,6 +15,7 @@ from astropy.wcs.utils import wcs_to_celestial_frame
 
 from ..errors import InputError
 from ..imaging.blocks import Block
+from ..imaging.positions import mean_direction_deg
 from .cubes.sky import SkyGrid
 from .files import find_files
 from .region_file import read_regions, region_format
@@ -121,10 +122,9 @@ def _plane_at(region: Any) -> SkyGrid:
     points = next(getattr(region, name) for name in ("center", "vertices", "start") if hasattr(region, name))
     if hasattr(points, "xy"):
         raise ValueError("its regions are in pixels, which spectra have not")
-    x, y, z = points.icrs.cartesian.xyz.value.reshape(3, -1).mean(1)
     wcs = WCS(naxis=2)
     wcs.wcs.ctype, wcs.wcs.cdelt, wcs.wcs.crpix = ["RA---ARC", "DEC--ARC"], [-1 / 3600, 1 / 3600], [1, 1]
-    wcs.wcs.crval = np.degrees([np.arctan2(y, x) % (2 * np.pi), np.arctan2(z, np.hypot(x, y))])
+    wcs.wcs.crval = mean_direction_deg(points.icrs.cartesian.xyz.value.reshape(3, -1).T)
     return SkyGrid(wcs, (1, 1))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from astropy.coordinates import SkyCoord
 
 from ..errors import InputError
-from ..imaging.kriging import unit_vectors
+from ..imaging.positions import unit_vectors
 from .polspectra import DETAILS
 from .spectrum import Spectrum
 from .spectrum_file import SpectrumFile

@@ -10,6 +10,7 @@ from ..analysis.apertures import QUFIT_MEANS
 from ..errors import InputError
 from ..faraday.flags import Flag
 from ..imaging.photometry.means import shared_error
+from ..imaging.positions import mean_direction_deg
 from ..imaging.screen.scatter import SURE_MARGIN, is_doubtful, mean_with_error, source_scatter, without_false_detections
 from ..imaging.screen.structure_function import structure_function
 from ..inputs.region_areas import Area, read_apertures
@@ -57,9 +58,10 @@ def _row(sources: Columns, area: Area) -> dict[str, float]:
     if not len(sources["rm"]):
         return {"n_sources": 0, "flags": Flag.NO_DATA}
     where, noise = _sky(sources), sources["noise"]
-    x, y, z = where.cartesian.xyz.value.mean(1)
-    row = {"n_sources": len(noise), "flags": 0, "ra": np.degrees(np.arctan2(y, x)) % 360}
-    row |= {"dec": np.degrees(np.arctan2(z, np.hypot(x, y))), **source_scatter(sources["residual"], noise)}
+    ra_deg, dec_deg = mean_direction_deg(where.cartesian.xyz.value.T)
+    row = {"n_sources": len(noise), "flags": 0, "ra": ra_deg, "dec": dec_deg} | source_scatter(
+        sources["residual"], noise
+    )
     row["radius"] = area.grid.position(*np.array(area.centre)).separation(where).arcsec.mean()
     row["rm_mean"], row["rm_mean_err"] = mean_with_error(sources["rm"], noise)
     if "galactic_rm" in sources:

@@ -2,9 +2,9 @@
 
 import numpy as np
 from scipy import ndimage
-from scipy.spatial import KDTree
 
 from ...faraday.noise.median import median_variance
+from ..positions import has_no_better_neighbour
 
 LEAST_SNR = 50.0  # of Stokes I over the noise of Q and U: 2% of leakage is then 1 sigma
 MOST_CALIBRATORS = 500  # enough for about 0.01%
@@ -67,8 +67,7 @@ def choose_calibrators(position: np.ndarray, brightness: np.ndarray, least_apart
     points = np.c_[position.real, position.imag][order]
     if len(order) < 2:
         return order
-    apart, nearest = KDTree(points).query(points, min(8, len(points)), distance_upper_bound=least_apart)
-    alone = ~((nearest < np.arange(len(points))[:, None]) & np.isfinite(apart)).any(1)
+    alone = has_no_better_neighbour(points, least_apart)
     order, points = order[alone], points[alone]
     column, row = (_CELLS_A_SIDE * (points - points.min(0)) / (1.001 * np.ptp(points) + 1e-30)).astype(int).T
     cells = row * _CELLS_A_SIDE + column

@@ -24,6 +24,8 @@ _BRIGHTEST_MIRROR = 0.4  # a phase of 65 degrees, where U would have to be multi
 # The most that leakage may rotate across a band: as much as a source 0.3 resolutions from RM 0. What all sources share
 # and rotates more is not leakage.
 _MOST_TURN_RAD = 2.3
+# Of the outermost calibrator, a choice. Beyond it the polynomials are held, and their error is as large as they are.
+_FARTHEST_RADII = 1.8
 _RAYLEIGH_LOWEST_TENTH = 0.459  # of the modulus of a complex Gaussian with an rms of 1 in each part
 
 
@@ -72,14 +74,20 @@ class LeakagePattern:
             (channel, position): the complex share of Stokes I in Q + iU.
         """
         by_channel = _in_frequency(freq_hz, self.spans_hz) @ self.coefficients.T
-        return by_channel.astype(np.complex64) @ _monomials(
-            (position - self.centre) / self.radius, len(self.covariance)
-        )
+        return by_channel.astype(np.complex64) @ self._terms(position)[0]
 
     def error(self, position: np.ndarray) -> np.ndarray:
         """Returns the rms share of Stokes I that the pattern leaves in Q or U, at each `position` x + iy."""
-        terms = _monomials((position - self.centre) / self.radius, len(self.covariance))
-        return np.sqrt(((self.covariance @ terms) * terms).sum(0).clip(0) + self.deviation**2).astype(np.float32)
+        terms, beyond = self._terms(position)
+        variance = ((self.covariance @ terms) * terms).sum(0).clip(0) + self.deviation**2
+        variance[beyond] += np.abs(self.coefficients[:, 0] @ terms[:, beyond]) ** 2
+        return np.sqrt(variance).astype(np.float32)
+
+    def _terms(self, position: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The monomials (term, position), and whether each position lies beyond `_FARTHEST_RADII`."""
+        offset = (position - self.centre) / self.radius
+        excess = np.maximum(np.abs(offset) / _FARTHEST_RADII, 1)
+        return _monomials(offset / excess, len(self.covariance)), excess > 1
 
 
 @dataclass(frozen=True, eq=False)
