@@ -8,12 +8,11 @@ import numpy as np
 from astropy.io import fits
 
 from ..inputs.cubes.disk_array import DiskArray
-
-_BLOCK_BYTES = 2880
+from .growing_table import FITS_BLOCK_BYTES, primary_bytes
 
 
 def stored_dtype(header: fits.Header) -> str:
-    """The type of an image's values in its file."""
+    """Returns the numpy type of an image's values in its file."""
     return np.dtype(fits.BITPIX2DTYPE[header["BITPIX"]]).newbyteorder(">").str
 
 
@@ -21,18 +20,28 @@ class ImageFile:
     """An image whose header is known in advance. Opening it again keeps what was written."""
 
     def __init__(self, path: Path, header: fits.Header) -> None:
+        """Creates the file at its full size, or opens it again.
+
+        Args:
+            path: The file.
+            header: The whole primary header, with BITPIX and the NAXIS cards.
+        """
         text = header.tostring().encode("ascii")
         shape = tuple(header[f"NAXIS{number}"] for number in range(header["NAXIS"], 0, -1))
         self.array = DiskArray(path, len(text), stored_dtype(header), shape)
         path.touch()
         self._file = path.open("r+b")
         self._file.write(text)
-        self._file.truncate(
-            len(text) + -(-abs(header["BITPIX"]) // 8 * int(np.prod(shape)) // _BLOCK_BYTES) * _BLOCK_BYTES
-        )
+        data_bytes = abs(header["BITPIX"]) // 8 * int(np.prod(shape))
+        self._file.truncate(len(text) + data_bytes + -data_bytes % FITS_BLOCK_BYTES)
 
     def write(self, ys: slice, xs: slice, values: np.ndarray) -> None:
-        """`values` is (y, x) or (plane, y, x). Plain writes, because a full disk kills a process that maps the file."""
+        """Writes a rectangle. These are plain writes, because a full disk kills a process that maps the file.
+
+        Args:
+            ys, xs: Its rows and columns.
+            values: (y, x), or (plane, y, x) for a cube.
+        """
         rows, columns = self.array.shape[-2:]
         values = np.ascontiguousarray(values, self.array.dtype).reshape(-1, ys.stop - ys.start, xs.stop - xs.start)
         for plane, part in enumerate(values):
@@ -41,28 +50,29 @@ class ImageFile:
                 self._file.write(run.data)
 
     def sync(self) -> None:
+        """Returns once all that was written is on the disk."""
         self._file.flush()
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
+        """Closes the file."""
         self._file.close()
 
 
 def write_table(
     path: Path, dtype: np.dtype, units: dict[str, str], parts: Iterable[np.ndarray], primary: fits.Header
 ) -> None:
-    """A binary table of numbers, from structured arrays that arrive one at a time."""
+    """Writes a binary table of numbers, from structured arrays of `dtype` that arrive one at a time."""
     header = fits.BinTableHDU(np.zeros(0, dtype)).header
     for number, name in enumerate(dtype.names or (), 1):
         if units.get(name):
             header[f"TUNIT{number}"] = units[name]
-    first = fits.PrimaryHDU().header + primary
     with path.open("wb") as file:
-        start = file.write(first.tostring().encode("ascii"))
+        start = file.write(primary_bytes(primary))
         file.write(header.tostring().encode("ascii"))
         for part in parts:
             file.write(part.astype(dtype.newbyteorder(">")).tobytes())
             header["NAXIS2"] += len(part)
-        file.write(bytes(-file.tell() % _BLOCK_BYTES))
+        file.write(bytes(-file.tell() % FITS_BLOCK_BYTES))
         file.seek(start)
         file.write(header.tostring().encode("ascii"))

@@ -46,7 +46,7 @@ class _Filters:
 def _restored_strips(
     planes: ImagerPlanes, target: np.ndarray, shape: tuple[int, int], memory_bytes: float, filters: _Filters
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields the strips (y, x) of one plane with the beam `target`, from the first row on, and those of the image."""
+    """Yields the strips (y, x) of one plane, from the first row on: restored with the beam `target`, and as given."""
     beam, reach = covariance_pixels2(target, planes.to_sky), filters.reach
     filter_residual, restore_model = filters(planes, beam)
     side = int(np.clip((memory_bytes / _PIXEL_BYTES) ** 0.5 - 2 * reach, reach, _LARGEST_SIDE))
@@ -56,31 +56,32 @@ def _restored_strips(
             outer, inner = block.padded((reach, reach), shape)
             image, residual, model, gain = planes.parts(outer)
             near, middle = inner.padded((restore_model.reach,) * 2, outer.shape)
-            found = filter_residual(residual, inner)
+            restored = filter_residual(residual, inner)
             if differs(planes.beam, target):
                 smoothing = beam - covariance_pixels2(planes.beam, planes.to_sky)
-                found /= smoothing_cover(np.isfinite(residual[near]), smoothing)[middle]
+                restored /= smoothing_cover(np.isfinite(residual[near]), smoothing)[middle]
             if model is None:
-                found += smooth((image - residual)[near], planes.beam, target, planes.to_sky, True)[middle]
+                restored += smooth((image - residual)[near], planes.beam, target, planes.to_sky, True)[middle]
             elif model[near].any():
-                found += restore_model(model[near], middle)
+                restored += restore_model(model[near], middle)
             with np.errstate(invalid="ignore"):
                 given = (image * gain)[inner].copy()
-                parts.append((found * np.broadcast_to(gain, outer.shape)[inner] + 0 * residual[inner], given))
+                parts.append((restored * np.broadcast_to(gain, outer.shape)[inner] + 0 * residual[inner], given))
         yield np.hstack([new for new, _ in parts]), np.hstack([given for _, given in parts])
 
 
-def _size(strip: np.ndarray) -> np.ndarray:
+def _sampled_moduli(strip: np.ndarray) -> np.ndarray:
+    """The moduli of a thinned sample of the pixels."""
     return np.abs(strip.ravel()[:: 1 + strip.size // _SAMPLE_PIXELS])
 
 
 def _usable_planes(observation: Observation, settings: Settings, scratch: Path) -> dict[str, list[ImagerPlanes]]:
-    """By Stokes parameter. Q and U have them together or not at all."""
-    found: dict[str, list[ImagerPlanes]] = {}
+    """Finds the imager's products by Stokes parameter. Q and U have them together or not at all."""
+    usable: dict[str, list[ImagerPlanes]] = {}
     for group in ("QU", "I") if settings.psf != "none" else ():
         try:
             wanted = [stokes for stokes in group if stokes in observation.stacks]
-            found |= {stokes: find_imager_planes(observation, stokes, settings.psf, scratch) for stokes in wanted}
+            usable |= {stokes: find_imager_planes(observation, stokes, settings.psf, scratch) for stokes in wanted}
         except UnusablePSF as cause:
             if settings.psf != "auto" and group == "QU":
                 raise InputError(
@@ -89,11 +90,11 @@ def _usable_planes(observation: Observation, settings: Settings, scratch: Path) 
                 ) from None
             if observation.from_imager:
                 log.warning("Warning: the dirty beam of %s is not corrected: %s.", " and ".join(group), cause)
-    return found
+    return usable
 
 
 def _lacks_short_baselines(observation: Observation, channels: list[ImagerPlanes]) -> np.ndarray:
-    """(channel): those that see far less of extended emission than the rest, as after interference is flagged."""
+    """A mask of the channels that see far less extended emission than the rest, as after flagging."""
     beam, reach = np.asarray(observation.beam_covariance_pixels2), int(3 * _EXTENDED_BEAMS * observation.beam_pixels)
     psfs = (planes.read_psf(reach) for planes in channels)
     shares = np.array([extended_share(psf, beam, _EXTENDED_BEAMS) if psf.any() else np.nan for psf in psfs])
@@ -101,7 +102,7 @@ def _lacks_short_baselines(observation: Observation, channels: list[ImagerPlanes
 
 
 def restore_channels(observation: Observation, settings: Settings, scratch: Path, for_points: bool) -> Observation:
-    """With the residuals brought from the dirty beam to the common one, for the Stokes parameters that have PSFs.
+    """Brings the residuals from the dirty beam to the common one, for the Stokes parameters that have PSFs.
 
     `for_points` keeps each channel's own beam instead, and drops no channel. The noise of a channel is taken to change
     as the median size of its pixels does. Raises `InputError`.
@@ -116,22 +117,22 @@ def restore_channels(observation: Observation, settings: Settings, scratch: Path
         check_disk_space(scratch, 4 * len(usable) * len(noise_factor) * int(np.prod(shape)), "Restoring the images")
         log.info("Correcting %s for the dirty beam, with the imager's PSFs.", ", ".join(usable))
 
-    filters, memory_bytes = (
-        _Filters(filter_reach(observation.beam_pixels, shape), for_points),
-        size_bytes(settings.memory_limit),
-    )
+    filters = _Filters(filter_reach(observation.beam_pixels, shape), for_points)
+    memory_bytes = size_bytes(settings.memory_limit)
     arrays = {stokes: DiskArray.create(scratch_file(scratch), (len(noise_factor), *shape)) for stokes in usable}
     targets = {stokes: observation.beams_of(stokes) for stokes in usable}
     if not for_points:
-        targets = {stokes: np.broadcast_to(np.asarray(observation.beam), own.shape) for stokes, own in targets.items()}
+        targets = {
+            stokes: np.broadcast_to(np.asarray(observation.beam), beams.shape) for stokes, beams in targets.items()
+        }
     for channel, stokes in product(range(len(noise_factor)), usable):
         ratios = []
         for strip, given in _restored_strips(
             usable[stokes][channel], targets[stokes][channel], shape, memory_bytes, filters
         ):
             arrays[stokes].append(strip)
-            if stokes == "Q" and np.isfinite(_size(strip)).any():
-                ratios.append(np.nanmedian(_size(strip)) / np.nanmedian(_size(given)))
+            if stokes == "Q" and np.isfinite(_sampled_moduli(strip)).any():
+                ratios.append(np.nanmedian(_sampled_moduli(strip)) / np.nanmedian(_sampled_moduli(given)))
         noise_factor[channel] *= np.median(ratios or 1)
     stacks |= {stokes: replace(stacks[stokes].stored_in(arrays[stokes]), beams=targets[stokes]) for stokes in usable}
     uncleaned = (observation.from_imager or bool(usable)) and len(usable) < len(stacks)
