@@ -151,17 +151,17 @@ def _completed(
         if settings.scheduler:
             function = partial(_on_dask_worker, os.getpid(), function)
         waiting = iter(jobs)
-        running: dict[Future, Job] = {}
-        stack.callback(lambda: [future.cancel() for future in running])
+        flying: dict[Future, Job] = {}
+        stack.callback(lambda: [future.cancel() for future in flying])
         unfinished = len(jobs)
         while unfinished:
-            room = max(0, capacity(unfinished) - len(running))
-            running |= {executor.submit(function, job): job for job in islice(waiting, room)}
+            room = max(0, capacity(unfinished) - len(flying))
+            flying |= {executor.submit(function, job): job for job in islice(waiting, room)}
             for name in later_modules:  # at no cost after the first time
                 import_module(name)
-            for future in wait(running, _POLL_S, FIRST_COMPLETED).done:
+            for future in wait(flying, _POLL_S, FIRST_COMPLETED).done:
                 unfinished -= 1
-                yield running.pop(future), future.result()
+                yield flying.pop(future), future.result()
 
 
 def execute(
