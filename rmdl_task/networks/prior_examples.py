@@ -21,14 +21,14 @@ Maker = Callable[[Instrument, int, Draw, ThinFit | None], list[Tensor]]
 
 
 def maker(population: Population, examples: Callable[[Instrument, Simulation, ThinFit], list[Tensor]]) -> Maker:
-    """It simulates so many sources, or sources like those observed, and returns their `examples` as they were drawn."""
+    """A function that simulates sources of this population, and returns their `examples` in the order drawn."""
 
     def make(instrument: Instrument, count: int, draw: Draw, like: ThinFit | None = None) -> list[Tensor]:
         truth = simulate(instrument, population, count, draw, like)
         parts = truth.as_in_a_run(instrument)
         order = torch.cat([places for places, _ in parts]).argsort()
-        found = [examples(instrument, truth.take(places), thin) for places, thin in parts]
-        return [torch.cat(tensors)[order] for tensors in zip(*found, strict=True)]
+        by_group = [examples(instrument, truth.take(places), thin) for places, thin in parts]
+        return [torch.cat(tensors)[order] for tensors in zip(*by_group, strict=True)]
 
     return make
 
@@ -36,13 +36,13 @@ def maker(population: Population, examples: Callable[[Instrument, Simulation, Th
 def across_bands(make: Maker, count: int, bands: int, seed: int, device: torch.device) -> list[Tensor]:
     """`count` examples from `bands` random bands, in the order of the bands."""
     rng, draw = np.random.default_rng(seed), Draw(seed, device)
-    each = count // bands
+    per_band = count // bands
     pool: list[Tensor] = []
     for band in range(bands):
-        examples = make(random_instrument(rng, device), each, draw, None)
-        pool = pool or [tensor.new_empty(each * bands, *tensor.shape[1:]) for tensor in examples]
+        examples = make(random_instrument(rng, device), per_band, draw, None)
+        pool = pool or [tensor.new_empty(per_band * bands, *tensor.shape[1:]) for tensor in examples]
         for whole, part in zip(pool, examples, strict=True):
-            whole[band * each : (band + 1) * each] = part
+            whole[band * per_band : (band + 1) * per_band] = part
         if (band + 1) % max(1, bands // 5) == 0:
             log.info("Simulated %d of %d bands.", band + 1, bands)
     return pool
@@ -59,6 +59,8 @@ def in_one_band(make: Maker, instrument: Instrument, observed: ThinFit, count: i
 
 @dataclass(frozen=True)
 class PriorTask:
+    """All that is needed to train one `fast` network from scratch on simulations."""
+
     kind: str
     build: Callable[..., nn.Module]
     architecture: dict
