@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from astropy.io import fits
 from fields import BAND, run, write
+from surveys import Sky, write_cubes
 
 from rmdl_task.analysis.results import Timings
 from rmdl_task.analysis.setup import resolve
@@ -97,6 +99,20 @@ def test_lines_keep_to_one_band_and_stop_at_gaps():
     runs = unbroken_runs(band.freq_hz[kept], band.receiver[kept])
     assert list(map(len, runs)) == [16, 15, 10]
     assert all(np.allclose(np.diff(band.freq_hz[kept][run]), 20e6) for run in runs)
+
+
+def test_a_source_that_only_the_second_band_covers_has_a_page():
+    sky, upper = Sky.draw(rng := np.random.default_rng(2), 3, 0.1), even_band(1000e6, 1600e6, 12)
+    bands = [
+        write_cubes("L", rng, sky, BAND, sky.spectra(BAND), 120, 0.0055),
+        write_cubes("S", rng, sky, upper, sky.spectra(upper), 120, 0.0055),
+    ]
+    for path in bands[0].values():
+        fits.writeto(path, fits.getdata(path, memmap=False)[:, :75], fits.getheader(path), overwrite=True)
+    keys = {name: [own[name] for own in bands] for name in bands[0]}
+    products = run(**keys, sources="list.csv", stages="cnn", plots=True, plot_positions=["9"])
+    assert products["spectra"]["n_channels"][8] == len(upper)
+    assert "9: the corrected spectrum." in products["files"]["report.html"].read_text()
 
 
 def test_a_source_near_rm_0_is_not_given_as_leakage(monkeypatch):

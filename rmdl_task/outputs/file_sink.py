@@ -192,10 +192,13 @@ class FileSink(Sink):
             with gallery.attempt("comparison"):
                 summary.agreement = charts.compare_methods(gallery, values)
         with gallery.attempt("loss"):
-            cards = [
-                load_stage_model(path, stage, presets[stage], torch.device("cpu")).card
+            cards = {
+                stage: load_stage_model(path, stage, presets[stage], torch.device("cpu")).card
                 for stage, path in self.delivery.models
                 if path.parent != SHIPPED
-            ]
-            charts.draw_losses(gallery, {card["kind"]: card["history"] for card in cards})
+            }
+            names = {"unet": "U-Net", "cnn": "CNN"}
+            charts.draw_losses(
+                gallery, {f"{names[stage]}, {presets[stage]} preset": card["history"] for stage, card in cards.items()}
+            )
         summary.figures = gallery.entries

@@ -3,7 +3,7 @@
 The choice of the RM is that of "Which RM to publish" in docs/conventions.md.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .file_sink import Delivery
 from .summary import Guide, Summary
@@ -117,7 +117,8 @@ def _choice(delivery: Delivery, summary: Summary) -> _Choice:
         choice = (
             _of_maps(method, summary, foreground) if on_maps else _of_spectra(method, summary, foreground, catalogue)
         )
-        choice.advice.extend([_PAPER] * ("unet" in stages and method != "unet"))
+        if "unet" in stages and method != "unet":  # the figures show the paper preset's RMs, not those to publish
+            choice = replace(choice, advice=[*choice.advice, _PAPER], figures=())
         choice.advice.extend(["For a depolarisation model's RM and widths, quote qufit.fits."] * ("qufit" in stages))
         return choice
     if on_maps:
@@ -132,6 +133,8 @@ def guide_to(delivery: Delivery, summary: Summary) -> Guide:
     first = {"report.html": "the warnings and all the figures"} if delivery.settings.plots else {}
     first[choice.file] = choice.holds
     first |= {name: holds for name, holds in _FILES.items() if name not in first and delivery.path(name).exists()}
+    if choice.file.startswith("pool_"):
+        first["pool_flags.fits"] = first.pop("flags.fits")
     if summary.needs_moments:
         first.pop("catalogue.fits", None)  # a peak says little of diffuse or blended emission
     if not summary.detected:
