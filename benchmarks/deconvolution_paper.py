@@ -46,9 +46,9 @@ def other_read_outs(model, depths, step):
     size = model.abs()
     height, cell = size.max(1, keepdim=True)
     restored = restored_size(model, step, torch.full_like(height[:, 0], MGCLS.resolution_radm2))
-    summit = restored.argmax(1, keepdim=True).clamp(1, len(depths) - 2)
-    left, middle, right = (restored.gather(1, summit + side) for side in (-1, 0, 1))
-    restored_rm = depths[summit] + step * ((left - right) / (left - 2 * middle + right) / 2).clamp(-1, 1)
+    peak_cell = restored.argmax(1, keepdim=True).clamp(1, len(depths) - 2)
+    left, middle, right = (restored.gather(1, peak_cell + side) for side in (-1, 0, 1))
+    restored_rm = depths[peak_cell] + step * ((left - right) / (left - 2 * middle + right) / 2).clamp(-1, 1)
     low, distance = size < height / 2, depths - depths[cell]
     above, below = (torch.where(low & (side * distance > 0), side * distance, 1e4).amin(1) for side in (1, -1))
     return {

@@ -26,7 +26,7 @@ from .setup import Setup
 # A batch costs a tenth of a second however small it is, for the few spectra that need many steps. From this size on,
 # that no longer shows on a CPU.
 _CPU_BATCH_SPECTRA = 2**16
-_CPU_SURVEY_VOXELS = 2**19  # which stay in the cache
+_CPU_SURVEY_VOXELS = 2**18  # which stay in the cache
 # The fit's peak memory for one spectrum, measured on blends: for itself, for each channel or bin that is fitted, and
 # for each channel that is binned. A CPU needs less, since it makes each step's arrays for a few spectra at a time.
 _FIT_BYTES = {"cpu": (2000, 450, 125), "cuda": (12_000, 1500, 300)}

@@ -154,20 +154,20 @@ def _completed(
         if settings.scheduler:
             function = partial(_on_dask_worker, os.getpid(), function)
         waiting, function = iter(jobs), partial(with_warnings, os.getpid(), function)  # type: ignore[assignment]
-        flying: dict[Future, Job] = {}
-        stack.callback(lambda: [future.cancel() for future in flying])
+        running: dict[Future, Job] = {}
+        stack.callback(lambda: [future.cancel() for future in running])
         unfinished = len(jobs)
         while unfinished:
-            room = max(0, capacity(unfinished) - len(flying))
-            flying |= {executor.submit(function, job): job for job in islice(waiting, room)}
+            room = max(0, capacity(unfinished) - len(running))
+            running |= {executor.submit(function, job): job for job in islice(waiting, room)}
             for name in later_modules:  # at no cost after the first time
                 import_module(name)
-            for future in wait(flying, _POLL_S, FIRST_COMPLETED).done:
+            for future in wait(running, _POLL_S, FIRST_COMPLETED).done:
                 unfinished -= 1
                 result, warnings = future.result()
                 for message in warnings:
                     log.warning("%s", message)
-                yield flying.pop(future), result
+                yield running.pop(future), result
 
 
 def execute(

@@ -99,7 +99,7 @@ class DepthSearch(ABC):
         """
         return self._interpolated_peak([self._highest(snr_sq) for snr_sq in self._chunks(data, weight, common)])
 
-    def peak_and_rival(self, data: Tensor, weight: Tensor, common: Tensor | None = None) -> tuple[Peak, Peak]:
+    def two_highest_peaks(self, data: Tensor, weight: Tensor, common: Tensor | None = None) -> tuple[Peak, Peak]:
         """The highest peak, and the highest point outside its main lobe."""
         reach, first, second = int(_MAIN_LOBE / self.step + 0.5), [], []
         lobe = torch.arange(-reach, reach + 1, device=data.device)

@@ -188,12 +188,12 @@ def _title_line(path: Path, above: list[str], row: str, kind_of: KindOf) -> int 
         if (fits and len(kinds) > 1 and ((bare and last) or known > 1)) or known > min(2, max(1, len(kinds) / 2)):
             ranked.append(((known > 1, fits, bare), at, kinds))
     rank, place, kinds = max(ranked, default=((), None, []))
-    if rivals := [
+    if other_titles := [
         above[at]
         for other_rank, at, other_kinds in ranked
         if other_rank == rank and all(rank[:2]) and other_kinds != kinds
     ]:
-        raise InputError(f"{path} has two lines of titles that disagree; one is {rivals[0][:200]!r}. Keep one.")
+        raise InputError(f"{path} has two lines of titles that disagree; one is {other_titles[0][:200]!r}. Keep one.")
     return place
 
 

@@ -75,7 +75,7 @@ def fit_thin(instrument: Instrument, spectra: Spectra) -> ThinFit:
         The fit, its S/N, the highest peak of its residual, and whether a distant depth fits almost as well.
     """
     spectra = spectra.with_artefact()
-    peak, second_peak = instrument.search.peak_and_rival(spectra.data, spectra.weight, spectra.common)
+    peak, second_peak = instrument.search.two_highest_peaks(spectra.data, spectra.weight, spectra.common)
     spectra = spectra.at_depth(peak.depth)
     fit, binned = _fit_near(instrument, spectra, peak.depth)
     ambiguous = torch.zeros_like(peak.snr, dtype=torch.bool)
