@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from astropy.wcs import WCS
 from fields import RM, X, Y, run, write
-from matplotlib import colormaps
 
 from rmdl_task import cli
 from rmdl_task.outputs import maps as staged_maps
@@ -73,10 +72,8 @@ def test_a_cut_and_binned_map_keeps_its_sources_in_place(monkeypatch):
         y, x = (np.average(axis, weights=weight) for axis in np.indices(weight.shape))
         assert each.wcs.pixel_to_world(x, y).separation(source).deg < 0.3 * atlas.grid.pixel_deg
     with quietly():
-        axes = atlas.figure([layer := atlas.layer("unet_rm", limits=(RM - 100, RM + 100))]).axes[0]
-    drawn, blank = np.asarray(axes.images[0].get_array()), np.isnan(layer.values)
-    assert (drawn[blank] == 255).all()
-    assert np.median(drawn[~blank], 0) == pytest.approx(colormaps["coolwarm"](0.5, bytes=True)[:3], abs=4)
+        axes = atlas.figure([atlas.layer("unet_rm")]).axes[0]
+    assert np.nanmedian(axes.images[0].get_array().filled(np.nan)) == pytest.approx(RM, abs=2)
     assert axes.collections[0].levels[0] == pytest.approx(4 * np.median(products["noise"]), rel=0.35)
 
 

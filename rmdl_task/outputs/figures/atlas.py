@@ -6,17 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
+import aplpy
 import numpy as np
 from astropy import log as astropy_log
 from astropy import units
-from astropy.visualization.wcsaxes import WCSAxes, add_beam, add_scalebar, conf
+from astropy.io import fits
 from matplotlib import patheffects
-from matplotlib.cm import ScalarMappable
 from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 from scipy import ndimage
 
 from ...imaging.noise.stokes_i import rms_below_zero
+from ...inputs.cubes.sky import SkyGrid
 from ..cosmology import kpc_an_arcsec
 from ..maps import SECURE_SNR, Maps
 from ..vectors import MAX_ANGLE_ERR_DEG, field_vectors
@@ -24,11 +25,9 @@ from .layers import Layer, layer_of
 from .layout import add_colour_bar
 from .saving import HOURS_MINUTES_SECONDS, flux_scale, new_figure
 
-_SIDE_PIXELS = 700  # a larger map is binned
+_SIDE_PIXELS = 700  # about those of a panel in a PNG, so that none is dropped in drawing
 _CLOSE_UP_PIXELS = 400
 _VECTORS_A_SIDE = 48
-_EDGE_SAMPLES = 200  # the points along a panel's edge between which astropy interpolates its ticks
-_COORDINATE_NAMES = {"RA": ("RA", "Dec"), "GLON": ("Galactic longitude", "Galactic latitude")}
 _PANEL_INCH, _LABELS_INCH = 4.4, (2.3, 0.95)  # a map's longer side; and about what its labels add across and upwards
 # Noise reaches the first contour in 1 of 30,000 beams.
 _FIRST_CONTOUR_SIGMA, _CONTOUR_RATIO, _MOST_CONTOURS = 4, 3, 8
@@ -41,14 +40,21 @@ _OUTLINE = [patheffects.withStroke(linewidth=2.2, foreground="white")]  # shows 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Within the block, astropy keeps its notes and warnings about a WCS to itself, and finds ticks faster."""
+    """Without APLpy's notes and warnings."""
     level = astropy_log.level
     astropy_log.setLevel("ERROR")
     try:
-        with warnings.catch_warnings(action="ignore"), conf.set_temp("frame_boundary_samples", _EDGE_SAMPLES):
+        with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         astropy_log.setLevel(level)
+
+
+def _turn_deg(grid: SkyGrid, position_angle_deg: float) -> float:
+    """Anticlockwise from the pixel +y axis, which is where APLpy measures from, though a header means north."""
+    angle = np.radians(position_angle_deg)
+    x, y = np.linalg.solve(grid.east_north_deg(), [np.sin(angle), np.cos(angle)])
+    return float(np.degrees(np.arctan2(-x, y)))
 
 
 def scale_bar(width_deg: float, redshift: float | None) -> tuple[float, str]:
@@ -136,68 +142,51 @@ class Atlas:
             notes.append(f"Lengths are at z = {redshift:g}, in the Planck 2018 cosmology.")
         return " ".join(notes)
 
-    @cached_property
-    def _east_north_deg(self) -> np.ndarray:
-        return self.grid.east_north_deg()
-
-    def _turn_deg(self, position_angle_deg: float) -> float:
-        """Anticlockwise from the pixel +y axis, where astropy measures a beam from, though a header means north."""
-        angle = np.radians(position_angle_deg)
-        x, y = np.linalg.solve(self._east_north_deg, [np.sin(angle), np.cos(angle)])
-        return float(np.degrees(np.arctan2(-x, y)))
-
-    def _label_sky(self, axes: WCSAxes) -> None:
-        """Adds the coordinates, the scale bar and the beam. On a turned image, the coordinates may swap sides."""
-        turn, coords, header = abs(np.sin(np.radians(self._turn_deg(0)))), axes.coords, self.maps.header
-        system = self.wcs.wcs
-        frame = {"FK5": f"J{system.equinox:g}", "FK4": f"B{system.equinox:g}"}.get(system.radesys, system.radesys)
-        names = _COORDINATE_NAMES.get(system.lngtyp, ("Longitude", "Latitude"))
-        for axis, name in zip((system.lng, system.lat), names, strict=True):
-            coords[axis].set_axislabel(f"{name} ({frame})" if system.lngtyp == "RA" else name)
+    def _label_sky(self, panel: aplpy.FITSFigure) -> None:
+        # APLpy would name the sides as for an upright image, whichever coordinate's numbers they carry.
+        turn, coords, header = abs(np.sin(np.radians(_turn_deg(self.grid, 0)))), panel.ax.coords, self.maps.header
         for axis, side in zip((self.wcs.wcs.lng, self.wcs.wcs.lat), "lb" if turn > 0.72 else "bl", strict=True):
             coords[axis].set_ticklabel_position(side)
             coords[axis].set_axislabel_position(side)
             coords[axis].set_ticklabel(exclude_overlapping=True)
+            coords[axis].display_minor_ticks(False)
         if (longitude := coords[self.wcs.wcs.lng]).get_format_unit() == units.hourangle:
             longitude.set_separator(HOURS_MINUTES_SECONDS)
         if turn > 0.05:
             coords.grid(color="#bbbbbb", linestyle=":", linewidth=0.5)
         length_deg, label = scale_bar(self.maps.shape[1] * self.grid.pixel_deg, header.get("REDSHIFT"))
-        thickness = 0.004 * self["snr"].shape[0]  # pixels
-        add_scalebar(axes, length_deg, label, frame=True, color="black", size_vertical=thickness, fill_bar=True)
+        panel.add_scalebar(length_deg, label, corner="bottom right", frame=True, color="black", linewidth=2)
         if "BMAJ" in header:
-            size = {"major": header["BMAJ"], "minor": header["BMIN"], "angle": self._turn_deg(header["BPA"])}
-            add_beam(axes, **size, frame=True, facecolor="grey", edgecolor="black", linewidth=0.3)
+            size = {"major": header["BMAJ"], "minor": header["BMIN"], "angle": _turn_deg(self.grid, header["BPA"])}
+            panel.add_beam(**size, frame=True, facecolor="grey", edgecolor="black", linewidth=0.3)
 
-    def _add_vectors(self, axes: WCSAxes) -> None:
+    def _add_vectors(self, panel: aplpy.FITSFigure) -> None:
         beam_pixels = self.maps.header.get("BMIN", 0) / self.grid.pixel_deg
         vectors = field_vectors(self.maps, max(1, round(beam_pixels), max(self.maps.shape) // _VECTORS_A_SIDE))
         ends = np.stack([np.stack(self.wcs.world_to_pixel(end), 1) for end in (vectors.start, vectors.end)], 1)
         lines = LineCollection(list(ends), colors="black", linewidths=1.1, path_effects=_OUTLINE, zorder=3)
-        axes.add_collection(lines, autolim=False)
+        panel.ax.add_collection(lines, autolim=False)
 
     def figure(self, layers: list[Layer], contours: bool = True, vectors: bool = False) -> Figure:
         """Draws these layers side by side, each with its colour bar, and with the contours or vectors asked for."""
         rows, columns = layers[0].values.shape
         width, height = _PANEL_INCH * np.maximum(np.array([columns, rows]) / max(rows, columns), 0.5) + _LABELS_INCH
         figure = new_figure(sum(width + layer.names_inch for layer in layers), height)
-        figure.dpi = max(figure.dpi, np.ceil(1.1 * max(rows, columns) / _PANEL_INCH))  # so that its PNG drops no pixel
         cells = figure.add_gridspec(1, len(layers), width_ratios=[width + layer.names_inch for layer in layers])
         for column, layer in enumerate(layers):
-            axes = figure.add_subplot(cells[column], projection=self.wcs if self.grid.on_sky else None)
-            shown = ScalarMappable(layer.norm, layer.colours)
-            # Coloured once here, and not again for each format at its own resolution.
-            coloured = np.where(np.isfinite(layer.values)[..., None], shown.to_rgba(layer.values, bytes=True), 255)
-            axes.imshow(coloured[..., :3], origin="lower", interpolation="none")
-            add_colour_bar(axes, shown, layer.label, layer.names, extend=layer.clipped, ticks=layer.ticks)
-            axes.set_title(layer.title)
+            image = fits.PrimaryHDU(layer.values, self.wcs.to_header())
+            panel = aplpy.FITSFigure(image, figure=figure, subplot=(1, len(layers), 1 + column), auto_refresh=False)
+            panel.ax.set_subplotspec(cells[column])
+            style = {"origin": "lower", "interpolation": "none", "interpolation_stage": "data"}
+            shown = panel.ax.imshow(layer.values, layer.colours, layer.norm, **style)
+            panel.ax.set_adjustable("box")  # or an oblong field would be padded with what looks like empty sky
+            add_colour_bar(panel.ax, shown, layer.label, layer.names, extend=layer.clipped, ticks=layer.ticks)
+            panel.ticks.set_color("black")
+            panel.ax.set_title(layer.title)
             if contours and self._contours:
-                axes.contour(*self._contours, colors="#555555", linewidths=0.45)
+                panel.ax.contour(*self._contours, colors="#555555", linewidths=0.45)
             if self.grid.on_sky:
-                self._label_sky(axes)
-            else:
-                unit = f"{self.step} pixels" if self.step > 1 else "pixel"
-                axes.set(xlabel=f"x ({unit})", ylabel=f"y ({unit})")
+                self._label_sky(panel)
             if vectors:
-                self._add_vectors(axes)
+                self._add_vectors(panel)
         return figure
