@@ -12,7 +12,7 @@ grid-demo: $(VENV)/installed
 	$(VENV)/bin/rmdl_tools grid-demo
 
 test: $(VENV)/installed
-	$(VENV)/bin/python -m pytest -q
+	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4
 
 lint: $(VENV)/installed
 	$(VENV)/bin/ruff check .

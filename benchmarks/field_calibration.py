@@ -1,4 +1,4 @@
-"""Whole runs on simulated fields with leakage of up to 3%: the table of docs/field-calibration.md."""
+"""Whole runs on simulated fields with leakage of up to 3%: the table of docs/how-to/field-calibration.md."""
 
 import contextlib
 import logging

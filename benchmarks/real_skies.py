@@ -1,4 +1,4 @@
-"""What real data hold besides sources and white noise, under default settings: the table of docs/real-data.md.
+"""What real data hold besides sources and white noise, under default settings: the table of docs/method/real-data.md.
 
 Each case has thin sources that are 5% polarised, unless it says otherwise, and as many empty spectra.
 """

@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py [--write] [--scale 0.5] [TABLE ...]
 
-It prints the tables of docs/speed.md, and with --write puts them there.
+It prints the tables of docs/method/speed.md, and with --write puts them there.
 """
 
 import argparse
@@ -93,7 +93,7 @@ def interfaces(side):
         keys = write_field(band, pixels) | {"stages": ALL}
         timed = {
             "The command": (jobs.command, keys),
-            "The same with figures and the report": (jobs.command, keys | {"plots": True}),
+            "The command, with figures and the report": (jobs.command, keys | {"plots": True}),
             "`rmdl_task.run`": (jobs.python_run, keys),
             "`rmdl_task.analyse`": (jobs.python_analyse, ALL),
             **({"The CASA task": (jobs.casa_task, keys)} if jobs.has_casa() else {}),
@@ -122,7 +122,7 @@ def start(_):
 
 def channels(side):
     """All four stages on equally many voxels, in a process that holds no peer."""
-    yield ["Channels", "Side", "Microseconds a pixel", "The same a channel", "Peak MB of the process"]
+    yield ["Channels", "Side", "Microseconds a pixel", "Microseconds a pixel and channel", "Peak MB of the process"]
     for count, pixels in ((288, side(212)), (960, side(116)), (4096, side(56))):
         band, keys = even_band(856e6, 1712e6, count), {"memory_limit": "300MB"}
         fixed_s = jobs.measure(jobs.command, write_field(band, TINY_SIDE) | keys, fresh=True)[0]
@@ -144,12 +144,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="*", metavar="TABLE", help=f"default all: {', '.join(TABLES)}")
     parser.add_argument("--scale", type=float, default=1, help="a factor on the sides of our larger fields")
-    parser.add_argument("--write", action="store_true", help="put the tables into docs/speed.md")
+    parser.add_argument("--write", action="store_true", help="put the tables into docs/method/speed.md")
     options = parser.parse_args()
     if unknown := set(options.tables) - set(TABLES):
         parser.error(f"there is no table {', '.join(unknown)}")
     jobs.import_everything()
-    with_tables, page = runpy.run_path(DOCS / "generate.py")["with_tables"], DOCS / "speed.md"
+    with_tables, page = runpy.run_path(DOCS / "generate.py")["with_tables"], DOCS / "method" / "speed.md"
     for name in options.tables or TABLES:
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
             head, *rows = TABLES[name](lambda pixels: max(2 * TINY_SIDE, round(options.scale * pixels)))

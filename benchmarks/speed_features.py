@@ -68,12 +68,12 @@ def field_times(band, side):
     )
     keys = cubes(sky, LEAKAGE)
     yield "Field calibration of leaking cubes, for maps", timed(keys), maps
-    yield "The same with `sources`", timed(keys | listed), grid
+    yield "Field calibration of leaking cubes, with `sources`", timed(keys | listed), grid
     clean, leaking = (
         {"spectra": write_table(f"{own}.fits", rng, sky, band, sky.spectra(band, own))} for own in (0, LEAKAGE)
     )
     yield (
-        "The same for a table, by `rmdl_task.run`",
+        "Field calibration of a leaking table, by `rmdl_task.run`",
         timed(leaking, jobs.python_run),
         timed(clean | BY_HAND, jobs.python_run),
     )

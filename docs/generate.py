@@ -54,7 +54,9 @@ def python_reference():
 def current_texts():
     flags = "| Value | Name | Meaning |\n|---|---|---|\n"
     flags += "".join(f"| {flag.value} | `{flag.name}` | {meaning} |\n" for flag, meaning in MEANINGS.items())
-    parset, products, reference = (ROOT / "docs" / f"{page}.md" for page in ("parset", "products", "reference"))
+    parset, products, reference = (
+        ROOT / "docs" / "reference" / f"{page}.md" for page in ("parset", "products", "python")
+    )
     return {
         ROOT / "xml" / "rmdl.xml": casa_xml(),
         parset: with_tables(parset, keys=reference_tables()),

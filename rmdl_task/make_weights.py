@@ -47,8 +47,8 @@ def model_card(name: str, model: Trained) -> str:
         f"# Model card: {card['kind']}\n\n{PURPOSES[name]} One set of weights serves every band.\n\n"
         f"| | |\n|---|---|\n{table}\n\n"
         "It was trained on simulations alone, from `rmdl_task/faraday/simulate/population.py`. "
-        "`docs/method.md` describes that prior and its limits; "
-        f"`docs/{'deconvolution' if name == 'unet' else 'complexity'}.md` has the measured accuracy.\n"
+        "`docs/method/method.md` describes that prior and its limits; "
+        f"`docs/method/{'deconvolution' if name == 'unet' else 'complexity'}.md` has the measured accuracy.\n"
     )
 
 

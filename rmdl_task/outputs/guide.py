@@ -1,6 +1,6 @@
 """Where to start with a run's many files: its main result, the RM to publish, and the few files to open first.
 
-The choice of the RM is that of "Which RM to publish" in docs/conventions.md.
+The choice of the RM is that of "Which RM to publish" in docs/reference/conventions.md.
 """
 
 from dataclasses import dataclass, replace

@@ -45,7 +45,7 @@ _IMAGE = "a FITS cube, a CASA image, or a glob or a text list of channel images"
 
 @dataclass(frozen=True)
 class Settings:
-    """The value of every parset key. docs/parset.md gives their meanings and units."""
+    """The value of every parset key. docs/reference/parset.md gives their meanings and units."""
 
     stokes_q: str | None = _input(None, "path", path, f"Stokes Q: {_IMAGE}", per_band=True)
     stokes_u: str | None = _input(None, "path", path, f"Stokes U: {_IMAGE}", per_band=True)

@@ -8,6 +8,7 @@ from astropy.wcs import WCS
 from matplotlib.axes import Axes
 
 from ...faraday.flags import Flag
+from ...imaging.positions import mean_direction_deg
 from ..maps import SECURE_SNR
 from .layers import layer_of
 from .layout import add_colour_bar
@@ -31,8 +32,7 @@ def _size(count: int) -> float:
 
 
 def _mean_position(where: SkyCoord) -> SkyCoord:
-    x, y, z = where.cartesian.xyz.value.mean(1)
-    return SkyCoord(np.arctan2(y, x), np.arctan2(z, np.hypot(x, y)), unit="rad")
+    return SkyCoord(*mean_direction_deg(where.cartesian.xyz.value.T), unit="deg")
 
 
 def _draw_sky(gallery: Gallery, where: SkyCoord, name: str, rm: np.ndarray, secure: np.ndarray) -> None:
