@@ -1,4 +1,4 @@
-"""The known sky of tests/observe.py behind WSClean: the table of docs/how-to/imaging.md. See .ci/run for what it needs."""
+"""The known sky of tests/observe.py behind WSClean: the table of docs/how-to/imaging.md. It needs what CI installs."""
 
 import contextlib
 import logging
