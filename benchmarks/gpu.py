@@ -62,7 +62,7 @@ def measure(band, count, device, repeats):
         )
         instrument.search.peak(spectra.data, spectra.weight).snr.cpu()
         times.append(clock(device))
-        parts = Explainer(instrument, proposer(unet, instrument))(spectra)
+        parts = list(Explainer(instrument, proposer(unet, instrument))(spectra))
         for part in parts:
             beyond_range(instrument, part.thin).cpu()
         found = {name: values.to("cpu", non_blocking=True) for name, values in vars(all_components(parts)).items()}

@@ -9,6 +9,8 @@ from scipy import ndimage
 from signals import CPU, angle_offset, component, noise, whiten
 
 import rmdl_task
+from rmdl_task.analysis import detection
+from rmdl_task.faraday import batched
 from rmdl_task.faraday.band import Band
 from rmdl_task.faraday.batched import power, without_common
 from rmdl_task.faraday.fitting.instrument import Instrument
@@ -332,3 +334,16 @@ def test_the_steps_follow_the_sky_as_a_bright_blend_is_found():
     found = analyse(THREE_BANDS, *with_steps(rng, signal, total), band_edges=EDGES_HZ, stages="unet")
     assert np.mean(found["unet_n_components"] == 2) > 0.75
     assert np.mean(sigmas_off(found, "unet_rm_mean", rm) < 4) > 0.9
+
+
+@pytest.mark.parametrize("band", [FEW, MANY], ids=["channels", "bins"])
+def test_the_size_of_blocks_and_groups_changes_nothing(band, monkeypatch):
+    rng = np.random.default_rng(0)
+    kinds = [observe(band, rng, *sky(band, rng, 40)[:2], faults) for faults in (["mirror"], ["leakage", "spike"], [])]
+    data, total = (np.hstack(parts) for parts in zip(*kinds, strict=True))
+    expected = analyse(band, data, total)
+    monkeypatch.setattr(batched, "_CPU_BLOCK_VALUES", 10 * len(band))
+    monkeypatch.setattr(detection, "_SELECTION_BYTES", 10**12)  # so that the groups are the smallest
+    found = analyse(band, data, total)
+    np.testing.assert_array_equal(found["flags"], expected["flags"])
+    assert np.abs((found["unet_rm"] - expected["unet_rm"]) / expected["unet_rm_err"]).max() < 0.1

@@ -1,5 +1,6 @@
 """Detection: the maps that every spectrum gets, and the fit of sky and instrument that the stages read."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -27,9 +28,11 @@ from .setup import Setup
 # that no longer shows on a CPU.
 _CPU_BATCH_SPECTRA = 2**16
 _CPU_SURVEY_VOXELS = 2**18  # which stay in the cache
-# The fit's peak memory for one spectrum, measured on blends: for itself, for each channel or bin that is fitted, and
-# for each channel that is binned. A CPU needs less, since it makes each step's arrays for a few spectra at a time.
+# The fit's memory for one spectrum: for itself, for each channel or bin that is fitted, and for each channel that is
+# binned. They are the peak measured on blends, with room to spare for the selection loop, which gets a third.
+# A CPU needs less, since it makes each step's arrays for a few spectra at a time.
 _FIT_BYTES = {"cpu": (2000, 450, 125), "cuda": (12_000, 1500, 300)}
+_SELECTION_BYTES = 800  # for each channel of a spectrum in that loop, measured on blends with leakage and a spike
 _DEPTH_BYTES = 200  # for each depth of a dense spectrum
 
 
@@ -38,7 +41,7 @@ class Detections(PerPixel):
     """Some of a batch's detected spectra, on the device."""
 
     place: torch.Tensor  # in `Results.detected`
-    found: Explanation
+    found: Explanation  # without its `choice`, which is large, and which the flags have recorded
 
     def __len__(self) -> int:
         return len(self.place)
@@ -67,7 +70,8 @@ class Detector:
             network = load_stage_model(setup.models["unet"], "unet", "fast", self.device).network
             propose = proposer(network, self.instrument)
         needs_components = bool(propose or setup.qufit or setup.leakage_window_radm2)
-        self.explainer = Explainer(self.instrument, propose, setup.leakage_window_radm2, needs_components)
+        in_selection = batch_size(self.device, 3 * _SELECTION_BYTES * len(setup.band), setup.batch_bytes)
+        self.explainer = Explainer(self.instrument, propose, setup.leakage_window_radm2, needs_components, in_selection)
         self._noise_at_zero = self.instrument.response.variance_at_zero**0.5
         channels, dense = len(setup.band), setup.write_cubes or setup.presets["unet"] == "paper"
         own_bytes, fitted_bytes, binned_bytes = _FIT_BYTES[self.device.type]
@@ -102,15 +106,9 @@ class Detector:
         maps = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         return Results(batch.row, maps, np.flatnonzero(maps["snr"] >= self.setup.threshold))
 
-    def explained(self, batch: Batch) -> list[Explanation]:
+    def explained(self, batch: Batch) -> Iterator[Explanation]:
         """The sky and the instrument terms of these spectra. Each part's `pixel` is a place in the batch."""
-
-        def parts(places: slice) -> list[Explanation]:
-            some = batch.take(places)
-            found = explain(self.explainer, some.whitened(self.instrument.response), some.stokes_i(self.device))
-            return [replace(part, pixel=part.pixel + places.start) for part in found]
-
-        return [part for found in in_batches(parts, len(batch), self.batch_size) for part in found]
+        return explain(self.explainer, batch.whitened(self.instrument.response), batch.stokes_i(self.device))
 
     def _leakage_frac(self, part: Explanation) -> torch.Tensor:
         """(pixel): the share of Stokes I in the leakage term, or else in a component that could be leakage; or NaN."""
@@ -155,9 +153,17 @@ class Detector:
 
         It sets their flags in `results`, and drops from `results.detected` those that were no more than a spike.
         """
-        parts = self.explained(batch if len(results.detected) == len(batch) else batch.take(results.detected))
-        for part in parts:
-            self._record(part, results)
+
+        def recorded(places: slice) -> list[Explanation]:
+            parts = []
+            for part in self.explained(batch.take(places if all_detected else results.detected[places])):
+                part = replace(part, pixel=part.pixel + places.start)
+                self._record(part, results)
+                parts.append(replace(part, choice=None))
+            return parts
+
+        all_detected = len(results.detected) == len(batch)  # a slice then spares a copy
+        parts = [part for some in in_batches(recorded, len(results.detected), self.batch_size) for part in some]
         kept = results.everywhere["snr"][results.detected] >= self.setup.threshold
         results.detected = results.detected[kept]
         place = torch.from_numpy(np.where(kept, kept.cumsum() - 1, -1)).to(self.device)

@@ -82,10 +82,12 @@ class Binning:
 
     def __call__(self, spectra: Spectra, depth: Tensor) -> Spectra:
         """Each bin is the projection onto a thin template at `depth` (pixel), so its noise is again 1."""
-        return in_blocks(self._binned, spectra.weight, spectra, depth)
-
-    def _binned(self, spectra: Spectra, depth: Tensor) -> Spectra:
+        binned, columns = in_blocks(self._binned, spectra.weight, spectra, depth)
         # Instrument terms are integrated out afresh: what they share with the sky within a bin is lost with it.
+        return binned if columns is None else binned.with_columns(columns)
+
+    def _binned(self, spectra: Spectra, depth: Tensor) -> tuple[Spectra, Tensor | None]:
+        """The binned spectra before any instrument terms are integrated out, and the binned columns of those."""
         spectra, columns = (spectra, None) if spectra.common is None else spectra.before_columns()
         real, imag = self._response.template(depth, spectra.weight)
         response, power = self._binned_response((real * real).addcmul_(imag, imag), depth)
@@ -97,7 +99,7 @@ class Binning:
 
         weight = power * scale * (-TYPICAL_INDEX * response.log_freq).exp()
         binned = replace(spectra, response=response, data=project(spectra.data), weight=weight, inflation=None)
-        return binned if columns is None else binned.with_columns(torch.stack([project(one) for one in columns]))
+        return binned, None if columns is None else torch.stack([project(one) for one in columns])
 
     def peak(self, binned: Spectra, data: Tensor) -> Peak:
         """The highest peak of binned `data` within reach. A typical pixel's bins serve for all."""

@@ -1,5 +1,6 @@
 """From whitened spectra and Stokes I to their `Explanation`. Detection and the figures both start here."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from torch import Tensor
@@ -12,7 +13,9 @@ from .explainer import Explainer
 from .explanation import Explanation
 
 
-def explain(explainer: Explainer, plain: Spectra, stokes_i: tuple[Tensor, Tensor] | None = None) -> list[Explanation]:
+def explain(
+    explainer: Explainer, plain: Spectra, stokes_i: tuple[Tensor, Tensor] | None = None
+) -> Iterator[Explanation]:
     """Fits Stokes I, and then the sky and the instrument terms of each spectrum.
 
     Args:
@@ -32,4 +35,4 @@ def explain(explainer: Explainer, plain: Spectra, stokes_i: tuple[Tensor, Tensor
         rows, bursts, measured = follow_stokes_i(explainer, plain.take(rough), values, sigma, total.take(rough))
         spectra.put(rough[rows], bursts)
         total.put(rough[rows], measured)
-    return [replace(part, total=total.take(part.pixel)) for part in explainer(spectra)]
+    return (replace(part, total=total.take(part.pixel)) for part in explainer(spectra))

@@ -8,7 +8,7 @@ Gross faults such as spikes would make a search for blends slow and unreliable. 
 component as the sky, and at that stage accepts only terms that are significant at 10 sigma.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -53,6 +53,7 @@ class Explainer:
     proposer: Proposer | None = None  # without one, blends are fitted greedily
     leakage_radm2: float = 0.0  # components within this of RM 0 are leakage
     needs_components: bool = True  # if not, a blend is searched only where it may hide an instrument term
+    most_in_selection: int = 2**14  # spectra at once; each takes over ten times the memory of a clean fit
 
     def _with_thin_sky(self, pixel: Tensor, spectra: Spectra, choice: TermChoice | None) -> Hypothesis:
         thin = fit_thin(self.instrument, spectra)
@@ -122,40 +123,58 @@ class Explainer:
         linearised = LinearisedSky(parts * scale, depth, variance, threshold > 0, threshold)
         return choose_terms(_candidate_terms(whole_sky), choice.plain, current, linearised)
 
-    def _loop(
-        self, first: Fitted, rows: Tensor, plain: Spectra, fit_sky: Callable[[Hypothesis], Fitted], least_gain: float
-    ) -> list[Fitted]:
-        """Alternates between choosing terms and fitting the sky at these `rows`, while chi^2 falls by `least_gain`."""
-        parts, terms = [first], INSTRUMENT_TERMS.values()
-        for _ in range(_ROUNDS):
-            if not len(rows):
-                break
-            latest = parts[-1]
-            last = Hypothesis(latest.pixel, latest.choice, replace(latest.thin, binned=None), latest.sky).take(rows)
-            old = last.choice or TermChoice.none(plain.take(last.pixel))
-            new = self._choose(last, old, isinstance(latest, Explanation))
-            changed = new.accepted != old.accepted
-            # A term that is known to be there, or a new noise level, is taken whether or not chi^2 falls.
-            forced = changed[[term.is_known for term in terms]].any(0) | (new.taken_for_source & changed.any(0))
-            forced |= (new.scatter / old.scatter).log().abs() > _SAME_SCATTER
-            columns_moved = new.moved_from(old) > _REFIT_SNR
-            other_terms = changed.any(0) | (new.rejected != old.rejected).any(0)
-            if not len(tried := where(forced | columns_moved | other_terms)):
-                break
-            new = new.take(tried)
-            trial = fit_sky(self._with_thin_sky(last.pixel[tried], new.applied(), new))
-            gains = gain(trial.score(self.instrument), take(last.score(self.instrument), tried))
-            if not len(improved := where(forced[tried] | (gains > least_gain))):
-                break
-            stays = torch.ones_like(latest.thin.ambiguous).index_fill_(0, rows[tried[improved]], False)
-            parts[-1:] = latest.take(where(stays)), trial.take(improved)
-            # Terms that were chosen beside a sky which has since changed are chosen again.
-            was_complex = (~last.sky.is_thin | (last.sky.excess > 1))[tried[improved]]
-            rows = where(self._needs_selection(parts[-1]) | was_complex)
-        return [part for part in parts if len(part)]
+    def _revised(
+        self, latest: Fitted, rows: Tensor, plain: Spectra, fit_sky: Callable[[Hypothesis], Fitted], least_gain: float
+    ) -> tuple[Tensor, Fitted, Tensor] | None:
+        """One round at these `rows`: it chooses the terms afresh, and fits the sky again where they have changed.
 
-    def thin_hypotheses(self, plain: Spectra) -> list[Hypothesis]:
-        """Fits one thin source and any gross faults to the whitened spectra `plain`. Returns them in groups."""
+        Returns:
+            The rows whose chi^2 fell by `least_gain`, their new fit, and the rows of that fit that need another round.
+            None if there are no such rows.
+        """
+        last = Hypothesis(latest.pixel, latest.choice, replace(latest.thin, binned=None), latest.sky).take(rows)
+        old = last.choice or TermChoice.none(plain.take(last.pixel))
+        new = self._choose(last, old, isinstance(latest, Explanation))
+        changed = new.accepted != old.accepted
+        # A term that is known to be there, or a new noise level, is taken whether or not chi^2 falls.
+        forced = changed[[term.is_known for term in INSTRUMENT_TERMS.values()]].any(0)
+        forced |= (new.taken_for_source & changed.any(0)) | ((new.scatter / old.scatter).log().abs() > _SAME_SCATTER)
+        columns_moved = new.moved_from(old) > _REFIT_SNR
+        other_terms = changed.any(0) | (new.rejected != old.rejected).any(0)
+        if not len(tried := where(forced | columns_moved | other_terms)):
+            return None
+        new = new.take(tried)
+        trial = fit_sky(self._with_thin_sky(last.pixel[tried], new.applied(), new))
+        gains = gain(trial.score(self.instrument), take(last.score(self.instrument), tried))
+        if not len(improved := where(forced[tried] | (gains > least_gain))):
+            return None
+        trial, tried = trial.take(improved), tried[improved]
+        # Terms that were chosen beside a sky which has since changed are chosen again.
+        was_complex = (~last.sky.is_thin | (last.sky.excess > 1))[tried]
+        return rows[tried], trial, where(self._needs_selection(trial) | was_complex)
+
+    def _loop(
+        self,
+        latest: Fitted,
+        rows: Tensor,
+        plain: Spectra,
+        fit_sky: Callable[[Hypothesis], Fitted],
+        least_gain: float,
+        rounds: int = _ROUNDS,
+    ) -> Iterator[Fitted]:
+        """Revises the fit at these `rows` until it settles. Yields all the spectra of `latest`, in groups."""
+        settled = torch.ones_like(latest.thin.ambiguous)
+        groups = -(-len(rows) // self.most_in_selection)
+        for group in rows.tensor_split(groups) if rounds and groups else ():
+            if revision := self._revised(latest, group, plain, fit_sky, least_gain):
+                revised_rows, better, unsettled = revision
+                settled.index_fill_(0, revised_rows, False)
+                yield from self._loop(better, unsettled, plain, fit_sky, least_gain, rounds - 1)
+        if len(kept := where(settled)):
+            yield latest if len(kept) == len(latest) else latest.take(kept)
+
+    def thin_hypotheses(self, plain: Spectra) -> Iterator[Hypothesis]:
+        """Fits one thin source and any gross faults to the whitened spectra `plain`. Yields them in groups."""
         first = self._with_thin_sky(torch.arange(len(plain), device=plain.noise.device), plain, None)
         rows = where((first.sky.excess > 1) & (first.thin.fit.chi2 > _GROSS_FAULT_CHI2))
         if len(rows):
@@ -182,14 +201,13 @@ class Explainer:
         affected = replace(affected, thin=fit_thin(instrument, choice.applied()), choice=choice)
         return [piece for piece in (part.take(where(~beside)), affected) if len(piece)]
 
-    def __call__(self, plain: Spectra) -> list[Explanation]:
-        """Fits the whitened spectra `plain`. Returns them in groups, in which each spectrum appears once."""
-        parts = []
+    def __call__(self, plain: Spectra) -> Iterator[Explanation]:
+        """Fits the whitened spectra `plain`. Yields them in groups, in which each spectrum appears once."""
         for first in self.thin_hypotheses(plain):
             if self.needs_components or first.choice is not None:
                 hypothesis = self._with_whole_sky(first)
                 rows = where(self._needs_selection(hypothesis) | (first.choice is not None))
             else:
                 hypothesis = self._searched_at(first, rows := where(self._may_hide_term(first)))
-            parts += self._loop(hypothesis, rows, plain, self._with_whole_sky, 0.0)
-        return [piece for part in parts for piece in self._beside_window(part, plain)] if self.leakage_radm2 else parts
+            for part in self._loop(hypothesis, rows, plain, self._with_whole_sky, 0.0):
+                yield from self._beside_window(part, plain) if self.leakage_radm2 else [part]

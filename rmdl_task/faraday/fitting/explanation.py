@@ -1,6 +1,7 @@
 """The one result for each detected spectrum: its sky components and its instrument terms, which every stage reads."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -85,10 +86,10 @@ class Hypothesis(PerPixel):
         return torch.stack([self.sky.cost * self.thin.spectra.noise_factor.square(), thresholds, self.sky.excess])
 
 
-def scores(parts: list[Hypothesis], instrument: Instrument) -> Tensor:
+def scores(parts: Iterable[Hypothesis], instrument: Instrument) -> Tensor:
     """`Hypothesis.score` of several groups, with the spectra back in their first order."""
-    order = torch.cat([part.pixel for part in parts]).argsort()
-    return take(torch.cat([part.score(instrument) for part in parts], 1), order)
+    pixel, score = zip(*((part.pixel, part.score(instrument)) for part in parts), strict=True)
+    return take(torch.cat(score, 1), torch.cat(pixel).argsort())
 
 
 def gain(score: Tensor, other: Tensor) -> Tensor:
@@ -127,8 +128,8 @@ class Explanation(Hypothesis):
         return opposite & bool(response.leakage_limit)
 
 
-def all_components(parts: list[Explanation]) -> Components:
+def all_components(parts: Iterable[Explanation]) -> Components:
     """The components of several groups, with the spectra back in their first order."""
-    order = torch.cat([part.pixel for part in parts]).argsort()
-    columns = zip(*(vars(part.components).values() for part in parts), strict=True)
+    pixel, *columns = zip(*((part.pixel, *vars(part.components).values()) for part in parts), strict=True)
+    order = torch.cat(pixel).argsort()
     return Components(*(take(torch.cat(column, -1), order) for column in columns))

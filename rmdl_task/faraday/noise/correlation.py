@@ -69,11 +69,11 @@ def _without_sources(band: Band, values: np.ndarray, sigma: np.ndarray) -> np.nd
     """What the fit of sky and instrument leaves of `values` (channel, spectrum), or of the first few if it is slow."""
     instrument, spectra = _whitened(replace(band, covariance=INDEPENDENT), values, sigma)
     rows, explainer = where(instrument.peak(spectra, spectra.data).snr > _SOURCE_SNR), Explainer(instrument)
-    parts: Sequence[Hypothesis] = explainer.thin_hypotheses(spectra.take(rows)) if len(rows) else []
+    parts: Sequence[Hypothesis] = list(explainer.thin_hypotheses(spectra.take(rows))) if len(rows) else []
     if sum(int((part.sky.excess > 1).sum()) for part in parts) > _MOST_MISFITS * len(spectra):
         count = max(1, _FULLY_FITTED_VOXELS // len(band))
         values, rows = values[:, :count], rows[rows < count]
-        parts = explainer(spectra.take(rows)) if len(rows) else []
+        parts = list(explainer(spectra.take(rows))) if len(rows) else []
     values = values.copy()
     for part in parts:
         plain, pixels = spectra.take(rows[part.pixel]), rows[part.pixel].numpy()
