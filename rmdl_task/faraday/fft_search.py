@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from .band import SPEED_OF_LIGHT_M_S, TYPICAL_INDEX, Band
-from .batched import anywhere
+from .batched import SparseRows, anywhere
 from .response import Response
 from .search import DepthSearch, MatrixSearch
 from .vectorised import squared_modulus
@@ -32,7 +32,7 @@ class FFTSearch(DepthSearch):
     def __init__(self, band: Band, response: Response, max_depth: float) -> None:
         self._length = _fast_length(2 * max_depth * _STEPS_PER_RESOLUTION * _OVERSAMPLING)
         half = int(self._length / (2 * _OVERSAMPLING))
-        super().__init__(response, max_depth, half, 3 * 2**15)
+        super().__init__(response, max_depth, half, 3 * 2**16)
         self._range = slice(self._length // 2 - half, self._length // 2 + half + 1)
         gridding = self._gridding(band)
         self._channels, self._starts, self._taps = (
@@ -46,7 +46,7 @@ class FFTSearch(DepthSearch):
         place = (width / width.min()).log()
         group = (place / place.max().clamp_min(1e-6) * (_WIDTH_GROUPS - 1)).round().long()
         member = functional.one_hot(group, _WIDTH_GROUPS).float()
-        self._groups = member * (2 * TYPICAL_INDEX * response.log_freq).exp()
+        self._group_sums = SparseRows((member * (2 * TYPICAL_INDEX * response.log_freq).exp()).T)
         turn = 2 * (width @ member / member.sum(0).clamp_min(1))[:, None] * self.depths
         self._group_power = ((turn / math.pi).sinc() * taper).square() + 1e-6
 
@@ -66,10 +66,10 @@ class FFTSearch(DepthSearch):
         pairs = torch.view_as_real(torch.complex(weighted[0], weighted[1])).flatten(1)
         grid = functional.embedding_bag(self._channels, pairs, self._starts, mode="sum", per_sample_weights=self._taps)
         spectrum = torch.fft.fft(torch.view_as_complex(grid.unflatten(1, (-1, 2))).T, self._length, 1)
-        return squared_modulus(spectrum[:, self._range])
+        return squared_modulus(spectrum)[:, self._range]
 
     def _template_power(self, weight_sq: Tensor) -> Tensor:
-        groups = self._groups.T @ weight_sq
+        groups = self._group_sums(weight_sq)
         # Neighbours in a cube mostly have the same weights, once their own noise is taken out.
         differ = anywhere((groups - groups[:, :1]).abs_() > _SAME_WEIGHT * groups)
         return (groups if differ else groups[:, :1]).T @ self._group_power

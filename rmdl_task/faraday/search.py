@@ -62,8 +62,10 @@ class DepthSearch(ABC):
 
     def _chunks(self, data: Tensor, weight: Tensor, common: Tensor | None) -> Iterator[Tensor]:
         """The squared S/N (pixel, cell) of as many pixels at a time as stay in the cache."""
-        for start in range(0, max(1, data.shape[-1]), self._chunk):
-            part = (..., slice(start, start + self._chunk))
+        pixels = max(1, data.shape[-1])
+        size = -(-pixels // -(-pixels // self._chunk)) | 1  # odd, as rows a power of 2 apart collide in the cache
+        for start in range(0, pixels, size):
+            part = (..., slice(start, start + size))
             yield self._in_all_cells(data[part], weight[part], None if common is None else common[part])
 
     def _in_all_cells(self, data: Tensor, weight: Tensor, common: Tensor | None) -> Tensor:
@@ -73,7 +75,7 @@ class DepthSearch(ABC):
             norm = torch.maximum(norm - lost, LEAST_SHARE_LEFT * norm)
         if self._variance is not None:
             norm *= self._variance
-        return self._power(without_common(data, common) * weight).div_(norm.clamp_min_(1e-20))
+        return self._power(without_common(data, common) * weight) / norm.clamp_min_(1e-20)
 
     def _highest(self, snr_sq: Tensor) -> tuple[Tensor, Tensor]:
         """The highest cell of each pixel, and (pixel, 3) the samples before, at and after it."""
