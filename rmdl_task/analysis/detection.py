@@ -1,6 +1,5 @@
 """Detection: the maps that every spectrum gets, and the fit of sky and instrument that the stages read."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -41,7 +40,7 @@ class Detections(PerPixel):
     """Some of a batch's detected spectra, on the device."""
 
     place: torch.Tensor  # in `Results.detected`
-    found: Explanation  # without its `choice`, which is large, and which the flags have recorded
+    found: Explanation
 
     def __len__(self) -> int:
         return len(self.place)
@@ -106,9 +105,15 @@ class Detector:
         maps = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         return Results(batch.row, maps, np.flatnonzero(maps["snr"] >= self.setup.threshold))
 
-    def explained(self, batch: Batch) -> Iterator[Explanation]:
+    def explained(self, batch: Batch) -> list[Explanation]:
         """The sky and the instrument terms of these spectra. Each part's `pixel` is a place in the batch."""
-        return explain(self.explainer, batch.whitened(self.instrument.response), batch.stokes_i(self.device))
+
+        def parts(places: slice) -> list[Explanation]:
+            some = batch.take(places)
+            found = explain(self.explainer, some.whitened(self.instrument.response), some.stokes_i(self.device))
+            return [replace(part, pixel=part.pixel + places.start) for part in found]
+
+        return [part for found in in_batches(parts, len(batch), self.batch_size) for part in found]
 
     def _leakage_frac(self, part: Explanation) -> torch.Tensor:
         """(pixel): the share of Stokes I in the leakage term, or else in a component that could be leakage; or NaN."""
@@ -153,17 +158,9 @@ class Detector:
 
         It sets their flags in `results`, and drops from `results.detected` those that were no more than a spike.
         """
-
-        def recorded(places: slice) -> list[Explanation]:
-            parts = []
-            for part in self.explained(batch.take(places if all_detected else results.detected[places])):
-                part = replace(part, pixel=part.pixel + places.start)
-                self._record(part, results)
-                parts.append(replace(part, choice=None))
-            return parts
-
-        all_detected = len(results.detected) == len(batch)  # a slice then spares a copy
-        parts = [part for some in in_batches(recorded, len(results.detected), self.batch_size) for part in some]
+        parts = self.explained(batch if len(results.detected) == len(batch) else batch.take(results.detected))
+        for part in parts:
+            self._record(part, results)
         kept = results.everywhere["snr"][results.detected] >= self.setup.threshold
         results.detected = results.detected[kept]
         place = torch.from_numpy(np.where(kept, kept.cumsum() - 1, -1)).to(self.device)
