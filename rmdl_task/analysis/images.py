@@ -11,6 +11,9 @@ from ..imaging.noise.pixel_correlation import PixelCorrelation
 from .batch import Batch
 from .corrections import calibrated
 
+# Several strips are read at once, since each channel takes a call to the system. So many voxels take about 20 MB.
+_READ_VOXELS = 2**20
+
 
 class Images(Protocol):
     """Cubes with a known noise. Rows and columns are counted within `box`."""
@@ -62,7 +65,15 @@ def read_strips(images: Images, block: Block, wanted: np.ndarray, multiple: int 
 
     They are corrected for leakage and the ionosphere. A strip has a `multiple` of rows, unless it is the last.
     """
-    step = images.rows_at_once(block.shape[1], multiple)
-    for start in range(0, len(wanted), step):
-        if wanted[rows := slice(start, min(start + step, len(wanted)))].any():
-            yield rows, calibrated(images.read(slice(block.ys.start + start, block.ys.start + rows.stop), block.xs))
+    columns = block.shape[1]
+    step = images.rows_at_once(columns, multiple)
+    rows_a_read = step * max(1, _READ_VOXELS // (step * columns * len(images.band)))
+    for first in range(0, len(wanted), rows_a_read):
+        last = min(first + rows_a_read, len(wanted))
+        strips = [slice(start, min(start + step, last)) for start in range(first, last, step)]
+        if not (strips := [rows for rows in strips if wanted[rows].any()]):
+            continue
+        top = strips[0].start
+        batch = images.read(slice(block.ys.start + top, block.ys.start + strips[-1].stop), block.xs)
+        for rows in strips:
+            yield rows, calibrated(batch.take(slice((rows.start - top) * columns, (rows.stop - top) * columns)))

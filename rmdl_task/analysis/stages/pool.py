@@ -21,7 +21,7 @@ from .stage import MapStage
 # pooled with its neighbours.
 _BRIGHT_MARGIN = 2.0
 _WING_FACTOR = 1.5  # times `bright_snr`: above it a source's wings are left out. Noise lifts no faint emission so high
-_READ_BYTES = 35e6  # what reading a strip and the templates take at the peak
+_READ_BYTES = 50e6  # what reading strips and the templates take at the peak
 # For each cell: a channel's sums and flags, an artefact's shape, a depth's cubes, and its peaks where all are detected.
 _CHANNEL_BYTES, _ARTEFACT_BYTES, _DEPTH_BYTES, _PEAK_BYTES = 14, 8, 130, 3000
 _SIDES_IN_MARGINS = (1.5, 12)  # the first costs 5 times the work; beyond the second the cubes fall out of the cache
