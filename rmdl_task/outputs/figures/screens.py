@@ -70,7 +70,7 @@ def _draw_structure(gallery: Gallery, table: Table, redshift: float | None) -> N
 def _profiles(table: Table) -> dict[str, Table]:
     """The regions that share a centre and a direction, from the inside out, by a label for each such set."""
     groups: dict[tuple[str, str], list[int]] = {}
-    for place in np.flatnonzero(np.isfinite(table["radius"])):
+    for place in np.flatnonzero(np.isfinite(table["radius"])).tolist():
         angle = table["position_angle"][place]
         direction = f", position angle {angle:.0f}\u00b0" * bool(np.isfinite(angle))
         groups.setdefault((table.meta["centres"][place], direction), []).append(place)
