@@ -14,7 +14,7 @@ from rmdl_task.faraday.flags import Flag
 from rmdl_task.faraday.telescopes import even_band
 from rmdl_task.imaging.beams import common_beam, covariance_deg2, holds
 from rmdl_task.imaging.dirty_beam import Convolver
-from rmdl_task.inputs.cubes import restoring
+from rmdl_task.inputs.cubes import by_channel, restoring
 from rmdl_task.inputs.cubes.field import open_field
 from rmdl_task.parset.reader import read_settings
 from rmdl_task.tools.mock_cubes import PIXEL_DEG, mock_header, write_mock_cubes
@@ -139,6 +139,21 @@ def test_restoring_in_blocks_changes_nothing(monkeypatch):
     whole = stokes_i(keys := keys_of("{}.image.fits"))[0]
     monkeypatch.setattr(restoring, "_LARGEST_SIDE", 50)
     np.testing.assert_allclose(stokes_i(keys)[0], whole, atol=1e-7)
+
+
+@pytest.mark.parametrize("more", [{}, {"psf": "none", "smooth_beam": 7 * 3600 * PIXEL_DEG}])
+def test_filtered_cubes_and_their_noise_do_not_depend_on_the_workers_or_the_blocks(monkeypatch, more):
+    imager_files("{stokes}.{part}.fits")
+    keys = keys_of("{}.image.fits") | more
+    monkeypatch.setattr(restoring, "filter_reach", lambda *_: 30)
+    monkeypatch.setattr(by_channel, "_SAMPLE_SIDE", 40)
+    alone = open_field(read_settings(None, keys | {"workers": 1}), Path()).observation
+    monkeypatch.setattr(restoring, "_LARGEST_SIDE", 50)
+    shared = open_field(read_settings(None, keys | {"workers": 4}), Path()).observation
+    whole = slice(None), slice(None)
+    np.testing.assert_allclose(shared.read(*whole), alone.read(*whole), atol=1e-7)
+    np.testing.assert_allclose(shared.noise_factor, alone.noise_factor, rtol=1e-3)
+    assert (abs(alone.noise_factor - 1) > 0.01).any()
 
 
 def test_an_image_that_was_changed_after_imaging_is_not_restored(caplog):

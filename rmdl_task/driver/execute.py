@@ -23,8 +23,8 @@ from tqdm import tqdm
 from ..analysis.stages import STAGES, stage_class
 from ..networks.device import choose_device, start_in_background, use_full_precision, wait_for_start
 from ..outputs.run_warnings import with_warnings
+from ..parset.cores import worker_count
 from ..parset.options import Settings
-from ..parset.values import size_bytes
 from ..runtime.tuning import importing, tune_process
 from .cluster import cluster_at
 
@@ -35,13 +35,6 @@ _POLL_S = 1  # how soon a cluster that grows or fails is noticed
 _LOG_EVERY_S = 10
 _GPU_THREADS = 4  # each with a tile, so that some read while others fit
 _NUFFT_THREADS = "OMP_NUM_THREADS"  # RM-Tools' NUFFT heeds nothing else
-_WORKER_BYTES = 100e6  # the least in which a worker's tiles are still large enough to be fast
-
-
-def worker_count(settings: Settings) -> int:
-    """By default all cores, or as many as the memory limit gives room to work in."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return settings.workers or max(1, min(cores, int(size_bytes(settings.memory_limit) / _WORKER_BYTES)))
 
 
 def feeds_gpu(settings: Settings) -> bool:

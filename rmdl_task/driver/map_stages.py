@@ -16,9 +16,10 @@ from ..inputs.cubes.image import scratch_file
 from ..outputs.fits_writer import ImageFile
 from ..outputs.map_sink import MapSink
 from ..outputs.maps import Maps
+from ..parset.cores import worker_count
 from ..parset.options import Settings
 from ..parset.values import size_bytes
-from .execute import execute, threads, worker_count
+from .execute import execute, threads
 from .folder import OutputFolder
 from .journal import Journal
 

@@ -20,10 +20,11 @@ from ..networks.device import choose_device, wait_for_start
 from ..networks.store import ModelStore
 from ..networks.unet.paper_training import UNetTraining
 from ..outputs.products import Product, planned_products
+from ..parset.cores import worker_count
 from ..parset.options import Settings
 from ..parset.values import size_bytes
 from .cluster import DASK_WORKERS
-from .execute import feeds_gpu, jobs_at_once, threads, worker_count
+from .execute import feeds_gpu, jobs_at_once, threads
 from .gpu import CPU_STAGES
 from .training_sample import sample_spectra
 

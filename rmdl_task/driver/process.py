@@ -17,9 +17,10 @@ from ..analysis.results import Results, Timings
 from ..analysis.setup import Setup
 from ..inputs.source import Source, Tile
 from ..outputs.sink import Record, RowSink, Sink
+from ..parset.cores import worker_count
 from ..parset.options import Settings
 from ..parset.values import size_bytes
-from .execute import execute, feeds_gpu, prepared, process_pool, worker_count
+from .execute import execute, feeds_gpu, prepared, process_pool
 from .gpu import CPU_STAGES, CPUWorkers
 from .plan import Plan, make_plan, with_models
 from .recipes import forget_recipes, recipe_for

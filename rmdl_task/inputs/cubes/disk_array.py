@@ -26,13 +26,19 @@ class DiskArray:
 
     @classmethod
     def create(cls, path: Path, shape: tuple[int, ...]) -> "DiskArray":
-        """An empty float32 scratch array, to be filled in order with `append`."""
+        """An empty float32 scratch array, to be filled in order with `append`, or in any order with `write`."""
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(b"")
         return cls(path, 0, "<f4", shape)
 
     def append(self, values: np.ndarray) -> None:
         with self.path.open("ab") as file:
+            file.write(np.ascontiguousarray(values, self.dtype).data)
+
+    def write(self, values: np.ndarray, plane: int, first_row: int = 0) -> None:
+        """Writes whole rows (y, x) into one plane. Several threads may do so at once."""
+        with self.path.open("r+b") as file:
+            file.seek((plane * self.shape[-2] + first_row) * self.shape[-1] * np.dtype(self.dtype).itemsize)
             file.write(np.ascontiguousarray(values, self.dtype).data)
 
     @property

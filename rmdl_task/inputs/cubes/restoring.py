@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import compress, groupby, product
+from itertools import compress, groupby
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +15,7 @@ from ...imaging.dirty_beam import Convolver, extended_share, filter_reach, gauss
 from ...parset.options import Settings
 from ...parset.values import size_bytes
 from ..disk_space import check_disk_space
+from .by_channel import NoiseChange, for_each_channel
 from .disk_array import DiskArray
 from .image import scratch_file
 from .imager_planes import ImagerPlanes, UnusablePSF, find_imager_planes
@@ -22,10 +23,9 @@ from .observation import Observation
 
 log = logging.getLogger(__name__)
 _PIXEL_BYTES = 64  # of a block with its margin, at the peak
-_LARGEST_SIDE = 4096  # pixels; the margins of a larger block save no time worth its memory
+_LARGEST_SIDE = 2048  # pixels; the memory of a larger block is better spent on more threads
 # A choice: a channel is dropped if it keeps under this share of what the others do of a source so many beams wide.
 _EXTENDED_BEAMS, _LEAST_SHARE = 4, 0.8
-_SAMPLE_PIXELS = 30_000  # of each strip, from which the change in the noise is measured to 1%
 
 
 class _Filters:
@@ -44,13 +44,15 @@ class _Filters:
 
 
 def _restored_strips(
-    planes: ImagerPlanes, target: np.ndarray, shape: tuple[int, int], memory_bytes: float, filters: _Filters
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields the strips (y, x) of one plane, from the first row on: restored with the beam `target`, and as given."""
+    planes: ImagerPlanes, target: np.ndarray, shape: tuple[int, int], side: int, filters: _Filters
+) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """Yields each strip of one plane: its first row, and its pixels (y, x) as given and as restored.
+
+    The new beam is `target`. The work is done in square blocks of `side` pixels.
+    """
     beam, reach = covariance_pixels2(target, planes.to_sky), filters.reach
     filter_residual, restore_model = filters(planes, beam)
-    side = int(np.clip((memory_bytes / _PIXEL_BYTES) ** 0.5 - 2 * reach, reach, _LARGEST_SIDE))
-    for _, row in groupby(blocks_of(shape, side), lambda block: block.ys):
+    for ys, row in groupby(blocks_of(shape, side), lambda block: block.ys):
         parts = []
         for block in row:
             outer, inner = block.padded((reach, reach), shape)
@@ -65,14 +67,9 @@ def _restored_strips(
             elif model[near].any():
                 restored += restore_model(model[near], middle)
             with np.errstate(invalid="ignore"):
-                given = (image * gain)[inner].copy()
-                parts.append((restored * np.broadcast_to(gain, outer.shape)[inner] + 0 * residual[inner], given))
-        yield np.hstack([new for new, _ in parts]), np.hstack([given for _, given in parts])
-
-
-def _sampled_moduli(strip: np.ndarray) -> np.ndarray:
-    """The moduli of a thinned sample of the pixels."""
-    return np.abs(strip.ravel()[:: 1 + strip.size // _SAMPLE_PIXELS])
+                gain = np.broadcast_to(gain, outer.shape)[inner]
+                parts.append((image[inner] * gain, restored * gain + 0 * residual[inner]))
+        yield ys.start, np.hstack([given for given, _ in parts]), np.hstack([new for _, new in parts])
 
 
 def _usable_planes(observation: Observation, settings: Settings, scratch: Path) -> dict[str, list[ImagerPlanes]]:
@@ -104,36 +101,41 @@ def _lacks_short_baselines(observation: Observation, channels: list[ImagerPlanes
 def restore_channels(observation: Observation, settings: Settings, scratch: Path, for_points: bool) -> Observation:
     """Brings the residuals from the dirty beam to the common one, for the Stokes parameters that have PSFs.
 
-    `for_points` keeps each channel's own beam instead, and drops no channel. The noise of a channel is taken to change
-    as the median size of its pixels does. Raises `InputError`.
+    `for_points` keeps each channel's own beam instead, and drops no channel. Raises `InputError`.
     """
     usable = _usable_planes(observation, settings, scratch)
     if "Q" in usable and not for_points:
         lacking = _lacks_short_baselines(observation, usable["Q"])
         observation = observation.drop(lacking, "its PSF lacks the short baselines that the others have")
         usable = {stokes: list(compress(channels, ~lacking)) for stokes, channels in usable.items()}
-    stacks, noise_factor, shape = dict(observation.stacks), observation.noise_factor.copy(), observation.grid.shape
-    if usable:
-        check_disk_space(scratch, 4 * len(usable) * len(noise_factor) * int(np.prod(shape)), "Restoring the images")
-        log.info("Correcting %s for the dirty beam, with the imager's PSFs.", ", ".join(usable))
+    uncleaned = (observation.from_imager or bool(usable)) and len(usable) < len(observation.stacks)
+    observation = replace(observation, may_be_uncleaned=uncleaned)
+    if not usable:
+        return observation
+    count, shape = len(observation.number), observation.grid.shape
+    check_disk_space(scratch, 4 * len(usable) * count * int(np.prod(shape)), "Restoring the images")
+    log.info("Correcting %s for the dirty beam, with the imager's PSFs.", ", ".join(usable))
 
-    filters = _Filters(filter_reach(observation.beam_pixels, shape), for_points)
-    memory_bytes = size_bytes(settings.memory_limit)
-    arrays = {stokes: DiskArray.create(scratch_file(scratch), (len(noise_factor), *shape)) for stokes in usable}
-    targets = {stokes: observation.beams_of(stokes) for stokes in usable}
-    if not for_points:
-        targets = {
-            stokes: np.broadcast_to(np.asarray(observation.beam), beams.shape) for stokes, beams in targets.items()
-        }
-    for channel, stokes in product(range(len(noise_factor)), usable):
-        ratios = []
-        for strip, given in _restored_strips(
-            usable[stokes][channel], targets[stokes][channel], shape, memory_bytes, filters
-        ):
-            arrays[stokes].append(strip)
-            if stokes == "Q" and np.isfinite(_sampled_moduli(strip)).any():
-                ratios.append(np.nanmedian(_sampled_moduli(strip)) / np.nanmedian(_sampled_moduli(given)))
-        noise_factor[channel] *= np.median(ratios or 1)
-    stacks |= {stokes: replace(stacks[stokes].stored_in(arrays[stokes]), beams=targets[stokes]) for stokes in usable}
-    uncleaned = (observation.from_imager or bool(usable)) and len(usable) < len(stacks)
-    return replace(observation, stacks=stacks, noise_factor=noise_factor, may_be_uncleaned=uncleaned)
+    reach = filter_reach(observation.beam_pixels, shape)
+    side = int(np.clip((size_bytes(settings.memory_limit) / _PIXEL_BYTES) ** 0.5 - 2 * reach, reach, _LARGEST_SIDE))
+    arrays = {stokes: DiskArray.create(scratch_file(scratch), (count, *shape)) for stokes in usable}
+    common = np.broadcast_to(np.asarray(observation.beam), (count, 3))
+    targets = {stokes: observation.beams_of(stokes) if for_points else common for stokes in usable}
+
+    def restore(channel: int) -> float:
+        filters, noise = _Filters(reach, for_points), NoiseChange(shape)
+        for stokes, planes in usable.items():
+            strips = _restored_strips(planes[channel], targets[stokes][channel], shape, side, filters)
+            for first_row, given, restored in strips:
+                arrays[stokes].write(restored, channel, first_row)
+                if stokes == "Q":
+                    noise.add(given, restored, first_row)
+        return noise.factor
+
+    block_bytes = _PIXEL_BYTES * (min(side, max(shape)) + 2 * reach) ** 2
+    noise_factor = observation.noise_factor * for_each_channel(restore, count, settings, block_bytes)
+    stacks = observation.stacks | {
+        stokes: replace(observation.stacks[stokes].stored_in(arrays[stokes]), beams=targets[stokes])
+        for stokes in usable
+    }
+    return replace(observation, stacks=stacks, noise_factor=noise_factor)

@@ -1,7 +1,6 @@
 """Smoothing the channels: to the beam that they can share, and on to the one that `smooth_beam` names."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from ...imaging.beams import area_ratio, covariance_pixels2, differs, edge_noise
 from ...parset.options import Settings
 from ..disk_space import check_disk_space
 from .beams import beam_text
+from .by_channel import NoiseChange, for_each_channel
 from .disk_array import DiskArray
 from .image import Axes, Planes, scratch_file
 from .observation import Observation
@@ -22,6 +22,7 @@ from .stack import ALL
 
 log = logging.getLogger(__name__)
 _BLANKS_SOUGHT_IN = 5  # channels; a pixel that most of them lack counts as blank
+_PIXEL_BYTES = 28  # of a plane that is being smoothed, at the peak
 
 
 def _per_beam(observation: Observation) -> bool:
@@ -42,34 +43,37 @@ def _masked_sources(mask: Planes) -> np.ndarray:
 
 
 def _smoothed(
-    observation: Observation, target: np.ndarray, scratch: Path, hidden: np.ndarray | None = None
+    observation: Observation, target: np.ndarray, settings: Settings, scratch: Path, hidden: np.ndarray | None = None
 ) -> Observation:
     """Smooths all channels to `target`, with the `hidden` pixels as blanks."""
-    # A channel's noise is taken to change as the median modulus of its pixels does.
-    stacks, noise_factor, grid = dict(observation.stacks), observation.noise_factor.copy(), observation.grid
+    stacks, count, grid = dict(observation.stacks), len(observation.number), observation.grid
     if not (unequal := [stokes for stokes in stacks if differs(observation.beams_of(stokes), target).any()]):
         return observation
     if not grid.on_sky:
         raise InputError(
             "The beam varies with channel, but the images have no sky WCS to smooth them by. Give them one."
         )
-    check_disk_space(scratch, 4 * len(unequal) * len(noise_factor) * int(np.prod(grid.shape)), "Smoothing the images")
+    check_disk_space(scratch, 4 * len(unequal) * count * int(np.prod(grid.shape)), "Smoothing the images")
     log.info("Smoothing %s to a common beam of %s.", ", ".join(unequal), beam_text(target))
 
-    def smoothed_planes(stokes: str) -> Iterator[np.ndarray]:
-        for channel, beam in enumerate(observation.beams_of(stokes)):
-            plane = smoothed = _plane(observation, stokes, channel, hidden)
-            if differs(beam, target) and np.isfinite(plane).any():
-                smoothed = smooth(plane, beam, target, grid.east_north_deg(), _per_beam(observation))
-                if stokes == "Q":
-                    thinned = slice(None, None, 1 + plane.size // 10**6)
-                    after, before = (np.nanmedian(np.abs(image[thinned])) for image in (smoothed, plane))
-                    noise_factor[channel] *= after / before
-            yield smoothed
+    arrays = {stokes: DiskArray.create(scratch_file(scratch), (count, *grid.shape)) for stokes in unequal}
+    beams, to_sky = {stokes: observation.beams_of(stokes) for stokes in unequal}, grid.east_north_deg()
 
-    for stokes in unequal:
-        stack = stacks[stokes].rewritten(smoothed_planes(stokes), grid.shape, scratch)
-        stacks[stokes] = replace(stack, beams=np.broadcast_to(target, stack.beams.shape))
+    def smooth_channel(channel: int) -> float:
+        noise = NoiseChange(grid.shape)
+        for stokes, array in arrays.items():
+            plane = smoothed = _plane(observation, stokes, channel, hidden)
+            if differs(beams[stokes][channel], target) and np.isfinite(plane).any():
+                smoothed = smooth(plane, beams[stokes][channel], target, to_sky, _per_beam(observation))
+                if stokes == "Q":
+                    noise.add(plane, smoothed)
+            array.write(smoothed, channel)
+        return noise.factor
+
+    plane_bytes = _PIXEL_BYTES * int(np.prod(grid.shape))
+    noise_factor = observation.noise_factor * for_each_channel(smooth_channel, count, settings, plane_bytes)
+    for stokes, array in arrays.items():
+        stacks[stokes] = replace(stacks[stokes].stored_in(array), beams=np.broadcast_to(target, (count, 3)))
     return replace(observation, stacks=stacks, noise_factor=noise_factor, beam=target)
 
 
@@ -116,15 +120,15 @@ def smooth_channels(
     if target is None or (common := observation.beam) is None:
         return observation
     if not differs(common, target):
-        return _smoothed(observation, common, scratch)
+        return _smoothed(observation, common, settings, scratch)
     to_sky = observation.grid.east_north_deg()
     kernel = covariance_pixels2(target, to_sky) - covariance_pixels2(common, to_sky)
     if not (settings.noise_file or settings.noise_map):
-        return _smoothed(observation, target, scratch, hidden)
+        return _smoothed(observation, target, settings, scratch, hidden)
     # A stated noise must be scaled too. After this much smoothing, emission that was faint dominates the median modulus
     # of the pixels, so the factor comes from the noise's correlation.
-    observation = _smoothed(observation, common, scratch)
+    observation = _smoothed(observation, common, settings, scratch)
     correlation = beam_and_correlation(observation, settings.phi_max or 0)[1]
     gain = correlation.variance_after(kernel) ** 0.5 * (area_ratio(target, common) if _per_beam(observation) else 1)
     noise_factor = observation.noise_factor * np.float32(gain)
-    return replace(_smoothed(observation, target, scratch, hidden), noise_factor=noise_factor)
+    return replace(_smoothed(observation, target, settings, scratch, hidden), noise_factor=noise_factor)
