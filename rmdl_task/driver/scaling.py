@@ -23,7 +23,7 @@ class TileScaling(Adaptive):
         super().__init__(*arguments, **keys)
         self.threads_wanted = 0  # set by the run
         self.jobs_ended = 0  # since the run last set it to 0
-        self._last_seen: dict[Any, float] = {}  # the time at which each job last had a worker
+        self._gone_at: dict[Any, float] = {}  # when each job that had a worker was first seen without; else infinity
 
     def _ended_jobs(self) -> list:
         """Those whose workers have all been gone for longer than a nanny takes to start one again."""
@@ -31,16 +31,19 @@ class TileScaling(Adaptive):
         present = set(map(str, self.observed))
         for name, spec in jobs.items():
             if any(f"{name}{suffix}" in present for suffix in spec.get("group", [""])):
-                self._last_seen[name] = now
+                self._gone_at[name] = math.inf
+            elif name in self._gone_at:
+                self._gone_at[name] = min(self._gone_at[name], now)
+        # After this time Dask cancels the job of that name, so a replacement must not be submitted any sooner.
         patience_s = parse_timedelta(dask.config.get("distributed.deploy.lost-worker-timeout"))
-        return [name for name in jobs if now - self._last_seen.get(name, now) > patience_s]
+        return [name for name in jobs if now - self._gone_at.get(name, now) > patience_s]
 
     async def recommendations(self, target: int) -> dict:
         if ended := self._ended_jobs():
             log.info("%d of the cluster's jobs have ended, as at their walltime. New ones are submitted.", len(ended))
             self.jobs_ended += len(ended)
             for name in ended:
-                del self._last_seen[name]
+                del self._gone_at[name]
             await self.cluster.scale_down(ended)  # type: ignore[attr-defined]
         return dict(await super().recommendations(target))
 
