@@ -26,6 +26,9 @@ from .setup import Setup
 # A batch costs a tenth of a second however small it is, for the few spectra that need many steps. From this size on,
 # that no longer shows on a CPU.
 _CPU_BATCH_SPECTRA = 2**16
+# Arrays over 32 MB are slow, since their memory is not reused: see `runtime/tuning.py`. Q and U stay under that with so
+# many voxels. But a batch is never cut to fewer spectra than the second number for that reason.
+_CPU_BATCH_VOXELS, _LEAST_CPU_BATCH_SPECTRA = 4_000_000, 2**12
 _CPU_SURVEY_VOXELS = 2**18  # which stay in the cache
 # The fit's memory for one spectrum: for itself, for each channel or bin that is fitted, and for each channel that is
 # binned. They are the peak measured on blends, with room to spare for the selection loop, which gets a third.
@@ -79,7 +82,8 @@ class Detector:
         bytes_each += _DEPTH_BYTES * len(setup.depths_radm2) * dense
         self.batch_size = batch_size(self.device, bytes_each, setup.batch_bytes)
         if self.device.type == "cpu":
-            self.batch_size = min(self.batch_size, _CPU_BATCH_SPECTRA)
+            fastest = max(_LEAST_CPU_BATCH_SPECTRA, min(_CPU_BATCH_SPECTRA, _CPU_BATCH_VOXELS // channels))
+            self.batch_size = min(self.batch_size, fastest)
 
     def _maps(self, batch: Batch) -> dict[str, np.ndarray]:
         spectra = batch.whitened(self.instrument.response).with_artefact()

@@ -81,13 +81,14 @@ class Recipe:
         for piece in pieces:
             batch, results = self._survey(piece, seconds)
             detected, results.detected = results.detected, results.detected[:0]
-            if held and len(detected) + sum(len(places) for places, *_ in held) > most_held:
-                finish_held()
             detected_maps = {name: values[detected] for name, values in results.everywhere.items()}
-            held.append((start + detected, batch.take(detected), detected_maps))
+            latest = start + detected, batch.take(detected), detected_maps
             results.everywhere["snr"][detected] = np.nan  # so that synthesis too leaves them for later
             parts.append((np.arange(start, start := start + len(batch)), self._finish(batch, results, seconds)))
             rows.append(batch.row)
-            del piece, batch  # before the next is read
+            del piece, batch  # before a fit, or the next piece, needs their memory
+            if held and len(detected) + sum(len(places) for places, *_ in held) > most_held:
+                finish_held()
+            held.append(latest)
         finish_held()
         return replace(Results.merged(np.concatenate(rows), parts), seconds=seconds)

@@ -61,7 +61,7 @@ class Explainer:
 
     def _with_whole_sky(self, first: Hypothesis) -> Explanation:
         sky_and_components = search_sky(self.instrument, first.thin, self.proposer, self.leakage_radm2)
-        return Explanation(first.pixel, first.choice, first.thin, *sky_and_components)
+        return Explanation(first.pixel, first.choice, replace(first.thin, binned=None), *sky_and_components)
 
     def _searched_at(self, first: Hypothesis, rows: Tensor) -> Explanation:
         """Searches for the whole sky at these `rows` only. The other spectra keep their thin component."""
@@ -71,7 +71,7 @@ class Explainer:
             searched = self._with_whole_sky(first.take(rows))
             first.sky.put(rows, searched.sky)
             components.put(rows, searched.components)
-        return Explanation(first.pixel, first.choice, first.thin, first.sky, components)
+        return Explanation(first.pixel, first.choice, replace(first.thin, binned=None), first.sky, components)
 
     @staticmethod
     def _suspected(hypothesis: Hypothesis, terms: list[InstrumentTerm]) -> Tensor:
@@ -171,7 +171,8 @@ class Explainer:
                 settled.index_fill_(0, revised_rows, False)
                 yield from self._loop(better, unsettled, plain, fit_sky, least_gain, rounds - 1)
         if len(kept := where(settled)):
-            yield latest if len(kept) == len(latest) else latest.take(kept)
+            latest = latest if len(kept) == len(latest) else latest.take(kept)  # which frees the uncut arrays
+            yield latest
 
     def thin_hypotheses(self, plain: Spectra) -> Iterator[Hypothesis]:
         """Fits one thin source and any gross faults to the whitened spectra `plain`. Yields them in groups."""
