@@ -115,7 +115,7 @@ class SampleGrid:
         scale = 1 / np.where(on_image & (relative_noise > 0), relative_noise, np.float32(np.nan))
         y, x = (in_blocks(pixels)[0] for pixels in np.meshgrid(self.rows.ravel(), self.columns.ravel(), indexing="ij"))
         values, differences = np.empty((2, len(q), *y.shape), np.complex64)
-        # One channel pixels a time, since fresh memory for the whole sample costs more than the arithmetic.
+        # One channel at a time, since fresh memory for the whole sample costs more than the arithmetic.
         for channel, (channel_q, channel_u, channel_scale) in enumerate(
             zip(q, u, np.broadcast_to(scale, q.shape), strict=True)
         ):
