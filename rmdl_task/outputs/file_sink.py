@@ -19,7 +19,7 @@ from ..networks.store import load_stage_model
 from ..parset.options import Settings
 from .ds9_analysis import write_analysis_file
 from .field_leakage import write_field_leakage
-from .fits_writer import write_table
+from .growing_table import write_table
 from .headers import provenance
 from .posterior_view import posterior_view
 from .products import Product, component_units

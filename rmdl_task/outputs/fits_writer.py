@@ -1,14 +1,13 @@
-"""FITS files written piece by piece, so that no product has to fit in memory."""
+"""FITS images written piece by piece, so that no product has to fit in memory."""
 
 import os
-from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
 from astropy.io import fits
 
 from ..inputs.cubes.disk_array import DiskArray
-from .growing_table import FITS_BLOCK_BYTES, primary_bytes
+from .growing_table import FITS_BLOCK_BYTES
 
 
 def stored_dtype(header: fits.Header) -> str:
@@ -57,22 +56,3 @@ class ImageFile:
     def close(self) -> None:
         """Closes the file."""
         self._file.close()
-
-
-def write_table(
-    path: Path, dtype: np.dtype, units: dict[str, str], parts: Iterable[np.ndarray], primary: fits.Header
-) -> None:
-    """Writes a binary table of numbers, from structured arrays of `dtype` that arrive one at a time."""
-    header = fits.BinTableHDU(np.zeros(0, dtype)).header
-    for number, name in enumerate(dtype.names or (), 1):
-        if units.get(name):
-            header[f"TUNIT{number}"] = units[name]
-    with path.open("wb") as file:
-        start = file.write(primary_bytes(primary))
-        file.write(header.tostring().encode("ascii"))
-        for part in parts:
-            file.write(part.astype(dtype.newbyteorder(">")).tobytes())
-            header["NAXIS2"] += len(part)
-        file.write(bytes(-file.tell() % FITS_BLOCK_BYTES))
-        file.seek(start)
-        file.write(header.tostring().encode("ascii"))

@@ -10,7 +10,7 @@ from astropy.table import Table
 
 from ..analysis.qu_fitting.choices import QUChoices
 from ..analysis.qu_fitting.table import blank_rows, table_dtype
-from .fits_writer import write_table
+from .growing_table import write_table
 from .headers import ascii_text
 from .posterior_view import PosteriorView
 from .products import DEPTH

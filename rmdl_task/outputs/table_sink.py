@@ -20,9 +20,8 @@ from ..inputs.source import Tile
 from ..inputs.tables import TableSource
 from ..runtime.tuning import importing
 from .file_sink import DEFAULT_SPECTRA, Delivery, FileSink, Records
-from .fits_writer import write_table
 from .grid_screens import grid_areas, measure_grid
-from .growing_table import growing_table
+from .growing_table import growing_table, write_table
 from .headers import ascii_text
 from .products import DEPTH, check_declared, unit_of
 from .repeats import add_repeats, repeat_columns
