@@ -32,7 +32,7 @@ CASES = {
     "LOFAR's band": (LOFAR, 10, {"rm_rms": 10}),
     "Each source also leaks 0.3% of its own": (L_BAND, 10, {"scatter": 0.002}),
     "All polarised, RMs of 5 ± 4, no leakage": (L_BAND, 10, {"rm_rms": 4, "all_polarised": True, "leakage": 0}),
-    "The same with leakage": (L_BAND, 10, {"rm_rms": 4, "all_polarised": True}),
+    "All polarised, RMs of 5 ± 4, with leakage": (L_BAND, 10, {"rm_rms": 4, "all_polarised": True}),
 }
 
 
