@@ -66,6 +66,7 @@ class Detector:
             setup.instrumental_rm_radm2,
             setup.leakage_limit,
             setup.band_edges_hz,
+            setup.mirror_limit,
         )
         propose = None
         if "unet" in setup.models and setup.presets["unet"] == "fast":

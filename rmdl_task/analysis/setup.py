@@ -8,6 +8,7 @@ import numpy as np
 
 from ..errors import InputError
 from ..faraday.band import Band, depth_axis_radm2
+from ..faraday.terms.cross_hand import MIRROR_LIMIT
 from ..faraday.terms.leakage import LEAKAGE_LIMIT
 from ..parset.options import Settings
 from ..parset.values import CUBES, SPECTRUM_STAGES, cube_names
@@ -40,6 +41,7 @@ class Setup:
     extras: tuple[str, ...] = ()  # slow products that only some sinks want
     models: dict[str, Path] = field(default_factory=dict)
     instrumental_rm_radm2: float = 0.0  # where leakage lies once the ionosphere is removed
+    mirror_limit: float = MIRROR_LIMIT  # a share of the source
     band_edges_hz: tuple[float, ...] = ()
     batch_bytes: int = 500_000_000
     spectra_in_memory: int = 2**15  # how many a worker may hold at once

@@ -113,7 +113,7 @@ def _with_leakage(setup: Setup, known: KnownLeakage, settings: Settings) -> Setu
     limit = setup.leakage_limit
     if settings.leakage_limit is None:
         limit = max(CORRECTED_LEAKAGE_LIMIT if known.removed else limit, min(1.0, _LEAKAGE_MARGIN * known.share))
-    return replace(setup, instrumental_rm_radm2=known.rm_radm2, leakage_limit=limit)
+    return replace(setup, instrumental_rm_radm2=known.rm_radm2, leakage_limit=limit, mirror_limit=known.mirror_limit)
 
 
 def make_plan(settings: Settings, source: Source, scratch: Path, extras: tuple[str, ...] = ()) -> Plan:

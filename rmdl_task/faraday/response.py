@@ -47,7 +47,8 @@ class Response(PerPixel):
     neighbour_correlation: Tensor | None = None  # (lag, channel): of the noise with that `lag` places up
     variance_by_depth: tuple[float, Tensor] | None = None  # a step, and a table from depth 0: see `depth_variance`
     instrumental_depth: float = 0.0  # of leakage and artefacts, which removing the ionosphere moves from 0
-    leakage_limit: float = 0.0  # the largest share of Stokes I that may be leakage; 0 rules out mirror images too
+    leakage_limit: float = 0.0  # the largest share of Stokes I that may be leakage
+    mirror_limit: float = 0.0  # the largest share of a source that its mirror image may have
     calibrated_apart: tuple[Tensor, ...] = ()  # the channels of each band that has its own calibration
 
     @classmethod

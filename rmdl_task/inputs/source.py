@@ -10,6 +10,7 @@ from astropy.coordinates import SkyCoord
 
 from ..analysis.batch import Batch
 from ..faraday.band import Band
+from ..faraday.terms.cross_hand import MIRROR_LIMIT
 from .field_calibration import SolvedField
 from .foreground import Foreground
 
@@ -19,11 +20,12 @@ TileSize = Callable[[Band, int], int]
 
 @dataclass(frozen=True)
 class KnownLeakage:
-    """What the input itself says of the leakage of Stokes I in one band."""
+    """What the input itself says of the leakage of Stokes I, and of mirror images, in one band."""
 
     rm_radm2: float = 0.0  # where it lies: at minus the ionosphere's RM, once that is removed
     share: float = 0.0  # of Stokes I, as a table estimates it; 0 without an estimate
     removed: bool = False  # whether a map or a solution of it has been subtracted
+    mirror_limit: float = MIRROR_LIMIT  # the largest share of a source that a cross-hand phase may put in its image
 
 
 class Tile(Protocol):

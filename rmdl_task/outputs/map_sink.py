@@ -14,6 +14,7 @@ from ..analysis.results import Results, Timings
 from ..analysis.stages import stage_class
 from ..analysis.stages.stage import MapStage
 from ..faraday.flags import FLAG_DTYPE
+from ..faraday.terms.cross_hand import MIRROR_LIMIT
 from ..imaging.blocks import Block
 from ..imaging.islands import catalogue_threshold, island_peaks
 from ..inputs.cubes.source import CubeSource, CubeTile
@@ -187,6 +188,8 @@ class MapSink(FileSink):
             **covariance_facts([field.band]),
             "Detected": f"{detected} of {valid} pixels at S/N {setup.threshold:g} or more",
         }
+        if setup.mirror_limit < MIRROR_LIMIT:
+            summary.facts["Mirrors"] = f"under {setup.mirror_limit:.0%} of their source, as the bright pixels show"
         for stage in self._map_stages.values():
             summary.facts |= stage.summary(maps)[0]
         if self.delivery.settings.catalogue and self.delivery.has_rms and not self.positions:

@@ -64,7 +64,7 @@ def _instrument_rows(
         images[LEAKAGE.name] = share, total.flux, zero_radm2, -zero_deg, *shape
     if CROSS_HAND.name in amplitudes:
         place = 2 * zero_radm2 - components.rm[0], -components.pol_angle[0]
-        share = CROSS_HAND.share(amplitudes[CROSS_HAND.name])
+        share = CROSS_HAND.share(explanation.thin.spectra, amplitudes[CROSS_HAND.name])
         images[CROSS_HAND.name] = share, components.pol_int[0], *place, components.index[0], components.curvature[0]
     tables, rank = [], components.rm.isfinite().sum(0)
     for name, (share, flux, rm, angle_deg, index, curvature) in images.items():

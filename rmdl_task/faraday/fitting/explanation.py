@@ -125,7 +125,7 @@ class Explanation(Hypothesis):
         response, components = self.thin.spectra.response, self.components
         depth, depth_err = components.rm / response.resolution_radm2, components.rm_err / response.resolution_radm2
         opposite = could_be_mirror(depth - response.instrumental_depth, depth_err, components.pol_int)
-        return opposite & bool(response.leakage_limit)
+        return opposite & bool(response.mirror_limit)
 
 
 def all_components(parts: Iterable[Explanation]) -> Components:

@@ -14,6 +14,7 @@ from ..response import Response
 from ..search import DepthSearch, Peak
 from ..spectra import Spectra
 from ..terms import SkyTerm
+from ..terms.cross_hand import MIRROR_LIMIT
 from ..terms.sky import Limits
 from .source_model import SourceModel
 
@@ -43,6 +44,7 @@ class Instrument:
         instrumental_rm_radm2: Where leakage and artefacts lie. Removing the ionosphere moves them from 0.
         leakage_limit: The largest share of Stokes I that may be leakage. 0 rules out leakage and mirror images.
         band_edges_hz: The frequencies that part bands which were calibrated separately.
+        mirror_limit: The largest share of a source that its mirror image may have.
     """
 
     def __init__(
@@ -53,12 +55,14 @@ class Instrument:
         instrumental_rm_radm2: float = 0.0,
         leakage_limit: float = 0.0,
         band_edges_hz: tuple[float, ...] = (),
+        mirror_limit: float = MIRROR_LIMIT,
     ) -> None:
         self.band, self.phi_max_radm2, self.device = band, phi_max_radm2, device
         response = replace(
             Response.of(band, device),
             instrumental_depth=instrumental_rm_radm2 / band.resolution_radm2,
             leakage_limit=leakage_limit,
+            mirror_limit=mirror_limit if leakage_limit else 0.0,
             calibrated_apart=tuple(
                 torch.tensor(channels, device=device) for channels in band.calibrated_apart(band_edges_hz)
             ),

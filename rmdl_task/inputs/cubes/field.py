@@ -9,16 +9,19 @@ import numpy as np
 from ...analysis.batch import Batch
 from ...errors import InputError
 from ...faraday.band import Band
+from ...faraday.terms.cross_hand import MIRROR_LIMIT
 from ...imaging.blocks import Block
+from ...imaging.field_calibration.mirror_limit import mirror_limit
 from ...imaging.noise.model import NoiseModel
 from ...imaging.noise.pixel_correlation import PixelCorrelation
+from ...imaging.noise.samples import Samples
 from ...imaging.noise.stokes_i import total_intensity_excess, whole_band_excess
 from ...parset.bands import split_bands
 from ...parset.options import Settings
 from ..calibration import NO_CALIBRATION, Calibration, Losses, open_calibration
 from ..source_list.calibrators import with_field_solution
 from .disk_array import Index
-from .field_noise import band_of, blank_channels, find_noise, listed_noise, sample_grid
+from .field_noise import band_of, blank_channels, find_noise, listed_noise, read_samples, sample_grid
 from .image import Planes
 from .joined import check_units, join_cubes, shared_beams
 from .mask import open_mask
@@ -31,6 +34,7 @@ from .whole_band import whole_band_error, with_spectral_index
 
 _STRIP_VOXELS = 2**18  # which stay in a CPU's cache
 _PIXELS_AT_ONCE = 12  # the noise is computed at all crossings of their rows and columns
+_MIRROR_VOXELS = 2**19  # of the samples, among which bright ones are sought
 _CHECKED_SIDE = 64  # pixels, of the sample on which a leakage map is tried
 
 
@@ -50,7 +54,8 @@ class Field:
     total_excess: np.ndarray | None = None  # the noise of Stokes I over that of Q and U
     mask: Planes | None = None
     calibration: Calibration = NO_CALIBRATION
-    whole_band_err: float | None = None  # see `Setup`
+    whole_band_err: float | None = None  # see `Setup`, as for the next
+    mirror_limit: float = MIRROR_LIMIT
 
     @cached_property
     def grid(self) -> SkyGrid:
@@ -246,6 +251,24 @@ def _listed_noise(observations: list[Observation], bands: list[Settings]) -> np.
     return np.concatenate(per_band) if per_band else None
 
 
+def _mirror_limit(
+    samples: Samples,
+    channels: np.ndarray,
+    noise: NoiseModel,
+    observation: Observation,
+    calibration: Calibration,
+    settings: Settings,
+) -> float:
+    """The limit on mirror images that these `channels` of the samples show. They have not been corrected."""
+    if settings.field_calibration == "none" or settings.leakage_limit == 0:
+        return MIRROR_LIMIT
+    band = band_of(observation, noise.channel, noise.covariance)
+    pixels = samples.spread(_MIRROR_VOXELS // len(band))
+    sigma = noise.sigma_at(*samples.pixels(pixels))
+    rm_radm2 = calibration.known_leakage(band).rm_radm2 * (calibration.ionosphere is None)
+    return mirror_limit(band, samples.spectra[:, pixels][channels], sigma, rm_radm2, settings.band_edges or ())
+
+
 def open_field(settings: Settings, scratch: Path) -> Field:
     """Opens, checks and calibrates the cubes, and measures their noise.
 
@@ -272,7 +295,8 @@ def open_field(settings: Settings, scratch: Path) -> Field:
     if in_kelvin:
         observation = observation.scaled((observation.freq_hz / pivot_hz) ** 2)
 
-    noise = find_noise(observation, listed, noise_map, settings)
+    samples = read_samples(observation, noise_map)
+    noise = find_noise(observation, samples, listed, noise_map, settings)
     bad = ~(noise.channel > 0)
     given = "noise_file" if listed is not None else "noise_map" if noise_map and noise_map.is_cube else None
     observation = observation.drop(
@@ -280,10 +304,11 @@ def open_field(settings: Settings, scratch: Path) -> Field:
     )
     noise = noise.select(~bad)
     band = band_of(observation, noise.channel * calibration.noise_gain(band_of(observation)), noise.covariance)
+    limit = _mirror_limit(samples, ~bad, noise, observation, calibration, settings)
     if in_kelvin:
         factor = np.full(len(band), (pivot_hz / band.reference_hz) ** 2, np.float32)
         observation, noise = observation.scaled(factor), replace(noise, channel=noise.channel * factor)
-    field = Field(observation, band, noise, box, noise_map, None, mask, calibration)
+    field = Field(observation, band, noise, box, noise_map, None, mask, calibration, mirror_limit=limit)
     if "I" not in observation.stacks:
         return field
     stokes_i_err = whole_band_error(observation, settings, band.reference_hz)

@@ -37,7 +37,8 @@ def sample_grid(observation: Observation) -> SampleGrid:
     return SampleGrid.of(observation.grid.shape, len(observation.number), observation.beam_pixels)
 
 
-def _read_samples(observation: Observation, noise_map: NoiseMap | None) -> Samples:
+def read_samples(observation: Observation, noise_map: NoiseMap | None) -> Samples:
+    """Reads Q and U at the `sample_grid`, divided by any pattern of the noise that is known beforehand."""
     grid = sample_grid(observation)
     ys, xs = grid.to_read
     q, u = observation.read(ys, xs)
@@ -173,7 +174,7 @@ def _rises(measured: np.ndarray, stated: np.ndarray, order: np.ndarray) -> tuple
 def _check_shape_of_map(observation: Observation, noise_map: NoiseMap, settings: Settings) -> None:
     """Refuses an image that varies otherwise than the noise does, as one of weights, variances or a primary beam."""
     try:
-        measured = _measured_noise(observation, samples := _read_samples(observation, None), settings)
+        measured = _measured_noise(observation, samples := read_samples(observation, None), settings)
     except InputError:
         return
     y, x = samples.pixels(np.flatnonzero(np.isfinite(samples.spectra).any(0))[:: 1 + samples.y.size // _SHAPE_SAMPLES])
@@ -196,13 +197,16 @@ def _check_shape_of_map(observation: Observation, noise_map: NoiseMap, settings:
 
 
 def find_noise(
-    observation: Observation, listed: np.ndarray | None, noise_map: NoiseMap | None, settings: Settings
+    observation: Observation,
+    samples: Samples,
+    listed: np.ndarray | None,
+    noise_map: NoiseMap | None,
+    settings: Settings,
 ) -> NoiseModel:
     """Builds the noise model. Each channel's level is from `listed`, else from a noise cube, else measured.
 
     The pattern over the field is measured too, unless a map gives it or the levels are stated.
     """
-    samples = _read_samples(observation, noise_map)
     if listed is None and noise_map and noise_map.is_cube:
         return _noise_from_cube(observation, noise_map, samples, settings)
     if noise_map and not noise_map.is_cube:

@@ -66,7 +66,7 @@ class CubeSource:
 
     @property
     def leakage(self) -> list[KnownLeakage]:
-        return [self.field.calibration.known_leakage(self.field.band)]
+        return [replace(self.field.calibration.known_leakage(self.field.band), mirror_limit=self.field.mirror_limit)]
 
     @property
     def solved_fields(self) -> tuple[SolvedField, ...]:
