@@ -6,6 +6,7 @@ A complex spectrum is a real tensor of shape (..., 2, channel, pixel).
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self, TypeVar
 
 import torch
@@ -25,9 +26,18 @@ _CPU_BLOCK_VALUES = 3 * 2**15  # in one array: the dozens that a step makes then
 class PerPixel:
     """A record whose tensors, its own and those of records within it, end in the pixel axis."""
 
+    def mapped(self, change: Callable[..., Tensor], *others: Self) -> Self:
+        """The record with `change` applied to each tensor. It is also given the same tensor of any `others`."""
+        return type(self)(
+            **{
+                name: _mapped(getattr(self, name), change, *[getattr(other, name) for other in others])
+                for name in self.__dataclass_fields__
+            }
+        )
+
     def take(self, pixels: Tensor | slice) -> Self:
         """The record for these pixels alone: a copy for indices (pixel), and a view for a slice."""
-        return type(self)(**{name: _take_part(getattr(self, name), pixels) for name in self.__dataclass_fields__})
+        return self.mapped(lambda values: take(values, pixels))
 
     def put(self, pixels: Tensor, other: Self) -> None:
         """Overwrites some pixels in place.
@@ -36,12 +46,20 @@ class PerPixel:
             pixels: Their indices.
             other: A record of the same kind, with one pixel for each index.
         """
-        for name in self.__dataclass_fields__:
-            target, source = getattr(self, name), getattr(other, name)
-            if isinstance(target, PerPixel):
-                target.put(pixels, source)
-            elif isinstance(target, Tensor):
-                target.scatter_(-1, pixels.expand_as(source), source)
+        self.mapped(lambda target, source: target.scatter_(-1, pixels.expand_as(source), source), other)
+
+    def compacted(self, kept: Tensor) -> Self:
+        """The record for the pixels in the mask `kept`, in another order. The values of the others are lost.
+
+        If most are kept, nothing is copied but the last few pixels, which take the places of those that are dropped.
+        """
+        count = len(places := where(kept))
+        if 2 * count < len(kept):
+            return self.take(places)
+        gaps = where(~kept[:count])
+        if len(gaps):
+            self.put(gaps, self.take(places[-len(gaps) :]))
+        return self.take(slice(count))
 
 
 class SparseRows:
@@ -58,23 +76,15 @@ class SparseRows:
         )
 
 
-def _take_part(part: Any, pixels: Tensor | slice) -> Any:
+def _mapped(part: Any, change: Callable[..., Tensor], *others: Any) -> Any:
+    """`PerPixel.mapped` for a tensor, a record or a tuple of those. Anything else is the same for all pixels."""
     if isinstance(part, Tensor):
-        return take(part, pixels)
-    return part.take(pixels) if isinstance(part, PerPixel) else part
-
-
-def _side_by_side(parts: Sequence[Any]) -> Any:
-    """Tensors, records or tuples of those, joined along the pixel axis."""
-    first = parts[0]
-    if isinstance(first, Tensor):
-        return torch.cat(list(parts), -1)
-    if first is parts[-1] or not isinstance(first, PerPixel | tuple):
-        return first  # it is the same for all pixels
-    if isinstance(first, tuple):
-        return tuple(map(_side_by_side, zip(*parts, strict=True)))
-    names = first.__dataclass_fields__
-    return type(first)(**{name: _side_by_side([getattr(part, name) for part in parts]) for name in names})
+        return change(part, *others)
+    if isinstance(part, PerPixel):
+        return part.mapped(change, *others)
+    if type(part) is tuple:
+        return tuple(_mapped(one, change, *rest) for one, *rest in zip(part, *others, strict=True))
+    return part
 
 
 def in_blocks(work: Callable[..., Result], like: Tensor, *arguments: Tensor | PerPixel, copies: float = 1) -> Result:
@@ -89,8 +99,13 @@ def in_blocks(work: Callable[..., Result], like: Tensor, *arguments: Tensor | Pe
     if blocks < 2 or like.is_cuda:
         return work(*arguments)
     size = -(-pixels // blocks)
-    cuts = (slice(start, start + size) for start in range(0, pixels, size))
-    return _side_by_side([work(*(_take_part(part, cut) for part in arguments)) for cut in cuts])
+    for start in range(0, pixels, size):
+        cut = slice(start, start + size)
+        block = work(*_mapped(arguments, partial(take, pixels=cut)))
+        if not start:
+            whole = _mapped(block, lambda values: values.new_empty(*values.shape[:-1], pixels))
+        _mapped(whole, lambda target, source, cut=cut: target[..., cut].copy_(source), block)
+    return whole
 
 
 def joined(parts: Sequence[Tensor], axis: int = 0) -> Tensor:

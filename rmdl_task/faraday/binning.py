@@ -1,5 +1,6 @@
 """Spectra of many channels, de-rotated by their peak's depth and binned, so that a fit near that depth is cheap."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -27,8 +28,8 @@ class BinnedResponse(Response):
     origin: Tensor  # (pixel): the depth by which it was de-rotated
     smearing_slope: Tensor  # of the log of what the channels pass, by depth
 
-    def take(self, pixels: Tensor | slice) -> Self:
-        return PerPixel.take(self, pixels)
+    def mapped(self, change: Callable[..., Tensor], *others: Self) -> Self:
+        return PerPixel.mapped(self, change, *others)
 
     def _from_origin(self, depth: Tensor, log_size: Tensor) -> tuple[Tensor, Tensor]:
         depth = depth - self.origin

@@ -114,14 +114,9 @@ class Response(PerPixel):
         """The same, but a Gaussian in depth is 1 at lambda^2 = 0 and not at lambda0^2."""
         return replace(self, log_depolarisation=self.log_depolarisation - 2 * self.reference**2)
 
-    def take(self, pixels: Tensor | slice) -> Self:
+    def mapped(self, change: Callable[..., Tensor], *others: Self) -> Self:
         """The same response, since all pixels share it."""
         return self
-
-    def put(self, pixels: Tensor, other: Self) -> None:
-        """As `PerPixel.put`, but with nothing to copy if the two share one response."""
-        if other is not self:
-            super().put(pixels, other)
 
     @property
     def freq_hz(self) -> Tensor:

@@ -1,5 +1,6 @@
 """A batch of polarisation spectra, whitened so that every later step is free of flux units."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
@@ -66,11 +67,11 @@ class Spectra(PerPixel):
     def __len__(self) -> int:
         return len(self.noise)
 
-    def put(self, pixels: Tensor, other: Self) -> None:
-        """As `PerPixel.put`. It also forgets the cached values."""
-        super().put(pixels, other)
-        for derived in ("channels", "lambda_sq_spread"):
+    def mapped(self, change: Callable[..., Tensor], *others: Self) -> Self:
+        """As `PerPixel.mapped`. With `others` the change may be in place, so the cached values are forgotten."""
+        for derived in ("channels", "lambda_sq_spread") if others else ():
             vars(self).pop(derived, None)
+        return super().mapped(change, *others)
 
     @cached_property
     def channels(self) -> Tensor:

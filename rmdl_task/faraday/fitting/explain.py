@@ -27,7 +27,7 @@ def explain(
         Groups of spectra, in which each spectrum appears once. `Explanation.pixel` gives their places in `plain`.
     """
     if stokes_i is None:
-        return explainer(plain)
+        return explainer.in_place(plain)
     total = fit_total_intensity(plain, *stokes_i)
     spectra = with_stokes_i_prior(plain, total)
     if len(rough := where(total.rough)):
@@ -35,4 +35,4 @@ def explain(
         rows, bursts, measured = follow_stokes_i(explainer, plain.take(rough), values, sigma, total.take(rough))
         spectra.put(rough[rows], bursts)
         total.put(rough[rows], measured)
-    return (replace(part, total=total.take(part.pixel)) for part in explainer(spectra))
+    return (replace(part, total=total.take(part.pixel)) for part in explainer.in_place(spectra))

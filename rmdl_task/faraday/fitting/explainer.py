@@ -170,12 +170,17 @@ class Explainer:
                 revised_rows, better, unsettled = revision
                 settled.index_fill_(0, revised_rows, False)
                 yield from self._loop(better, unsettled, plain, fit_sky, least_gain, rounds - 1)
-        if len(kept := where(settled)):
-            latest = latest if len(kept) == len(latest) else latest.take(kept)  # which frees the uncut arrays
+        if (count := int(settled.sum())) == len(latest):
+            yield latest
+        elif count:
+            latest = latest.compacted(settled)  # if that is a copy, this frees the uncut arrays
             yield latest
 
     def thin_hypotheses(self, plain: Spectra) -> Iterator[Hypothesis]:
         """Fits one thin source and any gross faults to the whitened spectra `plain`. Yields them in groups."""
+        return self._thin_loop(plain.mapped(torch.clone))
+
+    def _thin_loop(self, plain: Spectra) -> Iterator[Hypothesis]:
         first = self._with_thin_sky(torch.arange(len(plain), device=plain.noise.device), plain, None)
         rows = where((first.sky.excess > 1) & (first.thin.fit.chi2 > _GROSS_FAULT_CHI2))
         if len(rows):
@@ -204,7 +209,11 @@ class Explainer:
 
     def __call__(self, plain: Spectra) -> Iterator[Explanation]:
         """Fits the whitened spectra `plain`. Yields them in groups, in which each spectrum appears once."""
-        for first in self.thin_hypotheses(plain):
+        return self.in_place(plain.mapped(torch.clone))
+
+    def in_place(self, plain: Spectra) -> Iterator[Explanation]:
+        """As a call, but in the memory of `plain`. A spectrum's values may be overwritten once it has been yielded."""
+        for first in self._thin_loop(plain):
             if self.needs_components or first.choice is not None:
                 hypothesis = self._with_whole_sky(first)
                 rows = where(self._needs_selection(hypothesis) | (first.choice is not None))
