@@ -64,3 +64,12 @@ def test_a_pixel_with_few_bins_keeps_its_accuracy():
     thin = first_look(POSSUM, data, 1000)[1]
     bound = 1 / (2 * 20 * 25**0.5 * POSSUM.lambda_sq_m2[:25].std())
     assert (thin.depth * POSSUM.resolution_radm2 - 300).square().mean().sqrt() < 1.1 * bound
+
+
+def test_a_source_just_beyond_the_range_is_not_split_into_components_within_it():
+    rng = np.random.default_rng(4)
+    rm = 1000 + rng.uniform(1.1, 1.3, 30) * POSSUM.resolution_radm2
+    found = components(POSSUM, observed(component(POSSUM, rm), 60, rng)[0], 1000)
+    stopped = found["rm"][0] > 1000
+    assert stopped.mean() > 0.8
+    assert (found["count"][stopped] == 1).all()

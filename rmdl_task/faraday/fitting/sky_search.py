@@ -136,6 +136,8 @@ class _Search:
     def run(self, wanted: Tensor) -> Selection:
         """Goes beyond one component where `wanted` (pixel)."""
         selection, instrument = self.selection, self.instrument
+        # A fit that the bound has stopped is of a source beyond the range, which no sum within it can describe.
+        wanted = wanted & (self.thin.depth.abs() < instrument.limits.depth)
         trials = self._trials(selection.candidates[1].pixels, self.spectra, self.screen)
         self._refine(trials, selection.candidates[1].model, wanted)
         may_be_blend = self._may_need_component(trials) | selection.wide
