@@ -99,7 +99,7 @@ class Detector:
             "flags": (~valid * int(Flag.NO_DATA) + few * int(Flag.FEW_CHANNELS)).int(),
         }
         if stokes_i := batch.stokes_i(self.device):
-            total, weight = stokes_i[0], stokes_i[1].pow(-2).add(stokes_i[0] * 0)
+            total, weight = stokes_i[0], stokes_i[1].pow(-2).add(stokes_i[0], alpha=0)
             maps["stokes_i_mean"] = (weight * total).nan_to_num_(0.0).sum(0) / weight.nan_to_num_(0.0).sum(0)
         return all_on_host(maps)
 

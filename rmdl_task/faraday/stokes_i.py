@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from .band import TYPICAL_INDEX
-from .batched import PerPixel, diagonal, inverse, solve, take, where
+from .batched import PerPixel, diagonal, in_blocks, inverse, solve, take, where
 from .noise.outliers import isolated_outliers, misfit_sigma
 from .spectra import TYPICAL_INDEX_SPREAD, Spectra
 from .terms.band_step import STEP_RMS
+from .vectorised import exp
 
 MIN_SNR = 5.0  # a fraction is then good to 20%
 INDEX_MISMATCH = 0.7  # a chosen prior: how far the polarised index may stray from that of Stokes I, 1 sigma
@@ -73,7 +74,7 @@ def _fit_power_law(spectra: Spectra, values: Tensor, sigma: Tensor) -> tuple[Tot
     detected = level * information.sqrt() >= MIN_SNR
     level, inverse_variance = torch.where(detected, level, 1.0), weight
     values = values / level
-    weight = 1 / (1 / (weight * level.square()) + (_CALIBRATION_FLOOR * typical).square())
+    weight = (weight * level.square()).reciprocal_().add_((_CALIBRATION_FLOOR * typical).square()).reciprocal_()
 
     # The logarithm of the model is linear in these: 1, x and x^2, and 1 in each band but the lowest.
     steps = [torch.zeros_like(typical.T).index_fill_(1, channels, 1) for channels in response.calibrated_apart[1:]]
@@ -85,10 +86,11 @@ def _fit_power_law(spectra: Spectra, values: Tensor, sigma: Tensor) -> tuple[Tot
     )
     coefficients = expected.repeat(1, values.shape[1])
     for _ in range(_STEPS):
-        model = (columns.T @ coefficients).exp()
-        curvature = pairs @ (weight * model.square())
+        model = exp(columns.T @ coefficients)
+        weighted_model = weight * model
+        curvature = (pairs.flatten(0, 1) @ (weighted_model * model)).unflatten(0, pairs.shape[:2])
         diagonal(curvature).add_(prior_curvature)
-        gradient = columns @ (weight * model * (values - model)) + prior_curvature * (expected - coefficients)
+        gradient = columns @ (weighted_model * (values - model)) + prior_curvature * (expected - coefficients)
         coefficients = coefficients + solve(curvature, gradient).clamp(-2, 2)
 
     chi2, dof = weight * (values - model).square(), (weight.sign().sum(0) - 2).clamp_min(1)
@@ -130,12 +132,13 @@ def fit_total_intensity(spectra: Spectra, values: Tensor, sigma: Tensor) -> Tota
         spectra: Q and U of the same pixels, which give the channels and the reference frequencies.
         values, sigma: Stokes I and its rms, (channel, pixel), in the flux unit, with NaN for flags.
     """
-    total, chi2 = _fit_power_law(spectra, values, sigma)
+    sigma = sigma.expand_as(values)
+    total = in_blocks(lambda *block: _fit_power_law(*block)[0], values, spectra, values, sigma, copies=1 / 2)
     if len(rows := where(total.rough)):
-        values, sigma, chi2 = (take(part.expand_as(chi2), rows) for part in (values, sigma, chi2))
+        spectra, values, sigma = spectra.take(rows), take(values, rows), take(sigma, rows)
+        chi2 = _fit_power_law(spectra, values, sigma)[1]
         outliers = isolated_outliers(chi2, chi2 > 0, spectra.response.half_width)
-        again = _fit_power_law(spectra.take(rows), values.where(~outliers, torch.nan), sigma)[0]
-        total.put(rows, again)
+        total.put(rows, _fit_power_law(spectra, values.where(~outliers, torch.nan), sigma)[0])
     return total
 
 
@@ -153,7 +156,7 @@ def with_stokes_i_prior(spectra: Spectra, total: TotalIntensity) -> Spectra:
     prior = torch.where(usable, torch.stack([total.index, spread]), spectra.index_prior)
     log_freq = spectra.response.log_freq - spectra.reference_log_freq
     curvature = total.curvature.where(usable, 0.0)
-    weight = spectra.weight * (curvature * log_freq.square()).exp()
+    weight = exp(curvature * log_freq.square()).mul_(spectra.weight)
     spectra = replace(
         spectra, weight=weight, index_prior=prior, curvature=curvature, gain_error=total.smooth_misfit.clone()
     )
