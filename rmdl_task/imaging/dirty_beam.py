@@ -38,8 +38,8 @@ def gaussian_kernel(covariance_pixels2: np.ndarray) -> np.ndarray:
 def _transform(kernel: np.ndarray, peak: tuple[int, ...], size: int) -> np.ndarray:
     """The Fourier transform, on a square grid of side `size`, of a symmetric kernel centred on the pixel `peak`."""
     padded = np.zeros((size, size), np.float32)
-    padded[np.ix_(*(np.arange(length) - at for length, at in zip(kernel.shape, peak, strict=True)))] = kernel
-    return fft.rfft2(padded).real
+    padded[: kernel.shape[0], : kernel.shape[1]] = kernel
+    return np.ascontiguousarray(fft.rfft2(np.roll(padded, np.negative(peak), (0, 1))).real)
 
 
 @lru_cache(2)
@@ -60,7 +60,9 @@ def _filter(psf: np.ndarray, covariance_pixels2: np.ndarray, size: int) -> tuple
 
 def _share_kept(response: np.ndarray, gaussian: np.ndarray, source: np.ndarray) -> float:
     """The share of its peak that a source with the transform `source` keeps, with `response` for `gaussian`."""
-    mirrored = np.where(np.arange(gaussian.shape[1]) > 0, 2, 1) * source  # half of the plane stands for both
+    mirrored = (
+        np.where(np.arange(gaussian.shape[1]) > 0, np.float32(2), np.float32(1)) * source
+    )  # half of the plane stands for both
     return float((mirrored * response).sum() / (mirrored * gaussian).sum())
 
 
@@ -74,7 +76,9 @@ def extended_share(psf: np.ndarray, covariance_pixels2: np.ndarray, source_beams
     """
     size = fft.next_fast_len(2 * max(*psf.shape, len(gaussian_kernel(covariance_pixels2))), real=True)
     response, weight, gaussian = _filter(psf, covariance_pixels2, size)
-    return _share_kept(response * weight, gaussian, (gaussian / gaussian.max()).clip(0) ** source_beams**2)
+    # The floor keeps the power clear of denormal numbers, which are slow.
+    source = (gaussian / gaussian.max()).clip(1e-20**source_beams**-2) ** source_beams**2
+    return _share_kept(response * weight, gaussian, source)
 
 
 def residual_kernel(psf: np.ndarray, covariance_pixels2: np.ndarray, reach: int, for_points: bool) -> np.ndarray:
@@ -87,11 +91,12 @@ def residual_kernel(psf: np.ndarray, covariance_pixels2: np.ndarray, reach: int,
         for_points: Makes the flux of a point source exact, as a fit of the Gaussian measures it, and not that of
             extended emission. The two differ by the share of the beam's spacings that were not observed.
     """
-    size, lags = fft.next_fast_len(3 * reach, real=True), np.arange(-reach, reach + 1)
+    size = fft.next_fast_len(3 * reach, real=True)
     response, weight, gaussian = _filter(psf, covariance_pixels2, size)
     if for_points:
         response /= _share_kept(response * weight, gaussian, gaussian)
-    return fft.irfft2(response.astype(np.float32), (size, size))[np.ix_(lags, lags)]
+    kernel = fft.irfft2(response.astype(np.float32), (size, size))
+    return np.roll(kernel, reach, (0, 1))[: 2 * reach + 1, : 2 * reach + 1]
 
 
 class Convolver:

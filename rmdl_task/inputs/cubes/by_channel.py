@@ -8,6 +8,7 @@ import numpy as np
 from ...parset.cores import worker_count
 from ...parset.options import Settings
 from ...parset.values import size_bytes
+from ..quick_median import quick_median
 
 _SAMPLE_SIDE = 256  # pixels; from so many, the change in the noise is measured to 1%
 
@@ -28,7 +29,7 @@ class NoiseChange:
 
     def __init__(self, shape: tuple[int, int]) -> None:
         self._steps = [1 + length // _SAMPLE_SIDE for length in shape]
-        self._samples = [np.empty((2, 0))]
+        self._samples = [np.empty((2, 0), np.float32)]
 
     def add(self, before: np.ndarray, after: np.ndarray, first_row: int = 0) -> None:
         """Samples a strip (y, x) of the image. The pixels that are taken do not depend on where the strips begin."""
@@ -38,7 +39,6 @@ class NoiseChange:
     @property
     def factor(self) -> float:
         """The noise after the filter over that before it, or 1 for a blank image."""
-        moduli = np.hstack(self._samples)
-        moduli = moduli[:, np.isfinite(moduli).all(0) & (moduli[0] > 0)]
-        before, after = np.median(moduli, 1) if moduli.size else (1, 1)
-        return float(after / before)
+        before, after = np.hstack(self._samples)
+        valid = np.isfinite(before + after) & (before > 0)
+        return quick_median(after[valid]) / quick_median(before[valid]) if valid.any() else 1.0

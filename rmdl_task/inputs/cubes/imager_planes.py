@@ -89,7 +89,8 @@ class ImagerPlanes:
 
     def read_psf(self, reach: int) -> np.ndarray:
         """Reads the PSF (y, x), up to `reach` pixels to either side of its middle."""
-        return np.nan_to_num(self.psf.read(_middle(self.psf_shape, reach)))
+        psf = self.psf.read(_middle(self.psf_shape, reach))
+        return np.where(np.isfinite(psf), psf, np.float32(0))
 
     def check(self, shape: tuple[int, int], beam_pixels: float) -> None:
         """Raises `UnusablePSF` unless the middle of the image is the sum of its restored model and its residual."""
