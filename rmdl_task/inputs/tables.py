@@ -12,7 +12,6 @@ from typing import Self
 
 import numpy as np
 from astropy import units
-from astropy.coordinates import SkyCoord
 
 from ..analysis.batch import Batch
 from ..errors import InputError
@@ -52,7 +51,7 @@ class StoredTile(HeldTile):
 
 
 @dataclass(frozen=True, eq=False)
-class TableSource:
+class TableSource(SpectrumTable):
     """A table of spectra as a `Source`. `x` of a component is its row.
 
     The spectra wait in a file, and only a few values of each row are in memory.
@@ -61,9 +60,6 @@ class TableSource:
     bands: list[Band]
     batches: list[StoredBatch]  # one a band, as is `leakage`
     leakage: list[KnownLeakage]
-    spectra: SpectrumFile
-    position_deg: np.ndarray  # (2, row): ICRS right ascension and declination, or NaN
-    details: dict[str, np.ndarray]  # those of `DETAILS` that any row has, with a value for each
     unit: str = "Jy"
     solved_fields: tuple[SolvedField, ...] = ()
 
@@ -80,14 +76,6 @@ class TableSource:
     @property
     def has_stokes_i(self) -> bool:
         return any(batch.has_stokes_i for batch in self.batches)
-
-    @property
-    def on_sky(self) -> bool:
-        return bool(np.isfinite(self.position_deg).any())
-
-    def sky(self, rows: np.ndarray | slice) -> SkyCoord:
-        """Returns the ICRS positions of these rows; NaN without positions."""
-        return SkyCoord(*self.position_deg[:, rows], unit="deg")
 
     def with_foreground(self, foreground: Foreground, scratch: Path) -> Self:
         parts = (slice(start, start + _POSITIONS_AT_ONCE) for start in range(0, self.count, _POSITIONS_AT_ONCE))
@@ -206,4 +194,4 @@ def open_spectra(settings: Settings, scratch: Path) -> TableSource:
     spectra, details = table.spectra, table.details
     spectra.names = distinct_names(spectra.names)
     fields = tuple(field for band_fields in solved for field in band_fields)
-    return TableSource(*share_bands(spectra, details), spectra, table.position_deg, details, solved_fields=fields)
+    return TableSource(spectra, table.position_deg, details, *share_bands(spectra, details), solved_fields=fields)

@@ -93,11 +93,12 @@ def measure_artefact(
     if empty.sum() < least_samples:
         return unchanged
     pixels, steps = (spectra.take(empty.nonzero()[:, 0]) for spectra in (pixels, steps))
-    variance = variance_at_zero(steps, index)
+    if (variance := variance_at_zero(steps, index)) < 1 + _LEAST_EXCESS:
+        return unchanged
     by_depth = instrument.search.snr_squared(steps.data, steps.weight).mean(0)
     off_zero = instrument.search.depths[by_depth.argmax()].abs() > _OFF_ZERO + instrument.search.step / 2
     large_scale = variance_at_zero(pixels, index) - 1 > _MOST_LARGE_SCALE * (variance - 1) + 2 * _LEAST_EXCESS
-    if off_zero or large_scale or variance < 1 + _LEAST_EXCESS or _scatters_in_depth(pixels, index):
+    if off_zero or large_scale or _scatters_in_depth(pixels, index):
         return unchanged
     shape_power = band.inverse_variance @ (2 * index * response.log_freq[:, 0]).exp().numpy()
     size = ((variance - 1) * float(response.variance_at_zero) / shape_power) ** 0.5

@@ -1,5 +1,6 @@
 """An image on disk, read piece by piece in any axis order."""
 
+import os
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -71,6 +72,7 @@ class DiskArray:
         buffer, in_a_row = lines.view(np.uint8).ravel().data, (np.diff(columns) == 1).all()
         values = np.empty((len(planes), len(rows), len(columns)), np.float32)
         with self.path.open("rb", buffering=0) as file:
+            descriptor = file.fileno()
             for done in range(0, len(planes), len(lines)):
                 for number, plane in enumerate(some := planes[done : done + len(lines)]):
                     start, target = (
@@ -78,8 +80,8 @@ class DiskArray:
                         number * len(rows) * line * size,
                     )
                     for in_file, in_buffer, length in reads:
-                        file.seek(start + in_file)
-                        if file.readinto(buffer[target + in_buffer :][:length]) < length:
+                        into = buffer[target + in_buffer : target + in_buffer + length]
+                        if os.preadv(descriptor, [into], start + in_file) < length:
                             raise OSError(f"{self.path} ends before its data do")
                 raw = lines[: len(some), :, :span] if in_a_row else lines[: len(some)].take(columns - first, 2)
                 self._values(raw, values[done : done + len(some)])

@@ -164,10 +164,10 @@ def extract_list(
     position_deg = np.stack([listed.positions.ra.deg, listed.positions.dec.deg])
     error, bands = whole_band_error(observation, settings, band.reference_hz), share_bands(spectra, details)
     return ListSource(
-        *bands,
         spectra,
         position_deg,
         details,
+        *bands,
         unit,
         calibration.solved_fields,
         listed=listed,

@@ -17,7 +17,6 @@ from matplotlib.figure import Figure
 from scipy import ndimage
 
 from ...imaging.noise.stokes_i import rms_below_zero
-from ...inputs.cubes.sky import SkyGrid
 from ..cosmology import kpc_an_arcsec
 from ..maps import SECURE_SNR, Maps
 from ..vectors import MAX_ANGLE_ERR_DEG, field_vectors
@@ -48,13 +47,6 @@ def quietly() -> Iterator[None]:
             yield
     finally:
         astropy_log.setLevel(level)
-
-
-def _turn_deg(grid: SkyGrid, position_angle_deg: float) -> float:
-    """Anticlockwise from the pixel +y axis, which is where APLpy measures from, though a header means north."""
-    angle = np.radians(position_angle_deg)
-    x, y = np.linalg.solve(grid.east_north_deg(), [np.sin(angle), np.cos(angle)])
-    return float(np.degrees(np.arctan2(-x, y)))
 
 
 def scale_bar(width_deg: float, redshift: float | None) -> tuple[float, str]:
@@ -142,9 +134,19 @@ class Atlas:
             notes.append(f"Lengths are at z = {redshift:g}, in the Planck 2018 cosmology.")
         return " ".join(notes)
 
+    @cached_property
+    def _east_north_deg(self) -> np.ndarray:
+        return self.grid.east_north_deg()
+
+    def _turn_deg(self, position_angle_deg: float) -> float:
+        """Anticlockwise from the pixel +y axis, which is where APLpy measures from, though a header means north."""
+        angle = np.radians(position_angle_deg)
+        x, y = np.linalg.solve(self._east_north_deg, [np.sin(angle), np.cos(angle)])
+        return float(np.degrees(np.arctan2(-x, y)))
+
     def _label_sky(self, panel: aplpy.FITSFigure) -> None:
         # APLpy would name the sides as for an upright image, whichever coordinate's numbers they carry.
-        turn, coords, header = abs(np.sin(np.radians(_turn_deg(self.grid, 0)))), panel.ax.coords, self.maps.header
+        turn, coords, header = abs(np.sin(np.radians(self._turn_deg(0)))), panel.ax.coords, self.maps.header
         for axis, side in zip((self.wcs.wcs.lng, self.wcs.wcs.lat), "lb" if turn > 0.72 else "bl", strict=True):
             coords[axis].set_ticklabel_position(side)
             coords[axis].set_axislabel_position(side)
@@ -157,7 +159,7 @@ class Atlas:
         length_deg, label = scale_bar(self.maps.shape[1] * self.grid.pixel_deg, header.get("REDSHIFT"))
         panel.add_scalebar(length_deg, label, corner="bottom right", frame=True, color="black", linewidth=2)
         if "BMAJ" in header:
-            size = {"major": header["BMAJ"], "minor": header["BMIN"], "angle": _turn_deg(self.grid, header["BPA"])}
+            size = {"major": header["BMAJ"], "minor": header["BMIN"], "angle": self._turn_deg(header["BPA"])}
             panel.add_beam(**size, frame=True, facecolor="grey", edgecolor="black", linewidth=0.3)
 
     def _add_vectors(self, panel: aplpy.FITSFigure) -> None:
