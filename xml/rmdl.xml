@@ -137,8 +137,8 @@
         <value type="string" />
       </param>
       <param type="string" name="field_calibration">
-        <shortdescription>auto removes the leakage and cross-hand phase that the compact sources of the field show, if any; or none</shortdescription>
-        <description>auto removes the leakage and cross-hand phase that the compact sources of the field show, if any; or none. Default: auto.</description>
+        <shortdescription>auto removes the leakage and cross-hand phase that the compact sources of the field show, if any, and lowers the limit on mirror images in maps that show none; or none</shortdescription>
+        <description>auto removes the leakage and cross-hand phase that the compact sources of the field show, if any, and lowers the limit on mirror images in maps that show none; or none. Default: auto.</description>
         <value type="string">auto</value>
       </param>
       <param type="any" name="ionosphere">

@@ -174,7 +174,8 @@ class Settings:
         "auto",
         "text",
         choice("auto", "none"),
-        "auto removes the leakage and cross-hand phase that the compact sources of the field show, if any; or none",
+        "auto removes the leakage and cross-hand phase that the compact sources of the field show, if any, and "
+        "lowers the limit on mirror images in maps that show none; or none",
     )
     ionosphere: str | float | None = _corrections(
         None,

@@ -17,7 +17,7 @@ from ...faraday.terms.leakage import LEAKAGE_LIMIT
 
 _LEAST_SNR = 30.0  # a choice: a fainter source cannot show an image under a seventh of itself
 _SEEN_SNR = 4.0  # about that of the faintest image that the fit accepts
-# Choices. Of pairs of components with RMs at random within a resolution of 0, under 1% pass for a source and its image.
+# Choices. Of the pairs of components in benchmarks/complexity.py, 0.4% pass for a source and its image.
 _FEWEST_SPECTRA, _MOST_SPECTRA, _COINCIDENT_SHARE = 20, 200, 0.02
 _LEAST_LIMIT = 0.03  # a choice: a phase of 20 degrees, for parts of the field that have no bright source
 
@@ -59,9 +59,8 @@ def mirror_limit(
     spectra = Spectra.whiten(response, *(torch.tensor(np.ascontiguousarray(part, np.float32)) for part in parts))
     snr, images = [], 0
     for found in Explainer(instrument)(spectra):
-        can_tell = ~CROSS_HAND.confusable(found.thin.depth - response.instrumental_depth) & (
-            found.thin.snr > _LEAST_SNR
-        )
+        is_own_image = CROSS_HAND.confusable(found.thin.depth - response.instrumental_depth)
+        can_tell = ~is_own_image & (found.thin.snr > _LEAST_SNR)
         snr += found.thin.snr[can_tell].tolist()
         images += int(found.has(CROSS_HAND.name)[can_tell].sum())
     if len(snr) < _FEWEST_SPECTRA or images > _COINCIDENT_SHARE * len(snr):

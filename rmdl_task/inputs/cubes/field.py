@@ -54,8 +54,8 @@ class Field:
     total_excess: np.ndarray | None = None  # the noise of Stokes I over that of Q and U
     mask: Planes | None = None
     calibration: Calibration = NO_CALIBRATION
-    whole_band_err: float | None = None  # see `Setup`, as for the next
-    mirror_limit: float = MIRROR_LIMIT
+    whole_band_err: float | None = None  # see `Setup`
+    mirror_limit: float = MIRROR_LIMIT  # the largest share of a source that its mirror image may have
 
     @cached_property
     def grid(self) -> SkyGrid:
@@ -265,7 +265,8 @@ def _mirror_limit(
     band = band_of(observation, noise.channel, noise.covariance)
     pixels = samples.spread(_MIRROR_VOXELS // len(band))
     sigma = noise.sigma_at(*samples.pixels(pixels))
-    rm_radm2 = calibration.known_leakage(band).rm_radm2 * (calibration.ionosphere is None)
+    # An ionosphere that this run removes is still in the samples, so their images lie at minus the RM.
+    rm_radm2 = 0.0 if calibration.ionosphere else calibration.known_leakage(band).rm_radm2
     return mirror_limit(band, samples.spectra[:, pixels][channels], sigma, rm_radm2, settings.band_edges or ())
 
 
