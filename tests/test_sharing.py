@@ -14,6 +14,7 @@ from signals import as_on_a_gpu, component, observed
 
 import rmdl_task
 from rmdl_task import cli
+from rmdl_task.analysis import detection
 from rmdl_task.analysis.qu_fitting.fitter import Fitter
 from rmdl_task.analysis.setup import resolve
 from rmdl_task.analysis.stages.rmclean import RMCleanStage
@@ -77,12 +78,13 @@ def test_qu_fits_in_a_gpus_larger_groups_agree():
     assert (np.abs(found["rm_1"] - expected["rm_1"]) < 0.15 * (expected["rm_1_hi"] - expected["rm_1_lo"])).all()
 
 
-@pytest.mark.parametrize("spectra", [20, 100])
-def test_a_tile_read_in_pieces_gives_the_same(spectra, monkeypatch):
+@pytest.mark.parametrize("spectra, fitted", [(20, 1000), (100, 1000), (300, 35)])
+def test_a_tile_read_in_pieces_gives_the_same(spectra, fitted, monkeypatch):
     """The pieces are parts of a row, or whole rows, and their detections are fitted in several goes."""
     keys = {**busy_field(24), "stages": "rmclean, unet, cnn, qufit", "qufit_models": "thin", "galactic_rm": 5}
     whole = run(**keys, out_dir="whole")
     monkeypatch.setattr(plan, "_spectra_that_fit", lambda setup, products, channels: spectra if channels else 10**6)
+    monkeypatch.setattr(detection, "batch_size", lambda *_: fitted)
     pieces = run(**keys)
     assert_same_maps(whole, pieces, exact=False)
     for table, column in (("unet_components", "rm"), ("qufit", "rm_1")):

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,24 @@ from .stages import stage_class
 
 # Threads that fit on a GPU at once. While one waits for its results or for RM-Tools, the other computes.
 _FITTING = threading.Semaphore(2)
+
+
+class _Detected(NamedTuple):
+    """Detected spectra that wait for their fit."""
+
+    places: np.ndarray  # among those of all pieces
+    batch: Batch
+    maps: dict[str, np.ndarray]  # from the survey
+
+    def take(self, spectra: np.ndarray | slice) -> "_Detected":
+        maps = {name: values[spectra] for name, values in self.maps.items()}
+        return _Detected(self.places[spectra], self.batch.take(spectra), maps)
+
+    @classmethod
+    def join(cls, parts: list["_Detected"]) -> "_Detected":
+        places, batches, maps = zip(*parts, strict=True)
+        joined_maps = {name: np.concatenate([one[name] for one in maps]) for name in maps[0]}
+        return cls(np.concatenate(places), Batch.join(batches), joined_maps)
 
 
 class Recipe:
@@ -67,27 +86,28 @@ class Recipe:
     def on_pieces(self, pieces: Iterable[Batch]) -> Results:
         """As a call, for a batch that is too large to hold. The detections of several pieces are fitted together."""
         seconds, rows, start = Timings(), [], 0
+        # Each fit but the last has just so many spectra, and so can reuse the memory of the one before.
         most_held = min(self.detector.setup.spectra_in_memory, self.detector.batch_size)
         parts: list[tuple[np.ndarray, Results]] = []
-        held: list[tuple[np.ndarray, Batch, dict[str, np.ndarray]]] = []
+        held: list[_Detected] = []
 
         def finish_held() -> None:
-            places, batches, maps = zip(*held, strict=True)
-            batch, surveyed = Batch.join(batches), {name: np.hstack([one[name] for one in maps]) for name in maps[0]}
-            del batches, held[:]
-            results = Results(batch.row, surveyed, np.arange(len(batch)))
-            parts.append((np.concatenate(places), self._finish(batch, results, seconds)))
+            places, batch, maps = _Detected.join(held)
+            held.clear()
+            parts.append((places, self._finish(batch, Results(batch.row, maps, np.arange(len(batch))), seconds)))
 
         for piece in pieces:
             batch, results = self._survey(piece, seconds)
             detected, results.detected = results.detected, results.detected[:0]
-            detected_maps = {name: values[detected] for name, values in results.everywhere.items()}
-            latest = start + detected, batch.take(detected), detected_maps
+            places = np.arange(start, start := start + len(batch))
+            latest = _Detected(places, batch, results.everywhere).take(detected)
             results.everywhere["snr"][detected] = np.nan  # so that synthesis too leaves them for later
-            parts.append((np.arange(start, start := start + len(batch)), self._finish(batch, results, seconds)))
+            parts.append((places, self._finish(batch, results, seconds)))
             rows.append(batch.row)
             del piece, batch  # before a fit, or the next piece, needs their memory
-            if held and len(detected) + sum(len(places) for places, *_ in held) > most_held:
+            while len(latest.places) > (room := most_held - sum(len(part.places) for part in held)):
+                held.append(latest.take(slice(room)))
+                latest = latest.take(np.arange(room, len(latest.places)))
                 finish_held()
             held.append(latest)
         finish_held()
