@@ -27,7 +27,7 @@ from .explanation import Explanation, Hypothesis, gain
 from .instrument import Instrument
 from .measure import measure
 from .proposals import Proposer
-from .scores import channel_scatter
+from .scores import MISFIT_SIGMA, channel_scatter, misfit
 from .sky_fit import SkyFit
 from .sky_search import search_sky
 from .thin_fit import fit_thin
@@ -88,7 +88,7 @@ class Explainer:
         residual = residual if spectra.inflation is None else residual * spectra.inflation.sqrt()
         suspect = in_residual(spectra, residual)
         # A blend leaves a residual in all channels. Test again with that as noise, which can only clear a pixel.
-        if len(rows := where(suspect & (thin.fit.chi2 > 4 * spectra.channels))):
+        if len(rows := where(suspect & (misfit(spectra, thin.fit) > MISFIT_SIGMA))):
             blends, blend_residual = spectra.take(rows), take(residual, rows)
             variance = typical_variance(channel_power(blend_residual), blends.weight != 0)
             suspect[rows] = in_residual(blends, blend_residual * variance.rsqrt())
