@@ -9,8 +9,8 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from fields import BAND, QUIET, assert_same_maps, busy_field, run, write
-from signals import as_on_a_gpu, component, observed
+from fields import BAND, QUIET, SIGMA, assert_same_maps, busy_field, run, write
+from signals import as_on_a_gpu, component, noise, observed
 
 import rmdl_task
 from rmdl_task import cli
@@ -90,6 +90,34 @@ def test_a_tile_read_in_pieces_gives_the_same(spectra, fitted, monkeypatch):
     for table, column in (("unet_components", "rm"), ("qufit", "rm_1")):
         for name in ("x", "y", column):
             np.testing.assert_allclose(pieces[table][name], whole[table][name], atol=0.1)
+
+
+@pytest.mark.parametrize("band", [MGCLS, POSSUM], ids=["channels", "bins"])
+@pytest.mark.parametrize("stages", ["synthesis, rmclean", "rmclean, unet, cnn"])
+def test_spectra_that_are_postponed_get_the_same_products(band, stages, monkeypatch):
+    """A few spectra in each batch have a spike, a distant component or a third one."""
+    rng, count = np.random.default_rng(3), 32 * 32
+    rm, kind = rng.uniform(-100, 100, count), rng.integers(0, 40, count)
+    sky = component(band, rm) + 0.6 * (kind < 14) * component(band, rm + 1.5 * band.resolution_radm2)
+    sky += 0.5 * (kind % 14 == 0) * component(band, rm - 5 * band.resolution_radm2)
+    data = SIGMA * (60 / len(band) ** 0.5 * sky + noise(rng, len(band), count))
+    data[5, kind == 39] += 200 * SIGMA
+    np.savetxt("noise.txt", np.full(len(band), SIGMA))
+    keys = {**write(data.reshape(-1, 32, 32), None, band), "noise_file": "noise.txt", "phi_max": 500, "stages": stages}
+    whole = run(**keys, out_dir="whole")
+    monkeypatch.setattr(plan, "_spectra_that_fit", lambda setup, products, channels: 256 if channels else 10**6)
+    monkeypatch.setattr(plan, "tile_size", lambda *_: count)
+    monkeypatch.setattr(detection, "_RARE_STEP_SHARE", 0.1)
+    with mock.patch.object(detection, "explain", wraps=detection.explain) as explain:
+        in_batches = run(**keys)
+    assert sum(len(call.args[1]) for call in explain.call_args_list) > count + 20
+    assert (in_batches["flags"] == whole["flags"]).all()
+    for name in ("snr", "phiPeakPIfit_rm2"):
+        np.testing.assert_allclose(in_batches[name], whole[name], atol=0.01)
+    if "unet" in stages:
+        assert_same_maps(whole, in_batches, exact=False)
+        for name in ("x", "y", "rm"):
+            np.testing.assert_allclose(in_batches["unet_components"][name], whole["unet_components"][name], atol=0.1)
 
 
 def test_a_callers_low_precision_changes_nothing_and_is_kept():

@@ -29,6 +29,8 @@ _CPU_BATCH_SPECTRA = 2**16
 # Arrays over 32 MB are slow, since their memory is not reused: see `runtime/tuning.py`. Q and U stay under that with so
 # many voxels. But a batch is never cut to fewer spectra than the second number for that reason.
 _CPU_BATCH_VOXELS, _LEAST_CPU_BATCH_SPECTRA = 4_000_000, 2**12
+# A choice: a step that under this share of a batch need may be postponed. So few spectra cost little to fit afresh.
+_RARE_STEP_SHARE = 1 / 32
 _CPU_SURVEY_VOXELS = 2**18  # which stay in the cache
 # The fit's memory for one spectrum: for itself, for each channel or bin that is fitted, and for each channel that is
 # binned. They are the peak measured on blends, with room to spare for the selection loop, which gets a third.
@@ -110,12 +112,13 @@ class Detector:
         maps = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         return Results(batch.row, maps, np.flatnonzero(maps["snr"] >= self.setup.threshold))
 
-    def explained(self, batch: Batch) -> list[Explanation]:
+    def explained(self, batch: Batch, may_postpone: bool = False) -> list[Explanation]:
         """The sky and the instrument terms of these spectra. Each part's `pixel` is a place in the batch."""
 
         def parts(places: slice) -> list[Explanation]:
             some = batch.take(places)
-            found = explain(self.explainer, some.whitened(self.instrument.response), some.stokes_i(self.device))
+            fewest = int(_RARE_STEP_SHARE * len(some)) if may_postpone else 0
+            found = explain(self.explainer, some.whitened(self.instrument.response), some.stokes_i(self.device), fewest)
             return [replace(part, pixel=part.pixel + places.start) for part in found]
 
         return [part for found in in_batches(parts, len(batch), self.batch_size) for part in found]
@@ -158,14 +161,18 @@ class Detector:
             flags[term.flag] = part.has(name) & (source | term.rejects_channels) | flags.get(term.flag, False)
         results.flag(places, flags)
 
-    def fit(self, batch: Batch, results: Results) -> list[Detections]:
+    def fit(self, batch: Batch, results: Results, may_postpone: bool = False) -> list[Detections]:
         """The explanations of the detected spectra, in parts that suit the device.
 
         It sets their flags in `results`, and drops from `results.detected` those that were no more than a spike.
+        With `may_postpone`, it also drops those that need a rare step of the fit, and sets their S/N to NaN.
         """
-        parts = self.explained(batch if len(results.detected) == len(batch) else batch.take(results.detected))
+        detected = batch if len(results.detected) == len(batch) else batch.take(results.detected)
+        parts, postponed = self.explained(detected, may_postpone), np.ones(len(detected), bool)
         for part in parts:
             self._record(part, results)
+            postponed[on_host(part.pixel)] = False
+        results.everywhere["snr"][results.detected[postponed]] = np.nan
         kept = results.everywhere["snr"][results.detected] >= self.setup.threshold
         results.detected = results.detected[kept]
         place = torch.from_numpy(np.where(kept, kept.cumsum() - 1, -1)).to(self.device)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -84,16 +84,19 @@ class Results:
 
     @classmethod
     def merged(cls, row: np.ndarray, parts: Sequence[tuple[np.ndarray, "Results"]]) -> "Results":
-        """Joins results, each with its ascending places in `row`. Later ones overrule, and detect other places."""
-        whole, first = cls(row, {}, np.concatenate([places[part.detected] for places, part in parts])), 0
+        """Joins results, each with its places in `row`. Later ones overrule, and detect other places."""
+        whole = cls(row, {}, np.sort(np.concatenate([places[part.detected] for places, part in parts])))
         tables: dict[str, list[np.ndarray]] = {}
         for places, part in parts:
             whole.store(places, part.everywhere)
-            whole.store_detected(slice(first, first := first + len(part.detected)), part.at_detections)
+            whole.store_detected(np.searchsorted(whole.detected, places[part.detected]), part.at_detections)
             for name, rows in part.tables.items():
                 rows["x"] = places[rows["x"]]
                 tables.setdefault(name, []).append(rows)
-        return replace(whole, **{name: np.concatenate(rows) for name, rows in tables.items()})  # type: ignore[arg-type]
+        for name, pieces in tables.items():
+            rows = np.concatenate(pieces)
+            setattr(whole, name, rows.take(np.argsort(rows["x"], kind="stable")))
+        return whole
 
     @property
     def tables(self) -> dict[str, np.ndarray]:

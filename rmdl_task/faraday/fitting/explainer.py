@@ -26,6 +26,7 @@ from .current_fit import current_fit
 from .explanation import Explanation, Hypothesis, gain
 from .instrument import Instrument
 from .measure import measure
+from .postponed import Postponed
 from .proposals import Proposer
 from .scores import MISFIT_SIGMA, channel_scatter, misfit
 from .sky_fit import SkyFit
@@ -59,8 +60,8 @@ class Explainer:
         thin = fit_thin(self.instrument, spectra)
         return Hypothesis(pixel, choice, thin, SkyFit.of(self.instrument.model(THIN), thin.spectra, thin.fit))
 
-    def _with_whole_sky(self, first: Hypothesis) -> Explanation:
-        sky_and_components = search_sky(self.instrument, first.thin, self.proposer, self.leakage_radm2)
+    def _with_whole_sky(self, first: Hypothesis, postponed: Postponed | None = None) -> Explanation:
+        sky_and_components = search_sky(self.instrument, first.thin, self.proposer, self.leakage_radm2, postponed)
         return Explanation(first.pixel, first.choice, replace(first.thin, binned=None), *sky_and_components)
 
     def _searched_at(self, first: Hypothesis, rows: Tensor) -> Explanation:
@@ -160,16 +161,17 @@ class Explainer:
         plain: Spectra,
         fit_sky: Callable[[Hypothesis], Fitted],
         least_gain: float,
+        postponed: Postponed | None = None,
         rounds: int = _ROUNDS,
     ) -> Iterator[Fitted]:
-        """Revises the fit at these `rows` until it settles. Yields all the spectra of `latest`, in groups."""
-        settled = torch.ones_like(latest.thin.ambiguous)
+        """Revises the fit at these `rows` until it settles. Yields `latest` in groups, without the `postponed`."""
+        settled = ~postponed.mask if postponed else torch.ones_like(latest.thin.ambiguous)
         groups = -(-len(rows) // self.most_in_selection)
         for group in rows.tensor_split(groups) if rounds and groups else ():
             if revision := self._revised(latest, group, plain, fit_sky, least_gain):
                 revised_rows, better, unsettled = revision
                 settled.index_fill_(0, revised_rows, False)
-                yield from self._loop(better, unsettled, plain, fit_sky, least_gain, rounds - 1)
+                yield from self._loop(better, unsettled, plain, fit_sky, least_gain, rounds=rounds - 1)
         if (count := int(settled.sum())) == len(latest):
             yield latest
         elif count:
@@ -180,13 +182,14 @@ class Explainer:
         """Fits one thin source and any gross faults to the whitened spectra `plain`. Yields them in groups."""
         return self._thin_loop(plain.mapped(torch.clone))
 
-    def _thin_loop(self, plain: Spectra) -> Iterator[Hypothesis]:
+    def _thin_loop(self, plain: Spectra, fewest: int = 0) -> Iterator[Hypothesis]:
         first = self._with_thin_sky(torch.arange(len(plain), device=plain.noise.device), plain, None)
-        rows = where((first.sky.excess > 1) & (first.thin.fit.chi2 > _GROSS_FAULT_CHI2))
-        if len(rows):
+        faulty = (first.sky.excess > 1) & (first.thin.fit.chi2 > _GROSS_FAULT_CHI2)
+        if len(rows := where(faulty)):
             poor_fits = replace(first, thin=replace(first.thin, binned=None)).take(rows)
-            rows = rows[self._suspected(poor_fits, _candidate_terms(whole_sky=False))]
-        return self._loop(first, rows, plain, lambda thin: thin, _GROSS_FAULT_CHI2)
+            faulty[rows] = self._suspected(poor_fits, _candidate_terms(whole_sky=False))
+        postponed = Postponed(len(first), self.instrument.device, fewest)
+        return self._loop(first, postponed.rows_now(faulty), plain, lambda thin: thin, _GROSS_FAULT_CHI2, postponed)
 
     def _beside_window(self, part: Explanation, plain: Spectra) -> list[Explanation]:
         """Components in the leakage window keep their rows, but are integrated out for the stages that follow."""
@@ -211,13 +214,17 @@ class Explainer:
         """Fits the whitened spectra `plain`. Yields them in groups, in which each spectrum appears once."""
         return self.in_place(plain.mapped(torch.clone))
 
-    def in_place(self, plain: Spectra) -> Iterator[Explanation]:
-        """As a call, but in the memory of `plain`. A spectrum's values may be overwritten once it has been yielded."""
-        for first in self._thin_loop(plain):
+    def in_place(self, plain: Spectra, fewest: int = 0) -> Iterator[Explanation]:
+        """As a call, but in the memory of `plain`. A spectrum's values may be overwritten once it has been yielded.
+
+        Spectra are left out if they need a step that under `fewest` of them need: see `postponed.py`.
+        """
+        for first in self._thin_loop(plain, fewest):
+            postponed = Postponed(len(first), self.instrument.device, fewest)
             if self.needs_components or first.choice is not None:
-                hypothesis = self._with_whole_sky(first)
-                rows = where(self._needs_selection(hypothesis) | (first.choice is not None))
+                hypothesis = self._with_whole_sky(first, postponed)
+                rows = postponed.rows_now(self._needs_selection(hypothesis) | (first.choice is not None))
             else:
-                hypothesis = self._searched_at(first, rows := where(self._may_hide_term(first)))
-            for part in self._loop(hypothesis, rows, plain, self._with_whole_sky, 0.0):
+                hypothesis = self._searched_at(first, rows := postponed.rows_now(self._may_hide_term(first)))
+            for part in self._loop(hypothesis, rows, plain, self._with_whole_sky, 0.0, postponed):
                 yield from self._beside_window(part, plain) if self.leakage_radm2 else [part]

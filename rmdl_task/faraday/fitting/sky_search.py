@@ -18,6 +18,7 @@ from .greedy import fit_screen, with_screen_at
 from .instrument import ENOUGH_CHANNELS, WIDTH_CHI2, Instrument
 from .least_squares import Fit, minimise, on_channels
 from .measure import MAX_COMPONENTS, Components
+from .postponed import Postponed
 from .proposals import Proposals, Proposer
 from .scores import misfit, shown_excess, stated_goodness
 from .selection import Selection, could_hide_component
@@ -54,9 +55,16 @@ class _Search:
     """Fits ever more components to `spectra`, which are those of `thin`, or their binned form."""
 
     def __init__(
-        self, proposer: Proposer | None, instrument: Instrument, thin: ThinFit, spectra: Spectra, start: Fit
+        self,
+        proposer: Proposer | None,
+        instrument: Instrument,
+        thin: ThinFit,
+        spectra: Spectra,
+        start: Fit,
+        postponed: Postponed | None,
     ) -> None:
         self.proposer, self.instrument, self.thin, self.spectra = proposer, instrument, thin, spectra
+        self.postponed = postponed or Postponed(len(spectra), instrument.device)
         self.screen, self.snr = fit_screen(instrument, spectra, start), thin.snr
         self.selection = Selection(instrument, spectra, start, self.screen)
         self.proposals = Proposals.none(len(spectra), instrument.device)
@@ -78,7 +86,7 @@ class _Search:
     def _try(self, trials: _Trials, trial: refinements.Trial, wanted: Tensor) -> Tensor:
         """Fits a refinement where it is `wanted`. Returns where it was accepted and needs no further component."""
         (model, start, plausible), settled = trial, torch.zeros_like(wanted)
-        if not len(rows := where(wanted & plausible)):
+        if not len(rows := self.postponed.rows_now(wanted & plausible, trials.pixel)):
             return settled
         refined = self._refit(trials, rows, model, start, _REFINEMENT_STEPS)
         accepted = self.selection.accept_if_better(refined.pixel, refined.spectra, model, refined.fit)
@@ -117,7 +125,7 @@ class _Search:
         unexplained = last.leftover.snr.square() > last.fit.cost - best.fit.cost + _UNEXPLAINED_CHI2
         wide = refinements.width_chi2(best.spectra, best.fit).amax(0) > WIDTH_CHI2
         again = self._may_need_component(best) | torch.where(apart, wide, unexplained)
-        if self.proposer is not None and len(rows := where(again)):
+        if self.proposer is not None and len(rows := self.postponed.rows_now(again, last.pixel)):
             start = torch.where(apart, self._proposed(last, where(apart & again), model.count, greedy), greedy)
             second = self._refit(last, rows, model, start)
             second_better = where(second.fit.cost < best.fit.cost[rows])
@@ -143,7 +151,7 @@ class _Search:
         may_be_blend = self._may_need_component(trials) | selection.wide
         wanted = wanted & may_be_blend & (self.spectra.channels >= ENOUGH_CHANNELS)
         for count in range(2, MAX_COMPONENTS + 1):
-            if not len(rows := where(wanted)):
+            if not len(rows := self.postponed.rows_now(wanted, trials.pixel)):
                 break
             model, trials = self._one_more(trials.take(rows))
             pixel, bright = trials.pixel, self.snr[trials.pixel] > refinements.PROFILE_SNR
@@ -160,9 +168,10 @@ class _Search:
 
 
 def _on_all_channels(
-    instrument: Instrument, thin: ThinFit, proposer: Proposer | None, leakage_radm2: float
+    instrument: Instrument, thin: ThinFit, proposer: Proposer | None, leakage_radm2: float, postponed: Postponed | None
 ) -> tuple[SkyFit, Components]:
-    selection = _Search(proposer, instrument, thin, thin.spectra, thin.fit).run(torch.ones_like(thin.ambiguous))
+    search = _Search(proposer, instrument, thin, thin.spectra, thin.fit, postponed)
+    selection = search.run(torch.ones_like(thin.ambiguous))
     return selection.sky(), selection.components(leakage_radm2)
 
 
@@ -172,6 +181,7 @@ def _on_bins(
     binned: BinnedFit,
     proposer: Proposer | None,
     leakage_radm2: float,
+    postponed: Postponed | None,
 ) -> tuple[SkyFit, Components, Tensor]:
     """The sky within reach of the peak; and (pixel) whether the channels hold more than the bins could show."""
 
@@ -182,7 +192,7 @@ def _on_bins(
         return high & ((leftover.depth - thin.depth[pixel]).abs() > REACH - 0.5)
 
     needs_channels = binned.coarse | far_peak(thin.spectra, thin.fit, thin.leftover, slice(None))
-    selection = _Search(proposer, instrument, thin, binned.spectra, binned.fit).run(~needs_channels)
+    selection = _Search(proposer, instrument, thin, binned.spectra, binned.fit, postponed).run(~needs_channels)
     sky, components = selection.sky(), selection.components(leakage_radm2)
     chi2, dof = stated_goodness(thin.spectra, thin.fit)
     chi2, cost = chi2.clone(), thin.fit.cost.clone()
@@ -197,7 +207,11 @@ def _on_bins(
 
 
 def search_sky(
-    instrument: Instrument, thin: ThinFit, proposer: Proposer | None = None, leakage_radm2: float = 0.0
+    instrument: Instrument,
+    thin: ThinFit,
+    proposer: Proposer | None = None,
+    leakage_radm2: float = 0.0,
+    postponed: Postponed | None = None,
 ) -> tuple[SkyFit, Components]:
     """Finds the best sky model of each spectrum.
 
@@ -206,17 +220,19 @@ def search_sky(
         thin: The thin fit from which the search starts.
         proposer: It gives starting points for blends. Without one, components are added at the residual's peaks.
         leakage_radm2: Components this near to the instrumental RM are taken as leakage.
+        postponed: If given, the search may leave spectra unfinished. It marks them here.
 
     Returns:
         The models as fitted, and their components as physical values.
     """
     if thin.binned is None:
-        return _on_all_channels(instrument, thin, proposer, leakage_radm2)
-    sky, components, needs_channels = _on_bins(instrument, thin, thin.binned, proposer, leakage_radm2)
+        return _on_all_channels(instrument, thin, proposer, leakage_radm2, postponed)
+    sky, components, needs_channels = _on_bins(instrument, thin, thin.binned, proposer, leakage_radm2, postponed)
+    all_rows = postponed.rows_now(needs_channels) if postponed else where(needs_channels)
     # A search on all channels takes several times the memory that the batch was sized for.
     size = max(_LEAST_BATCH, len(needs_channels) // 5)
-    for rows in where(needs_channels).split(size) if needs_channels.any() else ():
-        full_sky, full_components = _on_all_channels(instrument, thin.take(rows), proposer, leakage_radm2)
+    for rows in all_rows.split(size) if len(all_rows) else ():
+        full_sky, full_components = _on_all_channels(instrument, thin.take(rows), proposer, leakage_radm2, None)
         sky.put(rows, full_sky)
         components.put(rows, full_components)
     return sky, components
