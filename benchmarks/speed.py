@@ -36,6 +36,11 @@ def with_ratios(rates):
     return [f"{rates[0]:,.0f}", *(f"{rate:,.0f} ({rate / rates[0]:.1f}x)" for rate in rates[1:])]
 
 
+def median_s(run, keys):
+    """Of three runs, since the first use of a virtual machine's memory can add a third to one of them."""
+    return sorted(run(keys) for _ in range(3))[1]
+
+
 def bands(side):
     """Pixels a CPU-second beyond those of a tiny field. Each program gets a field that takes it some seconds."""
     yield ["Band", "Sides of the fields", *PEERS_AND_OURS]
@@ -52,7 +57,7 @@ def bands(side):
         )
         rates, sides = [], [*sides[:2], *map(side, sides[2:])]
         for run, pixels in zip(runs, sides, strict=True):
-            spent_s = run(write_field(band, pixels)) - run(write_field(band, TINY_SIDE))
+            spent_s = median_s(run, write_field(band, pixels)) - median_s(run, write_field(band, TINY_SIDE))
             rates.append((pixels**2 - TINY_SIDE**2) / spent_s)
         yield [f"{name}, {len(band)} channels", ", ".join(map(str, sides)), *with_ratios(rates)]
 
